@@ -1,0 +1,178 @@
+//! One running command: its pipes, its window and its end.
+
+use crate::cgroups::Cgroup;
+use crate::launch::{Failure, Launched};
+use brood_proto::command::{End, Event, Input, Stream, WINDOW, cost};
+use brood_proto::frame::Decoder;
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::{Errno, ioctl_fionread, read, write};
+use rustix::process::{Pid, Signal, WaitStatus, kill_process};
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+/// How long after its first process exits a command waits for others to close its output. Without a
+/// bound, `server &` would never return.
+const DRAIN: Duration = Duration::from_millis(100);
+
+struct Output {
+    stream: Stream,
+    pipe: OwnedFd,
+    /// Of what was in the pipe at the exit. It is sent however slow the reader is.
+    owed: u64,
+}
+
+pub struct Command {
+    pub pid: Pid,
+    cgroup: Cgroup,
+    report: OwnedFd,
+    outputs: Vec<Output>,
+    /// The cost of the output that the reader has yet to take.
+    in_flight: u32,
+    stdin: Option<OwnedFd>,
+    /// `None` closes stdin.
+    stdin_queue: VecDeque<Option<Vec<u8>>>,
+    stdin_offset: usize,
+    /// The timeout while it runs, then the end of the drain.
+    deadline: Option<Instant>,
+    timed_out: bool,
+    end: Option<End>,
+}
+
+impl Command {
+    pub fn new(launched: Launched, cgroup: Cgroup, timeout_ms: Option<u64>) -> Self {
+        let outputs = [Stream::Stdout, Stream::Stderr].into_iter().zip(launched.outputs);
+        Self {
+            pid: launched.pid,
+            cgroup,
+            report: launched.report,
+            outputs: outputs.map(|(stream, pipe)| Output { stream, pipe, owed: 0 }).collect(),
+            in_flight: 0,
+            stdin: launched.stdin,
+            stdin_queue: VecDeque::new(),
+            stdin_offset: 0,
+            deadline: timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms))),
+            timed_out: false,
+            end: None,
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.end.is_none()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    pub fn accept(&mut self, input: Input) {
+        match input {
+            Input::Start(_) => {}
+            Input::Stdin(bytes) => self.stdin_queue.push_back(Some(bytes)),
+            Input::CloseStdin => self.stdin_queue.push_back(None),
+            Input::OutputTaken(cost) => self.in_flight = self.in_flight.saturating_sub(cost),
+            Input::Signal(number) => self.signal(number),
+            Input::Abandon => {
+                self.signal(libc::SIGKILL);
+                self.outputs.clear();
+            }
+        }
+    }
+
+    fn signal(&mut self, number: i32) {
+        if number == libc::SIGKILL {
+            self.cgroup.kill();
+        }
+        if self.is_running() {
+            // SAFETY: the signal goes to another process, so libc's reserved numbers are no concern.
+            let _ = kill_process(self.pid, unsafe { Signal::from_raw_unchecked(number.max(1)) });
+        }
+    }
+
+    /// `out_of_memory` says whether the OOM killer has struck since it was last asked.
+    pub fn exited(&mut self, status: WaitStatus, out_of_memory: impl FnOnce() -> bool) {
+        let byte = |number: i32| u8::try_from(number).unwrap_or(u8::MAX);
+        self.end = Some(match (self.failure(), status.terminating_signal()) {
+            (Some((obstacle, message)), _) => End::NotStarted(obstacle, message),
+            (None, Some(libc::SIGKILL)) if self.timed_out => End::TimedOut,
+            (None, Some(libc::SIGKILL)) if out_of_memory() => End::OutOfMemory,
+            (None, Some(signal)) => End::Signalled(byte(signal)),
+            (None, None) => End::Exited(byte(status.exit_status().unwrap_or(0))),
+        });
+        self.deadline = Some(Instant::now() + DRAIN);
+        for output in &mut self.outputs {
+            output.owed = ioctl_fionread(&output.pipe).unwrap_or(0);
+        }
+    }
+
+    fn failure(&self) -> Option<Failure> {
+        let (mut bytes, mut decoder) = ([0; 2048], Decoder::default());
+        let length = read(&self.report, &mut bytes).ok()?;
+        decoder.push(&bytes[..length]);
+        decoder.pop().ok()?
+    }
+
+    /// How many bytes of output the window has room for.
+    fn room(&self) -> usize {
+        WINDOW.saturating_sub(self.in_flight + cost(&[])) as usize
+    }
+
+    pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let outputs = self.outputs.iter().filter(|_| self.room() > 0);
+        let stdin = self.stdin.iter().filter(|_| !self.stdin_queue.is_empty());
+        (outputs.map(|output| PollFd::new(&output.pipe, PollFlags::IN)))
+            .chain(stdin.map(|pipe| PollFd::new(pipe, PollFlags::OUT)))
+    }
+
+    /// Does what can be done without waiting, and returns the command's end once it is complete.
+    pub fn advance(&mut self, buffer: &mut [u8], mut emit: impl FnMut(Event)) -> Option<End> {
+        if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() && self.is_running() {
+            self.timed_out = true;
+            self.signal(libc::SIGKILL);
+        }
+        self.feed_stdin(&mut emit);
+        for index in (0..self.outputs.len()).rev() {
+            let room = self.room().min(buffer.len());
+            let output = &mut self.outputs[index];
+            match read(&output.pipe, &mut buffer[..room]) {
+                _ if room == 0 => {}
+                // Another reader of the pipe may have taken what was owed.
+                Err(Errno::AGAIN | Errno::INTR) => output.owed = 0,
+                Ok(0) | Err(_) => _ = self.outputs.remove(index),
+                Ok(length) => {
+                    output.owed = output.owed.saturating_sub(length as u64);
+                    self.in_flight += cost(&buffer[..length]);
+                    emit(Event::Output(output.stream, buffer[..length].to_vec()));
+                }
+            }
+        }
+        let drained = self.outputs.iter().all(|output| output.owed == 0 && self.deadline.is_none());
+        self.end.take_if(|_| drained)
+    }
+
+    fn feed_stdin(&mut self, emit: &mut impl FnMut(Event)) {
+        while let Some(next) = self.stdin_queue.front() {
+            if let Some(chunk) = next {
+                match self.stdin.as_ref().map(|pipe| write(pipe, &chunk[self.stdin_offset..])) {
+                    Some(Err(Errno::AGAIN | Errno::INTR)) => return,
+                    Some(Ok(length)) if self.stdin_offset + length < chunk.len() => {
+                        self.stdin_offset += length;
+                        return;
+                    }
+                    Some(Err(_)) => self.stdin = None,
+                    Some(Ok(_)) | None => {}
+                }
+                emit(Event::StdinTaken(cost(chunk)));
+            } else {
+                self.stdin = None;
+            }
+            self.stdin_offset = 0;
+            self.stdin_queue.pop_front();
+        }
+    }
+
+    /// Its cgroup, and the pipes that background processes still hold open.
+    pub fn into_remains(self) -> (Cgroup, impl Iterator<Item = OwnedFd>) {
+        (self.cgroup, self.outputs.into_iter().map(|output| output.pipe))
+    }
+}

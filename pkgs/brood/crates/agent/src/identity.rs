@@ -1,0 +1,65 @@
+//! What sets a clone apart from its siblings: its name, its random numbers and its clock.
+
+use anyhow::{Context, Result};
+use rustix::time::{ClockId, Timespec, clock_settime};
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+const RNDADDENTROPY: libc::Ioctl = libc::_IOW::<[i32; 2]>(b'R' as u32, 3);
+const RNDRESEEDCRNG: libc::Ioctl = libc::_IO(b'R' as u32, 7);
+
+/// The files are opened at boot, so that a clone only has to write them.
+pub struct Identity {
+    hostname: File,
+    hosts: File,
+    random: File,
+}
+
+impl Identity {
+    pub fn open() -> Result<Self> {
+        // As in Docker, the image's own versions of these files give way.
+        let replace = |path: &str| {
+            let _ = fs::remove_file(path);
+            File::create(path).with_context(|| format!("cannot create {path}"))
+        };
+        fs::create_dir_all("/etc").context("the image's /etc is not a folder")?;
+        let random = File::open("/dev/urandom")?;
+        Ok(Self { hostname: replace("/etc/hostname")?, hosts: replace("/etc/hosts")?, random })
+    }
+
+    pub fn assume(&self, name: &str, seed: [u8; 32]) -> Result<()> {
+        self.reseed(seed).context("cannot reseed the kernel's generator")?;
+        rustix::system::sethostname(name.as_bytes())?;
+        let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{name}\n");
+        for (file, text) in [(&self.hostname, format!("{name}\n")), (&self.hosts, hosts)] {
+            file.write_all_at(text.as_bytes(), 0)?;
+            if file.metadata()?.len() > text.len() as u64 {
+                file.set_len(text.len() as u64)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Mixing the seed in is not enough: the generator would go on with its cloned key for a minute.
+    fn reseed(&self, seed: [u8; 32]) -> io::Result<()> {
+        #[repr(C)]
+        struct PoolInfo {
+            bits: i32,
+            bytes: i32,
+            seed: [u8; 32],
+        }
+        let (fd, info) = (self.random.as_raw_fd(), PoolInfo { bits: 256, bytes: 32, seed });
+        // SAFETY: the first request reads `info`, whose length field is true; the second takes nothing.
+        let failed =
+            unsafe { libc::ioctl(fd, RNDADDENTROPY, &info) < 0 || libc::ioctl(fd, RNDRESEEDCRNG) < 0 };
+        if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
+}
+
+pub fn set_clock(unix_nanos: u64) -> Result<()> {
+    let time = Timespec::try_from(Duration::from_nanos(unix_nanos))?;
+    clock_settime(ClockId::Realtime, time).context("cannot set the clock")
+}

@@ -1,0 +1,116 @@
+//! Starting a command's first process.
+
+use crate::cgroups::Cgroup;
+use crate::user;
+use brood_proto::command::{Obstacle, Spec};
+use brood_proto::frame;
+use rustix::fs::{Gid, OFlags, Uid, fchown, fcntl_setfl};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Pid, setsid};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+pub type Failure = (Obstacle, String);
+
+/// The agent's ends of a new process, none of which blocks.
+pub struct Launched {
+    pub pid: Pid,
+    pub stdin: Option<OwnedFd>,
+    pub outputs: [OwnedFd; 2],
+    /// Holds a [`Failure`] frame if the process exited without running the program.
+    pub report: OwnedFd,
+}
+
+/// Forks and returns. All that depends on the sandbox's files happens in the child, so that a FIFO
+/// in place of `/etc/passwd` cannot hang the agent.
+pub fn launch(spec: &Spec, cgroup: &Cgroup) -> io::Result<Launched> {
+    let (child_stdin, stdin) = match spec.stdin {
+        true => pipe_with(PipeFlags::CLOEXEC).map(|(read, write)| (read, Some(write)))?,
+        false => (File::open("/dev/null")?.into(), None),
+    };
+    let (stdout, child_stdout) = pipe_with(PipeFlags::CLOEXEC)?;
+    let (stderr, child_stderr) = pipe_with(PipeFlags::CLOEXEC)?;
+    let (report, child_report) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+    for ours in stdin.iter().chain([&stdout, &stderr]) {
+        fcntl_setfl(ours, OFlags::NONBLOCK)?;
+    }
+    if let Some(pid) = fork_into(cgroup)? {
+        return Ok(Launched { pid, stdin, outputs: [stdout, stderr], report });
+    }
+    let Err((obstacle, mut message)) = become_command(spec, [child_stdin, child_stdout, child_stderr]);
+    // It has to fit the pipe in one write.
+    message.truncate(message.floor_char_boundary(1024));
+    let _ = rustix::io::write(child_report, &frame::encode(&(obstacle, message)));
+    // SAFETY: this ends the child without running the parent's clean-up.
+    unsafe { libc::_exit(127) }
+}
+
+/// `None` in the child. Being born in the cgroup avoids a move, which waits for an RCU grace period.
+fn fork_into(cgroup: &Cgroup) -> io::Result<Option<Pid>> {
+    // SAFETY: all zeros is a valid `clone_args`.
+    let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
+    args.flags = CLONE_INTO_CGROUP;
+    args.exit_signal = libc::SIGCHLD.cast_unsigned().into();
+    args.cgroup = cgroup.folder.as_raw_fd().cast_unsigned().into();
+    // SAFETY: this is a fork of a single-threaded process, so no lock is held in the copy. libc's
+    // cached thread id is stale there, but the child starts no thread before it executes or exits.
+    match unsafe { libc::syscall(libc::SYS_clone3, &args, size_of_val(&args)) } {
+        ..0 => Err(io::Error::last_os_error()),
+        pid => Ok(Pid::from_raw(pid.try_into().map_err(io::Error::other)?)),
+    }
+}
+
+fn become_command(spec: &Spec, stdio: [OwnedFd; 3]) -> Result<Infallible, Failure> {
+    let setup = |message: String| (Obstacle::Setup, message);
+    let (program, arguments) = spec.argv.split_first().ok_or_else(|| setup("the command is empty".into()))?;
+    let user = user::look_up(&spec.user).map_err(setup)?;
+    if spec.create_workdir {
+        // If this fails, so does entering it, with the better message.
+        let _ = std::fs::create_dir_all(&spec.workdir);
+    }
+    std::env::set_current_dir(&spec.workdir)
+        .map_err(|error| setup(format!("cannot enter the working directory {:?}: {error}", spec.workdir)))?;
+    assume(&user, &stdio, spec.stdin)
+        .map_err(|error| setup(format!("cannot become {:?}: {error}", spec.user)))?;
+
+    let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let error = std::process::Command::new(program)
+        .args(arguments)
+        .env_clear()
+        .envs([("PATH", DEFAULT_PATH), ("HOME", &user.home), ("HOSTNAME", &hostname)])
+        .envs(spec.env.iter().map(|(name, value)| (name, value)))
+        .exec();
+    Err(match error.kind() {
+        ErrorKind::NotFound if program.contains('/') && std::path::Path::new(program).exists() => {
+            (Obstacle::NotFound, format!("{program}: its interpreter or loader is not in the image"))
+        }
+        ErrorKind::NotFound => (Obstacle::NotFound, format!("{program}: command not found")),
+        _ => (Obstacle::NotExecutable, format!("{program}: cannot execute: {error}")),
+    })
+}
+
+fn assume(user: &user::User, stdio: &[OwnedFd; 3], piped_stdin: bool) -> io::Result<()> {
+    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+    setsid()?;
+    crate::server::mask_sigchld(libc::SIG_UNBLOCK);
+    dup2_stdin(&stdio[0])?;
+    dup2_stdout(&stdio[1])?;
+    dup2_stderr(&stdio[2])?;
+    if user.uid != 0 {
+        // Otherwise the user could not open /dev/stdout.
+        for pipe in &stdio[usize::from(!piped_stdin)..] {
+            fchown(pipe, Some(uid), Some(gid))?;
+        }
+    }
+    set_thread_groups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+    set_thread_res_gid(gid, gid, gid)?;
+    Ok(set_thread_res_uid(uid, uid, uid)?)
+}

@@ -1,0 +1,30 @@
+//! PID 1 of every sandbox. It mounts the root, dials its worker over vsock and runs commands.
+//!
+//! It is static, single-threaded and small, because each page that it touches is a fault in every
+//! clone. Being PID 1 also puts it out of the OOM killer's reach.
+
+mod boot;
+mod cgroups;
+mod command;
+mod identity;
+mod launch;
+mod server;
+mod user;
+
+use anyhow::{Result, ensure};
+use std::convert::Infallible;
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let Err(error) = run();
+    // The kernel panics when PID 1 exits, and the worker reports this line from the console.
+    eprintln!("{}{error:#}", brood_proto::agent::LAST_WORDS);
+    boot::flush_console();
+    ExitCode::FAILURE
+}
+
+fn run() -> Result<Infallible> {
+    ensure!(std::process::id() == 1, "this program only runs as PID 1 of a guest");
+    boot::prepare()?;
+    server::Server::new()?.run()
+}

@@ -1,0 +1,197 @@
+//! The agent's one loop: messages from the worker, exits of children, and commands' pipes.
+
+use crate::cgroups::Cgroups;
+use crate::command::Command;
+use crate::identity::{self, Identity};
+use crate::launch::launch;
+use anyhow::{Context, Result};
+use brood_proto::agent::{FromAgent, PORT, ToAgent, VERSION};
+use brood_proto::command::{CHUNK, CommandId, End, Event, Input, Obstacle, Spec};
+use brood_proto::frame::{self, Decoder};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, read};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::process::{WaitOptions, wait};
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::time::Instant;
+
+pub struct Server {
+    identity: Identity,
+    cgroups: Cgroups,
+    child_exits: OwnedFd,
+    commands: Vec<(CommandId, Command)>,
+    /// Output pipes of background processes. We read and drop, since closing would kill the writer.
+    sinks: Vec<OwnedFd>,
+    oom_kills: u64,
+    buffer: Vec<u8>,
+    outbox: Vec<u8>,
+}
+
+impl Server {
+    pub fn new() -> Result<Self> {
+        let signals = mask_sigchld(libc::SIG_BLOCK);
+        // SAFETY: the call reads a signal set that outlives it.
+        let fd = unsafe { libc::signalfd(-1, &signals, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) };
+        anyhow::ensure!(fd >= 0, "signalfd: {}", io::Error::last_os_error());
+        Ok(Self {
+            identity: Identity::open()?,
+            cgroups: Cgroups::open()?,
+            // SAFETY: the descriptor is new, and nothing else owns it.
+            child_exits: unsafe { OwnedFd::from_raw_fd(fd) },
+            commands: Vec::new(),
+            sinks: Vec::new(),
+            oom_kills: 0,
+            buffer: vec![0; CHUNK],
+            outbox: Vec::new(),
+        })
+    }
+
+    /// brood keeps the connection across a snapshot, but other VMMs reset it, so the agent redials.
+    pub fn run(mut self) -> Result<Infallible> {
+        loop {
+            self.serve(dial().context("cannot reach the worker over vsock")?)?;
+            self.commands.iter_mut().for_each(|(_, command)| command.accept(Input::Abandon));
+        }
+    }
+
+    /// Returns when the connection is lost.
+    fn serve(&mut self, mut worker: File) -> Result<()> {
+        let mut decoder = Decoder::default();
+        self.outbox = frame::encode(&FromAgent::Hello { version: VERSION });
+        while worker.write_all(&self.outbox).is_ok() {
+            self.outbox.clear();
+            let (message_waits, child_exited) = self.sleep(&worker)?;
+            if message_waits {
+                let Ok(length @ 1..) = read(&worker, &mut self.buffer[..]) else { break };
+                decoder.push(&self.buffer[..length]);
+                while let Some(message) = decoder.pop()? {
+                    self.handle(message)?;
+                }
+            }
+            if child_exited {
+                self.reap();
+            }
+            self.advance();
+        }
+        Ok(())
+    }
+
+    fn sleep(&self, worker: &File) -> Result<(bool, bool)> {
+        let mut fds = vec![PollFd::new(worker, PollFlags::IN), PollFd::new(&self.child_exits, PollFlags::IN)];
+        fds.extend(self.sinks.iter().map(|sink| PollFd::new(sink, PollFlags::IN)));
+        fds.extend(self.commands.iter().flat_map(|(_, command)| command.interests()));
+        let deadline = self.commands.iter().filter_map(|(_, command)| command.deadline()).min();
+        let timeout = deadline.map(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())));
+        match poll(&mut fds, timeout.transpose()?.as_ref()) {
+            // The kernel is short of memory until the OOM killer has done its work.
+            Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {
+                Ok((!fds[0].revents().is_empty(), !fds[1].revents().is_empty()))
+            }
+            Err(error) => Err(error).context("poll"),
+        }
+    }
+
+    fn handle(&mut self, message: ToAgent) -> Result<()> {
+        match message {
+            ToAgent::Ping => frame::encode_into(&mut self.outbox, &FromAgent::Pong),
+            ToAgent::Identify { hostname, seed } => self.identity.assume(&hostname, seed)?,
+            ToAgent::SetClock { unix_nanos } => identity::set_clock(unix_nanos)?,
+            ToAgent::Command(id, Input::Start(spec)) => {
+                if let Err(error) = self.start(id, &spec) {
+                    let end = End::NotStarted(Obstacle::Setup, format!("cannot start a process: {error}"));
+                    frame::encode_into(&mut self.outbox, &FromAgent::Command(id, Event::Ended(end)));
+                }
+            }
+            ToAgent::Command(id, input) => {
+                if let Some((_, command)) = self.commands.iter_mut().find(|(known, _)| *known == id) {
+                    command.accept(input);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, id: CommandId, spec: &Spec) -> io::Result<()> {
+        let cgroup = self.cgroups.take()?;
+        match launch(spec, &cgroup) {
+            Ok(launched) => self.commands.push((id, Command::new(launched, cgroup, spec.timeout_ms))),
+            Err(error) => {
+                self.cgroups.release(cgroup);
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Orphans are reaped here too.
+    fn reap(&mut self) {
+        let _ = read(&self.child_exits, &mut [0; size_of::<libc::signalfd_siginfo>()]);
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            let owner =
+                self.commands.iter_mut().find(|(_, command)| command.pid == pid && command.is_running());
+            if let Some((_, command)) = owner {
+                command.exited(status, || {
+                    let before = self.oom_kills;
+                    self.oom_kills = count_oom_kills().unwrap_or(before);
+                    self.oom_kills > before
+                });
+            }
+        }
+    }
+
+    fn advance(&mut self) {
+        self.sinks.retain(|sink| matches!(read(sink, &mut self.buffer[..]), Ok(1..) | Err(Errno::AGAIN)));
+        for index in (0..self.commands.len()).rev() {
+            let (id, command) = &mut self.commands[index];
+            let mut emit = |event| frame::encode_into(&mut self.outbox, &FromAgent::Command(*id, event));
+            if let Some(end) = command.advance(&mut self.buffer, &mut emit) {
+                emit(Event::Ended(end));
+                let (cgroup, open_pipes) = self.commands.swap_remove(index).1.into_remains();
+                self.cgroups.release(cgroup);
+                self.sinks.extend(open_pipes);
+            }
+        }
+    }
+}
+
+fn count_oom_kills() -> Option<u64> {
+    let counters = std::fs::read_to_string("/proc/vmstat").ok()?;
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
+/// Blocks or unblocks `SIGCHLD`, and returns the set that holds it.
+pub fn mask_sigchld(how: i32) -> libc::sigset_t {
+    // SAFETY: all zeros is the empty set, and each call gets a pointer to that live local.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigaddset(&mut set, libc::SIGCHLD);
+        libc::sigprocmask(how, &set, std::ptr::null_mut());
+        set
+    }
+}
+
+fn dial() -> Result<File> {
+    let socket = socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    // Linux gives up after 2 s, which a busy host can exceed. The daemon has the deadline that counts.
+    const SO_VM_SOCKETS_CONNECT_TIMEOUT: i32 = 6;
+    let patience = libc::timeval { tv_sec: 3600, tv_usec: 0 };
+    let address = libc::sockaddr_vm {
+        svm_family: libc::AF_VSOCK.try_into()?,
+        svm_reserved1: 0,
+        svm_port: PORT,
+        svm_cid: libc::VMADDR_CID_HOST,
+        svm_zero: [0; 4],
+    };
+    let (fd, option) = (socket.as_raw_fd(), SO_VM_SOCKETS_CONNECT_TIMEOUT);
+    let (patience_size, address_size) =
+        (size_of_val(&patience).try_into()?, size_of_val(&address).try_into()?);
+    // SAFETY: each call reads one live local, of the size given.
+    let failed = unsafe {
+        libc::setsockopt(fd, libc::AF_VSOCK, option, (&raw const patience).cast(), patience_size) < 0
+            || libc::connect(fd, (&raw const address).cast(), address_size) < 0
+    };
+    if failed { Err(io::Error::last_os_error().into()) } else { Ok(socket.into()) }
+}

@@ -1,0 +1,79 @@
+//! A command's messages. The daemon and the agent are the two ends; the worker relays and polices.
+//!
+//! Each direction has a window: chunks sent and not yet taken may [`cost`] at most [`WINDOW`]. So
+//! a slow reader stalls its own command, and no buffer on the way grows.
+
+use serde::{Deserialize, Serialize};
+
+/// Numbers a command within its sandbox. Never reused.
+pub type CommandId = u64;
+
+pub const WINDOW: u32 = 256 << 10;
+/// The most bytes in one `Stdin` or `Output`.
+pub const CHUNK: usize = 64 << 10;
+/// The most commands that run in one sandbox at once.
+pub const MAX_COMMANDS: usize = 128;
+
+/// The share of a window that a chunk takes. The fixed part bounds the number of tiny chunks.
+pub fn cost(chunk: &[u8]) -> u32 {
+    u32::try_from(chunk.len() + 64).unwrap_or(u32::MAX)
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Spec {
+    pub argv: Vec<String>,
+    /// Later entries win. The agent adds `PATH`, `HOME` and `HOSTNAME` where they are missing.
+    pub env: Vec<(String, String)>,
+    /// `NAME`, `UID`, or either with `:GROUP` or `:GID`. Empty is root.
+    pub user: String,
+    pub workdir: String,
+    pub create_workdir: bool,
+    /// Without it, the command reads `/dev/null`.
+    pub stdin: bool,
+    pub timeout_ms: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Input {
+    Start(Spec),
+    Stdin(#[serde(with = "serde_bytes")] Vec<u8>),
+    CloseStdin,
+    /// The reader took output of this cost.
+    OutputTaken(u32),
+    /// For the command's first process, but `SIGKILL` is for all that it started.
+    Signal(i32),
+    /// The reader is gone: kill all that the command started, and drop its output.
+    Abandon,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Event {
+    Output(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
+    /// Stdin of this cost went into the pipe, or were dropped because it is closed.
+    StdinTaken(u32),
+    /// The last event.
+    Ended(End),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum End {
+    Exited(u8),
+    Signalled(u8),
+    TimedOut,
+    OutOfMemory,
+    NotStarted(Obstacle, String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Obstacle {
+    NotFound,
+    NotExecutable,
+    /// An unknown user, a missing working directory, a limit.
+    Setup,
+}

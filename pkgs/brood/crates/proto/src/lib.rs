@@ -1,0 +1,21 @@
+//! What crosses a socket between brood's processes.
+//!
+//! | module | between |
+//! |---|---|
+//! | [`api`], [`stream`] | clients and the daemon |
+//! | [`zygote`] | the daemon and the zygote |
+//! | [`worker`] | the daemon and a worker |
+//! | [`agent`] | a worker and its guest's agent |
+//!
+//! The internal protocols are [`frame`]s of postcard, which identifies variants and fields by
+//! position. So released messages never change: add a variant at the end and raise the protocol's
+//! version, which each side states before anything else.
+
+pub mod agent;
+pub mod api;
+pub mod command;
+pub mod fds;
+pub mod frame;
+pub mod stream;
+pub mod worker;
+pub mod zygote;

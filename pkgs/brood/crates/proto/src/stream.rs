@@ -1,0 +1,25 @@
+//! The streamed answer of `run` and `exec`: frames of a kind byte, a big-endian `u32` length and a
+//! payload. Clients skip kinds that they do not know.
+
+pub const MEDIA_TYPE: &str = "application/vnd.brood.stream";
+pub const HEADER: usize = 5;
+
+/// First: [`crate::api::Started`] as JSON.
+pub const STARTED: u8 = 0;
+pub const STDOUT: u8 = 1;
+pub const STDERR: u8 = 2;
+/// Last: [`crate::api::Exit`] as JSON.
+pub const EXIT: u8 = 3;
+/// Last, in place of `EXIT`: [`crate::api::Error`] as JSON.
+pub const ERROR: u8 = 4;
+
+pub fn encode(kind: u8, payload: &[u8]) -> Vec<u8> {
+    let length = u32::try_from(payload.len()).expect("payloads come from frames, which are bounded");
+    [&[kind], &length.to_be_bytes()[..], payload].concat()
+}
+
+/// The kind and payload of the frame at the start of `bytes`, once it is whole.
+pub fn decode(bytes: &[u8]) -> Option<(u8, &[u8])> {
+    let (&[kind, a, b, c, d], rest) = bytes.split_first_chunk::<HEADER>()?;
+    Some((kind, rest.get(..u32::from_be_bytes([a, b, c, d]) as usize)?))
+}

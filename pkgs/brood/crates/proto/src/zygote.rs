@@ -1,0 +1,69 @@
+//! Between the daemon and the zygote, on a sequenced-packet socket with one frame to a packet.
+//!
+//! A request is `(VERSION, Request)`. Each gets one `Reply`, in order.
+
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u32 = 1;
+/// The most workers on one host, and so the size of their range of uids.
+pub const MAX_WORKERS: u32 = 4096;
+/// Fits `Reply::Workers` at `MAX_WORKERS`.
+pub const MAX_PACKET: usize = 192 << 10;
+
+pub const MAX_VCPUS: u8 = 32;
+pub const MIN_MEMORY_MIB: u32 = 64;
+pub const MAX_MEMORY_MIB: u32 = 512 << 10;
+
+/// The size of a VM, which is all that a blank worker knows about its future.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Shape {
+    pub vcpus: u8,
+    pub memory_mib: u32,
+}
+
+impl Shape {
+    pub fn check(self) -> Result<(), String> {
+        let Self { vcpus, memory_mib } = self;
+        if !(1..=MAX_VCPUS).contains(&vcpus) {
+            return Err(format!("vcpus is {vcpus}, and must be 1 to {MAX_VCPUS}"));
+        }
+        if !(MIN_MEMORY_MIB..=MAX_MEMORY_MIB).contains(&memory_mib) {
+            return Err(format!(
+                "memory is {memory_mib} MiB, and must be {MIN_MEMORY_MIB} to {MAX_MEMORY_MIB} MiB"
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Whether `id` can name a worker, and so its cgroup and files.
+pub fn is_worker_id(id: &str) -> bool {
+    (1..=32).contains(&id.len()) && id.bytes().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit())
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Descriptors: the listening control socket, and the end record.
+    Spawn {
+        id: String,
+        shape: Shape,
+    },
+    /// Succeeds also when the worker is gone already.
+    Kill {
+        id: String,
+    },
+    List,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    /// Descriptor: the worker's pidfd.
+    Spawned {
+        pid: u32,
+    },
+    Killed,
+    /// Each living worker's id and pid.
+    Workers(Vec<(String, u32)>),
+    KvmUnusable(String),
+    Failed(String),
+}

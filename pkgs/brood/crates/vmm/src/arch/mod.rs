@@ -1,0 +1,91 @@
+//! Everything specific to x86-64.
+
+mod boot;
+mod cpuid;
+mod mptable;
+mod state;
+
+pub use boot::{enter_long_mode, load_linux};
+
+use anyhow::{Context, Result, ensure};
+use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES};
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use vm_memory::GuestAddress;
+
+pub const SERIAL_PORT: u16 = 0x3f8;
+pub const SERIAL_IRQ: u32 = 4;
+pub const VIRTIO_BASE: u64 = 0xd000_0000;
+pub const VIRTIO_FIRST_IRQ: u32 = 5;
+
+/// A reboot or panic is a triple fault, which ends the VM. There is no PIT to check the I/O APIC
+/// against, and a restore moves the TSC and kvm-clock by slightly different amounts.
+pub const KERNEL_PARAMETERS: &str = "reboot=t no_timer_check tsc=nowatchdog";
+
+/// RAM stops here, for devices, and goes on at 4 GiB.
+const LOW_RAM_END: usize = 3 << 30;
+/// Three pages that Intel's KVM wants for itself.
+const TSS_ADDRESS: usize = 0xfffb_d000;
+
+pub const IOCTLS: &[u32] = state::IOCTLS;
+
+pub fn ram_ranges(bytes: usize) -> Vec<(GuestAddress, usize)> {
+    let mut ranges = vec![(GuestAddress(0), bytes.min(LOW_RAM_END))];
+    if bytes > LOW_RAM_END {
+        ranges.push((GuestAddress(1 << 32), bytes - LOW_RAM_END));
+    }
+    ranges
+}
+
+/// `/dev/kvm` can exist on a CPU without hardware virtualisation, and then cannot boot Linux.
+pub fn check_cpu() -> Result<()> {
+    use std::arch::x86_64::__cpuid;
+    let (vmx, svm) = (__cpuid(1).ecx & cpuid::VMX, __cpuid(0x8000_0001).ecx & cpuid::SVM);
+    ensure!(
+        vmx | svm != 0,
+        "the CPU has neither vmx nor svm; enable virtualisation in the firmware, or nesting in the hypervisor"
+    );
+    Ok(())
+}
+
+/// Keeps the guest's lockup detectors from blaming it for the time that it was stopped.
+pub fn announce_pause(vcpu: &VcpuFd) {
+    // Fails only on a vCPU that has not turned kvm-clock on, and so has nobody to tell.
+    let _ = vcpu.kvmclock_ctrl();
+}
+
+/// What this host's KVM offers.
+pub struct Host {
+    cpuid: CpuId,
+    msrs: Vec<u32>,
+}
+
+impl Host {
+    pub fn probe(kvm: &Kvm) -> Result<Self> {
+        for cap in
+            [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::ImmediateExit, Cap::TscDeadlineTimer, Cap::Xsave2]
+        {
+            ensure!(kvm.check_extension(cap), "KVM lacks {cap:?}; brood needs Linux 5.17 or later");
+        }
+        let mut cpuid =
+            kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("KVM lists no CPU features")?;
+        cpuid::restrict(&mut cpuid);
+        Ok(Self { cpuid, msrs: kvm.get_msr_index_list()?.as_slice().to_vec() })
+    }
+
+    pub fn cpu_features(&self) -> String {
+        cpuid::fingerprint(&self.cpuid)
+    }
+
+    /// Makes the interrupt controllers and the vCPUs.
+    pub fn create_machine(&self, vm: &VmFd, count: u8) -> Result<Vec<VcpuFd>> {
+        vm.set_tss_address(TSS_ADDRESS)?;
+        vm.create_irq_chip()?;
+        (0..count)
+            .map(|index| {
+                let vcpu = vm.create_vcpu(index.into())?;
+                vcpu.set_cpuid2(&cpuid::for_vcpu(&self.cpuid, index, count)?)?;
+                Ok(vcpu)
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,186 @@
+//! Saving and restoring what KVM holds: vCPUs, interrupt controllers and the clock.
+
+use super::Host;
+use crate::snapshot::{Section, Sections};
+use anyhow::{Context, Result, ensure};
+use kvm_bindings::*;
+use kvm_ioctls::{Cap, VcpuFd, VmFd};
+use serde::{Deserialize, Serialize};
+use std::sync::MutexGuard;
+
+const MSR_TSC: u32 = 0x10;
+const MSR_TSC_DEADLINE: u32 = 0x6e0;
+
+const fn request<T>(direction: u32, number: u32) -> u32 {
+    #[expect(clippy::cast_possible_truncation, reason = "KVM's structures are a few KiB")]
+    let size = size_of::<T>() as u32;
+    direction << 30 | size << 16 | KVMIO << 8 | number
+}
+const SET: u32 = 1;
+const GET: u32 = 2;
+
+pub const IOCTLS: &[u32] = &[
+    request::<()>(0, 0x80), // KVM_RUN
+    request::<()>(0, 0x03), // KVM_CHECK_EXTENSION
+    request::<()>(0, 0xa2), // KVM_SET_TSC_KHZ
+    request::<()>(0, 0xa3), // KVM_GET_TSC_KHZ
+    request::<()>(0, 0xad), // KVM_KVMCLOCK_CTRL
+    request::<kvm_irqchip>(GET | SET, 0x62),
+    request::<kvm_irqchip>(GET, 0x63), // KVM_SET_IRQCHIP, which Linux declares as a read
+    request::<kvm_clock_data>(SET, 0x7b),
+    request::<kvm_clock_data>(GET, 0x7c),
+    request::<kvm_regs>(GET, 0x81),
+    request::<kvm_regs>(SET, 0x82),
+    request::<kvm_sregs>(GET, 0x83),
+    request::<kvm_sregs>(SET, 0x84),
+    request::<kvm_msrs>(GET | SET, 0x88),
+    request::<kvm_msrs>(SET, 0x89),
+    request::<kvm_lapic_state>(GET, 0x8e),
+    request::<kvm_lapic_state>(SET, 0x8f),
+    request::<kvm_mp_state>(GET, 0x98),
+    request::<kvm_mp_state>(SET, 0x99),
+    request::<kvm_vcpu_events>(GET, 0x9f),
+    request::<kvm_vcpu_events>(SET, 0xa0),
+    request::<kvm_debugregs>(GET, 0xa1),
+    request::<kvm_debugregs>(SET, 0xa2),
+    request::<kvm_xsave>(GET, 0xcf),
+    request::<kvm_xsave>(SET, 0xa5),
+    request::<kvm_xcrs>(GET, 0xa6),
+    request::<kvm_xcrs>(SET, 0xa7),
+];
+
+#[derive(Serialize, Deserialize)]
+struct Machine {
+    irqchips: Vec<kvm_irqchip>,
+    clock_nanos: u64,
+    /// One value for all vCPUs, so that KVM gives them one offset and time never runs backwards.
+    tsc: u64,
+    tsc_khz: u32,
+}
+
+impl Section for Machine {
+    const VERSION: u32 = 1;
+}
+
+#[derive(Serialize, Deserialize)]
+struct Cpu {
+    mp_state: kvm_mp_state,
+    regs: kvm_regs,
+    sregs: kvm_sregs,
+    xsave: Xsave,
+    xcrs: kvm_xcrs,
+    debug_regs: kvm_debugregs,
+    lapic: kvm_lapic_state,
+    msrs: Vec<(u32, u64)>,
+    tsc_deadline: u64,
+    events: kvm_vcpu_events,
+}
+
+impl Section for Cpu {
+    const VERSION: u32 = 1;
+}
+
+impl Host {
+    pub fn save(&self, vm: &VmFd, vcpus: &[MutexGuard<VcpuFd>], sections: &mut Sections) -> Result<()> {
+        for (index, vcpu) in vcpus.iter().enumerate() {
+            sections.put(&format!("vcpu{index}"), &self.save_cpu(vm, vcpu)?)?;
+        }
+        let mut irqchips = Vec::new();
+        for chip_id in [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC] {
+            let mut chip = kvm_irqchip { chip_id, ..Default::default() };
+            vm.get_irqchip(&mut chip)?;
+            irqchips.push(chip);
+        }
+        let machine = Machine {
+            irqchips,
+            clock_nanos: vm.get_clock()?.clock,
+            tsc: read_msr(&vcpus[0], MSR_TSC)?.context("KVM hides the TSC")?,
+            tsc_khz: vcpus[0].get_tsc_khz()?,
+        };
+        sections.put("machine", &machine)
+    }
+
+    fn save_cpu(&self, vm: &VmFd, vcpu: &VcpuFd) -> Result<Cpu> {
+        // First, because reading it lets KVM accept pending start-up interrupts, which change the rest.
+        let mp_state = vcpu.get_mp_state()?;
+        let mut xsave = Xsave::new(extra_xsave_words(vm)?)?;
+        // SAFETY: the buffer has the size that KVM just asked for.
+        unsafe { vcpu.get_xsave2(&mut xsave) }?;
+        let mut msrs = Vec::new();
+        for &index in self.msrs.iter().filter(|index| ![MSR_TSC, MSR_TSC_DEADLINE].contains(index)) {
+            // KVM's list includes registers of features that this guest was not given.
+            msrs.extend(read_msr(vcpu, index)?.map(|value| (index, value)));
+        }
+        Ok(Cpu {
+            mp_state,
+            regs: vcpu.get_regs()?,
+            sregs: vcpu.get_sregs()?,
+            xsave,
+            xcrs: vcpu.get_xcrs()?,
+            debug_regs: vcpu.get_debug_regs()?,
+            lapic: vcpu.get_lapic()?,
+            msrs,
+            tsc_deadline: read_msr(vcpu, MSR_TSC_DEADLINE)?.context("KVM hides the TSC deadline")?,
+            events: vcpu.get_vcpu_events()?,
+        })
+    }
+
+    pub fn restore(&self, vm: &VmFd, vcpus: &[MutexGuard<VcpuFd>], sections: &Sections) -> Result<()> {
+        let machine: Machine = sections.get("machine")?;
+        for (index, vcpu) in vcpus.iter().enumerate() {
+            let cpu = sections.get(&format!("vcpu{index}"))?;
+            restore_cpu(vm, vcpu, &cpu, &machine).with_context(|| format!("KVM refused its vCPU {index}"))?;
+        }
+        for chip in &machine.irqchips {
+            vm.set_irqchip(chip)?;
+        }
+        Ok(vm.set_clock(&kvm_clock_data { clock: machine.clock_nanos, ..Default::default() })?)
+    }
+}
+
+fn restore_cpu(vm: &VmFd, vcpu: &VcpuFd, cpu: &Cpu, machine: &Machine) -> Result<()> {
+    if vcpu.get_tsc_khz()? != machine.tsc_khz {
+        vcpu.set_tsc_khz(machine.tsc_khz).context("its TSC frequency")?;
+    }
+    vcpu.set_mp_state(cpu.mp_state)?;
+    vcpu.set_regs(&cpu.regs)?;
+    vcpu.set_sregs(&cpu.sregs)?;
+    ensure!(cpu.xsave.as_slice().len() == extra_xsave_words(vm)?, "its extended state has another size");
+    // SAFETY: the buffer has the size that KVM will read, as just checked.
+    unsafe { vcpu.set_xsave2(&cpu.xsave) }?;
+    vcpu.set_xcrs(&cpu.xcrs)?;
+    vcpu.set_debug_regs(&cpu.debug_regs)?;
+    vcpu.set_lapic(&cpu.lapic)?;
+    // The deadline goes last: KVM drops it unless the APIC is in deadline mode, and arms it against
+    // the TSC as it stands. Zero can mean that it expired during the pause, so then it fires at once.
+    let deadline = if cpu.tsc_deadline == 0 { machine.tsc } else { cpu.tsc_deadline };
+    write_msrs(vcpu, &[&[(MSR_TSC, machine.tsc)], &cpu.msrs[..], &[(MSR_TSC_DEADLINE, deadline)]].concat())?;
+    // After the registers, whose setters clear pending exceptions.
+    Ok(vcpu.set_vcpu_events(&cpu.events)?)
+}
+
+fn extra_xsave_words(vm: &VmFd) -> Result<usize> {
+    let bytes = usize::try_from(vm.check_extension_int(Cap::Xsave2))?;
+    Ok(bytes.saturating_sub(size_of::<kvm_xsave>()).div_ceil(size_of::<u32>()))
+}
+
+fn read_msr(vcpu: &VcpuFd, index: u32) -> Result<Option<u64>> {
+    let mut msrs = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }])?;
+    Ok((vcpu.get_msrs(&mut msrs)? == 1).then(|| msrs.as_slice()[0].data))
+}
+
+fn write_msrs(vcpu: &VcpuFd, mut pending: &[(u32, u64)]) -> Result<()> {
+    while !pending.is_empty() {
+        let batch: Vec<_> = (pending.iter().take(KVM_MAX_MSR_ENTRIES - 1))
+            .map(|&(index, data)| kvm_msr_entry { index, data, ..Default::default() })
+            .collect();
+        let mut done = vcpu.set_msrs(&Msrs::from_entries(&batch)?)?;
+        // KVM stops at a register that it will not write. That is fine if it holds the value already.
+        if let Some(refused) = batch.get(done) {
+            ensure!(read_msr(vcpu, refused.index)? == Some(refused.data), "MSR {:#x}", refused.index);
+            done += 1;
+        }
+        pending = &pending[done..];
+    }
+    Ok(())
+}

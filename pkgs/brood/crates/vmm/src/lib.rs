@@ -1,0 +1,32 @@
+//! Runs one microVM on KVM. It knows nothing of templates or tenants, and takes descriptors, never
+//! paths.
+//!
+//! ```text
+//! Vm::new ─▶ blank ── boot or restore ──▶ paused ◀── pause / resume ──▶ running
+//!                                           └── snapshot
+//! ```
+//!
+//! Each vCPU has a thread, and one more serves the disks and entropy. The owner's thread serves
+//! vsock, so that bytes reach the guest without a hand-over between threads.
+
+mod arch;
+mod bus;
+mod memory;
+mod serial;
+mod snapshot;
+mod thread;
+mod vcpu;
+mod virtio;
+mod vm;
+
+pub use arch::check_cpu;
+pub use virtio::vsock::Link;
+pub use vm::{Config, Disks, Vm};
+
+/// Locks a mutex. A panic ends the worker, so nobody sees a poisoned one.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// The `ioctl` requests that a [`Vm`] makes after [`Vm::new`], for a seccomp filter.
+pub const IOCTLS: &[u32] = arch::IOCTLS;

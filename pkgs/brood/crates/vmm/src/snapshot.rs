@@ -1,0 +1,148 @@
+//! A snapshot's state file.
+//!
+//! ```text
+//! brood-snapshot 1\n        the format's version
+//! {"vmm": …}\n              the header, one line of JSON
+//! payload                   postcard: a map from section name to (version, bytes)
+//! CRC-32 of all the above   4 bytes, little-endian
+//! ```
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_bytes::ByteBuf;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+const MAGIC: &str = "brood-snapshot ";
+const FORMAT: &str = "1";
+/// 32 vCPUs take about 300 KiB.
+const MAX_BYTES: u64 = 16 << 20;
+
+/// What must be the same for a snapshot to be safe to load.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Header {
+    pub vmm: String,
+    pub host_kernel: String,
+    pub cpu_features: String,
+    pub vcpus: u8,
+    pub memory_mib: u32,
+}
+
+/// The saved state of one device or vCPU.
+pub trait Section: Serialize + DeserializeOwned {
+    /// Goes up with every change to the type.
+    const VERSION: u32;
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Sections(BTreeMap<String, (u32, ByteBuf)>);
+
+impl Sections {
+    pub fn put<S: Section>(&mut self, name: &str, state: &S) -> Result<()> {
+        self.0.insert(name.to_owned(), (S::VERSION, postcard::to_stdvec(state)?.into()));
+        Ok(())
+    }
+
+    pub fn get<S: Section>(&self, name: &str) -> Result<S> {
+        let (version, bytes) = self.0.get(name).with_context(|| format!("it has no section {name}"))?;
+        ensure!(*version == S::VERSION, "its section {name} has version {version}, not {}", S::VERSION);
+        postcard::from_bytes(bytes).with_context(|| format!("its section {name} is malformed"))
+    }
+
+    pub fn write(&self, header: &Header, file: &File) -> Result<()> {
+        let lines = format!("{MAGIC}{FORMAT}\n{}\n", serde_json::to_string(header)?);
+        let mut bytes = postcard::to_extend(self, lines.into_bytes())?;
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        Ok(file.write_all_at(&bytes, 0)?)
+    }
+
+    /// Reads a state file that was made on a host like `ours`.
+    pub fn read(file: &File, ours: &Header) -> Result<Self> {
+        let length = file.metadata()?.len();
+        ensure!(length <= MAX_BYTES, "its state file is over the limit of {MAX_BYTES} bytes");
+        let mut bytes = vec![0; usize::try_from(length)?];
+        file.read_exact_at(&mut bytes, 0)?;
+
+        const DAMAGED: &str = "its state file is truncated or corrupt";
+        let (body, checksum) = bytes.split_last_chunk().context(DAMAGED)?;
+        let mut parts = body.splitn(3, |&byte| byte == b'\n');
+        let (Some(first), Some(header), Some(payload)) = (parts.next(), parts.next(), parts.next()) else {
+            bail!(DAMAGED);
+        };
+        let format = first.strip_prefix(MAGIC.as_bytes()).context(DAMAGED)?;
+        ensure!(format == FORMAT.as_bytes(), "it has format {}, not {FORMAT}", format.escape_ascii());
+        ensure!(crc32fast::hash(body) == u32::from_le_bytes(*checksum), DAMAGED);
+        serde_json::from_slice::<Header>(header).context(DAMAGED)?.check(ours)?;
+        postcard::from_bytes(payload).context(DAMAGED)
+    }
+}
+
+impl Header {
+    fn check(&self, ours: &Self) -> Result<()> {
+        for (what, theirs, ours) in [
+            ("VMM", &self.vmm, &ours.vmm),
+            ("host kernel", &self.host_kernel, &ours.host_kernel),
+            ("CPU", &self.cpu_features, &ours.cpu_features),
+        ] {
+            ensure!(theirs == ours, "it was made with another {what}: {theirs}, not {ours}");
+        }
+        ensure!(self == ours, "it has {} vCPUs and {} MiB, unlike this VM", self.vcpus, self.memory_mib);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Section for u64 {
+        const VERSION: u32 = 1;
+    }
+
+    impl Section for u32 {
+        const VERSION: u32 = 2;
+    }
+
+    fn written() -> (Header, File) {
+        let text = String::from;
+        let header = Header {
+            vmm: text("1"),
+            host_kernel: text("6.12"),
+            cpu_features: text("f"),
+            vcpus: 1,
+            memory_mib: 64,
+        };
+        let (mut sections, file) = (Sections::default(), tempfile::tempfile().unwrap());
+        sections.put("answer", &42u64).unwrap();
+        sections.write(&header, &file).unwrap();
+        (header, file)
+    }
+
+    #[test]
+    fn sections_come_back_at_their_own_version_only() {
+        let (header, file) = written();
+        let sections = Sections::read(&file, &header).unwrap();
+        assert_eq!(sections.get::<u64>("answer").unwrap(), 42);
+        assert!(sections.get::<u32>("answer").unwrap_err().to_string().contains("version 1, not 2"));
+        assert!(sections.get::<u64>("other").is_err());
+    }
+
+    #[test]
+    fn another_host_is_named() {
+        let (header, file) = written();
+        let error = Sections::read(&file, &Header { host_kernel: "6.18".into(), ..header }).unwrap_err();
+        assert_eq!(error.to_string(), "it was made with another host kernel: 6.12, not 6.18");
+    }
+
+    #[test]
+    fn every_truncation_and_changed_byte_is_refused() {
+        for at in 0..written().1.metadata().unwrap().len() {
+            let (header, file) = written();
+            file.write_all_at(&[0xa5], at).unwrap();
+            assert!(Sections::read(&file, &header).is_err());
+            file.set_len(at).unwrap();
+            assert!(Sections::read(&file, &header).unwrap_err().to_string().contains("truncated"));
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Taking requests from a queue. Each descriptor is read once, so the guest cannot change it between
+//! the check and the use.
+
+use crate::memory::Memory;
+use std::collections::VecDeque;
+use virtio_queue::{Queue, QueueOwnedT, QueueT};
+use vm_memory::{GuestMemoryBackend, VolatileSlice};
+
+pub const QUEUE_SIZE: u16 = 256;
+
+/// The guest broke the rules of a queue.
+#[derive(Debug)]
+pub struct Fault;
+
+impl<E: std::error::Error> From<E> for Fault {
+    fn from(_: E) -> Self {
+        Self
+    }
+}
+
+pub struct Ring {
+    pub queue: Queue,
+    completed: bool,
+}
+
+pub struct Chain {
+    head: u16,
+    pub readable: Buffers,
+    pub writable: Buffers,
+}
+
+/// Pieces of guest memory, consumed from the front.
+#[derive(Default)]
+pub struct Buffers(VecDeque<VolatileSlice<'static>>);
+
+impl Ring {
+    pub fn new(queue: Queue) -> Self {
+        Self { queue, completed: false }
+    }
+
+    /// After `None`, the guest will notify us of its next request.
+    pub fn pop(&mut self, memory: &'static Memory) -> Result<Option<Chain>, Fault> {
+        let mut next = self.queue.iter(memory)?.next();
+        if next.is_none() && self.queue.enable_notification(memory)? {
+            next = self.queue.iter(memory)?.next();
+        }
+        let Some(descriptors) = next else {
+            return Ok(None);
+        };
+        let mut chain = Chain {
+            head: descriptors.head_index(),
+            readable: Buffers::default(),
+            writable: Buffers::default(),
+        };
+        let mut whole = false;
+        for descriptor in descriptors.take(QUEUE_SIZE.into()) {
+            let buffers = if descriptor.is_write_only() { &mut chain.writable } else { &mut chain.readable };
+            if descriptor.len() > 0 {
+                buffers.0.push_back(memory.get_slice(descriptor.addr(), descriptor.len() as usize)?);
+            }
+            whole = !descriptor.has_next();
+        }
+        // A chain that loops, leaves its table or is too long ends on a descriptor that promised more.
+        if whole { Ok(Some(chain)) } else { Err(Fault) }
+    }
+
+    pub fn complete(&mut self, memory: &Memory, chain: &Chain, written: usize) -> Result<(), Fault> {
+        self.completed = true;
+        Ok(self.queue.add_used(memory, chain.head, written.try_into()?)?)
+    }
+
+    pub fn interrupt_due(&mut self, memory: &Memory) -> Result<bool, Fault> {
+        Ok(std::mem::take(&mut self.completed) && self.queue.needs_notification(memory)?)
+    }
+}
+
+impl Buffers {
+    pub fn len(&self) -> usize {
+        self.0.iter().map(VolatileSlice::len).sum()
+    }
+
+    pub fn slices(&self) -> impl Iterator<Item = &VolatileSlice<'static>> {
+        self.0.iter()
+    }
+
+    /// Calls `each` with consecutive pieces of the first `count` bytes and their offsets.
+    pub fn consume(&mut self, count: usize, mut each: impl FnMut(VolatileSlice, usize)) -> Result<(), Fault> {
+        let mut done = 0;
+        while done < count {
+            let slice = self.0.pop_front().ok_or(Fault)?;
+            let (piece, rest) = slice.split_at(slice.len().min(count - done))?;
+            if !rest.is_empty() {
+                self.0.push_front(rest);
+            }
+            each(piece, done);
+            done += piece.len();
+        }
+        Ok(())
+    }
+
+    pub fn read(&mut self, into: &mut [u8]) -> Result<(), Fault> {
+        self.consume(into.len(), |piece, at| _ = piece.copy_to(&mut into[at..]))
+    }
+
+    pub fn write(&mut self, from: &[u8]) -> Result<(), Fault> {
+        self.consume(from.len(), |piece, at| piece.copy_from(&from[at..]))
+    }
+
+    pub fn take_last_byte(&mut self) -> Result<VolatileSlice<'static>, Fault> {
+        let slice = self.0.pop_back().ok_or(Fault)?;
+        let (rest, last) = slice.split_at(slice.len() - 1)?;
+        if !rest.is_empty() {
+            self.0.push_back(rest);
+        }
+        Ok(last)
+    }
+}

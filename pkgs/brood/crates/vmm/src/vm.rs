@@ -1,0 +1,167 @@
+//! One VM's life, from blank to snapshot.
+
+use crate::bus::Bus;
+use crate::memory::{self, Memory};
+use crate::snapshot::{Header, Sections};
+use crate::vcpu::Vcpus;
+use crate::virtio::{self, Port, vsock::Link};
+use crate::{arch, lock, thread};
+use anyhow::{Context, Result, ensure};
+use kvm_ioctls::{Kvm, VmFd};
+use std::fs::File;
+use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+
+pub struct Config {
+    pub vcpus: u8,
+    pub memory_mib: u32,
+    /// The host's vsock port. It accepts the guest's first connection and no other.
+    pub vsock_port: u32,
+}
+
+pub struct Disks {
+    /// Read-only.
+    pub image: File,
+    pub disk: File,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum State {
+    Blank,
+    /// Loading failed part of the way.
+    Broken,
+    Paused,
+    Running,
+}
+
+/// A process has one VM, and its threads, memory and devices last as long as the process.
+pub struct Vm {
+    fd: VmFd,
+    host: arch::Host,
+    header: Header,
+    memory: &'static Memory,
+    bus: &'static Bus,
+    vcpus: Vcpus,
+    state: State,
+}
+
+impl Vm {
+    /// Makes all that does not depend on what the VM will run: KVM objects, devices and threads.
+    pub fn new(kvm: OwnedFd, config: &Config) -> Result<Self> {
+        // SAFETY: ownership of an open descriptor passes to `Kvm`.
+        let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
+        let fd = kvm.create_vm().context("KVM cannot create a VM")?;
+        // Memory first: once an irqchip exists, changing a slot waits for a slow grace period.
+        let memory = memory::create(&fd, config.memory_mib)?;
+        let host = arch::Host::probe(&kvm)?;
+        let vcpus = host.create_machine(&fd, config.vcpus).context("KVM cannot create the vCPUs")?;
+        let bus = Bus::new(&fd, memory, config.vsock_port).context("cannot create the devices")?;
+        let bus: &'static Bus = Box::leak(Box::new(bus));
+        thread::start("io".into(), || bus.serve_queues())?;
+        let header = Header {
+            vmm: env!("CARGO_PKG_VERSION").into(),
+            host_kernel: rustix::system::uname().release().to_string_lossy().into(),
+            cpu_features: host.cpu_features(),
+            vcpus: config.vcpus,
+            memory_mib: config.memory_mib,
+        };
+        let vcpus = Vcpus::start(vcpus, bus)?;
+        Ok(Self { fd, host, header, memory, bus, vcpus, state: State::Blank })
+    }
+
+    fn expect(&self, state: State) -> Result<()> {
+        ensure!(self.state == state, "the VM is {:?}, not {state:?}", self.state);
+        Ok(())
+    }
+
+    fn begin_loading(&mut self, disks: Disks) -> Result<()> {
+        self.expect(State::Blank)?;
+        self.state = State::Broken;
+        self.bus.image.with_device(|block| block.attach(disks.image))?;
+        self.bus.disk.with_device(|block| block.attach(disks.disk))
+    }
+
+    /// Loads an uncompressed ELF kernel and its initramfs, and leaves the VM paused at the entry.
+    pub fn boot(&mut self, mut kernel: File, mut initramfs: File, disks: Disks) -> Result<()> {
+        self.begin_loading(disks)?;
+        memory::prefer_huge_pages(self.memory);
+        let command_line = self.bus.kernel_command_line();
+        let entry =
+            arch::load_linux(self.memory, &mut kernel, &mut initramfs, &command_line, self.header.vcpus)?;
+        arch::enter_long_mode(self.memory, &self.vcpus.fds()[0], entry)?;
+        self.state = State::Paused;
+        Ok(())
+    }
+
+    /// Loads a snapshot and leaves the VM paused. `disks` must hold what they held when it was taken.
+    pub fn restore(&mut self, state: &File, memory: &File, disks: Disks) -> Result<()> {
+        self.begin_loading(disks)?;
+        let sections = Sections::read(state, &self.header)?;
+        memory::map_saved(self.memory, memory)?;
+        self.host.restore(&self.fd, &self.vcpus.fds(), &sections)?;
+        // Last, because devices raise their pending interrupts into the restored irqchip.
+        self.bus.restore(&sections)?;
+        self.state = State::Paused;
+        Ok(())
+    }
+
+    /// Writes a paused VM into two empty files. Syncing and naming them is up to the caller.
+    pub fn snapshot(&self, state: &File, memory: &File) -> Result<()> {
+        self.expect(State::Paused)?;
+        let mut sections = Sections::default();
+        self.host.save(&self.fd, &self.vcpus.fds(), &mut sections)?;
+        self.bus.save(&mut sections)?;
+        sections.write(&self.header, state).context("cannot write the snapshot's state")?;
+        memory::save(self.memory, memory).context("cannot write the snapshot's memory")
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state == State::Running
+    }
+
+    pub fn resume(&mut self) -> Result<()> {
+        self.expect(State::Paused)?;
+        for vcpu in self.vcpus.fds() {
+            arch::announce_pause(&vcpu);
+        }
+        self.bus.set_running(true);
+        self.vcpus.resume();
+        self.state = State::Running;
+        Ok(())
+    }
+
+    pub fn pause(&mut self) -> Result<()> {
+        self.expect(State::Running)?;
+        self.vcpus.pause()?;
+        self.bus.set_running(false);
+        self.state = State::Paused;
+        Ok(())
+    }
+
+    /// Readable once the guest can run no further.
+    pub fn stop_event(&self) -> BorrowedFd<'_> {
+        virtio::borrow(self.vcpus.stopped())
+    }
+
+    pub fn stop_reason(&self) -> Option<&str> {
+        self.vcpus.stop_reason()
+    }
+
+    pub fn console(&self) -> Vec<u8> {
+        lock(&self.bus.console).log()
+    }
+
+    /// Readable when `vsock_receive` has work to do.
+    pub fn vsock_event(&self) -> BorrowedFd<'_> {
+        virtio::borrow(self.bus.vsock.kick())
+    }
+
+    /// Appends a bounded amount of what the guest has sent, and passes on what waited for it.
+    pub fn vsock_receive(&self, received: &mut Vec<u8>) -> Link {
+        self.bus.vsock.receive(received)
+    }
+
+    /// Passes on what the guest can take now and keeps the rest, whose size it returns.
+    pub fn vsock_send(&self, bytes: &[u8]) -> usize {
+        self.bus.vsock.send(bytes)
+    }
+}
