@@ -1,0 +1,136 @@
+//! HTTP on the daemon's unix socket, with a connection for each request.
+
+use anyhow::{Context, Result};
+use brood_proto::api;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, StreamBody, combinators::BoxBody};
+use hyper::body::{Frame, Incoming};
+use hyper::header::{ACCEPT, CONTENT_TYPE, HOST};
+use hyper::{Method, Request};
+use hyper_util::rt::TokioIo;
+use serde::{Serialize, de::DeserializeOwned};
+use std::io::{self, ErrorKind, Write};
+use std::path::PathBuf;
+use tokio::net::UnixStream;
+use tokio::sync::mpsc;
+
+const JSON: &str = "application/json";
+
+pub struct Body {
+    media_type: &'static str,
+    content: BoxBody<Bytes, io::Error>,
+}
+
+#[derive(Clone)]
+pub struct Client {
+    socket: PathBuf,
+}
+
+/// A name as one segment of a path, whatever is in it.
+pub fn segment(name: &str) -> String {
+    percent_encoding::utf8_percent_encode(name, percent_encoding::NON_ALPHANUMERIC).to_string()
+}
+
+impl Body {
+    fn whole(bytes: Vec<u8>) -> Self {
+        Self { media_type: JSON, content: Full::from(bytes).map_err(|never| match never {}).boxed() }
+    }
+
+    pub fn json(value: &impl Serialize) -> Result<Self> {
+        let bytes = serde_json::to_vec(value)?;
+        anyhow::ensure!(
+            bytes.len() <= api::MAX_REQUEST,
+            "the request is over the limit of {} bytes",
+            api::MAX_REQUEST
+        );
+        Ok(Self::whole(bytes))
+    }
+
+    /// What `produce` writes, on a thread that blocks while the daemon is not ready for more.
+    pub fn streamed(produce: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static) -> Self {
+        let (sender, mut chunks) = mpsc::channel(2);
+        std::thread::spawn(move || {
+            if let Err(error) = produce(&mut Chunks(&sender)) {
+                let _ = sender.blocking_send(Err(error));
+            }
+        });
+        let stream = futures_util::stream::poll_fn(move |context| chunks.poll_recv(context));
+        Self { media_type: "application/octet-stream", content: StreamBody::new(stream).boxed() }
+    }
+}
+
+struct Chunks<'a>(&'a mpsc::Sender<io::Result<Frame<Bytes>>>);
+
+impl Write for Chunks<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let frame = Frame::data(Bytes::copy_from_slice(bytes));
+        self.0.blocking_send(Ok(frame)).map(|()| bytes.len()).map_err(|_| ErrorKind::BrokenPipe.into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Client {
+    pub fn new(socket: PathBuf) -> Self {
+        Self { socket }
+    }
+
+    /// A refusal comes back as an [`api::Error`].
+    pub async fn send(&self, method: Method, path: &str, accept: &str, body: Body) -> Result<Incoming> {
+        let stream = UnixStream::connect(&self.socket).await.map_err(|error| {
+            let advice = match error.kind() {
+                ErrorKind::PermissionDenied => "you must be root or in the group brood",
+                _ => "is brood.socket started?",
+            };
+            anyhow::anyhow!("cannot reach the daemon at {}: {error}; {advice}", self.socket.display())
+        })?;
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        let request =
+            Request::builder().method(method).uri(path).header(HOST, "brood").header(ACCEPT, accept);
+        let request = request.header(CONTENT_TYPE, body.media_type).body(body.content)?;
+        let response = sender.send_request(request).await.map_err(|error| {
+            let context = if error.is_user() {
+                "cannot send the request"
+            } else {
+                "the daemon hung up; see `journalctl -u brood`"
+            };
+            anyhow::Error::new(error).context(context)
+        })?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response.into_body());
+        }
+        Err(parse::<api::Error>(response.into_body())
+            .await
+            .with_context(|| format!("the daemon answered {status}"))?
+            .into())
+    }
+
+    pub async fn bytes(&self, method: Method, path: &str) -> Result<Bytes> {
+        Ok(self.send(method, path, "*/*", Body::whole(Vec::new())).await?.collect().await?.to_bytes())
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.exchange(Method::GET, path, Body::whole(Vec::new())).await
+    }
+
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        request: &impl Serialize,
+    ) -> Result<T> {
+        self.exchange(method, path, Body::json(request)?).await
+    }
+
+    pub async fn exchange<T: DeserializeOwned>(&self, method: Method, path: &str, body: Body) -> Result<T> {
+        parse(self.send(method, path, JSON, body).await?).await
+    }
+}
+
+async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T> {
+    serde_json::from_slice(&body.collect().await?.to_bytes()).context("cannot read the daemon's answer")
+}

@@ -1,0 +1,60 @@
+//! Building a template from an image on this machine.
+
+use crate::client::{Body, Client};
+use anyhow::{Context, Result};
+use brood_proto::api::{self, BuildTemplate, Built, ErrorCode, Upload};
+use hyper::Method;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+/// The daemon reads the image itself if it can, which costs nothing when it has it already. It runs
+/// as its own user in a sandbox, so often it cannot, and then the image is sent to it.
+pub async fn build(client: &Client, mut request: BuildTemplate) -> Result<Built> {
+    let given = request.image.clone();
+    let mut parts = given.splitn(3, ':');
+    let (Some(transport @ ("oci" | "oci-archive" | "docker-archive")), Some(path)) =
+        (parts.next(), parts.next())
+    else {
+        return client.call(Method::POST, "/v1/templates", &request).await;
+    };
+    let tag = parts.next().map(|tag| format!(":{tag}")).unwrap_or_default();
+    let path = fs::canonicalize(path).with_context(|| format!("cannot open the image {path:?}"))?;
+    // A reference cannot spell every path.
+    if let Some(text) = path.to_str().filter(|text| !text.contains(':')) {
+        request.image = format!("{transport}:{text}{tag}");
+        let built = client.call(Method::POST, "/v1/templates", &request).await;
+        let code = built.as_ref().err().and_then(|error| Some(error.downcast_ref::<api::Error>()?.code));
+        if code != Some(ErrorCode::ImageUnreadable) {
+            return built;
+        }
+    }
+    let body = Body::streamed(move |out| {
+        let mut out = BufWriter::with_capacity(256 << 10, out);
+        let sent = if path.is_dir() { pack_layout(&path, &mut out) } else { copy_file(&path, &mut out) };
+        sent.and_then(|()| out.flush())
+    });
+    let upload: Upload = (client.exchange(Method::POST, "/v1/uploads", body).await)
+        .with_context(|| format!("cannot upload {given}"))?;
+    request.image = upload.image + &tag;
+    client.call(Method::POST, "/v1/templates", &request).await
+}
+
+fn copy_file(path: &Path, out: &mut impl Write) -> io::Result<()> {
+    io::copy(&mut File::open(path)?, out).map(drop)
+}
+
+/// Only the parts of an OCI layout, whatever else the folder holds.
+fn pack_layout(folder: &Path, out: impl Write) -> io::Result<()> {
+    let mut tar = tar::Builder::new(out);
+    tar.sparse(false);
+    let mut add = |name: &Path| {
+        let added = tar.append_path_with_name(folder.join(name), name);
+        added.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", name.display())))
+    };
+    add(Path::new("index.json"))?;
+    for blob in fs::read_dir(folder.join("blobs/sha256"))? {
+        add(&Path::new("blobs/sha256").join(blob?.file_name()))?;
+    }
+    tar.finish()
+}

@@ -1,0 +1,135 @@
+//! The `brood` command. It uses nothing but `/v1`.
+
+mod arguments;
+mod client;
+mod command;
+mod image;
+mod show;
+
+use anyhow::Result;
+use arguments::{Action, Arguments, Creation, PoolAction, TemplateAction};
+use brood_proto::api::{BuildTemplate, CreateSandbox, Env, Pool, Run, Sandbox, SetPool, Template};
+use clap::Parser;
+use client::{Client, segment};
+use hyper::Method;
+use std::process::ExitCode;
+
+/// brood's own failure, as opposed to the command's.
+const FAILURE: u8 = 125;
+
+fn main() -> ExitCode {
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { FAILURE.into() } else { ExitCode::SUCCESS };
+        }
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build();
+    let client = Client::new(arguments.socket);
+    let outcome =
+        runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(act(&client, arguments.action)));
+    outcome.unwrap_or_else(|error| complain(&error)).into()
+}
+
+fn complain(error: &anyhow::Error) -> u8 {
+    // Whoever read our output has left. Exit as a program killed by SIGPIPE does.
+    if error.is::<show::ReaderLeft>() {
+        return 141;
+    }
+    show::notice(&format!("{error:#}"));
+    FAILURE
+}
+
+async fn act(client: &Client, action: Action) -> Result<u8> {
+    match action {
+        Action::Run { creation, options, entrypoint, keep, argv } => {
+            let mut command = options.command(argv)?;
+            let sandbox = creation_request(client, creation, std::mem::take(&mut command.env)).await?;
+            let entrypoint =
+                entrypoint.map(|program| if program.is_empty() { vec![] } else { vec![program] });
+            let run = Run { sandbox, command, entrypoint, keep };
+            return command::attach(client, "/v1/run", &run, options.interactive, keep).await;
+        }
+        Action::Exec { options, id, argv } => {
+            let path = format!("/v1/sandboxes/{}/exec", segment(&id));
+            return command::attach(client, &path, &options.command(argv)?, options.interactive, false).await;
+        }
+        Action::Create { creation, env, json } => {
+            let request = creation_request(client, creation, env.resolve()?).await?;
+            let sandbox: Sandbox = client.call(Method::POST, "/v1/sandboxes", &request).await?;
+            show::warning(&sandbox);
+            show::either(json, &sandbox, |sandbox| format!("{}\n", sandbox.id))?;
+        }
+        Action::Ls { json, quiet } => {
+            let sandboxes: Vec<Sandbox> = client.get("/v1/sandboxes").await?;
+            show::either(json, &sandboxes, |all| if quiet { show::ids(all) } else { show::sandboxes(all) })?;
+        }
+        Action::Inspect { id, json } => {
+            show::either(
+                json,
+                &client.get(&format!("/v1/sandboxes/{}", segment(&id))).await?,
+                show::sandbox,
+            )?;
+        }
+        Action::Logs { id } => {
+            let console = client.bytes(Method::GET, &format!("/v1/sandboxes/{}/logs", segment(&id))).await?;
+            show::pass_on(std::io::stdout(), &console)?;
+        }
+        Action::Rm { ids } => return Ok(remove_each(client, "sandboxes", ids).await),
+        Action::Template(TemplateAction::Build { name, image, vcpus, memory, disk, env, json }) => {
+            let request = BuildTemplate {
+                name: Some(name),
+                image,
+                vcpus,
+                memory_mib: memory,
+                disk_mib: disk,
+                env: env.resolve()?,
+            };
+            show::either(json, &image::build(client, request).await?, show::built)?;
+        }
+        Action::Template(TemplateAction::Ls { json }) => {
+            show::either(json, &client.get::<Vec<Template>>("/v1/templates").await?, |all| {
+                show::templates(all)
+            })?;
+        }
+        Action::Template(TemplateAction::Rm { names }) => {
+            return Ok(remove_each(client, "templates", names).await);
+        }
+        Action::Pool(PoolAction::Set { name, hot, parked, json }) => {
+            let pool: Pool = client
+                .call(Method::PUT, &format!("/v1/pools/{}", segment(&name)), &SetPool { hot, parked })
+                .await?;
+            show::either(json, &pool, |pool| show::pools(std::slice::from_ref(pool)))?;
+        }
+        Action::Pool(PoolAction::Ls { json }) => {
+            show::either(json, &client.get::<Vec<Pool>>("/v1/pools").await?, |all| show::pools(all))?;
+        }
+    }
+    Ok(0)
+}
+
+/// An image becomes a template first, under a name that follows from its content.
+async fn creation_request(client: &Client, creation: Creation, env: Env) -> Result<CreateSandbox> {
+    let mut template = creation.template;
+    if template.contains([':', '/']) {
+        template = image::build(client, BuildTemplate { image: template, ..Default::default() })
+            .await?
+            .template
+            .name;
+    }
+    Ok(CreateSandbox { template, env, source: creation.source })
+}
+
+/// Goes on past a failure, as `rm` does.
+async fn remove_each(client: &Client, collection: &str, names: Vec<String>) -> u8 {
+    let mut status = 0;
+    for name in names {
+        if let Err(error) =
+            client.bytes(Method::DELETE, &format!("/v1/{collection}/{}", segment(&name))).await
+        {
+            status = complain(&error);
+        }
+    }
+    status
+}

@@ -1,0 +1,53 @@
+//! Reading requests, so that every refusal is our own JSON error.
+
+use super::Failure;
+use crate::error::{coded, refuse};
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::{StatusCode, request::Parts};
+use brood_proto::api::{ErrorCode, MAX_REQUEST};
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use serde::de::DeserializeOwned;
+use std::time::Instant;
+
+/// A JSON body under any content type, and when its request's head arrived.
+pub struct Body<T>(pub T, pub Instant);
+
+impl<T: DeserializeOwned, S: Sync + Send> FromRequest<S> for Body<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Failure> {
+        let arrival = Instant::now();
+        let bytes = match Bytes::from_request(request, state).await {
+            Ok(bytes) => bytes,
+            Err(error) if error.status() == StatusCode::PAYLOAD_TOO_LARGE => {
+                refuse!(TooLarge, "the request is over the limit of {MAX_REQUEST} bytes")
+            }
+            Err(error) => refuse!(BadRequest, "{error}"),
+        };
+        match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
+            Ok(value) => Ok(Self(value, arrival)),
+            Err(error) => refuse!(BadRequest, "the request's JSON is invalid: {error}"),
+        }
+    }
+}
+
+/// The variable parts of a route.
+pub struct Path<T>(pub T);
+
+impl<T: DeserializeOwned + Send, S: Sync + Send> FromRequestParts<S> for Path<T> {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {
+        match axum::extract::Path::from_request_parts(parts, state).await {
+            Ok(path) => Ok(Self(path.0)),
+            Err(error) => refuse!(BadRequest, "{error}"),
+        }
+    }
+}
+
+/// A raw body of any length.
+pub fn chunks(body: axum::body::Body) -> impl Stream<Item = anyhow::Result<Bytes>> + Unpin {
+    body.into_data_stream()
+        .map_err(|error| coded(ErrorCode::BadRequest, format!("the request broke off: {error}")))
+}

@@ -1,0 +1,66 @@
+//! `/v1/templates`, with the uploads that they are built from and the pools that they have.
+//!
+//! Changes run as tasks of their own, so a client that hangs up cannot leave one half-done.
+
+use super::extract::{Body, Path, chunks};
+use super::{Answer, Shared};
+use axum::Json;
+use axum::http::StatusCode;
+use brood_proto::api::{BuildTemplate, Built, Pool, SetPool, Template, Upload};
+
+/// Build a template, or replace the one of that name
+#[utoipa::path(post, path = "/v1/templates", operation_id = "build_template", request_body = BuildTemplate,
+    responses((status = 200, description = "Its snapshot exists", body = Built)))]
+pub async fn build(daemon: Shared, Body(request, _): Body<BuildTemplate>) -> Answer<Json<Built>> {
+    let upload = daemon.uploads.take(&request.image)?;
+    Ok(Json(tokio::spawn(async move { daemon.templates.build(request, upload).await }).await??))
+}
+
+/// List templates
+#[utoipa::path(get, path = "/v1/templates", operation_id = "list_templates",
+    responses((status = 200, description = "By name", body = [Template])))]
+pub async fn list(daemon: Shared) -> Json<Vec<Template>> {
+    Json(daemon.templates.all().iter().map(|entry| entry.template.describe()).collect())
+}
+
+/// Describe a template
+#[utoipa::path(get, path = "/v1/templates/{name}", operation_id = "get_template", params(("name" = String, Path)),
+    responses((status = 200, description = "The template", body = Template)))]
+pub async fn inspect(daemon: Shared, Path(name): Path<String>) -> Answer<Json<Template>> {
+    Ok(Json(daemon.templates.get(&name)?.template.describe()))
+}
+
+/// Remove a template and its pool
+#[utoipa::path(delete, path = "/v1/templates/{name}", operation_id = "delete_template", params(("name" = String, Path)),
+    responses((status = 204, description = "It is gone, and its sandboxes run on")))]
+pub async fn remove(daemon: Shared, Path(name): Path<String>) -> Answer<StatusCode> {
+    tokio::spawn(async move { daemon.templates.remove(&name).await }).await??;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Send an OCI or Docker archive, to build a template from
+#[utoipa::path(post, path = "/v1/uploads", operation_id = "upload_image",
+    request_body(description = "The archive, up to 32 GiB", content(("application/octet-stream"))),
+    responses((status = 201, description = "It is stored", body = Upload)))]
+pub async fn upload(daemon: Shared, body: axum::body::Body) -> Answer<(StatusCode, Json<Upload>)> {
+    Ok((StatusCode::CREATED, Json(Upload { image: daemon.uploads.receive(chunks(body)).await? })))
+}
+
+/// List pools
+#[utoipa::path(get, path = "/v1/pools", operation_id = "list_pools",
+    responses((status = 200, description = "By template", body = [Pool])))]
+pub async fn pools(daemon: Shared) -> Json<Vec<Pool>> {
+    let entries = daemon.templates.all().into_iter();
+    Json(entries.filter_map(|entry| Some(daemon.pools.describe(&entry.template, entry.pool?))).collect())
+}
+
+/// Set the size of a template's pool
+#[utoipa::path(put, path = "/v1/pools/{name}", params(("name" = String, Path)), request_body = SetPool,
+    responses((status = 200, description = "It fills or shrinks in the background", body = Pool)))]
+pub async fn set_pool(
+    daemon: Shared,
+    Path(name): Path<String>,
+    Body(sizes, _): Body<SetPool>,
+) -> Answer<Json<Pool>> {
+    Ok(Json(tokio::spawn(async move { daemon.templates.set_pool(&name, sizes).await }).await??))
+}

@@ -1,0 +1,99 @@
+//! A command as a client sees it: output, then an exit status.
+
+use crate::error::{coded, refuse};
+use crate::worker::{Line, Progress, Running};
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use brood_proto::api::{Command, Encoding, ErrorCode, Exit, ExitReason};
+use brood_proto::command::{End, Input, Obstacle, Spec, Stream};
+use std::time::Duration;
+
+/// The agent enforces a timeout, but the guest may have hung. This is how long after the timeout
+/// the daemon listens to silence.
+const GRACE: Duration = Duration::from_secs(10);
+
+pub struct Execution {
+    running: Running,
+    deadline: Option<tokio::time::Instant>,
+}
+
+pub enum Step {
+    Output(Stream, Vec<u8>),
+    Exit(Exit),
+}
+
+/// The request's `input`, if it has one.
+pub fn decode_input(command: &Command) -> Result<Option<Vec<u8>>> {
+    let Some(input) = &command.input else { return Ok(None) };
+    if command.stdin {
+        refuse!(BadRequest, "give either `input` or `stdin`, not both");
+    }
+    match command.encoding {
+        Encoding::Utf8 => Ok(Some(input.as_bytes().into())),
+        Encoding::Base64 => BASE64_STANDARD.decode(input).map(Some),
+    }
+    .map_err(|error| coded(ErrorCode::BadRequest, format!("`input` is not base64: {error}")))
+}
+
+pub fn encode_output(bytes: &[u8], encoding: Encoding) -> String {
+    match encoding {
+        Encoding::Utf8 => String::from_utf8_lossy(bytes).into(),
+        Encoding::Base64 => BASE64_STANDARD.encode(bytes),
+    }
+}
+
+impl Execution {
+    pub async fn start(line: Line, spec: Spec, input: Option<Vec<u8>>) -> Result<Self> {
+        let deadline =
+            spec.timeout_ms.and_then(|ms| tokio::time::Instant::now().checked_add(Duration::from_millis(ms)));
+        let running = line.start(spec).await?;
+        if let Some(input) = input {
+            let id = running.id;
+            // Both fail only if the command ends before it has read everything.
+            tokio::spawn(async move {
+                line.write_stdin(id, &input).await.and_then(|()| line.input(id, Input::CloseStdin))
+            });
+        }
+        Ok(Self { running, deadline })
+    }
+
+    pub fn id(&self) -> u64 {
+        self.running.id
+    }
+
+    pub async fn next(&mut self) -> Result<Step> {
+        let progress = match self.deadline {
+            None => self.running.next().await,
+            Some(deadline) => {
+                let patience =
+                    deadline.saturating_duration_since(tokio::time::Instant::now()).saturating_add(GRACE);
+                let Ok(progress) = tokio::time::timeout(patience, self.running.next()).await else {
+                    refuse!(GuestFailed, "the command's timeout has passed, and the guest does not answer");
+                };
+                progress
+            }
+        };
+        Ok(match progress.context("the sandbox ended during the command")? {
+            Progress::Output(stream, chunk) => Step::Output(stream, chunk),
+            Progress::Ended(end) => Step::Exit(exit(end)),
+        })
+    }
+}
+
+fn exit(end: End) -> Exit {
+    let (code, reason, message) = match end {
+        End::Exited(code) => (code, ExitReason::Exited, None),
+        End::Signalled(signal) => (128 | signal, ExitReason::Signalled, None),
+        End::TimedOut => (124, ExitReason::TimedOut, Some("the command timed out".into())),
+        End::OutOfMemory => (137, ExitReason::OutOfMemory, Some("the command ran out of memory".into())),
+        End::NotStarted(obstacle, message) => {
+            let code = match obstacle {
+                Obstacle::Setup => 125,
+                Obstacle::NotExecutable => 126,
+                Obstacle::NotFound => 127,
+            };
+            (code, ExitReason::NotStarted, Some(message))
+        }
+    };
+    Exit { code, reason, message }
+}

@@ -1,0 +1,103 @@
+//! What a command inherits from its image, template and sandbox, and the checks on a request for one.
+
+use crate::error::refuse;
+use anyhow::Result;
+use brood_image::Config;
+use brood_proto::api::{Command, Env};
+use brood_proto::command::Spec;
+use serde::{Deserialize, Serialize};
+
+/// For each of a template's, a sandbox's and a command's environments. It is also Linux's limit for
+/// one variable.
+const MAX_ENV_BYTES: usize = 128 << 10;
+const MAX_ARGV_BYTES: usize = 1 << 20;
+const MAX_NAME_BYTES: usize = 4096;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Defaults {
+    env: Env,
+    user: String,
+    workdir: String,
+}
+
+pub fn check_env(env: &Env) -> Result<()> {
+    for (name, value) in env {
+        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+            refuse!(BadRequest, "the variable {name:?} has an empty name, = in its name, or a NUL");
+        }
+    }
+    if env.iter().map(|(name, value)| name.len() + value.len() + 2).sum::<usize>() > MAX_ENV_BYTES {
+        refuse!(TooLarge, "the environment is over the limit of {MAX_ENV_BYTES} bytes");
+    }
+    Ok(())
+}
+
+impl Defaults {
+    pub fn of_template(image: &Config, env: &Env) -> Self {
+        let pairs = image.env.iter().filter_map(|entry| entry.split_once('='));
+        let workdir = format!("/{}", image.working_dir.trim_start_matches('/'));
+        let from_image = pairs.map(|(name, value)| (name.into(), value.into())).collect();
+        Self { env: from_image, user: image.user.clone(), workdir }.with_env(env)
+    }
+
+    pub fn with_env(&self, env: &Env) -> Self {
+        let mut merged = self.clone();
+        merged.env.extend(env.clone());
+        merged
+    }
+
+    pub fn check(&self) -> Result<()> {
+        check_names(&self.user, &self.workdir)?;
+        check_env(&self.env)
+    }
+
+    /// As in Docker, `run` creates whichever working directory it is given, and `exec` only the image's.
+    pub fn resolve(&self, command: &Command, is_run: bool) -> Result<Spec> {
+        if command.argv.is_empty() {
+            refuse!(BadRequest, "no command was given, and the image supplies none");
+        }
+        if command.argv.iter().any(|argument| argument.contains('\0')) {
+            refuse!(BadRequest, "an argument has a NUL in it");
+        }
+        if command.argv.iter().map(|argument| argument.len() + 1).sum::<usize>() > MAX_ARGV_BYTES {
+            refuse!(TooLarge, "the arguments are over the limit of {MAX_ARGV_BYTES} bytes");
+        }
+        if command.timeout_ms == Some(0) {
+            refuse!(BadRequest, "the timeout is 0; leave it out for no timeout");
+        }
+        check_env(&command.env)?;
+        let user = command.user.as_ref().filter(|user| !user.is_empty()).unwrap_or(&self.user).clone();
+        let workdir = command.workdir.as_ref().unwrap_or(&self.workdir).clone();
+        check_names(&user, &workdir)?;
+        Ok(Spec {
+            argv: command.argv.clone(),
+            env: self
+                .env
+                .iter()
+                .chain(&command.env)
+                .map(|(name, value)| (name.clone(), value.clone()))
+                .collect(),
+            create_workdir: workdir != "/" && (is_run || command.workdir.is_none()),
+            user,
+            workdir,
+            stdin: command.stdin || command.input.is_some(),
+            timeout_ms: command.timeout_ms,
+        })
+    }
+}
+
+fn check_names(user: &str, workdir: &str) -> Result<()> {
+    if [user, workdir].iter().any(|name| name.len() > MAX_NAME_BYTES || name.contains('\0')) {
+        refuse!(BadRequest, "the user or working directory has a NUL, or is over {MAX_NAME_BYTES} bytes");
+    }
+    if !workdir.starts_with('/') {
+        refuse!(BadRequest, "the working directory {workdir:?} is not an absolute path");
+    }
+    Ok(())
+}
+
+/// Docker's rule for what `run` starts.
+pub fn run_argv(image: &Config, entrypoint: Option<Vec<String>>, argv: Vec<String>) -> Vec<String> {
+    let argv = if argv.is_empty() && entrypoint.is_none() { image.cmd.clone() } else { argv };
+    [entrypoint.unwrap_or_else(|| image.entrypoint.clone()), argv].concat()
+}

@@ -1,0 +1,95 @@
+//! The daemon: the API, templates, pools and leases. It is not root and does not link the VMM.
+//!
+//! To follow a request, read down: [`api`], [`sandboxes`], [`pools`], [`launcher`], [`worker`],
+//! [`zygote`]. All tasks share one thread, so a hand-out wakes no other; whatever can block on the
+//! disk goes to tokio's blocking threads.
+
+mod api;
+mod commands;
+mod config;
+mod daemon;
+mod db;
+mod defaults;
+mod disks;
+mod error;
+mod label;
+mod launcher;
+mod pools;
+mod recovery;
+mod sandboxes;
+mod snapshots;
+mod store;
+mod template;
+mod templates;
+mod uploads;
+mod worker;
+mod zygote;
+
+use brood_proto::api::BuildTemplate;
+use clap::{Parser, Subcommand};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use tokio::io::{Interest, unix::AsyncFd};
+
+#[derive(Parser)]
+#[command(name = "brood-daemon", version, about)]
+struct Arguments {
+    #[arg(long, default_value = "/etc/brood/config.toml")]
+    config: PathBuf,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Serve the socket that systemd passes in
+    Serve,
+    /// Add a template to a state folder that no daemon is using. It needs no KVM, and makes no snapshot
+    Import { state_dir: PathBuf, name: String, image: String },
+    /// Print the OpenAPI description of /v1
+    Openapi,
+}
+
+fn main() -> ExitCode {
+    // The journal adds the time.
+    tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
+    let Err(error) = run(Arguments::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("brood-daemon: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    match arguments.action {
+        Action::Serve => runtime.block_on(daemon::serve(&arguments.config)),
+        Action::Import { state_dir, name, image } => {
+            let request = BuildTemplate { name: Some(name), image, ..BuildTemplate::default() };
+            runtime.block_on(templates::import_offline(&state_dir, request))
+        }
+        Action::Openapi => {
+            println!("{}", api::description().to_pretty_json()?);
+            Ok(())
+        }
+    }
+}
+
+/// A task that panics leaves our maps whole, so the others carry on.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Lower-case hex digits from the kernel's generator.
+fn random_hex<const BYTES: usize>() -> String {
+    let mut bytes = [0; BYTES];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .expect("a few bytes never fail");
+    hex::encode(bytes)
+}
+
+/// Lets tokio wait until `fd` is readable.
+fn watch_readable(fd: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as its owner has it.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}

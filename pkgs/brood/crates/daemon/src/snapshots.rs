@@ -1,0 +1,73 @@
+//! A template's snapshot. It is a cache: made when missing, and discarded on any mismatch.
+
+use crate::error::{blocking, coded};
+use crate::launcher::Launcher;
+use crate::template::Template;
+use crate::{disks, lock};
+use anyhow::{Context, Result};
+use brood_proto::api::ErrorCode;
+use brood_proto::worker::Call;
+use std::fs::File;
+use std::sync::Arc;
+use std::time::Duration;
+
+const FILES: [&str; 3] = ["state", "memory", "disk"];
+/// Enough to scan and write the largest guest's memory.
+const WRITE_TIMEOUT: Duration = Duration::from_mins(10);
+
+/// The state, memory and disk.
+pub fn open(template: &Template) -> Result<[File; 3]> {
+    let [state, memory, disk] = FILES.map(|name| {
+        File::open(template.snapshot.path.join(name)).map_err(|error| {
+            // Running out of descriptors, say, is no reason to discard a snapshot.
+            let missing = error.kind() == std::io::ErrorKind::NotFound;
+            coded(
+                if missing { ErrorCode::BadSnapshot } else { ErrorCode::Internal },
+                format!("its {name} file: {error}"),
+            )
+        })
+    });
+    Ok([state?, memory?, disk?])
+}
+
+/// Says whether it had to be made. Concurrent callers share one attempt if it succeeds.
+pub async fn ensure(launcher: &Launcher, template: &Template) -> Result<bool> {
+    let snapshot = &template.snapshot;
+    let _making = snapshot.making.lock().await;
+    if snapshot.exists() {
+        return Ok(false);
+    }
+    let outcome = make(launcher, template).await.context("cannot make the template's snapshot");
+    match &outcome {
+        Ok(()) => tracing::info!(template = template.name, "made a snapshot"),
+        Err(error) => *lock(&snapshot.last_error) = Some(format!("{error:#}")),
+    }
+    outcome.map(|()| true)
+}
+
+pub fn ensure_in_background(launcher: Arc<Launcher>, template: Arc<Template>) {
+    if !template.snapshot.exists() && template.snapshot.making.try_lock().is_ok() {
+        tokio::spawn(async move {
+            if let Err(error) = ensure(&launcher, &template).await {
+                tracing::warn!(template = template.name, "{error:#}");
+            }
+        });
+    }
+}
+
+/// In a VM of its own, which no tenant ever uses.
+async fn make(launcher: &Launcher, template: &Template) -> Result<()> {
+    let (worker, _) = launcher.blank(template.spec.shape).await?;
+    let (_, live_disk) = launcher.boot(&worker, template).await?;
+    launcher.rehearse(&worker, template).await?;
+
+    let staging = launcher.store.staging()?;
+    let [state, memory, disk] = FILES.map(|name| File::create_new(staging.path().join(name)));
+    let written = tokio::time::timeout(WRITE_TIMEOUT, worker.call(Call::Snapshot, vec![state?, memory?]));
+    written.await.context("writing it took too long")??;
+    // Once the worker is gone, nobody can write to these files.
+    worker.kill("its snapshot is made");
+    worker.exited().await;
+    blocking(move || disks::clone_into(&live_disk, &disk?)).await?;
+    template.snapshot.publish(staging.path().into()).await
+}

@@ -1,0 +1,164 @@
+//! The files under the state folder that templates are made of, each named by its content.
+//!
+//! An artifact appears by a rename, so it is whole or absent. It stays for as long as somebody holds
+//! its handle, so a failed build or a removed template leaves nothing behind. VMs hold descriptors,
+//! and do not mind their files being deleted.
+
+use crate::error::blocking;
+use crate::lock;
+use anyhow::{Context, Result, anyhow};
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+use tempfile::TempDir;
+use tokio::sync::Notify;
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// A read-only root.
+    Image,
+    /// An empty writable disk.
+    Disk,
+    /// A folder of `state`, `memory` and `disk`.
+    Snapshot,
+}
+
+const FOLDERS: [&str; 3] = ["images", "disks", "snapshots"];
+
+pub struct Store {
+    root: PathBuf,
+    held: Mutex<HashMap<PathBuf, Weak<Artifact>>>,
+    released: Notify,
+    _exclusive: File,
+}
+
+pub struct Artifact {
+    pub path: PathBuf,
+    /// Held by whoever is making it.
+    pub making: tokio::sync::Mutex<()>,
+    pub last_error: Mutex<Option<String>>,
+    generation: AtomicU64,
+    store: Arc<Store>,
+}
+
+impl Store {
+    pub fn open(root: &Path) -> Result<Arc<Self>> {
+        let open = || -> Result<_> {
+            let exclusive = File::open(root)?;
+            exclusive.try_lock().map_err(|_| anyhow!("a daemon is using it"))?;
+            let store = Self {
+                root: root.into(),
+                held: Mutex::default(),
+                released: Notify::new(),
+                _exclusive: exclusive,
+            };
+            let _ = fs::remove_dir_all(store.scratch());
+            for folder in FOLDERS.iter().chain(&["tmp"]) {
+                fs::create_dir_all(root.join(folder))?;
+            }
+            Ok(Arc::new(store))
+        };
+        open().with_context(|| format!("cannot open the state folder {}", root.display()))
+    }
+
+    /// On the artifacts' file system, and emptied at start-up.
+    pub fn scratch(&self) -> PathBuf {
+        self.root.join("tmp")
+    }
+
+    pub fn staging(&self) -> Result<TempDir> {
+        Ok(tempfile::tempdir_in(self.scratch())?)
+    }
+
+    /// The handle of an artifact, which need not exist yet.
+    pub fn hold(self: &Arc<Self>, kind: Kind, name: &str) -> Arc<Artifact> {
+        let (path, mut held) = (self.root.join(FOLDERS[kind as usize]).join(name), lock(&self.held));
+        held.get(&path).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let artifact = Arc::new(Artifact {
+                path: path.clone(),
+                making: tokio::sync::Mutex::default(),
+                last_error: Mutex::default(),
+                generation: AtomicU64::new(0),
+                store: self.clone(),
+            });
+            held.insert(path, Arc::downgrade(&artifact));
+            artifact
+        })
+    }
+
+    /// Start it only once every template holds its artifacts.
+    pub async fn collect_forever(self: Arc<Self>) {
+        loop {
+            if let Err(error) = self.collect() {
+                tracing::warn!("cannot remove unused files: {error:#}");
+            }
+            self.released.notified().await;
+        }
+    }
+
+    fn collect(&self) -> Result<()> {
+        let mut held = lock(&self.held);
+        held.retain(|_, artifact| artifact.strong_count() > 0);
+        for folder in FOLDERS {
+            for entry in fs::read_dir(self.root.join(folder))? {
+                let path = entry?.path();
+                if !held.contains_key(&path) {
+                    self.delete(&path)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The name is free at once, and the blocks soon after. It needs no free space.
+    fn delete(&self, path: &Path) -> Result<()> {
+        let doomed = self.scratch().join(crate::random_hex::<8>());
+        fs::rename(path, &doomed)?;
+        tokio::task::spawn_blocking(move || {
+            fs::remove_file(&doomed).or_else(|_| fs::remove_dir_all(&doomed))
+        });
+        Ok(())
+    }
+}
+
+impl Artifact {
+    pub fn exists(&self) -> bool {
+        self.path.exists()
+    }
+
+    /// Syncs a finished file or folder and gives it this artifact's name.
+    pub async fn publish(&self, staged: PathBuf) -> Result<()> {
+        let path = self.path.clone();
+        blocking(move || {
+            for entry in fs::read_dir(&staged).into_iter().flatten() {
+                File::open(entry?.path())?.sync_all()?;
+            }
+            File::open(&staged)?.sync_all()?;
+            fs::rename(staged, &path)?;
+            Ok(File::open(path.parent().context("an artifact lies in a folder")?)?.sync_all()?)
+        })
+        .await
+    }
+
+    /// Changes whenever the artifact is discarded.
+    pub fn generation(&self) -> u64 {
+        self.generation.load(Relaxed)
+    }
+
+    /// Deletes a damaged artifact, unless the one that the caller saw has been deleted already.
+    pub fn discard(&self, generation: u64, why: String) {
+        if self.generation.compare_exchange(generation, generation + 1, Relaxed, Relaxed).is_ok() {
+            tracing::warn!("discarding {}: {why}", self.path.display());
+            *lock(&self.last_error) = Some(why);
+            let _ = self.store.delete(&self.path);
+        }
+    }
+}
+
+impl Drop for Artifact {
+    fn drop(&mut self) {
+        self.store.released.notify_one();
+    }
+}

@@ -1,0 +1,111 @@
+//! One template: its spec, the id that follows from it, and its files.
+
+use crate::config::Config;
+use crate::defaults::Defaults;
+use crate::lock;
+use crate::store::{Artifact, Kind, Store};
+use anyhow::{Context, Result};
+use brood_proto::api::{self, Env};
+use brood_proto::zygote::Shape;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+/// Goes up when the VMM's devices change, or what is done to a guest before its snapshot.
+const LAYOUT: u32 = 1;
+
+/// What the user asked for. It is stored as JSON, so new fields need defaults.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    pub image_id: String,
+    pub config: brood_image::Config,
+    pub shape: Shape,
+    pub disk_mib: u32,
+    pub env: Env,
+}
+
+impl Spec {
+    pub fn hash(&self, salt: &str) -> String {
+        let canonical = serde_json::to_vec(&(salt, self)).expect("a spec is plain data");
+        hex::encode(Sha256::digest(canonical))
+    }
+
+    pub fn image(&self, store: &Arc<Store>) -> Arc<Artifact> {
+        store.hold(Kind::Image, &format!("{}.erofs", self.image_id))
+    }
+
+    pub fn empty_disk(&self, store: &Arc<Store>) -> Arc<Artifact> {
+        store.hold(Kind::Disk, &format!("{}.ext4", self.disk_mib))
+    }
+}
+
+/// The kernel and agent that this daemon gives its guests.
+#[derive(Clone)]
+pub struct Guest {
+    pub kernel: PathBuf,
+    pub initramfs: PathBuf,
+    digest: String,
+}
+
+impl Guest {
+    pub fn load(config: &Config, store: &Store) -> Result<Self> {
+        let mut kernel = Sha256::new();
+        (File::open(&config.kernel).and_then(|mut file| io::copy(&mut file, &mut kernel)))
+            .with_context(|| format!("cannot read the guest kernel {}", config.kernel.display()))?;
+        let agent = std::fs::read(&config.agent)
+            .with_context(|| format!("cannot read the guest agent {}", config.agent.display()))?;
+        let initramfs = store.scratch().join("initramfs");
+        let mut init = cpio::NewcBuilder::new("init")
+            .mode(0o100_755)
+            .write(File::create(&initramfs)?, agent.len().try_into()?);
+        init.write_all(&agent)?;
+        cpio::newc::trailer(init.finish()?)?;
+        let digest = format!("{LAYOUT} {:x} {:x}", kernel.finalize(), Sha256::digest(agent));
+        Ok(Self { kernel: config.kernel.clone(), initramfs, digest })
+    }
+}
+
+pub struct Template {
+    pub name: String,
+    /// The reference that it was built from.
+    pub origin: String,
+    pub id: String,
+    pub spec: Spec,
+    pub defaults: Defaults,
+    pub image: Arc<Artifact>,
+    pub empty_disk: Arc<Artifact>,
+    pub snapshot: Arc<Artifact>,
+}
+
+impl Template {
+    pub fn new(name: String, origin: String, spec: Spec, guest: &Guest, store: &Arc<Store>) -> Self {
+        let id = spec.hash(&guest.digest);
+        Self {
+            defaults: Defaults::of_template(&spec.config, &spec.env),
+            image: spec.image(store),
+            empty_disk: spec.empty_disk(store),
+            snapshot: store.hold(Kind::Snapshot, &id),
+            name,
+            origin,
+            id,
+            spec,
+        }
+    }
+
+    pub fn describe(&self) -> api::Template {
+        api::Template {
+            name: self.name.clone(),
+            id: self.id.clone(),
+            image: self.origin.clone(),
+            image_id: format!("sha256:{}", self.spec.image_id),
+            vcpus: self.spec.shape.vcpus,
+            memory_mib: self.spec.shape.memory_mib,
+            disk_mib: self.spec.disk_mib,
+            snapshot: self.snapshot.exists(),
+            last_error: lock(&self.snapshot.last_error).clone(),
+        }
+    }
+}

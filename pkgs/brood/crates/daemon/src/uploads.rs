@@ -1,0 +1,67 @@
+//! Image archives that clients send because the daemon cannot read their files.
+
+use crate::error::refuse;
+use crate::lock;
+use crate::templates::Uploaded;
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+const PREFIX: &str = "upload:";
+const MAX_BYTES: u64 = 32 << 30;
+const MAX_WAITING: usize = 64;
+const LIFETIME: Duration = Duration::from_mins(10);
+
+pub struct Uploads {
+    scratch: PathBuf,
+    room: Arc<Semaphore>,
+    /// The files have no names, so they vanish with their entries or with the daemon.
+    waiting: Arc<Mutex<HashMap<String, (File, OwnedSemaphorePermit)>>>,
+}
+
+impl Uploads {
+    pub fn new(scratch: PathBuf) -> Self {
+        Self { scratch, room: Arc::new(Semaphore::new(MAX_WAITING)), waiting: Arc::default() }
+    }
+
+    /// Returns the reference by which a build names it.
+    pub async fn receive(&self, mut body: impl Stream<Item = Result<Bytes>> + Unpin) -> Result<String> {
+        let Ok(permit) = self.room.clone().try_acquire_owned() else {
+            refuse!(AtCapacity, "{MAX_WAITING} uploads are waiting for their builds");
+        };
+        let (mut file, mut length) = (tokio::fs::File::from_std(tempfile::tempfile_in(&self.scratch)?), 0);
+        while let Some(chunk) = body.next().await.transpose()? {
+            length += chunk.len() as u64;
+            if length > MAX_BYTES {
+                refuse!(TooLarge, "the upload is over the limit of {} GiB", MAX_BYTES >> 30);
+            }
+            file.write_all(&chunk).await.context("cannot store the upload")?;
+        }
+        file.flush().await.context("cannot store the upload")?;
+        let (id, waiting, file) = (crate::random_hex::<16>(), self.waiting.clone(), file.into_std().await);
+        lock(&waiting).insert(id.clone(), (file, permit));
+        let reference = format!("{PREFIX}{id}");
+        tokio::spawn(async move {
+            tokio::time::sleep(LIFETIME).await;
+            lock(&waiting).remove(&id);
+        });
+        Ok(reference)
+    }
+
+    /// `None` if the reference is of another kind.
+    pub fn take(&self, reference: &str) -> Result<Option<Uploaded>> {
+        let Some(rest) = reference.strip_prefix(PREFIX) else { return Ok(None) };
+        let (id, tag) = rest.split_once(':').map_or((rest, None), |(id, tag)| (id, Some(tag.into())));
+        let Some((file, _)) = lock(&self.waiting).remove(id) else {
+            refuse!(NotFound, "there is no upload {id:?}; each serves one build, within ten minutes");
+        };
+        Ok(Some((file, tag)))
+    }
+}

@@ -1,0 +1,152 @@
+//! The task that owns a worker's control connection, and routes what arrives to whoever waits.
+
+use super::Claim;
+use crate::lock;
+use anyhow::{Result, ensure};
+use brood_proto::command::{CHUNK, CommandId, Event, WINDOW};
+use brood_proto::fds;
+use brood_proto::frame::Decoder;
+use brood_proto::worker::{FromWorker, Hello, Refusal, Reply, VERSION};
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use tokio::io::{AsyncReadExt, Interest, unix::AsyncFd};
+use tokio::net::{UnixStream, unix::ReadHalf};
+use tokio::sync::{Semaphore, SetOnce, mpsc, oneshot};
+
+#[derive(Clone)]
+pub struct Ending {
+    pub reason: String,
+    pub console: Vec<u8>,
+}
+
+impl<T: std::fmt::Display> From<T> for Ending {
+    fn from(reason: T) -> Self {
+        Self { reason: reason.to_string(), console: Vec::new() }
+    }
+}
+
+/// A frame and the files that go with it.
+pub type Outgoing = (Vec<u8>, Vec<File>);
+
+pub struct CommandRoute {
+    pub events: mpsc::UnboundedSender<Event>,
+    /// The room left in the stdin window. Closed when the command ends.
+    pub stdin_room: Arc<Semaphore>,
+}
+
+impl Drop for CommandRoute {
+    fn drop(&mut self) {
+        self.stdin_room.close();
+    }
+}
+
+#[derive(Default)]
+pub struct Routes {
+    pub calls: HashMap<u64, oneshot::Sender<Result<Reply, Refusal>>>,
+    pub commands: HashMap<CommandId, CommandRoute>,
+    pub next_call: u64,
+    pub next_command: CommandId,
+}
+
+#[derive(Default)]
+pub struct Shared {
+    pub routes: Mutex<Routes>,
+    pub hello: SetOnce<Hello>,
+    pub ending: SetOnce<Ending>,
+    /// Set once the process is gone.
+    pub exited: SetOnce<()>,
+}
+
+impl Shared {
+    /// The first ending counts. Everybody who waits on the worker hears it.
+    pub fn end(&self, ending: Ending) {
+        let _ = self.ending.set(ending);
+        let mut routes = lock(&self.routes);
+        routes.calls.clear();
+        routes.commands.clear();
+    }
+
+    fn route(&self, message: FromWorker) -> Result<()> {
+        let mut routes = lock(&self.routes);
+        match message {
+            FromWorker::Version(version) => ensure!(version <= VERSION, "it speaks version {version}"),
+            FromWorker::Hello(hello) => {
+                routes.next_command = routes.next_command.max(hello.next_command);
+                let _ = self.hello.set(hello);
+            }
+            FromWorker::Reply(number, reply) => {
+                _ = routes.calls.remove(&number).map(|caller| caller.send(reply))
+            }
+            FromWorker::Command(id, event) => match (event, routes.commands.get(&id)) {
+                (_, None) => {}
+                (Event::StdinTaken(cost), Some(route)) => {
+                    ensure!(
+                        route.stdin_room.available_permits() + cost as usize <= WINDOW as usize,
+                        "it took too much stdin"
+                    );
+                    route.stdin_room.add_permits(cost as usize);
+                }
+                (event @ Event::Output(..), Some(route)) => _ = route.events.send(event),
+                (event @ Event::Ended(_), Some(_)) => {
+                    _ = routes.commands.remove(&id).map(|route| route.events.send(event))
+                }
+            },
+        }
+        Ok(())
+    }
+}
+
+/// Runs until the worker ends or is given an ending, and then sees it off.
+pub async fn run(
+    claim: Claim,
+    mut stream: UnixStream,
+    pidfd: AsyncFd<OwnedFd>,
+    outbox: mpsc::UnboundedReceiver<Outgoing>,
+    shared: Arc<Shared>,
+) {
+    let (reader, writer) = stream.split();
+    tokio::select! {
+        outcome = receive(reader, &shared) => shared.end(match outcome {
+            Ok(()) => claim.ending(),
+            Err(error) => format!("its worker broke the protocol: {error:#}").into(),
+        }),
+        () = send(writer.as_ref(), outbox) => {}
+        _ = shared.ending.wait() => {}
+    }
+    drop(claim);
+    let _ = pidfd.readable().await;
+    let _ = shared.exited.set(());
+}
+
+async fn receive(mut reader: ReadHalf<'_>, shared: &Shared) -> Result<()> {
+    // Small until output flows, as most workers sit idle.
+    let (mut buffer, mut decoder) = (vec![0; 1024], Decoder::default());
+    while let Ok(length @ 1..) = reader.read(&mut buffer).await {
+        decoder.push(&buffer[..length]);
+        if length == buffer.len() {
+            buffer.resize(2 * CHUNK, 0);
+        }
+        while let Some(message) = decoder.pop()? {
+            shared.route(message)?;
+        }
+    }
+    Ok(())
+}
+
+async fn send(stream: &UnixStream, mut outbox: mpsc::UnboundedReceiver<Outgoing>) {
+    while let Some((frame, files)) = outbox.recv().await {
+        // If the worker is gone, `receive` finds out why.
+        let _ = write_frame(stream, &frame, files).await;
+    }
+}
+
+async fn write_frame(stream: &UnixStream, mut frame: &[u8], mut files: Vec<File>) -> Result<()> {
+    while !frame.is_empty() {
+        let send = || fds::send(stream, frame, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+        frame = &frame[stream.async_io(Interest::WRITABLE, send).await?..];
+        files.clear();
+    }
+    Ok(())
+}

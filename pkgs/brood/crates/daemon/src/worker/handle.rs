@@ -1,0 +1,200 @@
+//! The daemon's handle on one worker. Dropping it kills the worker.
+
+use super::Claim;
+use super::connection::{self, CommandRoute, Ending, Outgoing, Shared};
+use crate::error::{coded, refuse};
+use crate::lock;
+use anyhow::{Result, bail};
+use brood_proto::api::ErrorCode;
+use brood_proto::command::{CHUNK, CommandId, End, Event, Input, Spec, Stream, WINDOW, cost};
+use brood_proto::frame;
+use brood_proto::worker::{Call, Hello, Phases, Refusal, Reply, ToWorker};
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use tokio::net::UnixStream;
+use tokio::sync::{Semaphore, mpsc, oneshot};
+
+pub struct Worker {
+    pub id: String,
+    pub pid: u32,
+    line: Line,
+}
+
+/// The way to talk to a worker, without owning it.
+#[derive(Clone)]
+pub struct Line {
+    outbox: mpsc::UnboundedSender<Outgoing>,
+    shared: Arc<Shared>,
+}
+
+impl Worker {
+    pub(super) fn new(claim: Claim, pid: u32, pidfd: OwnedFd, stream: UnixStream) -> Result<Self> {
+        let (outbox, queue) = mpsc::unbounded_channel();
+        let (id, shared) = (claim.id.clone(), Arc::<Shared>::default());
+        let pidfd = crate::watch_readable(pidfd)?;
+        tokio::spawn(connection::run(claim, stream, pidfd, queue, shared.clone()));
+        Ok(Self { id, pid, line: Line { outbox, shared } })
+    }
+
+    pub fn line(&self) -> Line {
+        self.line.clone()
+    }
+}
+
+impl std::ops::Deref for Worker {
+    type Target = Line;
+
+    fn deref(&self) -> &Line {
+        &self.line
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.kill("it was deleted");
+    }
+}
+
+impl Line {
+    pub fn kill(&self, why: &str) {
+        self.shared.end(why.into());
+    }
+
+    pub async fn ended(&self) -> &Ending {
+        self.shared.ending.wait().await
+    }
+
+    /// Waits until the process is gone, which is some tens of milliseconds after it has ended.
+    pub async fn exited(&self) {
+        self.shared.exited.wait().await;
+    }
+
+    async fn failure(&self) -> anyhow::Error {
+        let reason = &self.ended().await.reason;
+        coded(if reason.starts_with("KVM") { ErrorCode::KvmUnusable } else { ErrorCode::GuestFailed }, reason)
+    }
+
+    /// The worker greets us once it is jailed and has made its KVM objects.
+    pub async fn hello(&self) -> Result<&Hello> {
+        tokio::select! {
+            biased;
+            error = self.failure() => Err(error),
+            hello = self.shared.hello.wait() => Ok(hello),
+        }
+    }
+
+    fn send(&self, message: &ToWorker, files: Vec<File>) {
+        let _ = self.outbox.send((frame::encode(message), files));
+    }
+
+    pub async fn call(&self, call: Call, files: Vec<File>) -> Result<Reply> {
+        let (done, reply) = oneshot::channel();
+        if !self.shared.ending.initialized() {
+            let mut routes = lock(&self.shared.routes);
+            let number = routes.next_call;
+            routes.next_call += 1;
+            routes.calls.insert(number, done);
+            self.send(&ToWorker::Call(number, call), files);
+        } else {
+            drop(done);
+        }
+        match reply.await {
+            Ok(Ok(reply)) => Ok(reply),
+            Ok(Err(Refusal::BadSnapshot(why))) => refuse!(BadSnapshot, "{why}"),
+            Ok(Err(Refusal::Other(why))) => bail!(why),
+            Err(_) => Err(self.failure().await),
+        }
+    }
+
+    /// For the calls that are answered when the guest is ready.
+    pub async fn call_until_ready(&self, call: Call, files: Vec<File>) -> Result<Phases> {
+        match self.call(call, files).await? {
+            Reply::Ready(phases) => Ok(phases),
+            other => bail!("the worker answered {other:?}"),
+        }
+    }
+
+    pub async fn console(&self) -> Result<Vec<u8>> {
+        match self.call(Call::Console, Vec::new()).await? {
+            Reply::Console(console) => Ok(console),
+            other => bail!("the worker answered {other:?}"),
+        }
+    }
+
+    pub async fn start(&self, spec: Spec) -> Result<Running> {
+        self.hello().await?;
+        let (sender, events) = mpsc::unbounded_channel();
+        let mut routes = lock(&self.shared.routes);
+        let id = routes.next_command;
+        routes.next_command += 1;
+        routes.commands.insert(
+            id,
+            CommandRoute { events: sender, stdin_room: Arc::new(Semaphore::new(WINDOW as usize)) },
+        );
+        self.send(&ToWorker::Command(id, Input::Start(spec)), Vec::new());
+        Ok(Running { id, line: self.clone(), events, untold: 0 })
+    }
+
+    fn stdin_room(&self, id: CommandId) -> Result<Arc<Semaphore>> {
+        let Some(room) = lock(&self.shared.routes).commands.get(&id).map(|route| route.stdin_room.clone())
+        else {
+            refuse!(NotFound, "the command {id} is not running");
+        };
+        Ok(room)
+    }
+
+    /// Waits for room in the window.
+    pub async fn write_stdin(&self, id: CommandId, bytes: &[u8]) -> Result<()> {
+        for chunk in bytes.chunks(CHUNK) {
+            let room = self.stdin_room(id)?;
+            room.acquire_many(cost(chunk)).await.map(|permit| permit.forget()).ok();
+            self.input(id, Input::Stdin(chunk.into()))?;
+        }
+        Ok(())
+    }
+
+    pub fn input(&self, id: CommandId, input: Input) -> Result<()> {
+        self.stdin_room(id)?;
+        self.send(&ToWorker::Command(id, input), Vec::new());
+        Ok(())
+    }
+}
+
+/// The reading end of a command. Dropping it early kills the command.
+pub struct Running {
+    pub id: CommandId,
+    line: Line,
+    events: mpsc::UnboundedReceiver<Event>,
+    /// The cost of output that was taken since the agent last heard.
+    untold: u32,
+}
+
+pub enum Progress {
+    Output(Stream, Vec<u8>),
+    Ended(End),
+}
+
+impl Running {
+    pub async fn next(&mut self) -> Result<Progress> {
+        // In batches, so that a command with little output costs its guest no wake-up.
+        if self.untold >= WINDOW / 4 {
+            let _ = self.line.input(self.id, Input::OutputTaken(std::mem::take(&mut self.untold)));
+        }
+        match self.events.recv().await {
+            Some(Event::Output(stream, chunk)) => {
+                self.untold += cost(&chunk);
+                Ok(Progress::Output(stream, chunk))
+            }
+            Some(Event::Ended(end)) => Ok(Progress::Ended(end)),
+            Some(Event::StdinTaken(_)) | None => Err(self.line.failure().await),
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.line.input(self.id, Input::Abandon);
+        lock(&self.line.shared.routes).commands.remove(&self.id);
+    }
+}

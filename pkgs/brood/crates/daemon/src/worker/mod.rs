@@ -1,0 +1,109 @@
+//! Getting hold of workers: new ones from the zygote, and those that an earlier daemon left.
+//!
+//! Each has two files in the workers' folder, `ID.sock` and `ID.end`, which go when it does.
+
+mod connection;
+mod handle;
+
+pub use connection::Ending;
+pub use handle::{Line, Progress, Running, Worker};
+
+use crate::config::Config;
+use crate::zygote::Zygote;
+use anyhow::{Context, Result};
+use brood_proto::worker::END_RECORD_HEADER;
+use brood_proto::zygote::Shape;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use tokio::net::UnixStream;
+
+/// A reason and 64 KiB of console fit.
+const MAX_RECORD: u64 = 80 << 10;
+
+pub struct Workers {
+    pub zygote: Zygote,
+    folder: PathBuf,
+    host_id: String,
+}
+
+/// A claim on a worker, which may be yet to be born. Dropping it kills the worker and removes its
+/// files, so that no failed or cancelled path leaves either behind.
+pub struct Claim {
+    id: String,
+    socket: PathBuf,
+    record: PathBuf,
+    zygote: Zygote,
+}
+
+impl Workers {
+    pub fn new(config: &Config, host_id: &str) -> Self {
+        let zygote = Zygote::new(config.zygote_socket.clone(), config.ready_timeout);
+        Self { zygote, folder: config.workers_dir.clone(), host_id: host_id.into() }
+    }
+
+    pub fn claim(&self, id: &str) -> Claim {
+        let [socket, record] = ["sock", "end"].map(|kind| self.folder.join(format!("{id}.{kind}")));
+        Claim { id: id.into(), socket, record, zygote: self.zygote.clone() }
+    }
+
+    /// The ids that have files here.
+    pub fn ids_on_file(&self) -> Result<Vec<String>> {
+        let stem =
+            |entry: fs::DirEntry| entry.path().file_stem().unwrap_or_default().to_string_lossy().into();
+        Ok(fs::read_dir(&self.folder)?.map(|entry| entry.map(stem)).collect::<Result<_, _>>()?)
+    }
+
+    /// Returns as soon as the worker is forked. Its id becomes its sandbox's.
+    pub async fn spawn(&self, shape: Shape) -> Result<Worker> {
+        let claim = self.claim(&format!("{}{}", self.host_id, crate::random_hex::<7>()));
+        let listener = UnixListener::bind(&claim.socket)
+            .with_context(|| format!("cannot bind {}", claim.socket.display()))?;
+        let record = File::create_new(&claim.record)?;
+        let stream = UnixStream::connect(&claim.socket).await?;
+        let (pid, pidfd) = self.zygote.spawn(&claim.id, shape, listener.into(), record.into()).await?;
+        Worker::new(claim, pid, pidfd, stream)
+    }
+
+    /// Fails if the worker has just ended.
+    pub async fn adopt(&self, id: &str, pid: u32) -> Result<Worker, Ending> {
+        let claim = self.claim(id);
+        let pidfd =
+            i32::try_from(pid).ok().and_then(Pid::from_raw).map(|pid| pidfd_open(pid, PidfdFlags::empty()));
+        // Connecting second shows that the pid was still this worker's.
+        match (pidfd, UnixStream::connect(&claim.socket).await) {
+            (Some(Ok(pidfd)), Ok(stream)) => Worker::new(claim, pid, pidfd, stream).map_err(Ending::from),
+            _ => Err(claim.ending()),
+        }
+    }
+}
+
+impl Claim {
+    /// Why the worker ended, once it has.
+    pub fn ending(&self) -> Ending {
+        let mut bytes = Vec::new();
+        if File::open(&self.record).and_then(|file| file.take(MAX_RECORD).read_to_end(&mut bytes)).is_err() {
+            return Ending::from("the host restarted, or brood-workers.service was stopped");
+        }
+        let mut parts = bytes
+            .strip_prefix(END_RECORD_HEADER.as_bytes())
+            .into_iter()
+            .flat_map(|rest| rest.splitn(2, |b| *b == b'\n'));
+        match (parts.next(), parts.next()) {
+            (Some(reason), Some(console)) => {
+                Ending { reason: String::from_utf8_lossy(reason).into(), console: console.into() }
+            }
+            _ => Ending::from("its worker was killed"),
+        }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.zygote.kill(&self.id);
+        let _ = fs::remove_file(&self.socket);
+        let _ = fs::remove_file(&self.record);
+    }
+}

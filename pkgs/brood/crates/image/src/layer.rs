@@ -1,0 +1,222 @@
+//! Reading layers: compression, tar's extensions, and the check against the layer's digest.
+
+use crate::tree::{Attributes, Change, Content, Tree};
+use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, BufWriter, Read};
+use std::path::Path;
+use tar::{Entries, Entry, EntryType};
+
+/// All layers together, uncompressed.
+pub const MAX_UNPACKED_BYTES: u64 = 64 << 30;
+const MAX_EXTENSION_BYTES: u64 = 1 << 20;
+const MAX_PATH_BYTES: usize = 4095;
+const BUFFER: usize = 256 << 10;
+
+/// Goes by the first bytes, since media types often misname the compression. Says if there was any.
+pub fn decompress(mut stream: impl BufRead + 'static) -> io::Result<(Box<dyn Read>, bool)> {
+    Ok(match stream.fill_buf()? {
+        [0x1f, 0x8b, ..] => (Box::new(flate2::bufread::MultiGzDecoder::new(stream)), true),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            (Box::new(zstd::Decoder::with_buffer(stream)?), true)
+        }
+        _ => (Box::new(stream), false),
+    })
+}
+
+/// Hashes what passes through, and fails past a limit.
+pub struct Bounded<R> {
+    stream: R,
+    left: u64,
+    hash: Sha256,
+}
+
+impl<R> Bounded<R> {
+    pub fn new(stream: R, limit: u64) -> Self {
+        Self { stream, left: limit, hash: Sha256::new() }
+    }
+}
+
+impl<R: Read> Read for Bounded<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.stream.read(buffer)?;
+        let over = || io::Error::other(format!("it unpacks to over {} GiB", MAX_UNPACKED_BYTES >> 30));
+        self.left = self.left.checked_sub(length as u64).ok_or_else(over)?;
+        self.hash.update(&buffer[..length]);
+        Ok(length)
+    }
+}
+
+/// An entry's names and PAX records, with the extension headers before it applied.
+#[derive(Default)]
+pub struct About {
+    pub path: Vec<u8>,
+    pub link: Vec<u8>,
+    records: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+impl About {
+    /// The whole part of a numeric record.
+    fn number(&self, key: &str) -> Result<Option<u64>> {
+        let Some((_, value)) = self.records.iter().rfind(|(name, _)| name == key.as_bytes()) else {
+            return Ok(None);
+        };
+        let whole = String::from_utf8_lossy(value).split('.').next().unwrap_or_default().parse::<i64>();
+        Ok(Some(whole.with_context(|| format!("its {key} is not a number"))?.max(0).cast_unsigned()))
+    }
+
+    /// Each record is `LENGTH KEY=VALUE\n`.
+    fn add_records(&mut self, mut bytes: &[u8]) -> Option<()> {
+        while bytes.first().is_some_and(|byte| *byte != 0) {
+            let space = bytes.iter().position(|byte| *byte == b' ')?;
+            let (record, rest) =
+                bytes.split_at_checked(str::from_utf8(&bytes[..space]).ok()?.parse().ok()?)?;
+            let mut halves = record.get(space + 1..)?.strip_suffix(b"\n")?.splitn(2, |byte| *byte == b'=');
+            match (halves.next()?, halves.next()?) {
+                (b"path", value) => self.path = value.into(),
+                (b"linkpath", value) => self.link = value.into(),
+                (key, value) => self.records.push((key.into(), value.into())),
+            }
+            bytes = rest;
+        }
+        Some(())
+    }
+}
+
+/// The tar crate can apply extension headers itself, but it reads them with no bound, and splits
+/// records at newlines, which binary xattrs such as file capabilities contain.
+pub fn for_each_entry<R: Read>(
+    entries: Entries<R>,
+    mut each: impl FnMut(&mut Entry<R>, About) -> Result<()>,
+) -> Result<()> {
+    let (mut about, mut extension_bytes) = (About::default(), 0u64);
+    for entry in entries.raw(true) {
+        let mut entry = entry?;
+        let kind = entry.header().entry_type();
+        if kind.is_pax_local_extensions() || kind.is_gnu_longname() || kind.is_gnu_longlink() {
+            extension_bytes = extension_bytes.saturating_add(entry.size());
+            ensure!(
+                extension_bytes <= MAX_EXTENSION_BYTES,
+                "a file's headers are over {MAX_EXTENSION_BYTES} bytes"
+            );
+            let mut bytes = Vec::new();
+            entry.read_to_end(&mut bytes)?;
+            let text = || bytes.split(|byte| *byte == 0).next().unwrap_or_default().to_vec();
+            match kind {
+                EntryType::GNULongName => about.path = text(),
+                EntryType::GNULongLink => about.link = text(),
+                _ => about.add_records(&bytes).context("a PAX header is malformed")?,
+            }
+        } else if !kind.is_pax_global_extensions() {
+            if about.path.is_empty() {
+                about.path = entry.header().path_bytes().into();
+            }
+            if about.link.is_empty() {
+                about.link = entry.header().link_name_bytes().unwrap_or_default().into();
+            }
+            for name in [&about.path, &about.link] {
+                ensure!(name.len() <= MAX_PATH_BYTES, "a path is over the limit of {MAX_PATH_BYTES} bytes");
+                ensure!(!name.contains(&0), "the path {} has a NUL in it", name.escape_ascii());
+            }
+            let sparse =
+                kind.is_gnu_sparse() || about.records.iter().any(|(key, _)| key.starts_with(b"GNU.sparse."));
+            let huge = about.number("size")?.is_some_and(|size| size != entry.size());
+            ensure!(!sparse && !huge, "{} is a sparse file or is over 8 GiB", about.path.escape_ascii());
+            each(&mut entry, std::mem::take(&mut about))?;
+            extension_bytes = 0;
+        }
+    }
+    Ok(())
+}
+
+pub struct Flattener {
+    tree: Tree,
+    contents: BufWriter<File>,
+    contents_length: u64,
+    allowance: u64,
+}
+
+impl Flattener {
+    pub fn new(scratch: &Path) -> Result<Self> {
+        let contents = BufWriter::with_capacity(BUFFER, tempfile::tempfile_in(scratch)?);
+        Ok(Self { tree: Tree::new(), contents, contents_length: 0, allowance: MAX_UNPACKED_BYTES })
+    }
+
+    pub fn apply(&mut self, blob: impl Read + 'static, diff_id: &str) -> Result<()> {
+        let (stream, _) = decompress(BufReader::with_capacity(BUFFER, blob))?;
+        let mut stream = Bounded::new(stream, self.allowance);
+        self.tree.begin_layer();
+        for_each_entry(tar::Archive::new(&mut stream).entries()?, |entry, about| {
+            let change = self.change(entry, &about);
+            change
+                .and_then(|change| self.tree.apply(&about.path, change))
+                .context(about.path.escape_ascii().to_string())
+        })?;
+        io::copy(&mut stream, &mut io::sink())?;
+        self.allowance = stream.left;
+        ensure!(
+            hex::encode(stream.hash.finalize()) == diff_id,
+            "it is truncated or altered: its digest is not {diff_id}"
+        );
+        Ok(())
+    }
+
+    fn change(&mut self, entry: &mut Entry<impl Read>, about: &About) -> Result<Change> {
+        let header = entry.header().clone();
+        // Some writers leave a field blank for zero.
+        let id = |key, field: io::Result<u64>| -> Result<u32> {
+            about
+                .number(key)?
+                .or(field.ok())
+                .unwrap_or(0)
+                .try_into()
+                .with_context(|| format!("its {key} is too large"))
+        };
+        let attributes = Attributes {
+            mode: header.mode()? & 0o7777,
+            uid: id("uid", header.uid())?,
+            gid: id("gid", header.gid())?,
+            mtime: about.number("mtime")?.or(header.mtime().ok()).unwrap_or(0),
+            xattrs: (about.records.iter())
+                .filter_map(|(key, value)| {
+                    Some((str::from_utf8(key).ok()?.strip_prefix("SCHILY.xattr.")?, value))
+                })
+                .filter(|(name, _)| is_kept_xattr(name))
+                .map(|(name, value)| (name.to_owned(), value.clone()))
+                .collect(),
+        };
+        let content = match header.entry_type() {
+            EntryType::Directory => return Ok(Change::Folder(attributes)),
+            EntryType::Regular if about.path.ends_with(b"/") => return Ok(Change::Folder(attributes)),
+            EntryType::Link => return Ok(Change::HardLink(about.link.clone())),
+            EntryType::Regular | EntryType::Continuous => {
+                let (offset, size) = (self.contents_length, io::copy(entry, &mut self.contents)?);
+                ensure!(size == entry.size(), "it is truncated");
+                self.contents_length += size;
+                Content::File { offset, size }
+            }
+            EntryType::Symlink if !about.link.is_empty() => Content::Symlink(about.link.clone()),
+            EntryType::Fifo => Content::Special { kind: EntryType::Fifo, major: 0, minor: 0 },
+            kind @ (EntryType::Char | EntryType::Block) => Content::Special {
+                kind,
+                major: header.device_major()?.unwrap_or(0),
+                minor: header.device_minor()?.unwrap_or(0),
+            },
+            kind => bail!("it is an unusable entry of type {kind:?}"),
+        };
+        Ok(Change::Leaf(attributes, content))
+    }
+
+    /// The tree, and the file that its contents' offsets refer to.
+    pub fn finish(self) -> Result<(Tree, File)> {
+        Ok((self.tree, self.contents.into_inner()?))
+    }
+}
+
+/// Those that Linux can store, less overlayfs' own, which would steer the guest's root.
+fn is_kept_xattr(name: &str) -> bool {
+    let storable = ["user.", "security.", "trusted."].iter().any(|space| name.starts_with(space))
+        || ["system.posix_acl_access", "system.posix_acl_default"].contains(&name);
+    storable && !name.starts_with("trusted.overlay.")
+}

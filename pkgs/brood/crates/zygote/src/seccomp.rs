@@ -1,0 +1,56 @@
+//! The system calls that a worker may make once its VM and threads exist. Any other raises `SIGSYS`,
+//! which ends the worker with the call's number on record.
+//!
+//! It cannot open, create, connect, execute or map code, or start a thread or process.
+
+use anyhow::Result;
+use libc::*;
+use seccompiler::SeccompCmpArgLen::Dword;
+use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq};
+use seccompiler::{BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule};
+use std::collections::BTreeMap;
+
+#[rustfmt::skip]
+const ALWAYS: &[c_long] = &[
+    // Descriptors that it was handed, and its own eventfds.
+    SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_lseek, SYS_ftruncate,
+    SYS_fstat, SYS_statx, SYS_close, SYS_ppoll,
+    // The control socket.
+    SYS_accept4, SYS_recvmsg, SYS_sendmsg, SYS_shutdown,
+    // The allocator and guest memory.
+    SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise,
+    // Locks, and kicking vCPUs. In its own pid namespace, a worker can signal only itself.
+    SYS_futex, SYS_sched_yield, SYS_getpid, SYS_gettid, SYS_tgkill, SYS_rt_sigprocmask, SYS_rt_sigreturn,
+    SYS_restart_syscall,
+    // The clock is a system call on hosts whose clock source has no vDSO support.
+    SYS_clock_gettime, SYS_getrandom, SYS_exit_group,
+];
+
+/// Compiled once, in the zygote.
+pub fn compile() -> Result<BpfProgram> {
+    let when = |argument: u8, operation: SeccompCmpOp, value: u32| -> Result<SeccompRule> {
+        Ok(SeccompRule::new(vec![SeccompCondition::new(argument, Dword, operation, value.into())?])?)
+    };
+    let mut rules: BTreeMap<_, _> = ALWAYS.iter().map(|call| (*call, Vec::new())).collect();
+    let requests = brood_vmm::IOCTLS.iter().map(|request| when(1, Eq, *request));
+    rules.insert(SYS_ioctl, requests.collect::<Result<_>>()?);
+    for call in [SYS_mmap, SYS_mprotect] {
+        rules.insert(call, vec![when(2, MaskedEq(PROT_EXEC.cast_unsigned().into()), 0)?]);
+    }
+    // Debug builds of Rust check that a descriptor is open before they close it.
+    rules.insert(SYS_fcntl, vec![when(1, Eq, F_GETFD.cast_unsigned())?]);
+    let filter = SeccompFilter::new(
+        rules,
+        SeccompAction::Trap,
+        SeccompAction::Allow,
+        std::env::consts::ARCH.try_into()?,
+    )?;
+    Ok(filter.try_into()?)
+}
+
+/// glibc reads `/proc` and `/sys` the first time that it trims or adds a thread's heap, which the
+/// filter forbids. With one heap it does neither.
+pub fn tame_allocator() {
+    // SAFETY: this only sets a parameter, and no other thread exists yet.
+    unsafe { mallopt(M_ARENA_MAX, 1) };
+}

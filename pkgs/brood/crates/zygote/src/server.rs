@@ -1,0 +1,159 @@
+//! The zygote's loop: one daemon at a time, one request at a time.
+
+use crate::cgroups::Cgroups;
+use crate::fork::{Forked, Forker};
+use crate::jail::{self, Home};
+use crate::{seccomp, worker};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use brood_proto::fds;
+use brood_proto::frame::{self, Decoder};
+use brood_proto::zygote::{Reply, Request, Shape, VERSION};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags, openat};
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::net::{SocketFlags, accept_with};
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+
+/// Workers share the zygote's address layout. So it re-executes itself at the first quiet moment
+/// after this many forks, and at twice as many in any case.
+const FORKS_PER_LAYOUT: u32 = 64;
+const QUIET: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+
+struct Zygote {
+    listener: OwnedFd,
+    client: Option<OwnedFd>,
+    cgroups: Cgroups,
+    dev: File,
+    null: File,
+    cpu_check: Result<()>,
+    filter: seccompiler::BpfProgram,
+    forker: Forker,
+    forks: u32,
+    home: Home,
+}
+
+pub fn serve(cgroup: &str, client: Option<RawFd>) -> Result<()> {
+    let listener = sd_notify::listen_fds()?.next().context("no socket; start brood-zygote.socket instead")?;
+    // SAFETY: systemd, or the zygote that we replace, left these open for us alone.
+    let (listener, client) =
+        unsafe { (OwnedFd::from_raw_fd(listener), client.map(|fd| OwnedFd::from_raw_fd(fd))) };
+    rustix::thread::set_name(c"brood-zygote")?;
+    seccomp::tame_allocator();
+    let mut zygote = Zygote {
+        listener,
+        client,
+        cgroups: Cgroups::open(cgroup)?,
+        dev: File::open("/dev")?,
+        null: File::options().read(true).write(true).open("/dev/null")?,
+        cpu_check: brood_vmm::check_cpu(),
+        filter: seccomp::compile()?,
+        forker: Forker::new()?,
+        forks: 0,
+        home: jail::enter_empty_root().context("cannot make the empty root")?,
+    };
+    while zygote.forks < 2 * FORKS_PER_LAYOUT && zygote.turn()? {}
+    zygote.execute_anew(cgroup)
+}
+
+impl Zygote {
+    /// Returns false when it is a good time to re-execute.
+    fn turn(&mut self) -> Result<bool> {
+        let watched = [self.listener.as_fd(), self.cgroups.changes()].into_iter();
+        let watched = watched.chain(self.client.as_ref().map(AsFd::as_fd));
+        let mut fds: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        match poll(&mut fds, (self.forks >= FORKS_PER_LAYOUT).then_some(&QUIET)) {
+            Ok(0) => return Ok(false),
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => bail!("poll: {error}"),
+        }
+        let [connecting, changed, asked] =
+            [0, 1, 2].map(|at| fds.get(at).is_some_and(|fd| !fd.revents().is_empty()));
+        if let Some(client) = self.client.take_if(|_| asked) {
+            match self.answer(&client) {
+                Ok(open) => self.client = open.then_some(client),
+                Err(error) => eprintln!("dropping the daemon's connection: {error:#}"),
+            }
+        } else if connecting {
+            self.client = Some(accept_with(&self.listener, SocketFlags::CLOEXEC)?);
+        }
+        if changed {
+            self.cgroups.sweep()?;
+        }
+        Ok(true)
+    }
+
+    /// Returns false if the client has left.
+    fn answer(&mut self, client: &OwnedFd) -> Result<bool> {
+        let (mut packet, mut handed) = ([0; 256], Vec::new());
+        let length = fds::receive(client, &mut packet, &mut handed)?;
+        if length == 0 {
+            return Ok(false);
+        }
+        let (reply, pidfd) = (self.carry_out(&packet[..length], handed))
+            .unwrap_or_else(|error| (Reply::Failed(format!("{error:#}")), None));
+        fds::send(client, &frame::encode(&reply), pidfd.as_ref().map(AsFd::as_fd).as_slice())?;
+        Ok(true)
+    }
+
+    fn carry_out(&mut self, packet: &[u8], handed: Vec<OwnedFd>) -> Result<(Reply, Option<OwnedFd>)> {
+        let mut decoder = Decoder::default();
+        decoder.push(packet);
+        let (version, request): (u32, Request) = decoder.pop()?.context("a short request")?;
+        ensure!(version == VERSION, "the daemon speaks version {version}, and the zygote {VERSION}");
+        match request {
+            Request::Spawn { id, shape } => match self.open_kvm() {
+                Ok(kvm) => self.spawn(&id, shape, kvm, handed),
+                Err(error) => Ok((Reply::KvmUnusable(format!("{error:#}")), None)),
+            },
+            Request::Kill { id } => self.cgroups.kill(&id).map(|()| (Reply::Killed, None)),
+            Request::List => Ok((Reply::Workers(self.cgroups.list()), None)),
+        }
+    }
+
+    fn open_kvm(&self) -> Result<OwnedFd> {
+        self.cpu_check.as_ref().map_err(|error| anyhow!("{error}"))?;
+        openat(&self.dev, "kvm", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+            .map_err(|error| anyhow!("cannot open /dev/kvm: {error}; is kvm_intel or kvm_amd loaded?"))
+    }
+
+    fn spawn(
+        &mut self,
+        id: &str,
+        shape: Shape,
+        kvm: OwnedFd,
+        handed: Vec<OwnedFd>,
+    ) -> Result<(Reply, Option<OwnedFd>)> {
+        shape.check().map_err(anyhow::Error::msg)?;
+        let [listener, record] = handed.try_into().map_err(|_| anyhow!("a spawn takes two descriptors"))?;
+        let cgroup = self.cgroups.reserve(id)?;
+        match self.forker.fork(cgroup.folder.as_fd()) {
+            Ok(Forked::Child) => {
+                let birth = worker::Birth { uid: cgroup.uid, shape, kvm, listener, record };
+                worker::live(birth, self.null.as_fd(), &self.filter)
+            }
+            Ok(Forked::Parent { pid, pidfd }) => {
+                self.forks += 1;
+                Ok((Reply::Spawned { pid }, Some(pidfd)))
+            }
+            Err(error) => {
+                self.cgroups.remove_if_empty(cgroup.slot);
+                Err(error)
+            }
+        }
+    }
+
+    fn execute_anew(self, cgroup: &str) -> Result<()> {
+        self.home.go_back()?;
+        for socket in self.client.iter().chain([&self.listener]) {
+            fcntl_setfd(socket, FdFlags::empty())?;
+        }
+        let error = std::process::Command::new("/proc/self/exe")
+            .arg0(std::env::args_os().next().unwrap_or_default())
+            .args(["serve", cgroup])
+            .args(self.client.as_ref().map(|client| client.as_raw_fd().to_string()))
+            .exec();
+        Err(error).context("cannot re-execute")
+    }
+}

@@ -1,0 +1,77 @@
+//! The worker's end of its control connection. It never waits for the daemon.
+
+use anyhow::{Context, Result, ensure};
+use brood_proto::fds;
+use brood_proto::frame::{self, Decoder};
+use brood_proto::worker::{FromWorker, ToWorker};
+use rustix::event::{PollFd, PollFlags};
+use rustix::net::{Shutdown, shutdown};
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
+
+/// Past this much unsent, the worker stops reading from its guest.
+const CONGESTED: usize = 1 << 20;
+
+pub struct Control {
+    socket: OwnedFd,
+    decoder: Decoder,
+    handed: VecDeque<OwnedFd>,
+    outbox: Vec<u8>,
+}
+
+impl Control {
+    pub fn new(socket: OwnedFd) -> Self {
+        Self { socket, decoder: Decoder::default(), handed: VecDeque::new(), outbox: Vec::new() }
+    }
+
+    pub fn interest(&self) -> PollFd<'_> {
+        PollFd::new(
+            &self.socket,
+            if self.outbox.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT },
+        )
+    }
+
+    pub fn is_congested(&self) -> bool {
+        self.outbox.len() > CONGESTED
+    }
+
+    /// Fails when the daemon has left.
+    pub fn fill(&mut self, buffer: &mut [u8]) -> Result<()> {
+        match fds::receive(&self.socket, buffer, &mut self.handed) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            length => {
+                let length = length?;
+                ensure!(length > 0, "the daemon left");
+                self.decoder.push(&buffer[..length]);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn pop(&mut self) -> Result<Option<ToWorker>> {
+        Ok(self.decoder.pop()?)
+    }
+
+    pub fn take_file(&mut self) -> Result<File> {
+        Ok(self.handed.pop_front().context("the call lacks a descriptor")?.into())
+    }
+
+    pub fn queue(&mut self, message: &FromWorker) {
+        frame::encode_into(&mut self.outbox, message);
+    }
+
+    /// If the daemon has left, the next `fill` says so.
+    pub fn flush(&mut self) {
+        if !self.outbox.is_empty() {
+            self.outbox.drain(..fds::send(&self.socket, &self.outbox, &[]).unwrap_or(0));
+        }
+    }
+
+    /// Tells the daemon at once. Our exit would too, but only after KVM's slow teardown.
+    pub fn hang_up(&mut self) {
+        self.flush();
+        let _ = shutdown(&self.socket, Shutdown::Both);
+    }
+}

@@ -1,0 +1,75 @@
+//! The end record: however a worker ends, short of being killed, it first writes down why.
+
+use brood_proto::agent::LAST_WORDS;
+use brood_proto::worker::END_RECORD_HEADER;
+use std::ffi::{c_int, c_void};
+use std::io::Write;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+
+static RECORD: AtomicI32 = AtomicI32::new(-1);
+
+/// Routes panics and fatal signals to the record.
+pub fn arm(record: RawFd) {
+    RECORD.store(record, SeqCst);
+    std::panic::set_hook(Box::new(|panic| {
+        end(&format!("the worker {panic}").replace('\n', " "), &[], || {})
+    }));
+    for signal in [libc::SIGSYS, libc::SIGBUS, libc::SIGSEGV, libc::SIGILL] {
+        // SAFETY: all zeros is a valid `sigaction`, and the handler is async-signal-safe.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = on_fatal_signal as *const () as usize;
+            action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
+            libc::sigaction(signal, &action, std::ptr::null_mut());
+        }
+    }
+}
+
+extern "C" fn on_fatal_signal(signal: c_int, info: *const libc::siginfo_t, _: *mut c_void) {
+    /// How `siginfo_t` is laid out for `SIGSYS`.
+    #[repr(C)]
+    struct Violation {
+        common: [c_int; 3],
+        address: usize,
+        call: c_int,
+    }
+    let mut line = std::io::Cursor::new([0; 128]);
+    let _ = match signal {
+        libc::SIGSYS => {
+            // SAFETY: the kernel passes a whole `siginfo_t`, of which this is the start.
+            let call = unsafe { (*info.cast::<Violation>()).call };
+            write!(line, "seccomp stopped the worker at system call {call}")
+        }
+        libc::SIGBUS => write!(line, "guest memory is gone: its snapshot is truncated or unreadable"),
+        _ => write!(line, "the worker crashed with signal {signal}"),
+    };
+    let length = usize::try_from(line.position()).unwrap_or(0);
+    end(str::from_utf8(&line.get_ref()[..length]).unwrap_or_default(), &[], || {});
+}
+
+/// Writes the record, calls `farewell` and exits. It allocates nothing, for signal handlers' sake.
+pub fn end(reason: &str, console: &[u8], farewell: impl FnOnce()) -> ! {
+    let record = RECORD.load(SeqCst);
+    for part in [END_RECORD_HEADER.as_bytes(), reason.as_bytes(), b"\n", console] {
+        // SAFETY: the call reads a live slice. Nothing can be done if it fails.
+        unsafe { libc::write(record, part.as_ptr().cast(), part.len()) };
+    }
+    farewell();
+    // SAFETY: this ends every thread without running the zygote's clean-up.
+    unsafe { libc::_exit(1) }
+}
+
+/// KVM only knows that the guest reset itself. The console may know why.
+pub fn explain(reason: &str, console: &[u8]) -> String {
+    let console = String::from_utf8_lossy(console);
+    let last = |marker: &str| {
+        let line = console.rsplit_once(marker)?.1.lines().next()?;
+        Some(line.chars().filter(|c| !c.is_control()).take(300).collect::<String>())
+    };
+    match (last("Kernel panic - not syncing: "), last(LAST_WORDS)) {
+        (Some(_), Some(words)) => format!("the guest kernel panicked, because the agent failed: {words}"),
+        (Some(panic), None) => format!("the guest kernel panicked: {panic}"),
+        (None, _) => reason.into(),
+    }
+}
