@@ -1,0 +1,77 @@
+# shellcheck shell=bash disable=SC2154,SC2034
+# What the lab is made of. Each need_* function sets a variable to a cache entry, building it once.
+
+need_qemu() {
+  need_tools
+  qemu=$(cached qemu "$(digest "$repo/tests/lab/build-qemu.sh" "$(cd "$tools/usr/src" && echo qemu_*.dsc)")" \
+    'QEMU, about 3 minutes' build_qemu)
+}
+build_qemu() { in_tools tests/lab/build-qemu.sh "$1"; }
+
+kernel_key() {
+  digest "$repo/guest-kernels/"{build.sh,fragments,profiles} "$(tool_versions linux-source-6.12 gcc-14 binutils)"
+}
+
+need_kernel() {
+  need_tools
+  kernel=$(cached kernel "$(kernel_key)" 'the guest kernel, about 4 minutes' build_kernel /tmp/linux)
+}
+
+# build_kernel OUT FOLDER: builds from a source tree unpacked in FOLDER.
+build_kernel() {
+  # shellcheck disable=SC2016
+  in_tools sh -ec 'mkdir -p "$2"
+    tar -C "$2" --strip-components=1 -xf /usr/src/linux-source-6.12.tar.xz
+    guest-kernels/build.sh "$2" guest-kernels/profiles/minimal "$1"' - "$1" "$2"
+}
+
+lab_packages=(
+  systemd systemd-sysv dbus kmod nftables iproute2 procps curl jq strace
+  e2fsprogs erofs-utils python3 python3-pytest
+)
+
+need_lab_root() {
+  need_tools
+  lab_root=$(cached lab-root \
+    "$(digest "${lab_packages[@]}" "$repo/tests/lab/build-root.sh" "$(declare -f build_lab_root)")" \
+    "the lab's root disk, about 2 minutes" build_lab_root)
+}
+
+build_lab_root() {
+  # The kernel is unpacked, not installed: installing it would build an initrd that we do not use.
+  # shellcheck disable=SC2016
+  bootstrap "$1/root" --variant=apt --include="${lab_packages[*]}" --customize-hook='chroot "$1" sh -ec "
+    cd /tmp
+    apt-get download \$(apt-cache depends linux-image-amd64 | sed -n \"s/.*Depends: //p\")
+    dpkg-deb -x linux-image-*.deb /
+    rm linux-image-*.deb"'
+  in_tools tests/lab/build-root.sh "$1"
+}
+
+# The image of the template `base`, as an OCI layout made by umoci.
+need_base_image() {
+  need_tools
+  base_image=$(cached base-image "$(digest "$(declare -f build_base_image)")" \
+    'a Debian image with Python, about 1 minute' build_base_image)
+}
+
+build_base_image() {
+  # shellcheck disable=SC2016
+  bootstrap "$1/root.tar" --variant=apt --include='python3 curl ca-certificates passwd' \
+    --customize-hook='chroot "$1" useradd --create-home --shell /bin/bash user'
+  # shellcheck disable=SC2016
+  in_tools --chdir "$1" sh -ec 'umoci init --layout oci
+    umoci new --image oci:latest
+    umoci raw add-layer --image oci:latest root.tar
+    umoci config --image oci:latest --config.cmd bash --config.env LANG=C.UTF-8
+    umoci gc --layout oci
+    chmod -R a+rX oci
+    rm root.tar'
+}
+
+# The small images and programs that scenarios use.
+need_test_images() {
+  need_tools
+  test_images=$(cached test-images "$(digest "$repo/tests/fixtures")" "the scenarios' images" build_test_images)
+}
+build_test_images() { in_tools tests/fixtures/build.sh "$1"; }

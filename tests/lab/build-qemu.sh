@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Builds Debian's QEMU source into OUT, with the two fixes that emulated SVM needs. Without them a
+# few guests in a thousand hang or triple-fault. Runs in the tools root.
+set -euo pipefail
+out=$1
+cd /tmp
+dpkg-source --no-check -x /usr/src/qemu_*.dsc qemu
+cd qemu
+
+# fix FILE SED-SCRIPT: fails when the script no longer matches.
+fix() {
+  sed -i.before "$2" "$1"
+  if cmp -s "$1" "$1.before"; then
+    echo "$1 has changed: check whether QEMU still needs this fix" >&2
+    exit 1
+  fi
+}
+
+# VMRUN leaves an injected interrupt pending after delivering it, so it can arrive twice.
+fix target/i386/tcg/system/svm_helper.c \
+  '/case SVM_EVTINJ_TYPE_INTR:/,/break;/ s/do_interrupt_x86_hardirq(.*);/& cs->exception_index = -1;/'
+# Any CPU's thread rewrites the first CPU's hflags2, racing with the SVM flags kept there.
+fix target/i386/tcg/system/fpu_helper.c \
+  's/env->hflags2 &= ~HF2_IGNNE_MASK;/if (env->hflags2 \& HF2_IGNNE_MASK) &/'
+
+# The option ROMs that boot a kernel. Debian's configure leaves them out.
+printf '%s\n' TOPSRC_DIR=/tmp/qemu CC=gcc CCAS=gcc LD=ld OBJCOPY=objcopy PYTHON=python3 >pc-bios/optionrom/config.mak
+make -C pc-bios/optionrom linuxboot_dma.bin kvmvapic.bin
+cp pc-bios/optionrom/*.bin /usr/share/seabios/bios-256k.bin "$out"
+
+printf 'CONFIG_%s=y\n' Q35 HPET NVDIMM SERIAL_ISA VIRTIO_PCI VIRTIO_BLK VIRTIO_9P VIRTIO_SERIAL VIRTIO_RNG \
+  >configs/devices/x86_64-softmmu/lab.mak
+./configure --target-list=x86_64-softmmu --without-default-features --without-default-devices \
+  --with-devices-x86_64=lab --enable-tcg --enable-kvm --enable-virtfs --enable-attr \
+  --disable-download --disable-install-blobs --disable-debug-info --disable-werror
+make -j"$(nproc)" qemu-system-x86_64
+install -s build/qemu-system-x86_64 "$out"

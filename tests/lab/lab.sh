@@ -1,0 +1,107 @@
+# shellcheck shell=bash disable=SC2154
+# Building brood, installing it into the lab, and booting that.
+
+target=x86_64-unknown-linux-gnu
+
+# Everything is linked statically: the agent has to be, and the rest then runs on any lab root.
+cargo_in_workspace() {
+  command -v cargo >/dev/null || die 'Rust is not installed; brood needs cargo 1.95 or later'
+  (cd "$repo/pkgs/brood" && CARGO_TARGET_DIR=$cache/target \
+    CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUSTFLAGS='-C target-feature=+crt-static' cargo "$@")
+}
+
+need_binaries() {
+  install_host_packages
+  local log=$cache/cargo.log
+  binaries=$cache/target/$target/release
+  [[ -d $binaries ]] || say "building brood, about 3 minutes (log: $log)"
+  cargo_in_workspace build --locked --release --target "$target" >"$log" 2>&1 </dev/null || {
+    cat "$log" >&2
+    die 'could not build brood'
+  }
+}
+
+# The lab's /var/lib/brood: XFS with reflinks. `base` is imported here, outside the emulator, where
+# that takes seconds instead of minutes.
+need_data_disk() {
+  local crates=$repo/pkgs/brood/crates
+  data_disk=$(cached data-disk "$(digest "$(basename "$base_image")" "$(declare -f build_data_disk)" \
+    "$crates/image/src" "$crates/daemon/src/"{db,disks,store,template}.rs)" "the lab's data disk" build_data_disk)/data.img
+}
+
+build_data_disk() {
+  # shellcheck disable=SC2016
+  in_tools --ro-bind "$base_image/oci" /images/base --chdir "$1" bash -euc '
+    mkdir state
+    "$1" import state base oci:/images/base
+    {
+      printf "%s\n" unused "0 0" "d--700 0 0" "state.db ---600 0 0 state/state.db" "images d--700 0 0"
+      for image in state/images/*; do echo "${image##*/} ---600 0 0 $image"; done
+      printf "%s\n" $ $
+    } >proto
+    truncate -s 32G data.img
+    mkfs.xfs -q -m reflink=1 -l size=64m -p proto data.img
+    rm -r state proto' - "$binaries/brood-daemon"
+}
+
+# stage FOLDER [COMMAND...]: the files that the lab's initramfs copies over its root.
+stage() {
+  local to=$1 guest=$repo/tests/lab/guest
+  shift
+  install -D -t "$to/usr/bin" "$binaries"/brood{,-daemon,-zygote}
+  install -D -t "$to/usr/lib/brood" "$binaries/brood-agent" "$kernel/vmlinux"
+  install -D -t "$to/usr/lib/lab" "$guest/run-command"
+  install -D -m 644 -t "$to/usr/lib/systemd/system" "$repo"/pkgs/brood/units/* "$guest/lab.service"
+  install -D -m 644 -t "$to/etc/brood" "$guest/config.toml"
+  mkdir -p "$to"/etc/{lab,sysusers.d,systemd/system/{sockets,multi-user}.target.wants}
+  echo 'u brood -' >"$to/etc/sysusers.d/brood.conf"
+  ln -s /usr/lib/systemd/system/brood{,-zygote}.socket "$to/etc/systemd/system/sockets.target.wants"
+  ln -s /usr/lib/systemd/system/lab.service "$to/etc/systemd/system/multi-user.target.wants"
+  if (($#)); then printf '%s\0' "$@"; fi >"$to/etc/lab/command"
+}
+
+# lab [--icount] [--share DIR] [--] [COMMAND...]
+lab() (
+  local options=() mounts=() share=
+  while (($#)); do
+    case $1 in
+    --icount) options+=(--icount) ;;
+    --share)
+      [[ -d ${2:-} ]] || die "--share needs a folder, and '${2:-}' is not one"
+      share=$(realpath "$2")
+      shift
+      ;;
+    --) shift && break ;;
+    -*) die "lab has no option $1" ;;
+    *) break ;;
+    esac
+    shift
+  done
+  (($#)) || options+=(--shell)
+
+  need_qemu
+  need_kernel
+  need_lab_root
+  need_base_image
+  need_test_images
+  need_binaries
+  need_data_disk
+  run=$(mktemp -d "$cache/run.XXXXXX")
+  trap 'as_root rm -rf "$run"' EXIT
+  umask 022
+  stage "$run/files/install" "$@"
+  install "$repo/tests/lab/guest/init" "$run/files"
+  if [[ $share ]]; then
+    touch "$run/files/install/etc/lab/share"
+    mounts+=(--bind "$share" /mnt/share)
+    options+=(--share /mnt/share)
+  fi
+  [[ ! -e /dev/kvm ]] || mounts+=(--dev-bind /dev/kvm /dev/kvm)
+  # shellcheck disable=SC2016
+  in_tools --chdir "$run/files" sh -c '{ cat "$1" && find . | cpio --quiet -o -H newc -R 0:0; } >../initramfs' \
+    - "$lab_root/initramfs" </dev/null
+  in_tools --unshare-net --ro-bind /sys /sys "${mounts[@]}" --tmpfs /images \
+    --ro-bind "$base_image/oci" /images/base --ro-bind "$test_images" /images/test \
+    python3 tests/lab/machine.py --qemu "$qemu" --root "$lab_root" --data "$data_disk" \
+    --images /images --run "$run" "${options[@]}"
+)
