@@ -60,6 +60,16 @@ stage() {
   if (($#)); then printf '%s\0' "$@"; fi >"$to/etc/lab/command"
 }
 
+need_lab() {
+  need_qemu
+  need_kernel
+  need_lab_root
+  need_base_image
+  need_test_images
+  need_binaries
+  need_data_disk
+}
+
 # lab [--icount] [--share DIR] [--] [COMMAND...]
 lab() (
   local options=() mounts=() share=
@@ -79,13 +89,7 @@ lab() (
   done
   (($#)) || options+=(--shell)
 
-  need_qemu
-  need_kernel
-  need_lab_root
-  need_base_image
-  need_test_images
-  need_binaries
-  need_data_disk
+  need_lab
   run=$(mktemp -d "$cache/run.XXXXXX")
   trap 'as_root rm -rf "$run"' EXIT
   umask 022

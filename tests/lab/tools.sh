@@ -6,13 +6,13 @@ tool_packages=(
   build-essential bc bison flex libelf-dev xz-utils linux-source-6.12
   dpkg-dev meson ninja-build pkgconf python3-venv python3-setuptools python3-pip python3-wheel
   libglib2.0-dev zlib1g-dev libfdt-dev seabios
-  busybox-static cpio kmod e2fsprogs xfsprogs erofs-utils umoci
+  busybox-static cpio kmod e2fsprogs xfsprogs erofs-utils umoci skopeo
   nix-bin git ca-certificates shellcheck
 )
 
 install_host_packages() {
   local package missing=()
-  for package in mmdebstrap debian-archive-keyring bubblewrap build-essential python3 python3-venv; do
+  for package in mmdebstrap debian-archive-keyring bubblewrap build-essential git python3 python3-venv; do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
   done
   ((${#missing[@]})) || return 0
@@ -40,7 +40,7 @@ build_tools() {
   bootstrap "$1/root" --variant=apt --include="${tool_packages[*]}" \
     --customize-hook='sed -i "p; s/^deb /deb-src /" "$1/etc/apt/sources.list"' \
     --customize-hook='chroot "$1" sh -ec "apt-get update; cd /usr/src; apt-get source --download-only qemu"' \
-    --customize-hook='mkdir "$1/src" "$1/cache" "$1/nix" "$1/mnt/in" "$1/mnt/out"'
+    --customize-hook='mkdir "$1/src" "$1/nix" "$1/mnt/in"'
 }
 
 need_tools() {

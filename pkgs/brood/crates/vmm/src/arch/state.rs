@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::sync::MutexGuard;
 
 const MSR_TSC: u32 = 0x10;
+const MSR_DEBUGCTL: u32 = 0x1d9;
 const MSR_TSC_DEADLINE: u32 = 0x6e0;
 
 const fn request<T>(direction: u32, number: u32) -> u32 {
@@ -111,6 +112,8 @@ impl Host {
             // KVM's list includes registers of features that this guest was not given.
             msrs.extend(read_msr(vcpu, index)?.map(|value| (index, value)));
         }
+        // Zero is its reset value, and AMD's KVM logs a warning for every write to it.
+        msrs.retain(|msr| *msr != (MSR_DEBUGCTL, 0));
         Ok(Cpu {
             mp_state,
             regs: vcpu.get_regs()?,

@@ -1,0 +1,5 @@
+pkgs: {
+  brood = pkgs.callPackage ./brood.nix { };
+  brood-agent = pkgs.callPackage ./brood-agent.nix { };
+  guest-kernel-minimal = pkgs.callPackage ./guest-kernel.nix { profile = "minimal"; };
+}

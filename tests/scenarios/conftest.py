@@ -1,0 +1,30 @@
+"""Scenarios run as root inside the host under test, which has the template `base` with 4 hot members."""
+
+import pytest
+
+pytest.register_assert_rewrite("host")
+
+from host import IMAGES, api, brood, build, check_nothing_is_left_over, eventually, get  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _leave_nothing_behind():
+    yield
+    for sandbox in get("/v1/sandboxes"):
+        assert api("DELETE", f"/v1/sandboxes/{sandbox['id']}")[0] == 204
+    for template in get("/v1/templates"):
+        if template["name"] != "base":
+            assert api("DELETE", f"/v1/templates/{template['name']}")[0] == 204
+    assert api("PUT", "/v1/pools/base", {"hot": 4, "parked": 0})[0] == 200
+    eventually(check_nothing_is_left_over, patience=90)
+
+
+@pytest.fixture
+def sandbox():
+    return brood("create", "base")
+
+
+@pytest.fixture
+def tiny():
+    """The template `tiny`, of BusyBox, with no pool."""
+    return build("tiny", f"oci:{IMAGES}/tiny")["template"]

@@ -1,0 +1,131 @@
+"""The ladder and the pool rules."""
+
+import json
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from host import (
+    IMAGES,
+    attempt,
+    brood,
+    build,
+    check_nothing_is_left_over,
+    eventually,
+    failure,
+    full_pool,
+    get,
+    inspect,
+    member_ids,
+    pool,
+    settings,
+    sh,
+    status_of,
+    until,
+)
+
+PHASES = ("orchestration_ms", "vmm_setup_ms", "start_ms", "guest_ready_ms")
+
+
+def test_50_concurrent_runs_against_a_pool_of_4_succeed_and_leave_nothing():
+    assert full_pool()["hot"] == 4
+    with ThreadPoolExecutor(50) as clients:
+        results = list(clients.map(lambda n: attempt("run", "base", "sh", "-c", f"echo {n} $HOSTNAME"), range(50)))
+    assert [(result.returncode, result.stderr) for result in results] == [(0, b"")] * 50
+    numbers, hostnames = zip(*(result.stdout.split() for result in results), strict=True)
+    assert (list(map(int, numbers)), len(set(hostnames))) == (list(range(50)), 50)
+    assert get("/v1/sandboxes") == []
+    eventually(check_nothing_is_left_over)
+
+
+def test_a_run_takes_a_member_kills_it_and_the_pool_refills():
+    before = {member["id"]: member["worker_pid"] for member in full_pool()["members"]}
+    used = brood("run", "base", "hostname")
+    until(lambda: not Path(f"/proc/{before[used]}").exists())
+    full_pool()
+    assert member_ids() & set(before) == set(before) - {used}
+    (listed,) = json.loads(brood("pool", "ls", "--json"))
+    assert (listed["template"], listed["hot"], listed["parked"], listed["last_error"]) == ("base", 4, 0, None)
+
+
+def test_a_create_takes_the_highest_rung_that_is_ready(tiny):
+    for hot, parked, expected in ((1, 1, "hot"), (0, 1, "parked"), (0, 0, "restore")):
+        brood("pool", "set", "tiny", "--hot", hot, "--parked", parked)
+        full_pool("tiny")
+        assert inspect(brood("create", "tiny"))["source"] == expected
+    assert "the rung hot has nothing ready" in failure("create", "tiny", "--source", "hot")
+
+
+@pytest.mark.parametrize(
+    ("rung", "spent"),
+    [("hot", [0]), ("parked", [0, 2, 3]), ("restore", [0, 1, 2, 3]), ("cold", [0, 1, 2, 3])],
+)
+def test_timings_have_the_same_phases_on_every_rung(rung, spent):
+    brood("pool", "set", "base", "--parked", 1)
+    full_pool()
+    began = time.monotonic()
+    sandbox = brood("create", "base", "--source", rung)
+    waited_ms = (time.monotonic() - began) * 1000
+    described = inspect(sandbox)
+    timings = described["timings"]
+    assert (described["source"], described["state"], described["template"]) == (rung, "running", "base")
+    assert [index for index, phase in enumerate(PHASES) if timings[phase] > 0] == spent
+    assert sum(timings[phase] for phase in PHASES) == pytest.approx(timings["total_ms"])
+    assert timings["total_ms"] < waited_ms
+
+
+def test_a_parked_member_is_out_of_its_guest_and_passes_probes():
+    with settings(probe_interval="300ms"):
+        brood("pool", "set", "base", "--hot", 0, "--parked", 1)
+        (member,) = full_pool()["members"]
+        tasks = Path(f"/proc/{member['worker_pid']}/task")
+        (vcpu,) = (comm.parent for comm in tasks.glob("*/comm") if comm.read_text() == "vcpu0\n")
+
+        def switches():
+            return int(status_of(member["worker_pid"], vcpu.name)["voluntary_ctxt_switches"])
+
+        before = switches()
+        until(lambda: switches() > before + 10)
+        futex = "202"
+        until(lambda: (vcpu / "syscall").read_text().split()[0] == futex)
+        assert brood("run", "base", "hostname") == member["id"]
+
+
+def test_dead_and_silent_members_are_replaced_but_a_slow_sandbox_is_spared(sandbox):
+    with settings(probe_interval="1s", probe_timeout="8s"):
+        dead, silent, *_ = full_pool()["members"]
+        slow = inspect(sandbox)["worker_pid"]
+        os.kill(slow, signal.SIGSTOP)
+        os.kill(dead["worker_pid"], signal.SIGKILL)
+        os.kill(silent["worker_pid"], signal.SIGSTOP)
+        until(lambda: not member_ids() & {dead["id"], silent["id"]})
+        full_pool()
+    assert inspect(sandbox)["state"] == "running"
+    os.kill(slow, signal.SIGCONT)
+    assert sh(sandbox, "echo alive") == "alive"
+
+
+def test_a_rebuilt_template_gets_new_members_and_a_removed_one_none(tiny):
+    brood("pool", "set", "tiny", "--hot", 1)
+    full_pool("tiny")
+    old = brood("create", "tiny")
+    build("tiny", f"oci:{IMAGES}/tiny", "-e", "VERSION=2")
+    full_pool("tiny")
+    assert brood("run", "--source", "hot", "tiny", "printenv", "VERSION") == "2"
+    brood("template", "rm", "tiny")
+    assert [each["template"] for each in get("/v1/pools")] == ["base"]
+    eventually(check_nothing_is_left_over)
+    assert sh(old, "echo 3 >/proc/sys/vm/drop_caches; echo ${VERSION:-1}; ls /bin/vi") == "1\n/bin/vi"
+
+
+def test_past_the_limit_a_create_is_refused():
+    with settings(max_sandboxes=1):
+        first = brood("create", "base")
+        assert "limit of 1 sandboxes" in failure("run", "base", "true")
+        brood("rm", first)
+        assert brood("run", "base", "echo", "room") == "room"
+    assert "at most 1024 members" in failure("pool", "set", "base", "--hot", 1025)
+    assert pool()["target_hot"] == 4

@@ -1,0 +1,126 @@
+"""Socket activation, the jail, and what outlives the daemon and the zygote."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from host import (
+    CGROUPS,
+    STATE,
+    api,
+    background,
+    brood,
+    descriptors,
+    full_pool,
+    get,
+    inspect,
+    main_pid,
+    member_ids,
+    sh,
+    status_of,
+    systemctl,
+    until,
+)
+
+NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "uts")
+
+
+def test_a_request_wakes_the_daemon_and_takes_a_member_restored_beforehand():
+    full_pool()
+    waiting = member_ids()
+    systemctl("stop", "brood.service", "brood-zygote.service")
+    assert main_pid("brood.service") == 0
+    assert brood("run", "base", "hostname") in waiting
+    assert status_of(main_pid("brood.service"))["Uid"].split()[0] != "0"
+    assert status_of(main_pid("brood.service"))["CapPrm"] == "0" * 16
+
+
+def test_each_worker_is_in_a_jail_of_its_own(sandbox):
+    workers = [inspect(sandbox), *full_pool()["members"], *until(lambda: get("/v1/host")["blank_workers"])]
+    zygote = main_pid("brood-zygote.service")
+    pids = [worker["worker_pid"] for worker in workers]
+    for worker, pid in zip(workers, pids, strict=True):
+        for task in os.listdir(f"/proc/{pid}/task"):
+            status = status_of(pid, task)
+            assert [status[f"Cap{kind}"] for kind in ("Inh", "Prm", "Eff", "Bnd", "Amb")] == ["0" * 16] * 5
+            assert (status["NoNewPrivs"], status["Seccomp"], status["Groups"]) == ("1", "2", "")
+            assert int(status["Seccomp_filters"]) == int(status_of(zygote)["Seccomp_filters"]) + 1
+            assert len(set(status["Uid"].split() + status["Gid"].split()) - {"0"}) == 1
+        assert os.listdir(f"/proc/{pid}/root") == []
+        (cgroup,) = CGROUPS.glob(f"{worker['id']}.*")
+        assert (cgroup / "cgroup.procs").read_text().split() == [str(pid)]
+        files = {target for target in descriptors(pid) if target.startswith("/")} - {"/dev/null"}
+        assert {Path(file).parent.name for file in files} <= {"images", "tmp", "workers"}
+        assert [Path(file).stem for file in files if "/workers/" in file] == [worker["id"]]
+    assert len({status_of(pid)["Uid"] for pid in pids}) == len(pids)
+    for kind in NAMESPACES:
+        assert len({os.readlink(f"/proc/{pid}/ns/{kind}") for pid in [*pids, zygote, 1]}) >= len(pids) + 1
+        assert os.readlink(f"/proc/1/ns/{kind}") not in {os.readlink(f"/proc/{pid}/ns/{kind}") for pid in pids}
+
+
+def test_a_forbidden_system_call_ends_the_worker_and_is_named(sandbox):
+    # strace turns the worker's next `recvmsg` into a `getppid`, which is not on its list.
+    pid = inspect(sandbox)["worker_pid"]
+    tamper = ["strace", "-p", str(pid), "-o", "/dev/null", "-e", "inject=recvmsg:retval=0:syscall=getppid"]
+    with subprocess.Popen(tamper, stderr=subprocess.PIPE) as tracer:
+        assert b"attached" in tracer.stderr.readline()
+        api("POST", f"/v1/sandboxes/{sandbox}/exec", {"argv": ["true"]})
+    assert until(lambda: inspect(sandbox)["end_reason"]) == "seccomp stopped the worker at system call 110"
+
+
+def test_only_the_group_reaches_the_api_and_only_the_daemon_the_zygote():
+    def connects(path, group):
+        probe = f"import socket; socket.socket(socket.AF_UNIX, {path[1]}).connect('/run/brood/{path[0]}')"
+        return subprocess.run(["python3", "-c", probe], user="nobody", group=group, extra_groups=[]).returncode == 0
+
+    stream, packets = ("api.sock", "socket.SOCK_STREAM"), ("zygote.sock", "socket.SOCK_SEQPACKET")
+    assert (connects(stream, "brood"), connects(stream, "nogroup"), connects(packets, "brood")) == (True, False, False)
+    assert STATE.stat().st_mode & 0o077 == 0
+
+
+def test_sandboxes_and_members_outlive_the_daemon_and_the_zygote():
+    sandbox = brood("create", "-e", "TOKEN=never-on-disk", "base")
+    sh(sandbox, "echo kept >/dev/shm/file")
+    full_pool()
+    before, members = inspect(sandbox), member_ids()
+    with background("run", "base", "sh", "-c", "hostname; sleep 999") as orphan:
+        members.remove(orphan.stdout.readline().decode().strip())
+        for unit in ("brood-zygote.service", "brood.service"):
+            os.kill(main_pid(unit), signal.SIGKILL)
+        assert (orphan.wait(), b"the daemon hung up" in orphan.stderr.read()) == (125, True)
+
+    assert get("/v1/sandboxes") == [before]
+    assert sh(sandbox, "echo $TOKEN; cat /dev/shm/file") == "never-on-disk\nkept"
+    assert member_ids() >= members
+    workers = [before, *full_pool()["members"]]
+    assert len({status_of(worker["worker_pid"])["Uid"] for worker in workers}) == 5
+    assert not any(b"never-on-disk" in file.read_bytes() for file in STATE.glob("state.db*"))
+
+
+def test_a_sandbox_that_ends_while_the_daemon_is_away_says_so(sandbox):
+    pid = inspect(sandbox)["worker_pid"]
+    systemctl("stop", "brood.service")
+    os.kill(pid, signal.SIGKILL)
+    assert until(lambda: inspect(sandbox)["end_reason"]) == "its worker was killed"
+
+
+def test_stopping_the_workers_unit_ends_every_vm_and_the_host_recovers(sandbox):
+    systemctl("stop", "brood-workers.service")
+    assert until(lambda: inspect(sandbox)["state"] == "ended")
+    assert brood("run", "base", "echo", "again") == "again"
+
+
+def test_the_zygote_takes_a_new_address_layout_without_dropping_anything(sandbox):
+    def layout():
+        with open(f"/proc/{main_pid('brood-zygote.service')}/maps") as maps:
+            return [line for line in maps if "[stack]" in line]
+
+    pid, first = main_pid("brood-zygote.service"), layout()
+    brood("pool", "set", "base", "--hot", 0)
+    for _ in range(129):
+        assert api("POST", "/v1/run", {"sandbox": {"template": "base"}, "command": {"argv": ["true"]}})[0] == 200
+        if layout() != first:
+            break
+    assert (main_pid("brood-zygote.service"), layout() != first) == (pid, True)
+    assert sh(sandbox, "echo alive") == "alive"
