@@ -138,7 +138,9 @@ def main() -> int:
     original = base_pool()
     try:
         call("PUT", "/v1/pools/base", {"hot": 1, "parked": 1})
-        requests = {rung: {"sandbox": {"template": "base", "source": rung}, "command": TRUE} for rung in RUNGS}
+        requests = {
+            rung: {"sandbox": {"template": "base", "source": rung}, "command": TRUE} for rung in RUNGS
+        }
         rows = {rung: measure("/v1/run", request, options.samples) for rung, request in requests.items()}
         running = call("POST", "/v1/run", {**requests["hot"], "keep": True})["sandbox"]["id"]
         rows["floor"] = measure(f"/v1/sandboxes/{running}/exec", TRUE, options.samples)
@@ -146,7 +148,9 @@ def main() -> int:
         call("PUT", "/v1/pools/base", {"hot": original["target_hot"], "parked": original["target_parked"]})
 
     if options.json:
-        figures = {name: {"brood": round(row.p50, 3), "peer": None, "unit": "ms"} for name, row in rows.items()}
+        figures = {
+            name: {"brood": round(row.p50, 3), "peer": None, "unit": "ms"} for name, row in rows.items()
+        }
         options.json.write_text(json.dumps(figures, indent=2) + "\n")
     return 0 if report(rows, options.samples) else 1
 

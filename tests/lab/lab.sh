@@ -3,11 +3,9 @@
 
 target=x86_64-unknown-linux-gnu
 
-# Everything is linked statically: the agent has to be, and the rest then runs on any lab root.
 cargo_in_workspace() {
   command -v cargo >/dev/null || die 'Rust is not installed; brood needs cargo 1.95 or later'
-  (cd "$repo/pkgs/brood" && CARGO_TARGET_DIR=$cache/target \
-    CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUSTFLAGS='-C target-feature=+crt-static' cargo "$@")
+  (cd "$repo/pkgs/brood" && CARGO_TARGET_DIR=$cache/target cargo "$@")
 }
 
 need_binaries() {
@@ -15,7 +13,9 @@ need_binaries() {
   local log=$cache/cargo.log
   binaries=$cache/target/$target/release
   [[ -d $binaries ]] || say "building brood, about 3 minutes (log: $log)"
-  cargo_in_workspace build --locked --release --target "$target" >"$log" 2>&1 </dev/null || {
+  # All is linked statically: the agent has to be, and the rest then runs on any lab root.
+  CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUSTFLAGS='-C target-feature=+crt-static' \
+    cargo_in_workspace build --locked --release --target "$target" >"$log" 2>&1 </dev/null || {
     cat "$log" >&2
     die 'could not build brood'
   }

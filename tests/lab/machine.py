@@ -53,7 +53,10 @@ def qemu_command(options: argparse.Namespace, ports: dict[str, socket.socket]) -
     for tag, folder in {"src": Path("/src"), "images": options.images, "share": options.share}.items():
         if folder:
             access = "" if tag == "share" else ",readonly=on"
-            command += ["-virtfs", f"local,path={escaped(folder)},mount_tag={tag},security_model=none{access}"]
+            command += [
+                "-virtfs",
+                f"local,path={escaped(folder)},mount_tag={tag},security_model=none{access}",
+            ]
     for number, (name, end) in enumerate(ports.items(), start=1):
         command += ["-chardev", f"socket,id={name},fd={end.fileno()}"]
         command += ["-device", f"virtserialport,chardev={name},nr={number}"]
@@ -98,7 +101,9 @@ def main() -> int:
         end.close()
     if not options.shell:
         threading.Thread(target=feed, args=[ours["stdin"]], daemon=True).start()
-    drains = [threading.Thread(target=drain, args=[ours[name], fd]) for fd, name in ((1, "stdout"), (2, "stderr"))]
+    drains = [
+        threading.Thread(target=drain, args=[ours[name], fd]) for fd, name in ((1, "stdout"), (2, "stderr"))
+    ]
     for thread in drains:
         thread.start()
     status = ours["status"].makefile().readline()

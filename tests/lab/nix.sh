@@ -12,7 +12,8 @@ in_nix() {
   mkdir -p "$cache/nix"
   local shared=(--bind /tmp /tmp --bind "$repo" "$repo" --ro-bind-try /etc/resolv.conf /etc/resolv.conf)
   [[ $PWD == / ]] || shared+=(--bind "$PWD" "$PWD")
-  in_tools "${shared[@]}" --bind "$cache/nix" /nix --chdir "$PWD" \
+  # Git lets root read a checkout that belongs to SUDO_UID.
+  in_tools --setenv SUDO_UID "$(stat -c %u "$repo")" "${shared[@]}" --bind "$cache/nix" /nix --chdir "$PWD" \
     --setenv NIX_CONFIG "$nix_settings" --setenv XDG_CACHE_HOME /nix/cache "$@"
 }
 

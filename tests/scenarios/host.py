@@ -19,7 +19,9 @@ PATIENCE = 300
 
 
 def attempt(*arguments, input=b"", **options):
-    return subprocess.run(["brood", *map(str, arguments)], input=input, capture_output=True, timeout=PATIENCE, **options)
+    return subprocess.run(
+        ["brood", *map(str, arguments)], input=input, capture_output=True, timeout=PATIENCE, **options
+    )
 
 
 def brood(*arguments, **options):
@@ -53,7 +55,9 @@ def build(name, image, *options):
 
 
 def systemctl(*arguments):
-    return subprocess.run(["systemctl", *arguments], check=True, capture_output=True, text=True).stdout.strip()
+    return subprocess.run(
+        ["systemctl", *arguments], check=True, capture_output=True, text=True
+    ).stdout.strip()
 
 
 def main_pid(unit):
@@ -158,7 +162,9 @@ def settings(**changes):
     kept = [line for line in CONFIG.read_text().splitlines() if line.split(" ")[0] not in changes]
     original = CONFIG.rename(CONFIG.with_suffix(".original"))
     try:
-        CONFIG.write_text("\n".join(kept + [f"{key} = {json.dumps(value)}" for key, value in changes.items()]))
+        CONFIG.write_text(
+            "\n".join(kept + [f"{key} = {json.dumps(value)}" for key, value in changes.items()])
+        )
         systemctl("stop", "brood.service")
         yield
     finally:

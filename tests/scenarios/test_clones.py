@@ -24,14 +24,24 @@ def test_two_sandboxes_share_no_file_hostname_or_random_bytes(rung):
     first, second = (brood("create", "base", "--source", rung) for _ in range(2))
     for sandbox in (first, second):
         assert_knows_the_time(sandbox)
-        assert sh(sandbox, "hostname; cat /etc/hostname; getent hosts $HOSTNAME").split()[::3] == [sandbox] * 2
+        assert (
+            sh(sandbox, "hostname; cat /etc/hostname; getent hosts $HOSTNAME").split()[::3] == [sandbox] * 2
+        )
     assert not set(sh(first, RANDOMNESS).split()) & set(sh(second, RANDOMNESS).split())
 
     # Dropping the caches makes each read its own disk.
-    reread = "sync; echo 3 >/proc/sys/vm/drop_caches; ls /mine /tmp/mine /etc/debian_version 2>/dev/null; true"
+    reread = (
+        "sync; echo 3 >/proc/sys/vm/drop_caches; ls /mine /tmp/mine /etc/debian_version 2>/dev/null; true"
+    )
     changed = sh(first, f"echo 1 >/mine; echo 1 >/tmp/mine; rm /etc/debian_version; {reread}")
     assert changed.split() == ["/mine", "/tmp/mine"]
     assert sh(second, reread) == "/etc/debian_version"
+
+
+def test_the_very_first_random_bytes_differ():
+    for device in ("/dev/hwrng", "/dev/urandom"):
+        read = ("run", "--source", "restore", "base", "od", "-An", "-N8", "-tx8", device)
+        assert len({brood(*read) for _ in range(3)}) == 3
 
 
 def test_an_old_snapshot_does_not_bring_its_time_along():
@@ -59,7 +69,7 @@ def test_a_restored_sleep_wakes_on_every_vcpu(vcpus):
     for rung in RUNGS[:3]:
         sandbox = brood("create", "sleepy", "--source", rung)
         for cpu in range(vcpus):
-            script = f"taskset {1 << cpu} sh -c 'cut -d\" \" -f1 /proc/uptime; sleep 1; cut -d\" \" -f1 /proc/uptime'"
+            script = f'taskset {1 << cpu} sh -c \'cut -d" " -f1 /proc/uptime; sleep 1; cut -d" " -f1 /proc/uptime\''
             began = time.monotonic()
             before, after = map(float, sh(sandbox, script).split())
             assert 0.99 <= after - before <= time.monotonic() - began + 0.01

@@ -39,6 +39,7 @@ def test_unknown_names():
         assert 'there is no template "nope"' in failure(*command)
     for command in ("inspect", "logs", "rm"):
         assert 'there is no sandbox "../x y?"' in failure(command, "../x y?")
+    assert brood("rm", "-f", "absent") == ""
     assert "registries are not supported" in failure("run", "python:3.12", "true")
     assert "cannot open the image" in failure("run", "oci:/absent", "true")
     assert "cannot reach the daemon at /absent" in failure("--socket", "/absent", "ls")
@@ -72,7 +73,10 @@ def test_a_truncated_root_disk_fails_its_own_pool_only_until_it_is_built_again(t
     assert "truncated" in until(lambda: pool("tiny")["last_error"])
     brood("run", "base", "true")
     full_pool()
+    state = STATE / "snapshots" / tiny["id"] / "state"
+    made = state.stat().st_mtime
     assert build("tiny", f"oci:{IMAGES}/tiny")["changed"]
+    assert state.stat().st_mtime > made
     assert full_pool("tiny")["last_error"] is None
 
 
@@ -93,6 +97,16 @@ def test_a_truncated_snapshot_is_named_and_rebuilt(tiny, file):
     assert b"booted cold" in result.stderr and b"truncated" in result.stderr
     until(lambda: get("/v1/templates/tiny")["snapshot"])
     assert inspect(brood("create", "tiny"))["source"] == "restore"
+
+
+def test_a_snapshot_whose_guest_crashes_is_rebuilt(tiny):
+    memory = STATE / "snapshots" / tiny["id"] / "memory"
+    size = memory.stat().st_size
+    os.truncate(memory, 0)
+    os.truncate(memory, size)
+    assert b"snapshot is unusable" in attempt("run", "tiny", "true").stderr
+    until(lambda: get("/v1/templates/tiny")["snapshot"])
+    assert brood("run", "--source", "restore", "tiny", "echo", "again") == "again"
 
 
 def test_a_snapshot_truncated_under_a_sandbox(tiny):
@@ -132,7 +146,9 @@ def test_a_kernel_that_is_not_one_or_is_missing():
     with without_members(kernel=f"{IMAGES}/tiny.oci.tar"):
         assert "not a whole, uncompressed ELF vmlinux" in failure("run", "base", "true")
     with settings(kernel="/absent"):
-        assert "the daemon cannot start: cannot read the guest kernel /absent" in failure("run", "base", "true")
+        assert "the daemon cannot start: cannot read the guest kernel /absent" in failure(
+            "run", "base", "true"
+        )
 
 
 def test_a_timeout_holds_when_the_guest_has_stopped(sandbox):

@@ -33,7 +33,9 @@ PHASES = ("orchestration_ms", "vmm_setup_ms", "start_ms", "guest_ready_ms")
 def test_50_concurrent_runs_against_a_pool_of_4_succeed_and_leave_nothing():
     assert full_pool()["hot"] == 4
     with ThreadPoolExecutor(50) as clients:
-        results = list(clients.map(lambda n: attempt("run", "base", "sh", "-c", f"echo {n} $HOSTNAME"), range(50)))
+        results = list(
+            clients.map(lambda n: attempt("run", "base", "sh", "-c", f"echo {n} $HOSTNAME"), range(50))
+        )
     assert [(result.returncode, result.stderr) for result in results] == [(0, b"")] * 50
     numbers, hostnames = zip(*(result.stdout.split() for result in results), strict=True)
     assert (list(map(int, numbers)), len(set(hostnames))) == (list(range(50)), 50)
@@ -114,7 +116,7 @@ def test_a_rebuilt_template_gets_new_members_and_a_removed_one_none(tiny):
     old = brood("create", "tiny")
     build("tiny", f"oci:{IMAGES}/tiny", "-e", "VERSION=2")
     full_pool("tiny")
-    assert brood("run", "--source", "hot", "tiny", "printenv", "VERSION") == "2"
+    assert brood("run", "--source", "hot", "tiny", "sh", "-c", "echo $VERSION") == "2"
     brood("template", "rm", "tiny")
     assert [each["template"] for each in get("/v1/pools")] == ["base"]
     eventually(check_nothing_is_left_over)

@@ -51,12 +51,15 @@ def test_each_worker_is_in_a_jail_of_its_own(sandbox):
         (cgroup,) = CGROUPS.glob(f"{worker['id']}.*")
         assert (cgroup / "cgroup.procs").read_text().split() == [str(pid)]
         files = {target for target in descriptors(pid) if target.startswith("/")} - {"/dev/null"}
-        assert {Path(file).parent.name for file in files} <= {"images", "tmp", "workers"}
-        assert [Path(file).stem for file in files if "/workers/" in file] == [worker["id"]]
+        disks = {file for file in files if file.endswith((".erofs", " (deleted)"))}
+        assert len(disks) == (0 if worker.get("tier") == "restore" else 2)
+        assert [Path(file).name for file in files - disks] == [f"{worker['id']}.end"]
     assert len({status_of(pid)["Uid"] for pid in pids}) == len(pids)
     for kind in NAMESPACES:
         assert len({os.readlink(f"/proc/{pid}/ns/{kind}") for pid in [*pids, zygote, 1]}) >= len(pids) + 1
-        assert os.readlink(f"/proc/1/ns/{kind}") not in {os.readlink(f"/proc/{pid}/ns/{kind}") for pid in pids}
+        assert os.readlink(f"/proc/1/ns/{kind}") not in {
+            os.readlink(f"/proc/{pid}/ns/{kind}") for pid in pids
+        }
 
 
 def test_a_forbidden_system_call_ends_the_worker_and_is_named(sandbox):
@@ -72,10 +75,17 @@ def test_a_forbidden_system_call_ends_the_worker_and_is_named(sandbox):
 def test_only_the_group_reaches_the_api_and_only_the_daemon_the_zygote():
     def connects(path, group):
         probe = f"import socket; socket.socket(socket.AF_UNIX, {path[1]}).connect('/run/brood/{path[0]}')"
-        return subprocess.run(["python3", "-c", probe], user="nobody", group=group, extra_groups=[]).returncode == 0
+        return (
+            subprocess.run(["python3", "-c", probe], user="nobody", group=group, extra_groups=[]).returncode
+            == 0
+        )
 
     stream, packets = ("api.sock", "socket.SOCK_STREAM"), ("zygote.sock", "socket.SOCK_SEQPACKET")
-    assert (connects(stream, "brood"), connects(stream, "nogroup"), connects(packets, "brood")) == (True, False, False)
+    assert (connects(stream, "brood"), connects(stream, "nogroup"), connects(packets, "brood")) == (
+        True,
+        False,
+        False,
+    )
     assert STATE.stat().st_mode & 0o077 == 0
 
 
@@ -96,6 +106,16 @@ def test_sandboxes_and_members_outlive_the_daemon_and_the_zygote():
     workers = [before, *full_pool()["members"]]
     assert len({status_of(worker["worker_pid"])["Uid"] for worker in workers}) == 5
     assert not any(b"never-on-disk" in file.read_bytes() for file in STATE.glob("state.db*"))
+
+
+def test_a_kill_that_the_zygote_dies_with_is_sent_again(sandbox):
+    full_pool()
+    worker, zygote = inspect(sandbox)["worker_pid"], main_pid("brood-zygote.service")
+    os.kill(zygote, signal.SIGSTOP)
+    brood("rm", sandbox)
+    assert get("/v1/sandboxes") == []
+    os.kill(zygote, signal.SIGKILL)
+    until(lambda: not Path(f"/proc/{worker}").exists())
 
 
 def test_a_sandbox_that_ends_while_the_daemon_is_away_says_so(sandbox):
@@ -119,7 +139,9 @@ def test_the_zygote_takes_a_new_address_layout_without_dropping_anything(sandbox
     pid, first = main_pid("brood-zygote.service"), layout()
     brood("pool", "set", "base", "--hot", 0)
     for _ in range(129):
-        assert api("POST", "/v1/run", {"sandbox": {"template": "base"}, "command": {"argv": ["true"]}})[0] == 200
+        assert (
+            api("POST", "/v1/run", {"sandbox": {"template": "base"}, "command": {"argv": ["true"]}})[0] == 200
+        )
         if layout() != first:
             break
     assert (main_pid("brood-zygote.service"), layout() != first) == (pid, True)

@@ -76,6 +76,8 @@ def test_an_image_that_only_the_client_can_read(tmp_path):
     private = shutil.copytree(IMAGES / "tiny", tmp_path / "private")
     os.chmod(private, 0o700)
     assert brood("run", "oci:private", "echo", "uploaded", cwd=tmp_path) == "uploaded"
+    archive = (IMAGES / "tiny.docker.tar.gz").read_bytes()
+    assert brood("run", "--rm", "docker-archive:/dev/stdin", "echo", "piped", input=archive) == "piped"
 
 
 def test_unusable_requests_name_the_offender():

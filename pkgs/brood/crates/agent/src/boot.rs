@@ -4,17 +4,32 @@ use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, mount_move};
 use rustix::net::{AddressFamily, SocketType, socket};
 use rustix::process::{Resource, Rlimit, chroot, setrlimit};
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use std::ffi::CStr;
 use std::fs;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, chown, symlink};
+use std::os::unix::fs::symlink;
 
 pub fn prepare() -> Result<()> {
     enter_root()?;
     mount_kernel_file_systems()?;
     raise_loopback().context("cannot bring up loopback")?;
+    // Without ACPI, powering off only halts the vCPUs, and the sandbox would hang unnoticed.
+    remove_capability_from_bounding_set(CapabilitySet::SYS_BOOT)?;
+    outrank_commands().context("cannot raise the agent's priority")?;
     // The kernel's 1024 is too few for servers, and for the agent's own pipes.
     Ok(setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) })?)
+}
+
+/// A timeout has to strike even when thousands of processes want the CPU. Children start at nice 0.
+fn outrank_commands() -> std::io::Result<()> {
+    let (policy, parameters) =
+        (libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK, libc::sched_param { sched_priority: 0 });
+    // SAFETY: the call reads one live local.
+    if unsafe { libc::sched_setscheduler(0, policy, &parameters) } < 0 {
+        return Err(std::io::Error::last_os_error());
+    }
+    Ok(rustix::process::setpriority_process(None, -20)?)
 }
 
 fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {
@@ -34,10 +49,7 @@ fn enter_root() -> Result<()> {
     mount("/dev/vdb", "/disk", "ext4", MountFlags::NOATIME, c"noinit_itable,no_prefetch_block_bitmaps")?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
-    // An overlay's root takes its owner and mode from the upper folder.
-    let image = fs::metadata("/image")?;
-    chown("/disk/upper", Some(image.uid()), Some(image.gid()))?;
-    fs::set_permissions("/disk/upper", image.permissions())?;
+
     let layers = c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,index=on";
     mount("overlay", "/root", "overlay", MountFlags::NOATIME, layers)?;
     std::env::set_current_dir("/root")?;

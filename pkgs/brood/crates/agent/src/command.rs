@@ -12,8 +12,10 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 /// How long after its first process exits a command waits for others to close its output. Without a
-/// bound, `server &` would never return.
+/// bound, `server &` would never return. Time spent waiting for a slow reader does not count.
 const DRAIN: Duration = Duration::from_millis(100);
+/// The most that it passes on meanwhile, beyond what its pipes held at the exit.
+const DRAIN_BYTES: usize = 1 << 20;
 
 struct Output {
     stream: Stream,
@@ -35,6 +37,9 @@ pub struct Command {
     stdin_offset: usize,
     /// The timeout while it runs, then the end of the drain.
     deadline: Option<Instant>,
+    drain_bytes_left: usize,
+    /// Whether the drain is on hold because the window is full.
+    stalled: bool,
     timed_out: bool,
     end: Option<End>,
 }
@@ -52,6 +57,8 @@ impl Command {
             stdin_queue: VecDeque::new(),
             stdin_offset: 0,
             deadline: timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms))),
+            drain_bytes_left: DRAIN_BYTES,
+            stalled: false,
             timed_out: false,
             end: None,
         }
@@ -92,10 +99,14 @@ impl Command {
     /// `out_of_memory` says whether the OOM killer has struck since it was last asked.
     pub fn exited(&mut self, status: WaitStatus, out_of_memory: impl FnOnce() -> bool) {
         let byte = |number: i32| u8::try_from(number).unwrap_or(u8::MAX);
+        // Asked at every failure, so that an old strike is not blamed on a later command.
+        let struck = status.exit_status() != Some(0) && out_of_memory();
         self.end = Some(match (self.failure(), status.terminating_signal()) {
             (Some((obstacle, message)), _) => End::NotStarted(obstacle, message),
             (None, Some(libc::SIGKILL)) if self.timed_out => End::TimedOut,
-            (None, Some(libc::SIGKILL)) if out_of_memory() => End::OutOfMemory,
+            (None, Some(libc::SIGKILL)) if struck => End::OutOfMemory,
+            // A shell's way of passing on the death of its child.
+            (None, None) if struck && status.exit_status() == Some(128 + libc::SIGKILL) => End::OutOfMemory,
             (None, Some(signal)) => End::Signalled(byte(signal)),
             (None, None) => End::Exited(byte(status.exit_status().unwrap_or(0))),
         });
@@ -131,23 +142,41 @@ impl Command {
             self.signal(libc::SIGKILL);
         }
         self.feed_stdin(&mut emit);
-        for index in (0..self.outputs.len()).rev() {
+        self.read_outputs(buffer, &mut emit);
+        if self.is_running() {
+            return None;
+        }
+        if self.room() == 0 && (self.stalled || self.deadline.is_some()) {
+            (self.stalled, self.deadline) = (true, None);
+        } else if std::mem::take(&mut self.stalled) {
+            self.deadline = Some(Instant::now() + DRAIN);
+        }
+        let waited = self.drain_bytes_left == 0 || (self.deadline.is_none() && !self.stalled);
+        self.end.take_if(|_| self.outputs.iter().all(|output| output.owed == 0 && waited))
+    }
+
+    fn read_outputs(&mut self, buffer: &mut [u8], emit: &mut impl FnMut(Event)) {
+        // A pipe that had output goes to the back, so that a flood on one cannot starve the other.
+        let mut served = Vec::new();
+        for mut output in std::mem::take(&mut self.outputs) {
             let room = self.room().min(buffer.len());
-            let output = &mut self.outputs[index];
-            match read(&output.pipe, &mut buffer[..room]) {
-                _ if room == 0 => {}
+            match (room > 0).then(|| read(&output.pipe, &mut buffer[..room])) {
+                None => self.outputs.push(output),
                 // Another reader of the pipe may have taken what was owed.
-                Err(Errno::AGAIN | Errno::INTR) => output.owed = 0,
-                Ok(0) | Err(_) => _ = self.outputs.remove(index),
-                Ok(length) => {
+                Some(Err(Errno::AGAIN | Errno::INTR)) => self.outputs.push(Output { owed: 0, ..output }),
+                Some(Ok(0) | Err(_)) => {}
+                Some(Ok(length)) => {
+                    if !self.is_running() && output.owed == 0 {
+                        self.drain_bytes_left = self.drain_bytes_left.saturating_sub(length);
+                    }
                     output.owed = output.owed.saturating_sub(length as u64);
                     self.in_flight += cost(&buffer[..length]);
                     emit(Event::Output(output.stream, buffer[..length].to_vec()));
+                    served.push(output);
                 }
             }
         }
-        let drained = self.outputs.iter().all(|output| output.owed == 0 && self.deadline.is_none());
-        self.end.take_if(|_| drained)
+        self.outputs.extend(served);
     }
 
     fn feed_stdin(&mut self, emit: &mut impl FnMut(Event)) {

@@ -5,7 +5,7 @@ use rustix::time::{ClockId, Timespec, clock_settime};
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::time::Duration;
 
 const RNDADDENTROPY: libc::Ioctl = libc::_IOW::<[i32; 2]>(b'R' as u32, 3);
@@ -16,6 +16,7 @@ pub struct Identity {
     hostname: File,
     hosts: File,
     random: File,
+    hwrng: Option<File>,
 }
 
 impl Identity {
@@ -27,11 +28,16 @@ impl Identity {
         };
         fs::create_dir_all("/etc").context("the image's /etc is not a folder")?;
         let random = File::open("/dev/urandom")?;
-        Ok(Self { hostname: replace("/etc/hostname")?, hosts: replace("/etc/hosts")?, random })
+        let hwrng = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/hwrng").ok();
+        Ok(Self { hostname: replace("/etc/hostname")?, hosts: replace("/etc/hosts")?, random, hwrng })
     }
 
     pub fn assume(&self, name: &str, seed: [u8; 32]) -> Result<()> {
         self.reseed(seed).context("cannot reseed the kernel's generator")?;
+        // The entropy device's driver keeps 64 bytes in hand, which every clone would hand out.
+        if let Some(hwrng) = &self.hwrng {
+            let _ = rustix::io::read(hwrng, &mut [0; 64]);
+        }
         rustix::system::sethostname(name.as_bytes())?;
         let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{name}\n");
         for (file, text) in [(&self.hostname, format!("{name}\n")), (&self.hosts, hosts)] {

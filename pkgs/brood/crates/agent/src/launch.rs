@@ -31,10 +31,10 @@ pub struct Launched {
 
 /// Forks and returns. All that depends on the sandbox's files happens in the child, so that a FIFO
 /// in place of `/etc/passwd` cannot hang the agent.
-pub fn launch(spec: &Spec, cgroup: &Cgroup) -> io::Result<Launched> {
+pub fn launch(spec: &Spec, cgroup: &Cgroup, null: &File) -> io::Result<Launched> {
     let (child_stdin, stdin) = match spec.stdin {
         true => pipe_with(PipeFlags::CLOEXEC).map(|(read, write)| (read, Some(write)))?,
-        false => (File::open("/dev/null")?.into(), None),
+        false => (null.try_clone()?.into(), None),
     };
     let (stdout, child_stdout) = pipe_with(PipeFlags::CLOEXEC)?;
     let (stderr, child_stderr) = pipe_with(PipeFlags::CLOEXEC)?;

@@ -21,6 +21,8 @@ use std::time::Instant;
 pub struct Server {
     identity: Identity,
     cgroups: Cgroups,
+    /// Opened once, since root in the sandbox can replace it.
+    null: File,
     child_exits: OwnedFd,
     commands: Vec<(CommandId, Command)>,
     /// Output pipes of background processes. We read and drop, since closing would kill the writer.
@@ -39,6 +41,7 @@ impl Server {
         Ok(Self {
             identity: Identity::open()?,
             cgroups: Cgroups::open()?,
+            null: File::open("/dev/null")?,
             // SAFETY: the descriptor is new, and nothing else owns it.
             child_exits: unsafe { OwnedFd::from_raw_fd(fd) },
             commands: Vec::new(),
@@ -116,7 +119,7 @@ impl Server {
 
     fn start(&mut self, id: CommandId, spec: &Spec) -> io::Result<()> {
         let cgroup = self.cgroups.take()?;
-        match launch(spec, &cgroup) {
+        match launch(spec, &cgroup, &self.null) {
             Ok(launched) => self.commands.push((id, Command::new(launched, cgroup, spec.timeout_ms))),
             Err(error) => {
                 self.cgroups.release(cgroup);

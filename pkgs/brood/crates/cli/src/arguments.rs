@@ -32,6 +32,9 @@ pub enum Action {
         /// Leave the sandbox running, and print its id on standard error
         #[arg(long)]
         keep: bool,
+        /// Delete the sandbox afterwards, as happens by default
+        #[arg(long, conflicts_with = "keep")]
+        rm: bool,
         /// By default, the image's CMD
         #[arg(trailing_var_arg = true, value_name = "COMMAND")]
         argv: Vec<String>,
@@ -73,6 +76,9 @@ pub enum Action {
     Rm {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
+        /// Ignore sandboxes that do not exist
+        #[arg(short, long)]
+        force: bool,
     },
     /// Manage templates
     #[command(subcommand)]

@@ -31,6 +31,10 @@ pub fn segment(name: &str) -> String {
     percent_encoding::utf8_percent_encode(name, percent_encoding::NON_ALPHANUMERIC).to_string()
 }
 
+pub fn code_of(error: &anyhow::Error) -> Option<api::ErrorCode> {
+    error.downcast_ref::<api::Error>().map(|error| error.code)
+}
+
 impl Body {
     fn whole(bytes: Vec<u8>) -> Self {
         Self { media_type: JSON, content: Full::from(bytes).map_err(|never| match never {}).boxed() }

@@ -1,12 +1,12 @@
 //! Building a template from an image on this machine.
 
-use crate::client::{Body, Client};
+use crate::client::{Body, Client, code_of};
 use anyhow::{Context, Result};
-use brood_proto::api::{self, BuildTemplate, Built, ErrorCode, Upload};
+use brood_proto::api::{BuildTemplate, Built, ErrorCode, Upload};
 use hyper::Method;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// The daemon reads the image itself if it can, which costs nothing when it has it already. It runs
 /// as its own user in a sandbox, so often it cannot, and then the image is sent to it.
@@ -19,13 +19,14 @@ pub async fn build(client: &Client, mut request: BuildTemplate) -> Result<Built>
         return client.call(Method::POST, "/v1/templates", &request).await;
     };
     let tag = parts.next().map(|tag| format!(":{tag}")).unwrap_or_default();
-    let path = fs::canonicalize(path).with_context(|| format!("cannot open the image {path:?}"))?;
-    // A reference cannot spell every path.
-    if let Some(text) = path.to_str().filter(|text| !text.contains(':')) {
+    let path = PathBuf::from(path);
+    let about = path.metadata().with_context(|| format!("cannot open the image {path:?}"))?;
+    // A pipe is ours alone, and a reference cannot spell every path.
+    let absolute = fs::canonicalize(&path).ok().filter(|_| about.is_dir() || about.is_file());
+    if let Some(text) = absolute.as_deref().and_then(Path::to_str).filter(|text| !text.contains(':')) {
         request.image = format!("{transport}:{text}{tag}");
         let built = client.call(Method::POST, "/v1/templates", &request).await;
-        let code = built.as_ref().err().and_then(|error| Some(error.downcast_ref::<api::Error>()?.code));
-        if code != Some(ErrorCode::ImageUnreadable) {
+        if built.as_ref().err().and_then(code_of) != Some(ErrorCode::ImageUnreadable) {
             return built;
         }
     }

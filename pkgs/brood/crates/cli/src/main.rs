@@ -8,7 +8,7 @@ mod show;
 
 use anyhow::Result;
 use arguments::{Action, Arguments, Creation, PoolAction, TemplateAction};
-use brood_proto::api::{BuildTemplate, CreateSandbox, Env, Pool, Run, Sandbox, SetPool, Template};
+use brood_proto::api::{BuildTemplate, CreateSandbox, Env, ErrorCode, Pool, Run, Sandbox, SetPool, Template};
 use clap::Parser;
 use client::{Client, segment};
 use hyper::Method;
@@ -25,11 +25,14 @@ fn main() -> ExitCode {
             return if error.use_stderr() { FAILURE.into() } else { ExitCode::SUCCESS };
         }
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build();
+
     let client = Client::new(arguments.socket);
-    let outcome =
-        runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(act(&client, arguments.action)));
+    let outcome = runtime().and_then(|runtime| runtime.block_on(act(&client, arguments.action)));
     outcome.unwrap_or_else(|error| complain(&error)).into()
+}
+
+fn runtime() -> Result<tokio::runtime::Runtime> {
+    Ok(tokio::runtime::Builder::new_current_thread().enable_io().build()?)
 }
 
 fn complain(error: &anyhow::Error) -> u8 {
@@ -43,11 +46,10 @@ fn complain(error: &anyhow::Error) -> u8 {
 
 async fn act(client: &Client, action: Action) -> Result<u8> {
     match action {
-        Action::Run { creation, options, entrypoint, keep, argv } => {
+        Action::Run { creation, options, entrypoint, keep, rm: _, argv } => {
             let mut command = options.command(argv)?;
             let sandbox = creation_request(client, creation, std::mem::take(&mut command.env)).await?;
-            let entrypoint =
-                entrypoint.map(|program| if program.is_empty() { vec![] } else { vec![program] });
+            let entrypoint = entrypoint.map(|program| vec![program]);
             let run = Run { sandbox, command, entrypoint, keep };
             return command::attach(client, "/v1/run", &run, options.interactive, keep).await;
         }
@@ -76,7 +78,7 @@ async fn act(client: &Client, action: Action) -> Result<u8> {
             let console = client.bytes(Method::GET, &format!("/v1/sandboxes/{}/logs", segment(&id))).await?;
             show::pass_on(std::io::stdout(), &console)?;
         }
-        Action::Rm { ids } => return Ok(remove_each(client, "sandboxes", ids).await),
+        Action::Rm { ids, force } => return Ok(remove_each(client, "sandboxes", ids, force).await),
         Action::Template(TemplateAction::Build { name, image, vcpus, memory, disk, env, json }) => {
             let request = BuildTemplate {
                 name: Some(name),
@@ -94,7 +96,7 @@ async fn act(client: &Client, action: Action) -> Result<u8> {
             })?;
         }
         Action::Template(TemplateAction::Rm { names }) => {
-            return Ok(remove_each(client, "templates", names).await);
+            return Ok(remove_each(client, "templates", names, false).await);
         }
         Action::Pool(PoolAction::Set { name, hot, parked, json }) => {
             let pool: Pool = client
@@ -122,11 +124,12 @@ async fn creation_request(client: &Client, creation: Creation, env: Env) -> Resu
 }
 
 /// Goes on past a failure, as `rm` does.
-async fn remove_each(client: &Client, collection: &str, names: Vec<String>) -> u8 {
+async fn remove_each(client: &Client, collection: &str, names: Vec<String>, force: bool) -> u8 {
     let mut status = 0;
     for name in names {
         if let Err(error) =
             client.bytes(Method::DELETE, &format!("/v1/{collection}/{}", segment(&name))).await
+            && !(force && client::code_of(&error) == Some(ErrorCode::NotFound))
         {
             status = complain(&error);
         }

@@ -7,14 +7,16 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use brood_proto::api::{Command, Encoding, ErrorCode, Exit, ExitReason};
 use brood_proto::command::{End, Input, Obstacle, Spec, Stream};
 use std::time::Duration;
+use tokio::time::Instant;
 
-/// The agent enforces a timeout, but the guest may have hung. This is how long after the timeout
-/// the daemon listens to silence.
+/// The agent enforces a timeout, but the guest may have hung. This is how long, in all, the
+/// daemon waits for it afterwards. Time spent on a slow client does not count.
 const GRACE: Duration = Duration::from_secs(10);
 
 pub struct Execution {
     running: Running,
-    deadline: Option<tokio::time::Instant>,
+    deadline: Option<Instant>,
+    grace: Duration,
 }
 
 pub enum Step {
@@ -44,8 +46,7 @@ pub fn encode_output(bytes: &[u8], encoding: Encoding) -> String {
 
 impl Execution {
     pub async fn start(line: Line, spec: Spec, input: Option<Vec<u8>>) -> Result<Self> {
-        let deadline =
-            spec.timeout_ms.and_then(|ms| tokio::time::Instant::now().checked_add(Duration::from_millis(ms)));
+        let deadline = spec.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
         let running = line.start(spec).await?;
         if let Some(input) = input {
             let id = running.id;
@@ -54,7 +55,7 @@ impl Execution {
                 line.write_stdin(id, &input).await.and_then(|()| line.input(id, Input::CloseStdin))
             });
         }
-        Ok(Self { running, deadline })
+        Ok(Self { running, deadline, grace: GRACE })
     }
 
     pub fn id(&self) -> u64 {
@@ -65,9 +66,10 @@ impl Execution {
         let progress = match self.deadline {
             None => self.running.next().await,
             Some(deadline) => {
-                let patience =
-                    deadline.saturating_duration_since(tokio::time::Instant::now()).saturating_add(GRACE);
-                let Ok(progress) = tokio::time::timeout(patience, self.running.next()).await else {
+                let from = deadline.max(Instant::now());
+                let progress = tokio::time::timeout_at(from + self.grace, self.running.next()).await;
+                self.grace = self.grace.saturating_sub(from.elapsed());
+                let (Ok(progress), false) = (progress, self.grace.is_zero()) else {
                     refuse!(GuestFailed, "the command's timeout has passed, and the guest does not answer");
                 };
                 progress

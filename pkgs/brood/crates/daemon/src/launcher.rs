@@ -71,10 +71,11 @@ impl Launcher {
             worker.call_until_ready(Call::Restore { hostname: worker.id.clone() }, files).await
         };
         self.in_time("restoring the guest", restore).await.map_err(|error| {
-            if code_of(&error) != ErrorCode::BadSnapshot {
+            // Damage inside the memory file shows only when the guest trips over it.
+            if code_of(&error) != ErrorCode::BadSnapshot && !worker.failed_by_itself() {
                 return error;
             }
-            let error = error.context("the template's snapshot is unusable");
+            let error = coded(ErrorCode::BadSnapshot, error.context("the template's snapshot is unusable"));
             template.snapshot.discard(generation, format!("{error:#}"));
             error
         })

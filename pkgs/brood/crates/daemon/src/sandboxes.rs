@@ -33,6 +33,7 @@ pub struct Sandboxes {
     entries: Mutex<HashMap<String, Entry>>,
     room: Arc<Semaphore>,
     limit: usize,
+    probe_timeout: Duration,
     db: Db,
     launcher: Arc<Launcher>,
     pools: Arc<Pools>,
@@ -73,7 +74,15 @@ struct Attempt<'a> {
 impl Sandboxes {
     pub fn new(config: &Config, db: Db, launcher: Arc<Launcher>, pools: Arc<Pools>) -> Self {
         let limit = config.max_sandboxes.min(Semaphore::MAX_PERMITS);
-        Self { entries: Mutex::default(), room: Arc::new(Semaphore::new(limit)), limit, db, launcher, pools }
+        Self {
+            entries: Mutex::default(),
+            room: Arc::new(Semaphore::new(limit)),
+            limit,
+            probe_timeout: config.probe_timeout,
+            db,
+            launcher,
+            pools,
+        }
     }
 
     pub async fn create(
@@ -178,7 +187,13 @@ impl Sandboxes {
         let label =
             Label::Lease { sandbox: record.clone(), defaults: attempt.defaults.clone(), keep: attempt.keep };
         let lease = worker.call_until_ready(Call::Lease(label.encode()), Vec::new());
-        let wake = self.launcher.in_time("handing over the guest", lease).await?;
+        let wake = match source {
+            // A member that is too slow for a probe is not worth waiting for.
+            Source::Hot | Source::Parked => {
+                tokio::time::timeout(self.probe_timeout, lease).await.context("it did not answer")??
+            }
+            Source::Restore | Source::Cold => self.launcher.in_time("handing over the guest", lease).await?,
+        };
         record.timings = timings(attempt.arrival, setup, &[launch, wake]);
         Ok(Some((worker, record)))
     }

@@ -1,6 +1,6 @@
 //! A template's snapshot. It is a cache: made when missing, and discarded on any mismatch.
 
-use crate::error::{blocking, coded};
+use crate::error::{blocking, coded, refuse};
 use crate::launcher::Launcher;
 use crate::template::Template;
 use crate::{disks, lock};
@@ -8,12 +8,15 @@ use anyhow::{Context, Result};
 use brood_proto::api::ErrorCode;
 use brood_proto::worker::Call;
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 const FILES: [&str; 3] = ["state", "memory", "disk"];
 /// Enough to scan and write the largest guest's memory.
 const WRITE_TIMEOUT: Duration = Duration::from_mins(10);
+const ROOT_LINK: &str = "root";
 
 /// The state, memory and disk.
 pub fn open(template: &Template) -> Result<[File; 3]> {
@@ -27,7 +30,18 @@ pub fn open(template: &Template) -> Result<[File; 3]> {
             )
         })
     });
-    Ok([state?, memory?, disk?])
+    let files = [state?, memory?, disk?];
+    if !has_current_root(template) {
+        refuse!(BadSnapshot, "the root disk has been made again since");
+    }
+    Ok(files)
+}
+
+/// The guest's page cache describes the very file that it booted from, which another version of
+/// `mkfs.erofs` may lay out differently. So a snapshot holds a hard link to that file.
+fn has_current_root(template: &Template) -> bool {
+    let inode = |path: &Path| path.metadata().map(|about| about.ino()).ok();
+    inode(&template.snapshot.path.join(ROOT_LINK)) == inode(&template.image.path)
 }
 
 /// Says whether it had to be made. Concurrent callers share one attempt if it succeeds.
@@ -35,7 +49,10 @@ pub async fn ensure(launcher: &Launcher, template: &Template) -> Result<bool> {
     let snapshot = &template.snapshot;
     let _making = snapshot.making.lock().await;
     if snapshot.exists() {
-        return Ok(false);
+        if has_current_root(template) || !template.image.exists() {
+            return Ok(false);
+        }
+        snapshot.discard(snapshot.generation(), "the root disk was made again".into());
     }
     let outcome = make(launcher, template).await.context("cannot make the template's snapshot");
     match &outcome {
@@ -62,6 +79,7 @@ async fn make(launcher: &Launcher, template: &Template) -> Result<()> {
     launcher.rehearse(&worker, template).await?;
 
     let staging = launcher.store.staging()?;
+    std::fs::hard_link(&template.image.path, staging.path().join(ROOT_LINK))?;
     let [state, memory, disk] = FILES.map(|name| File::create_new(staging.path().join(name)));
     let written = tokio::time::timeout(WRITE_TIMEOUT, worker.call(Call::Snapshot, vec![state?, memory?]));
     written.await.context("writing it took too long")??;

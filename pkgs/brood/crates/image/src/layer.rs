@@ -1,6 +1,6 @@
 //! Reading layers: compression, tar's extensions, and the check against the layer's digest.
 
-use crate::tree::{Attributes, Change, Content, Tree};
+use crate::tree::{Attributes, Change, Content, MAX_PATH_BYTES, Tree};
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 use std::fs::File;
@@ -11,7 +11,7 @@ use tar::{Entries, Entry, EntryType};
 /// All layers together, uncompressed.
 pub const MAX_UNPACKED_BYTES: u64 = 64 << 30;
 const MAX_EXTENSION_BYTES: u64 = 1 << 20;
-const MAX_PATH_BYTES: usize = 4095;
+
 const BUFFER: usize = 256 << 10;
 
 /// Goes by the first bytes, since media types often misname the compression. Says if there was any.
@@ -147,11 +147,13 @@ impl Flattener {
         let (stream, _) = decompress(BufReader::with_capacity(BUFFER, blob))?;
         let mut stream = Bounded::new(stream, self.allowance);
         self.tree.begin_layer();
-        for_each_entry(tar::Archive::new(&mut stream).entries()?, |entry, about| {
+        // umoci leaves out the padding after a layer's last file. The digest still shows a real cut.
+        let padded = (&mut stream).chain(io::repeat(0).take(511 + 1024));
+        for_each_entry(tar::Archive::new(padded).entries()?, |entry, about| {
             let change = self.change(entry, &about);
             change
                 .and_then(|change| self.tree.apply(&about.path, change))
-                .context(about.path.escape_ascii().to_string())
+                .with_context(|| about.path.escape_ascii().to_string())
         })?;
         io::copy(&mut stream, &mut io::sink())?;
         self.allowance = stream.left;

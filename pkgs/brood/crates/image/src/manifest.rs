@@ -4,25 +4,25 @@ use crate::bundle::Bundle;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 use sha2::{Digest, Sha256};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 const ARCHITECTURE: &str = "amd64";
 const MAX_LAYERS: usize = 256;
 const MAX_INDEX_DEPTH: usize = 4;
 
-/// The part of an image's configuration that commands inherit.
+/// The part of an image's configuration that commands inherit. Docker takes its keys in lower case too.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Config {
-    #[serde(deserialize_with = "or_default")]
+    #[serde(deserialize_with = "or_default", alias = "user")]
     pub user: String,
-    #[serde(deserialize_with = "or_default")]
+    #[serde(deserialize_with = "or_default", alias = "env")]
     pub env: Vec<String>,
-    #[serde(deserialize_with = "or_default")]
+    #[serde(deserialize_with = "or_default", alias = "entrypoint")]
     pub entrypoint: Vec<String>,
-    #[serde(deserialize_with = "or_default")]
+    #[serde(deserialize_with = "or_default", alias = "cmd")]
     pub cmd: Vec<String>,
-    #[serde(deserialize_with = "or_default")]
+    #[serde(deserialize_with = "or_default", alias = "workingDir")]
     pub working_dir: String,
 }
 
@@ -165,12 +165,14 @@ impl Descriptor {
 fn choose<T>(mut images: Vec<T>, tag: Option<&str>, tags: impl Fn(&T) -> Vec<String>) -> Result<Vec<T>> {
     let mut names: Vec<_> = images.iter().map(&tags).filter(|tags| !tags.is_empty()).collect();
     names.dedup();
+    // Copying over a tag leaves the image that had it in the index, untagged.
+    images.retain(|image| names.is_empty() || !tags(image).is_empty());
     if tag.is_some() || names.len() > 1 {
         let wanted = tag.unwrap_or("latest");
         let endings = [format!("/{wanted}"), format!(":{wanted}"), format!("/{wanted}:latest")];
         let matches = |name: &String| endings.iter().any(|ending| format!("/{name}").ends_with(ending));
         images.retain(|image| tags(image).iter().any(matches));
-        let found = images.iter().map(&tags).collect::<std::collections::BTreeSet<_>>().len();
+        let found = images.iter().map(&tags).collect::<BTreeSet<_>>().len();
         let known: Vec<_> = names.concat().into_iter().take(20).collect();
         ensure!(
             found == 1,
@@ -183,6 +185,9 @@ fn choose<T>(mut images: Vec<T>, tag: Option<&str>, tags: impl Fn(&T) -> Vec<Str
 fn oci(bundle: &Bundle, tag: Option<&str>) -> Result<Parts> {
     let index: Node = parse(&bundle.read_small("index.json", None)?, "index.json")?;
     let mut candidates = choose(index.manifests, tag, Descriptor::tags)?;
+    let unexplained = candidates.iter().filter(|candidate| candidate.platform.architecture.is_empty());
+    let count = unexplained.map(|candidate| &candidate.digest).collect::<BTreeSet<_>>().len();
+    ensure!(count <= 1, "it holds {count} images, with no tag or platform to tell them apart");
     for _ in 0..MAX_INDEX_DEPTH {
         // Attestations are listed as the platform unknown/unknown.
         let ours = candidates.iter().find(|candidate| candidate.platform.is_ours());
@@ -202,4 +207,18 @@ fn docker(bundle: &Bundle, tag: Option<&str>) -> Result<Parts> {
     let image = choose(images, tag, |image| image.repo_tags.clone())?.into_iter().next();
     let DockerImage { config, layers, .. } = image.context("it holds no image")?;
     Ok((bundle.read_small(&config, None)?, layers.into_iter().map(|name| (name, None)).collect()))
+}
+
+#[test]
+fn a_tag_picks_its_image_and_an_untagged_leftover_is_never_picked() {
+    let pick = |images: &[&'static str], tag| {
+        let tags = |image: &&str| image.split_whitespace().map(String::from).collect();
+        choose(images.to_vec(), tag, tags).ok()
+    };
+    assert_eq!(pick(&["", "v1"], None), Some(vec!["v1"]));
+    assert_eq!(pick(&["v1", "latest"], None), Some(vec!["latest"]));
+    assert_eq!(pick(&["r.test/a:1", "r.test/ba:1"], Some("a:1")), Some(vec!["r.test/a:1"]));
+    assert_eq!(pick(&["a:latest", "b:latest"], Some("b")), Some(vec!["b:latest"]));
+    assert_eq!(pick(&["v1", "v2"], None), None);
+    assert_eq!(pick(&["v1"], Some("v2")), None);
 }

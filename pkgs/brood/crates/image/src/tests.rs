@@ -98,6 +98,13 @@ fn impossible_layers_name_the_entry_and_the_cause() {
 }
 
 #[test]
+fn a_layer_may_stop_at_its_last_byte_of_content() {
+    let (mut flattener, tar) = (flattener(), layer("a=xyz"));
+    apply(&mut flattener, &tar[..tar.len() - 1024 - 509]).unwrap();
+    assert_eq!(listing(flattener), "a=xyz");
+}
+
+#[test]
 fn compression_is_told_from_the_bytes_and_the_digest_is_checked() {
     let tar = layer("a=1");
     let digest = hex::encode(Sha256::digest(&tar));

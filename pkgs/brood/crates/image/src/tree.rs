@@ -8,6 +8,7 @@ const MAX_NODES: usize = 2_000_000;
 /// Names, link targets and xattrs together.
 const MAX_METADATA_BYTES: usize = 256 << 20;
 const MAX_DEPTH: usize = 256;
+pub const MAX_PATH_BYTES: usize = 4095;
 const MAX_NAME_BYTES: usize = 255;
 const MAX_SYMLINKS: usize = 40;
 const WHITEOUT: &[u8] = b".wh.";
@@ -45,6 +46,8 @@ pub struct Folder {
     pub attributes: Attributes,
     /// Each child with the last layer that wrote it or wrote below it.
     pub children: BTreeMap<Vec<u8>, (u32, Node)>,
+    /// The last layer that hid all below it, so that repeating a whiteout costs nothing.
+    cleared: u32,
 }
 
 pub struct Tree {
@@ -70,7 +73,8 @@ pub fn components(path: &[u8]) -> Vec<&[u8]> {
 impl Folder {
     /// For a parent that a layer uses without listing it.
     fn implied() -> Self {
-        Self { attributes: Attributes { mode: 0o755, ..Attributes::default() }, children: BTreeMap::new() }
+        let attributes = Attributes { mode: 0o755, ..Attributes::default() };
+        Self { attributes, children: BTreeMap::new(), cleared: 0 }
     }
 
     /// Removes a child as lower layers had it. A whiteout never hides what its own layer wrote.
@@ -83,6 +87,9 @@ impl Folder {
     }
 
     fn hide_all(&mut self, layer: u32) {
+        if std::mem::replace(&mut self.cleared, layer) == layer {
+            return;
+        }
         self.children.retain(|_, (written, node)| {
             if let (true, Node::Folder(folder)) = (*written == layer, node) {
                 folder.hide_all(layer);
@@ -102,11 +109,11 @@ impl Tree {
     }
 
     pub fn apply(&mut self, path: &[u8], change: Change) -> Result<()> {
-        self.charge(path, &change)?;
+        self.charge(&change)?;
         let names = components(path);
         let Some((&name, parents)) = names.split_last() else {
-            let Change::Folder(attributes) = change else { bail!("the root must be a folder") };
-            self.root.attributes = attributes;
+            // As in Docker, the root is 0755 and root's whatever a layer says.
+            ensure!(matches!(change, Change::Folder(_)), "the root must be a folder");
             return Ok(());
         };
         // AUFS kept its own bookkeeping below such names.
@@ -114,6 +121,10 @@ impl Tree {
             return Ok(());
         }
         let (parents, layer) = (self.resolve(parents)?, self.layer);
+        // Links can make a path much longer than it was written.
+        let length = parents.iter().map(|parent| parent.len() + 1).sum::<usize>() + name.len();
+        ensure!(length <= MAX_PATH_BYTES, "its path comes to over {MAX_PATH_BYTES} bytes");
+        self.metadata_bytes += length;
         if let Some(hidden) = name.strip_prefix(WHITEOUT) {
             if parents.is_empty() || matches!(self.find(&parents), Some(Node::Folder(_))) {
                 let folder = self.enter(&parents)?;
@@ -128,16 +139,16 @@ impl Tree {
             // A folder over a folder merges with it. Anything else replaces what was there.
             Change::Folder(attributes) => match self.enter(&parents)?.children.remove(name) {
                 Some((_, Node::Folder(old))) => Node::Folder(Folder { attributes, ..old }),
-                _ => Node::Folder(Folder { attributes, children: BTreeMap::new() }),
+                _ => Node::Folder(Folder { attributes, ..Folder::implied() }),
             },
         };
         self.enter(&parents)?.children.insert(name.into(), (layer, node));
         Ok(())
     }
 
-    fn charge(&mut self, path: &[u8], change: &Change) -> Result<()> {
+    fn charge(&mut self, change: &Change) -> Result<()> {
         self.nodes += 1;
-        self.metadata_bytes += path.len();
+
         if let Change::Folder(attributes) | Change::Leaf(attributes, _) = change {
             self.metadata_bytes +=
                 attributes.xattrs.iter().map(|(name, value)| 64 + name.len() + value.len()).sum::<usize>();
@@ -177,7 +188,7 @@ impl Tree {
         let mut pending: Vec<&[u8]> = names.iter().rev().copied().collect();
         // Each name on the way, with its folder if that exists.
         let mut path: Vec<(&[u8], Option<&Folder>)> = Vec::new();
-        let mut followed = 0;
+        let (mut followed, mut walked) = (0, 0);
         while let Some(name) = pending.pop() {
             let here = path.last().map_or(Some(&self.root), |(_, folder)| *folder);
             match (name, here.and_then(|folder| folder.children.get(name))) {
@@ -186,7 +197,11 @@ impl Tree {
                 (_, Some((_, Node::Folder(folder)))) => path.push((name, Some(folder))),
                 (_, Some((_, Node::Leaf(inode)))) if let Content::Symlink(target) = &inode.1 => {
                     followed += 1;
-                    ensure!(followed <= MAX_SYMLINKS, "its path goes through a loop of symbolic links");
+                    walked += target.len();
+                    ensure!(
+                        followed <= MAX_SYMLINKS && walked <= 2 * MAX_PATH_BYTES,
+                        "its path goes through a loop or a maze of symbolic links"
+                    );
                     if target.starts_with(b"/") {
                         path.clear();
                     }

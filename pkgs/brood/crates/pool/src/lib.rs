@@ -82,6 +82,8 @@ struct Pool {
     target: Target,
     /// Oldest first.
     members: Vec<Member>,
+    /// Whether a member has become ready since the last failure.
+    proven: bool,
     failures: u32,
     retry_at: Option<Time>,
     last_error: Option<String>,
@@ -111,12 +113,13 @@ impl Pool {
     fn fail(&mut self, error: String, now: Time) {
         self.retry_at = Some(now + FIRST_BACKOFF.saturating_mul(1 << self.failures.min(16)).min(MAX_BACKOFF));
         self.failures = self.failures.saturating_add(1);
-        self.last_error = Some(error);
+        (self.proven, self.last_error) = (false, Some(error));
     }
 
-    /// The tier that it may spawn into now. A failing pool tries one member at a time.
+    /// The tier that it may spawn into now. A new or failing pool tries one member at a time, so that
+    /// a template that hangs holds little of the budget.
     fn wants(&self, policy: &Policy) -> Option<Tier> {
-        let cap = if self.failures > 0 { 1 } else { policy.spawns_per_pool };
+        let cap = if self.proven { policy.spawns_per_pool } else { 1 };
         let free = self.retry_at.is_none() && self.starting() < cap;
         [Tier::Hot, Tier::Parked].into_iter().find(|tier| free && self.surplus(*tier) < 0)
     }
@@ -127,10 +130,12 @@ impl<K: Ord + Clone> Pools<K> {
         Self { policy, pools: BTreeMap::new(), doomed: Vec::new(), last_id: 0, shut_down: false }
     }
 
-    /// Creates or resizes a pool, and lets it try again at once if it was backing off.
+    /// Creates or resizes a pool, and if that changes it, ends its back-off.
     pub fn configure(&mut self, key: K, target: Target) {
         let pool = self.pools.entry(key).or_default();
-        (pool.target, pool.retry_at) = (target, None);
+        if pool.target != target {
+            (pool.target, pool.retry_at) = (target, None);
+        }
     }
 
     /// Removes the other pools and dooms their members.
@@ -178,7 +183,7 @@ impl<K: Ord + Clone> Pools<K> {
         match (event, pool.members[index].phase) {
             (Event::Ready(_), Phase::Starting) => {
                 pool.members[index].phase = idle;
-                (pool.failures, pool.retry_at, pool.last_error) = (0, None, None);
+                (pool.proven, pool.failures, pool.retry_at, pool.last_error) = (true, 0, None, None);
             }
             (Event::ProbeAnswered(_), Phase::Probing { .. }) => pool.members[index].phase = idle,
             (Event::Failed(_, error), _) => {

@@ -19,8 +19,12 @@ fn pools(hot: &[(u8, u32)]) -> Pools<u8> {
 
 #[test]
 fn the_budget_is_shared_in_turn() {
-    let spawns = pools(&[(1, 9), (2, 9)]).reconcile(seconds(0));
-    assert_eq!(spawns, [(1, 1), (2, 2), (3, 1)].map(|(id, key)| Action::Spawn(id, key, Tier::Hot)));
+    let spawn = |(id, key)| Action::Spawn(id, key, Tier::Hot);
+    let mut pools = pools(&[(1, 9), (2, 9)]);
+    assert_eq!(pools.reconcile(seconds(0)), [(1, 1), (2, 2)].map(spawn));
+    pools.handle(Event::Ready(1), seconds(0));
+    pools.handle(Event::Ready(2), seconds(0));
+    assert_eq!(pools.reconcile(seconds(0)), [(3, 1), (4, 2), (5, 1)].map(spawn));
 }
 
 #[test]
@@ -45,6 +49,7 @@ fn silence_kills_a_member_but_not_one_leased_meanwhile() {
     pools.reconcile(seconds(0));
     assert_eq!(pools.acquire(&1, Tier::Hot), None);
     pools.handle(Event::Ready(1), seconds(0));
+    pools.reconcile(seconds(0));
     pools.handle(Event::Ready(2), seconds(0));
     assert_eq!(pools.reconcile(seconds(10)), [Action::Probe(1), Action::Probe(2)]);
     assert_eq!(pools.acquire(&1, Tier::Hot), Some(1));
@@ -53,9 +58,10 @@ fn silence_kills_a_member_but_not_one_leased_meanwhile() {
 
 #[test]
 fn shutdown_kills_refills_in_flight_and_keeps_ready_members() {
-    let mut pools = pools(&[(1, 3)]);
+    let mut pools = pools(&[(1, 2)]);
     pools.reconcile(seconds(0));
     pools.handle(Event::Ready(1), seconds(0));
+    pools.reconcile(seconds(0));
     pools.shut_down();
     pools.handle(Event::Ready(2), seconds(0));
     assert_eq!(pools.reconcile(seconds(0)), [Action::Kill(2)]);

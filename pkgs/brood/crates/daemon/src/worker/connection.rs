@@ -11,6 +11,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use tokio::io::{AsyncReadExt, Interest, unix::AsyncFd};
 use tokio::net::{UnixStream, unix::ReadHalf};
 use tokio::sync::{Semaphore, SetOnce, mpsc, oneshot};
@@ -19,11 +20,13 @@ use tokio::sync::{Semaphore, SetOnce, mpsc, oneshot};
 pub struct Ending {
     pub reason: String,
     pub console: Vec<u8>,
+    /// Whether the worker or its guest failed, as opposed to being killed.
+    pub by_itself: bool,
 }
 
 impl<T: std::fmt::Display> From<T> for Ending {
     fn from(reason: T) -> Self {
-        Self { reason: reason.to_string(), console: Vec::new() }
+        Self { reason: reason.to_string(), console: Vec::new(), by_itself: false }
     }
 }
 
@@ -115,8 +118,12 @@ pub async fn run(
         () = send(writer.as_ref(), outbox) => {}
         _ = shared.ending.wait() => {}
     }
+    let (zygote, id) = (claim.zygote.clone(), claim.id.clone());
     drop(claim);
-    let _ = pidfd.readable().await;
+    // A kill is lost if the zygote restarts just then.
+    while tokio::time::timeout(Duration::from_secs(2), pidfd.readable()).await.is_err() {
+        zygote.kill(&id);
+    }
     let _ = shared.exited.set(());
 }
 

@@ -65,6 +65,10 @@ impl Line {
         self.shared.ending.wait().await
     }
 
+    pub fn failed_by_itself(&self) -> bool {
+        self.shared.ending.get().is_some_and(|ending| ending.by_itself)
+    }
+
     /// Waits until the process is gone, which is some tens of milliseconds after it has ended.
     pub async fn exited(&self) {
         self.shared.exited.wait().await;
@@ -72,7 +76,8 @@ impl Line {
 
     async fn failure(&self) -> anyhow::Error {
         let reason = &self.ended().await.reason;
-        coded(if reason.starts_with("KVM") { ErrorCode::KvmUnusable } else { ErrorCode::GuestFailed }, reason)
+        let kvm_refused = !self.shared.hello.initialized() && reason.starts_with("KVM");
+        coded(if kvm_refused { ErrorCode::KvmUnusable } else { ErrorCode::GuestFailed }, reason)
     }
 
     /// The worker greets us once it is jailed and has made its KVM objects.

@@ -92,9 +92,11 @@ impl Claim {
             .into_iter()
             .flat_map(|rest| rest.splitn(2, |b| *b == b'\n'));
         match (parts.next(), parts.next()) {
-            (Some(reason), Some(console)) => {
-                Ending { reason: String::from_utf8_lossy(reason).into(), console: console.into() }
-            }
+            (Some(reason), Some(console)) => Ending {
+                reason: String::from_utf8_lossy(reason).into(),
+                console: console.into(),
+                by_itself: true,
+            },
             _ => Ending::from("its worker was killed"),
         }
     }

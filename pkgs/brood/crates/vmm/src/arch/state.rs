@@ -130,6 +130,8 @@ impl Host {
 
     pub fn restore(&self, vm: &VmFd, vcpus: &[MutexGuard<VcpuFd>], sections: &Sections) -> Result<()> {
         let machine: Machine = sections.get("machine")?;
+        // Older kernels drop a TSC that is within a second of the vCPU's own, as a young guest's is.
+        write_msrs(&vcpus[0], &[(MSR_TSC, machine.tsc.wrapping_add(1 << 40))])?;
         for (index, vcpu) in vcpus.iter().enumerate() {
             let cpu = sections.get(&format!("vcpu{index}"))?;
             restore_cpu(vm, vcpu, &cpu, &machine).with_context(|| format!("KVM refused its vCPU {index}"))?;
