@@ -8,21 +8,29 @@ need_qemu() {
 }
 build_qemu() { in_tools tests/lab/build-qemu.sh "$1"; }
 
+# kernel_key PROFILE
 kernel_key() {
-  digest "$repo/guest-kernels/"{build.sh,fragments,profiles} "$(tool_versions linux-source-6.12 gcc-14 binutils)"
+  local profiles=$repo/guest-kernels/profiles fragments
+  mapfile -t fragments < <(sed -n "s|^\.|$profiles/.|p" "$profiles/$1")
+  digest "$repo/guest-kernels/build.sh" "${fragments[@]}" "$(tool_versions linux-source-6.12 gcc-14 binutils)"
 }
 
 need_kernel() {
   need_tools
-  kernel=$(cached kernel "$(kernel_key)" 'the guest kernel, about 4 minutes' build_kernel /tmp/linux)
+  kernel=$(cached kernel "$(kernel_key minimal)" 'the guest kernel, about 4 minutes' build_kernel minimal /tmp/linux)
 }
 
-# build_kernel OUT FOLDER: builds from a source tree unpacked in FOLDER.
+need_full_kernel() {
+  need_tools
+  full_kernel=$(cached full-kernel "$(kernel_key full)" 'the full guest kernel, about 6 minutes' build_kernel full /tmp/linux)
+}
+
+# build_kernel OUT PROFILE FOLDER: builds from a source tree unpacked in FOLDER.
 build_kernel() {
   # shellcheck disable=SC2016
-  in_tools sh -ec 'mkdir -p "$2"
-    tar -C "$2" --strip-components=1 -xf /usr/src/linux-source-6.12.tar.xz
-    guest-kernels/build.sh "$2" guest-kernels/profiles/minimal "$1"' - "$1" "$2"
+  in_tools sh -ec 'mkdir -p "$3"
+    tar -C "$3" --strip-components=1 -xf /usr/src/linux-source-6.12.tar.xz
+    guest-kernels/build.sh "$3" "guest-kernels/profiles/$2" "$1"' - "$@"
 }
 
 lab_packages=(

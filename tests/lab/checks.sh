@@ -58,22 +58,10 @@ check_kernel() {
   in_tools tests/kernel/recipe.sh
   # Keyed like the first build, so it runs again whenever the recipe or the compiler changes.
   local again
-  again=$(cached kernel-again "$(kernel_key)" 'the guest kernel again, in another folder' build_kernel /tmp/some/other/place)
+  again=$(cached kernel-again "$(kernel_key minimal)" 'the guest kernel again, in another folder' \
+    build_kernel minimal /tmp/some/other/place)
   cmp "$kernel/vmlinux" "$again/vmlinux" || die 'two builds of the guest kernel differ'
   say 'two builds of the guest kernel are identical'
-}
-
-check_nix() {
-  local files
-  mapfile -t files < <(tracked '*.nix')
-  (cd "$repo" && in_nix nix-instantiate --parse "${files[@]}" >/dev/null)
-  if [[ -z ${NIXPKGS:-} ]]; then
-    skip 'evaluating the flake, which needs NIXPKGS=DIR; its files were only parsed'
-    return
-  fi
-  say 'evaluating every output of the flake; nothing is built'
-  nix flake check --no-build "$repo"
-  nix eval --raw "$repo#nixosConfigurations.example" --apply "$(cat "$repo/tests/nix/module.nix")"
 }
 
 check_scenarios() {

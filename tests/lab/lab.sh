@@ -71,6 +71,7 @@ need_lab() {
 }
 
 # lab [--icount] [--share DIR] [--] [COMMAND...]
+# With $lab_overlay set, that folder's files go over the lab's root, after brood's own.
 lab() (
   local options=() mounts=() share=
   while (($#)); do
@@ -94,6 +95,7 @@ lab() (
   trap 'as_root rm -rf "$run"' EXIT
   umask 022
   stage "$run/files/install" "$@"
+  [[ -z ${lab_overlay:-} ]] || cp -a --remove-destination "$lab_overlay/." "$run/files/install"
   install "$repo/tests/lab/guest/init" "$run/files"
   if [[ $share ]]; then
     touch "$run/files/install/etc/lab/share"
