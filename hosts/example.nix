@@ -1,14 +1,44 @@
 # An ordinary NixOS server that also runs brood.
+{ pkgs, ... }:
+
 {
   services.brood = {
     enable = true;
     settings.max_sandboxes = 200;
+
+    templates = {
+      python = {
+        packages = [
+          pkgs.coreutils
+          pkgs.python3
+        ];
+        memoryMiB = 512;
+        hot = 2;
+        parked = 8;
+        env.PYTHONUNBUFFERED = "1";
+        secretEnv.API_TOKEN = "/var/lib/secrets/api-token";
+      };
+
+      # Its pool is left to `brood pool set`.
+      tiny.image = pkgs.dockerTools.buildLayeredImage {
+        name = "tiny";
+        contents = [ pkgs.busybox ];
+      };
+    };
+
+    listeners.ci = {
+      path = "/run/ci/brood.sock";
+      group = "ci";
+    };
   };
 
-  # Members of the group may use the API.
-  users.users.operator = {
-    isNormalUser = true;
-    extraGroups = [ "brood" ];
+  users = {
+    groups.ci = { };
+    # Members of the group may use the API.
+    users.operator = {
+      isNormalUser = true;
+      extraGroups = [ "brood" ];
+    };
   };
 
   nixpkgs.hostPlatform = "x86_64-linux";

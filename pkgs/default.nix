@@ -2,4 +2,5 @@ pkgs: {
   brood = pkgs.callPackage ./brood.nix { };
   brood-agent = pkgs.callPackage ./brood-agent.nix { };
   guest-kernel-minimal = pkgs.callPackage ./guest-kernel.nix { profile = "minimal"; };
+  guest-kernel-full = pkgs.callPackage ./guest-kernel.nix { profile = "full"; };
 }

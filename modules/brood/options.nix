@@ -13,17 +13,98 @@ let
       inherit description;
     };
 
-  # The daemon holds the defaults, so that they stand in one place.
-  setting =
+  optional =
     type: description:
     mkOption {
       type = types.nullOr type;
       default = null;
-      description = "${description} Null leaves the daemon's default.";
+      inherit description;
     };
 
-  duration = types.strMatching "[1-9][0-9]*(ms|s|m|h)" // {
+  # The daemon holds the defaults, so that they stand in one place.
+  setting = type: description: optional type "${description} Null leaves the daemon's default.";
+
+  duration = types.strMatching "[1-9][0-9]{0,7}(ms|s|m|h)" // {
     description = "duration such as 500ms, 30s, 5m or 1h";
+  };
+
+  registry.options = {
+    reference = mkOption {
+      type = types.str;
+      description = "The image, as `HOST/NAME@sha256:DIGEST`. A tag can move, and is refused.";
+    };
+    hash = mkOption {
+      type = types.str;
+      description = ''
+        Nix's hash of the fetched archive. Set it to `lib.fakeHash` whenever the reference changes, and
+        copy the right one from the error.
+      '';
+    };
+  };
+
+  template.options = {
+    enable = mkOption {
+      type = types.bool;
+      default = true;
+      description = "Whether to declare this template.";
+    };
+
+    image = optional types.path ''
+      An image from `dockerTools`, built or streamed, or an archive from `docker save`.
+    '';
+    packages = optional (types.listOf types.package) ''
+      Packages to make an image of. It also gets `/bin/sh`, `/usr/bin/env`, CA certificates, `/tmp` and
+      a user `user`.
+    '';
+    registry = optional (types.submodule registry) ''
+      An image in a public registry. The machine that builds the system fetches it, not the host.
+    '';
+
+    vcpus = setting (types.ints.between 1 32) "Each sandbox's vCPUs.";
+    memoryMiB = setting (types.ints.between 64 524288) "Each sandbox's memory.";
+    diskMiB = setting (types.ints.between 16 1048576) "The size of each sandbox's writable disk.";
+
+    hot = optional types.ints.unsigned ''
+      Pool members that wait running. With this and `parked` both null, the pool is left to the API.
+    '';
+    parked = optional types.ints.unsigned "Pool members that wait with their vCPUs stopped.";
+
+    env = mkOption {
+      type = types.attrsOf types.str;
+      default = { };
+      description = "Variables for every command. They are in the Nix store, which all users can read.";
+    };
+    secretEnv = mkOption {
+      # Not a Nix path, which would be copied into the store.
+      type = types.attrsOf types.str;
+      default = { };
+      example.API_TOKEN = "/var/lib/secrets/api-token";
+      description = ''
+        Variables whose values are in files on the host, which only root needs to read. They reach the
+        daemon as systemd credentials, and each sandbox after its restore. The files must exist when
+        `brood.service` starts; restart it after changing one.
+      '';
+    };
+  };
+
+  listener.options = {
+    path = mkOption {
+      type = types.str;
+      example = "/run/ci/brood.sock";
+      description = "Where the socket is. Missing folders are made.";
+    };
+    group = mkOption {
+      type = types.str;
+      default = "brood";
+      description = "The socket's group.";
+    };
+    mode = mkOption {
+      type = types.strMatching "0[0-7]{3}" // {
+        description = "octal mode such as 0660";
+      };
+      default = "0660";
+      description = "The socket's permissions.";
+    };
   };
 in
 {
@@ -32,12 +113,33 @@ in
 
     package = package "brood" "The CLI, daemon, zygote and units.";
     agent = package "brood-agent" "The guests' PID 1, linked statically.";
-    kernel = package "guest-kernel-minimal" "The guests' kernel: a package with an uncompressed `vmlinux`.";
+    kernel = package "guest-kernel-minimal" ''
+      The guests' kernel: a package with an uncompressed `vmlinux`. `guest-kernel-full` adds what Docker,
+      FUSE and nftables need inside a guest.
+    '';
 
     startAtBoot = mkOption {
       type = types.bool;
       default = true;
       description = "Whether to fill the pools at boot. Otherwise the first request starts the daemon.";
+    };
+
+    templates = mkOption {
+      type = types.attrsOf (types.submodule template);
+      default = { };
+      description = ''
+        Templates and their pools, each from exactly one of `image`, `packages` and `registry`. The API
+        refuses to change these, and those made through it are left alone.
+      '';
+    };
+
+    listeners = mkOption {
+      type = types.attrsOf (types.submodule listener);
+      default = { };
+      description = ''
+        Unix sockets that serve the API beside `/run/brood/api.sock`. Whoever can connect to one can do
+        everything.
+      '';
     };
 
     settings = {
@@ -48,6 +150,7 @@ in
       ready_timeout = setting duration "How long a worker or guest gets to become ready.";
       probe_interval = setting duration "How often each pool member is probed.";
       probe_timeout = setting duration "How long a member gets to answer its probe.";
+      reattach_timeout = setting duration "How long a command waits for its client after the daemon restarts.";
     };
   };
 }

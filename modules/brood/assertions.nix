@@ -1,0 +1,120 @@
+# What the options' types cannot say. Each message starts with the option at fault.
+{
+  config,
+  lib,
+  pkgs,
+  ...
+}:
+
+let
+  cfg = config.services.brood;
+  inherit (pkgs.stdenv.hostPlatform) system;
+
+  require = option: assertion: complaint: {
+    inherit assertion;
+    message = "${lib.showOption (lib.splitString "." "services.brood" ++ option)} ${complaint}.";
+  };
+  matches = pattern: text: builtins.match pattern text != null;
+  each = set: check: lib.flatten (lib.mapAttrsToList check set);
+
+  checkName =
+    option:
+    require option (matches "[a-z0-9][a-z0-9._-]{0,63}" (lib.last option))
+      "has a bad name: use 1 to 64 of a-z, 0-9, '.', '_' and '-', starting with a letter or digit";
+
+  checkTemplate =
+    name: template:
+    let
+      option = [
+        "templates"
+        name
+      ];
+      sources = lib.filter (source: template.${source} != null) [
+        "image"
+        "packages"
+        "registry"
+      ];
+      members = lib.defaultTo 0 template.hot + lib.defaultTo 0 template.parked;
+      checkVariable =
+        set: variable:
+        require (option ++ [ set ] ++ [ variable ]) (matches "[A-Za-z_][A-Za-z0-9_]{0,127}" variable)
+          "has a bad name: use 1 to 128 letters, digits and '_', not starting with a digit";
+      checkSecret =
+        variable: file:
+        let
+          secret = require (option ++ [ "secretEnv" ] ++ [ variable ]);
+        in
+        [
+          (checkVariable "secretEnv" variable)
+          # The value is not shown, since it may be the secret itself.
+          (secret (matches "/[^\n]+" file) "must be the absolute path of a file on the host")
+          (secret (
+            !lib.hasPrefix "${builtins.storeDir}/" file
+          ) "is in the Nix store, which all users can read: name a file outside it")
+          (secret (!template.env ? ${variable}) "is also in env: remove one of them")
+        ];
+    in
+    [
+      (checkName option)
+      (require option (lib.length sources == 1) (
+        "needs exactly one of image, packages and registry, but has "
+        + (if sources == [ ] then "none" else lib.concatStringsSep " and " sources)
+      ))
+      (require option (members <= 1024) "has ${toString members} hot and parked members: the most is 1024")
+      (lib.optional (template.registry != null) (
+        require (option ++ [ "registry" ]) (matches "[^@ ]+@sha256:[0-9a-f]{64}" template.registry.reference)
+          "has the reference ${template.registry.reference}: pin it by digest, as HOST/NAME@sha256:DIGEST"
+      ))
+      (map (checkVariable "env") (lib.attrNames template.env))
+      (each template.secretEnv checkSecret)
+    ];
+
+  checkListener =
+    name:
+    { path, group, ... }:
+    let
+      option = [
+        "listeners"
+        name
+      ];
+      rivals = lib.attrNames (lib.filterAttrs (other: it: other != name && it.path == path) cfg.listeners);
+    in
+    [
+      (checkName option)
+      # The kernel's limit is 108 bytes with the terminator.
+      (require option (matches "/[^[:space:]]{1,106}" path)
+        "has the path ${path}: it must be absolute, without spaces, and at most 107 bytes"
+      )
+      (require option (
+        !matches "(/var)?/run/brood/(api\\.sock|zygote\\.sock|workers(/.*)?)" path
+      ) "has the path ${path}, which brood itself uses")
+      (require option (rivals == [ ]) "shares the path ${path} with ${lib.concatStringsSep ", " rivals}")
+      (require option (lib.any (it: it.name == group) (lib.attrValues config.users.groups))
+        "has the group ${group}, which is not in users.groups"
+      )
+    ];
+
+  checkSetting =
+    name: value:
+    let
+      parts = builtins.match "([0-9]+)(.+)" value;
+      unit = {
+        ms = 1;
+        s = 1000;
+        m = 60 * 1000;
+        h = 60 * 60 * 1000;
+      };
+      milliseconds = lib.toInt (lib.head parts) * unit.${lib.last parts};
+    in
+    lib.optional (lib.isString value) (
+      require [ "settings" name ] (milliseconds <= 24 * unit.h) "is ${value}: the most is 24h"
+    );
+in
+{
+  assertions = lib.mkIf cfg.enable (
+    [ (require [ ] (system == "x86_64-linux") "runs on x86_64-linux, not on ${system}") ]
+    ++ each (lib.filterAttrs (_: template: template.enable) cfg.templates) checkTemplate
+    ++ each cfg.listeners checkListener
+    ++ each cfg.settings checkSetting
+  );
+}
