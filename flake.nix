@@ -6,34 +6,73 @@
   outputs =
     { self, nixpkgs }:
     let
+      inherit (nixpkgs) lib;
       system = "x86_64-linux";
       pkgs = nixpkgs.legacyPackages.${system};
       packages = import ./pkgs pkgs;
+
+      host =
+        file:
+        lib.nixosSystem {
+          modules = [
+            self.nixosModules.default
+            file
+          ];
+        };
+
+      fleet = (import ./templates/fleet/flake.nix).outputs {
+        inherit nixpkgs;
+        brood = self;
+      };
     in
     {
       packages.${system} = packages // {
         default = packages.brood;
+        appliance = self.nixosConfigurations.appliance.config.system.build.applianceImage;
       };
 
       overlays.default = final: _: import ./pkgs final;
 
-      nixosModules.default = ./modules/brood;
-
-      nixosConfigurations.example = nixpkgs.lib.nixosSystem {
-        modules = [
-          self.nixosModules.default
-          ./hosts/example.nix
-        ];
+      nixosModules = {
+        default = ./modules/brood;
+        appliance = ./modules/appliance;
       };
 
-      checks.${system} = packages;
+      nixosConfigurations = lib.mapAttrs' (
+        file: _: lib.nameValuePair (lib.removeSuffix ".nix" file) (host ./hosts/${file})
+      ) (builtins.readDir ./hosts);
+
+      templates.fleet = {
+        path = ./templates/fleet;
+        description = "Two brood appliances, updated with nixos-rebuild";
+      };
+
+      lib.optionsMarkdown = import ./modules/reference.nix lib;
+
+      checks.${system} =
+        packages
+        // import ./tests/nixos self pkgs
+        // {
+          fleet = pkgs.linkFarm "brood-fleet" (
+            lib.mapAttrs (_: member: member.config.system.build.toplevel) fleet.nixosConfigurations
+          );
+          option-reference = pkgs.testers.testEqualContents {
+            assertion = "docs/options.md is lib.optionsMarkdown";
+            expected = pkgs.writeText "options.md" self.lib.optionsMarkdown;
+            actual = pkgs.writeText "options.md" (builtins.readFile ./docs/options.md);
+          };
+        };
 
       devShells.${system}.default = pkgs.mkShell {
         inputsFrom = [ packages.brood ];
         packages = [
           pkgs.clippy
+          pkgs.e2fsprogs
+          pkgs.erofs-utils
           pkgs.rustfmt
         ];
       };
+
+      formatter.${system} = pkgs.nixfmt-tree.override { nixfmtPackage = pkgs.nixfmt-rs; };
     };
 }

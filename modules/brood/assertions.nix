@@ -19,8 +19,9 @@ let
 
   checkName =
     option:
-    require option (matches "[a-z0-9][a-z0-9._-]{0,63}" (lib.last option))
-      "has a bad name: use 1 to 64 of a-z, 0-9, '.', '_' and '-', starting with a letter or digit";
+    require option (matches "[a-z0-9][a-z0-9._-]{0,63}" (
+      lib.last option
+    )) "has a bad name: use 1 to 64 of a-z, 0-9, '.', '_' and '-', starting with a letter or digit";
 
   checkTemplate =
     name: template:
@@ -60,9 +61,12 @@ let
         "needs exactly one of image, packages and registry, but has "
         + (if sources == [ ] then "none" else lib.concatStringsSep " and " sources)
       ))
-      (require option (members <= 1024) "has ${toString members} hot and parked members: the most is 1024")
+      (require option (
+        members <= 1024
+      ) "has ${toString members} hot and parked members: the most is 1024")
       (lib.optional (template.registry != null) (
-        require (option ++ [ "registry" ]) (matches "[^@ ]+@sha256:[0-9a-f]{64}" template.registry.reference)
+        require (option ++ [ "registry" ])
+          (matches "[^@ ]+@sha256:[0-9a-f]{64}" template.registry.reference)
           "has the reference ${template.registry.reference}: pin it by digest, as HOST/NAME@sha256:DIGEST"
       ))
       (map (checkVariable "env") (lib.attrNames template.env))
@@ -77,7 +81,9 @@ let
         "listeners"
         name
       ];
-      rivals = lib.attrNames (lib.filterAttrs (other: it: other != name && it.path == path) cfg.listeners);
+      rivals = lib.attrNames (
+        lib.filterAttrs (other: it: other != name && it.path == path) cfg.listeners
+      );
     in
     [
       (checkName option)
@@ -89,9 +95,9 @@ let
         !matches "(/var)?/run/brood/(api\\.sock|zygote\\.sock|workers(/.*)?)" path
       ) "has the path ${path}, which brood itself uses")
       (require option (rivals == [ ]) "shares the path ${path} with ${lib.concatStringsSep ", " rivals}")
-      (require option (lib.any (it: it.name == group) (lib.attrValues config.users.groups))
-        "has the group ${group}, which is not in users.groups"
-      )
+      (require option (lib.any (it: it.name == group) (
+        lib.attrValues config.users.groups
+      )) "has the group ${group}, which is not in users.groups")
     ];
 
   checkSetting =

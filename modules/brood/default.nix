@@ -39,7 +39,9 @@ let
   # A switch ignores changes to a socket unit, so other settings make another unit.
   listenerName =
     name: listener:
-    "brood-listener-${name}-${lib.substring 0 8 (builtins.hashString "sha256" (builtins.toJSON listener))}";
+    "brood-listener-${name}-${
+      lib.substring 0 8 (builtins.hashString "sha256" (builtins.toJSON listener))
+    }";
   listeners = lib.mapAttrs' (
     name: listener:
     lib.nameValuePair (listenerName name listener) {
@@ -73,7 +75,9 @@ in
 
     # What the daemon would refuse fails the build, not the switch.
     system.checks = [
-      (pkgs.runCommand "brood-config-check" { } "${lib.getExe cfg.package} config check ${configFile} >$out")
+      (pkgs.runCommand "brood-config-check" { }
+        "${lib.getExe cfg.package} config check ${configFile} >$out"
+      )
     ];
 
     # udev would load the right one too, but perhaps after the daemon starts. The other fails harmlessly.

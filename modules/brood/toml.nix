@@ -4,7 +4,9 @@ lib: settings: templates:
 
 let
   # A JSON string is a TOML string, except that TOML forbids a bare DEL.
-  scalar = value: lib.replaceStrings [ (builtins.fromJSON ''"\u007f"'') ] [ "\\u007f" ] (builtins.toJSON value);
+  scalar =
+    value:
+    lib.replaceStrings [ (builtins.fromJSON ''"\u007f"'') ] [ "\\u007f" ] (builtins.toJSON value);
 
   inline = lib.concatMapAttrsStringSep ", " (name: value: "${scalar name} = ${scalar value}");
 
@@ -15,4 +17,6 @@ let
   );
 in
 lines settings
-+ lib.concatMapAttrsStringSep "" (name: keys: "\n[templates.${scalar name}]\n${lines keys}") templates
++ lib.concatMapAttrsStringSep "" (
+  name: keys: "\n[templates.${scalar name}]\n${lines keys}"
+) templates

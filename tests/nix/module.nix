@@ -8,13 +8,19 @@ let
   evaluates = value: (builtins.tryEval (builtins.deepSeq value true)).success;
 
   expectations = {
-    "both sockets listen from boot" = lib.all (
-      name: host.config.systemd.sockets.${name}.wantedBy == [ "sockets.target" ]
-    ) [ "brood" "brood-zygote" ];
+    "both sockets listen from boot" =
+      lib.all (name: host.config.systemd.sockets.${name}.wantedBy == [ "sockets.target" ])
+        [
+          "brood"
+          "brood-zygote"
+        ];
     "the daemon finds mkfs.erofs and mkfs.ext4" =
-      lib.hasInfix "erofs-utils" (unit "brood.service") && lib.hasInfix "e2fsprogs" (unit "brood.service");
+      lib.hasInfix "erofs-utils" (unit "brood.service")
+      && lib.hasInfix "e2fsprogs" (unit "brood.service");
     "a switch keeps the API socket" = lib.hasInfix "X-StopIfChanged=false" (unit "brood.service");
-    "a switch keeps the workers" = lib.hasInfix "X-RestartIfChanged=false" (unit "brood-workers.service");
+    "a switch keeps the workers" = lib.hasInfix "X-RestartIfChanged=false" (
+      unit "brood-workers.service"
+    );
     "the daemon can wait for its first request" =
       (with' { services.brood.startAtBoot = false; }).systemd.services.brood.wantedBy == [ ];
     "a malformed duration is refused" =

@@ -1,0 +1,108 @@
+# Generations: how many are kept, and how a host leaves one that does not work.
+{
+  config,
+  lib,
+  pkgs,
+  ...
+}:
+
+let
+  inherit (lib) mkDefault;
+  inherit (config.services) brood;
+  inherit (brood.appliance) generations healthTemplate;
+  inherit (config.boot) loader;
+  script = import ./script.nix pkgs;
+  cli = lib.getExe brood.package;
+in
+{
+  assertions = [
+    {
+      assertion = healthTemplate == null || brood.templates.${healthTemplate}.enable or false;
+      message = "services.brood.appliance.healthTemplate is ${toString healthTemplate}, which is not in services.brood.templates.";
+    }
+  ];
+
+  boot.loader = {
+    # Long enough to pick a generation over a serial line.
+    timeout = mkDefault 3;
+    # The firmware finds the loader at the standard path, on whichever machine the disk is in.
+    efi.canTouchEfiVariables = mkDefault false;
+    systemd-boot = {
+      enable = true;
+      # Editing the kernel's command line gives root to anyone at the console.
+      editor = mkDefault false;
+      configurationLimit = generations;
+      bootCounting = {
+        enable = mkDefault true;
+        # One mishap should not condemn a generation, and a server takes minutes over each try.
+        tries = mkDefault 2;
+      };
+    };
+  };
+
+  nix = {
+    # Systems are built elsewhere, from a flake.
+    channel.enable = mkDefault false;
+    # Only root has reason to put anything into the store.
+    settings.allowed-users = mkDefault [ "root" ];
+    gc = {
+      automatic = mkDefault true;
+      dates = mkDefault "daily";
+      # So that a fleet does not collect all at once.
+      randomizedDelaySec = mkDefault "1h";
+    };
+  };
+  # Otherwise each generation carries the source of nixpkgs.
+  nixpkgs.flake = {
+    setFlakeRegistry = mkDefault false;
+    setNixPath = mkDefault false;
+  };
+
+  systemd.services = {
+    # By count, as the boot menu does. Deleting by age would leave it entries with no system behind them.
+    nix-gc.serviceConfig.ExecStartPre = "${config.nix.package}/bin/nix-env --profile /nix/var/nix/profiles/system --delete-generations +${toString generations}";
+
+    # systemd wants the target only while the boot entry is on trial, and blesses the entry once it is
+    # reached.
+    brood-health = {
+      description = "Check that this generation runs sandboxes";
+      requiredBy = [ "boot-complete.target" ];
+      before = [ "boot-complete.target" ];
+      after = [ "brood.service" ];
+      onFailure = [ "brood-fall-back.service" ];
+      # It judges a boot, not a switch.
+      restartIfChanged = false;
+      serviceConfig = {
+        Type = "oneshot";
+        RemainAfterExit = true;
+        ExecStart = [
+          "${cli} doctor"
+          "${cli} pool ls"
+        ]
+        ++ lib.optional (
+          healthTemplate != null
+        ) "${cli} run --entrypoint= ${healthTemplate} -- /bin/sh -c :";
+        # The first boot also makes the templates' disks and snapshots.
+        TimeoutStartSec = mkDefault "10min";
+      };
+    };
+
+    # A switch may rewrite the entry that this has already blessed, and a second run would not find it.
+    systemd-bless-boot.restartIfChanged = false;
+
+    brood-fall-back = {
+      description = "Reboot out of a generation that failed its trial";
+      unitConfig.RequiresMountsFor = loader.efi.efiSysMountPoint;
+      serviceConfig = {
+        Type = "oneshot";
+        ExecCondition = toString [
+          (script ./can-fall-back.sh [ ])
+          "/sys/firmware/efi/efivars"
+          loader.efi.efiSysMountPoint
+          loader.systemd-boot.bootCounting.tries
+        ];
+        ExecStart = "${config.systemd.package}/bin/systemctl --no-block reboot";
+      };
+    };
+  };
+}

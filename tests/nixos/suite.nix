@@ -1,0 +1,56 @@
+# Gives a host what the lab has: `brood-with-base CMD…` runs CMD among the tests, with the template `base`.
+{ lib, pkgs, ... }:
+
+let
+  tests = lib.fileset.toSource {
+    root = ../..;
+    fileset = lib.fileset.unions [
+      ../../README.md
+      ../../pkgs/brood/openapi.json
+      ../bench
+      ../scenarios
+    ];
+  };
+
+  base = pkgs.callPackage ../../pkgs/template-image.nix {
+    packages = [
+      pkgs.bashInteractive
+      pkgs.coreutils
+      pkgs.curl
+      pkgs.getent
+      pkgs.gnugrep
+      pkgs.hostname
+      pkgs.python3
+      pkgs.util-linux
+      # The file that a scenario deletes from the image.
+      (pkgs.writeTextDir "etc/debian_version" "none\n")
+    ];
+  };
+in
+{
+  environment.systemPackages = [
+    pkgs.jq
+    (pkgs.writeShellApplication {
+      name = "brood-with-base";
+      runtimeInputs = [
+        pkgs.curl
+        pkgs.jq
+        pkgs.procps
+        pkgs.strace
+        (pkgs.python3.withPackages (python: [ python.pytest ]))
+      ];
+      runtimeEnv = {
+        BROOD_TEST_BASE = "docker-archive:${base}";
+        BROOD_TEST_IMAGES = "${pkgs.callPackage ./fixtures.nix { }}";
+        BROOD_TESTS = "${tests}/tests";
+      };
+      text = builtins.readFile ./with-base.sh;
+    })
+  ];
+
+  # A burst of nested guests shares two cores with whatever else the builder runs.
+  services.brood.settings = {
+    ready_timeout = "2m";
+    probe_timeout = "1m";
+  };
+}
