@@ -65,6 +65,7 @@ check_kernel() {
 }
 
 check_scenarios() {
+  need_next_build
   say 'scenarios, in the lab'
   lab -- timeout 40m python3 -m pytest -p no:cacheprovider -v --durations=5 /src/tests/scenarios </dev/null
 }

@@ -21,12 +21,21 @@ need_binaries() {
   }
 }
 
+# Another build, for a scenario to update to: unoptimised, linked dynamically, and with the full kernel.
+need_next_build() {
+  need_full_kernel
+  next_build=$cache/next
+  cargo_in_workspace build --quiet --locked
+  install -D -s -t "$next_build/bin" "$cache"/target/debug/brood-{daemon,zygote}
+  install -m 644 -t "$next_build" "$full_kernel/vmlinux"
+}
+
 # The lab's /var/lib/brood: XFS with reflinks. `base` is imported here, outside the emulator, where
 # that takes seconds instead of minutes.
 need_data_disk() {
   local crates=$repo/pkgs/brood/crates
   data_disk=$(cached data-disk "$(digest "$(basename "$base_image")" "$(declare -f build_data_disk)" \
-    "$crates/image/src" "$crates/daemon/src/"{db,disks,store,template}.rs)" "the lab's data disk" build_data_disk)/data.img
+    "$crates/image/src" "$crates/daemon/src/"{build,db,disks,store,template}.rs)" "the lab's data disk" build_data_disk)/data.img
 }
 
 build_data_disk() {
@@ -102,11 +111,12 @@ lab() (
     mounts+=(--bind "$share" /mnt/share)
     options+=(--share /mnt/share)
   fi
+  [[ -z ${next_build:-} ]] || mounts+=(--ro-bind "$next_build" /images/next)
   [[ ! -e /dev/kvm ]] || mounts+=(--dev-bind /dev/kvm /dev/kvm)
   # shellcheck disable=SC2016
   in_tools --chdir "$run/files" sh -c '{ cat "$1" && find . | cpio --quiet -o -H newc -R 0:0; } >../initramfs' \
     - "$lab_root/initramfs" </dev/null
-  in_tools --unshare-net --ro-bind /sys /sys "${mounts[@]}" --tmpfs /images \
+  in_tools --unshare-net --ro-bind /sys /sys --tmpfs /images "${mounts[@]}" \
     --ro-bind "$base_image/oci" /images/base --ro-bind "$test_images" /images/test \
     python3 tests/lab/machine.py --qemu "$qemu" --root "$lab_root" --data "$data_disk" \
     --images /images --run "$run" "${options[@]}"

@@ -4,7 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("host")
 
-from host import IMAGES, api, brood, build, check_nothing_is_left_over, eventually, get  # noqa: E402
+from host import IMAGES, api, brood, build, check_nothing_is_left_over, eventually, get, until  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -12,6 +12,7 @@ def _leave_nothing_behind():
     yield
     for sandbox in get("/v1/sandboxes"):
         assert api("DELETE", f"/v1/sandboxes/{sandbox['id']}")[0] == 204
+    until(lambda: not any(template["declared"] for template in get("/v1/templates")))
     for template in get("/v1/templates"):
         if template["name"] != "base":
             assert api("DELETE", f"/v1/templates/{template['name']}")[0] == 204

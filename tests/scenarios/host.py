@@ -6,11 +6,15 @@ import json
 import os
 import socket
 import subprocess
+import threading
 import time
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 IMAGES = Path(os.environ.get("BROOD_TEST_IMAGES", "/images/test"))
 CONFIG = Path("/etc/brood/config.toml")
+ORIGINAL_CONFIG = CONFIG.with_suffix(".original")
 STATE = Path("/var/lib/brood")
 WORKER_FILES = Path("/run/brood/workers")
 CGROUPS = Path("/sys/fs/cgroup/system.slice/brood-workers.service")
@@ -64,13 +68,13 @@ def main_pid(unit):
     return int(systemctl("show", "--value", "-p", "MainPID", unit))
 
 
-def api(method, path, body=None):
+def api(method, path, body=None, address="/run/brood/api.sock"):
     """The status and the JSON answer."""
     connection = http.client.HTTPConnection("brood")
     connection.sock = socket.socket(socket.AF_UNIX)
     with contextlib.closing(connection):
         connection.sock.settimeout(PATIENCE)
-        connection.sock.connect("/run/brood/api.sock")
+        connection.sock.connect(address)
         # The daemon may refuse a request before it has read all of it.
         with contextlib.suppress(BrokenPipeError):
             connection.request(method, path, body if isinstance(body, bytes | None) else json.dumps(body))
@@ -150,23 +154,99 @@ def check_nothing_is_left_over():
     assert set(os.listdir(STATE / "snapshots")) == {each["id"] for each in templates if each["snapshot"]}
     assert set(os.listdir(STATE / "images")) == {each["image_id"][7:] + ".erofs" for each in templates}
     assert set(os.listdir(STATE / "disks")) == {f"{each['disk_mib']}.ext4" for each in templates}
-    assert os.listdir(STATE / "tmp") == ["initramfs"]
+    assert [name[:9] for name in os.listdir(STATE / "tmp")] == ["initramfs"]
     # A sandbox's disk has no name, so only an open descriptor could keep one.
     for unit in ("brood.service", "brood-zygote.service"):
         assert [target for target in descriptors(main_pid(unit)) if target.endswith("(deleted)")] == []
 
 
+def configure(tables="", **changes):
+    """Writes a configuration that differs from the host's own by these keys and TOML tables."""
+    if not ORIGINAL_CONFIG.exists():
+        CONFIG.rename(ORIGINAL_CONFIG)
+    kept = [line for line in ORIGINAL_CONFIG.read_text().splitlines() if line.split(" ")[0] not in changes]
+    changed = [
+        f"{key} = {json.dumps(str(it) if isinstance(it, Path) else it)}" for key, it in changes.items()
+    ]
+    CONFIG.write_text("\n".join([*changed, *kept, tables]))
+
+
+def reload(tables="", **changes):
+    """Returns once the daemon has taken or refused the new configuration."""
+
+    def outcomes():
+        pattern = "reloaded the configuration|keeping the old configuration"
+        invocation = systemctl("show", "--value", "-p", "InvocationID", "brood.service")
+        search = ["journalctl", "-q", "-g", pattern, f"_SYSTEMD_INVOCATION_ID={invocation}"]
+        return subprocess.run(search, capture_output=True).stdout.count(b"\n")
+
+    get("/v1/host")
+    before = outcomes()
+    configure(tables, **changes)
+    status = subprocess.run(["systemctl", "reload", "brood.service"], capture_output=True).returncode
+    until(lambda: outcomes() > before)
+    return status
+
+
 @contextlib.contextmanager
-def settings(**changes):
-    """Runs the daemon with other settings for a while."""
-    kept = [line for line in CONFIG.read_text().splitlines() if line.split(" ")[0] not in changes]
-    original = CONFIG.rename(CONFIG.with_suffix(".original"))
+def settings(tables="", **changes):
+    """Runs the daemon with another configuration for a while."""
     try:
-        CONFIG.write_text(
-            "\n".join(kept + [f"{key} = {json.dumps(value)}" for key, value in changes.items()])
-        )
+        configure(tables, **changes)
         systemctl("stop", "brood.service")
         yield
     finally:
-        original.rename(CONFIG)
+        ORIGINAL_CONFIG.rename(CONFIG)
         systemctl("stop", "brood.service")
+
+
+@contextlib.contextmanager
+def units(files):
+    """Adds unit files and drop-ins for a while, by their paths within a unit folder."""
+    paths = {Path("/run/systemd/system", name): text for name, text in files.items()}
+    try:
+        for path, text in paths.items():
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text)
+        systemctl("daemon-reload")
+        yield
+    finally:
+        for path in paths:
+            if path.suffix == ".socket":
+                systemctl("stop", path.name)
+            path.unlink()
+        systemctl("daemon-reload")
+
+
+def setting(key, default):
+    return Path(tomllib.loads(CONFIG.read_text()).get(key, default))
+
+
+@contextlib.contextmanager
+def repeatedly(*actions):
+    """Runs each action over and over in a thread of its own. Any failure fails the block."""
+    done, results = threading.Event(), []
+
+    def repeat(action):
+        while not done.is_set():
+            results.append(action())
+            time.sleep(0.1)
+
+    with ThreadPoolExecutor(len(actions)) as threads:
+        running = [threads.submit(repeat, action) for action in actions]
+        try:
+            yield Progress(results, running)
+        finally:
+            done.set()
+    for thread in running:
+        thread.result()
+
+
+class Progress:
+    def __init__(self, results, threads):
+        self.results, self.threads = results, threads
+
+    def advance(self, count):
+        """Waits for this many more results, or for an action to fail."""
+        goal = len(self.results) + count
+        until(lambda: len(self.results) >= goal or any(thread.done() for thread in self.threads))

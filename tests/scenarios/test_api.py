@@ -71,7 +71,7 @@ def test_the_longest_timeout_is_no_timeout():
 
 def test_every_described_route_exists():
     for path, operations in json.loads((REPOSITORY / "pkgs/brood/openapi.json").read_text())["paths"].items():
-        for method in operations.keys() if path != "/v1/uploads" else ():
+        for method in operations.keys() if path not in ("/v1/uploads", "/v1/host/checks") else ():
             _, answer = api(method.upper(), path.format(id="x", name="x", command=0))
             assert "no route" not in str(answer), path
 

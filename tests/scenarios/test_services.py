@@ -1,6 +1,7 @@
 """Socket activation, the jail, and what outlives the daemon and the zygote."""
 
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -9,7 +10,6 @@ from host import (
     CGROUPS,
     STATE,
     api,
-    background,
     brood,
     descriptors,
     full_pool,
@@ -50,10 +50,11 @@ def test_each_worker_is_in_a_jail_of_its_own(sandbox):
         assert os.listdir(f"/proc/{pid}/root") == []
         (cgroup,) = CGROUPS.glob(f"{worker['id']}.*")
         assert (cgroup / "cgroup.procs").read_text().split() == [str(pid)]
-        files = {target for target in descriptors(pid) if target.startswith("/")} - {"/dev/null"}
-        disks = {file for file in files if file.endswith((".erofs", " (deleted)"))}
-        assert len(disks) == (0 if worker.get("tier") == "restore" else 2)
-        assert [Path(file).name for file in files - disks] == [f"{worker['id']}.end"]
+        # A file's path is lost with the mount namespace of the daemon that opened it.
+        files = [target for target in descriptors(pid) if target.startswith("/") and target != "/dev/null"]
+        kinds = sorted(re.sub(r".*/|#\d+| \(deleted\)|[0-9a-f]{64}", "", file) for file in files)
+        disks = [] if worker.get("tier") == "restore" else ["", ".erofs"]
+        assert kinds == [*disks, f"{worker['id']}.end"], files
     assert len({status_of(pid)["Uid"] for pid in pids}) == len(pids)
     for kind in NAMESPACES:
         assert len({os.readlink(f"/proc/{pid}/ns/{kind}") for pid in [*pids, zygote, 1]}) >= len(pids) + 1
@@ -94,11 +95,9 @@ def test_sandboxes_and_members_outlive_the_daemon_and_the_zygote():
     sh(sandbox, "echo kept >/dev/shm/file")
     full_pool()
     before, members = inspect(sandbox), member_ids()
-    with background("run", "base", "sh", "-c", "hostname; sleep 999") as orphan:
-        members.remove(orphan.stdout.readline().decode().strip())
-        for unit in ("brood-zygote.service", "brood.service"):
-            os.kill(main_pid(unit), signal.SIGKILL)
-        assert (orphan.wait(), b"the daemon hung up" in orphan.stderr.read()) == (125, True)
+    for pid in [main_pid(unit) for unit in ("brood-zygote.service", "brood.service")]:
+        os.kill(pid, signal.SIGKILL)
+    until(lambda: not Path(f"/proc/{pid}").exists())
 
     assert get("/v1/sandboxes") == [before]
     assert sh(sandbox, "echo $TOKEN; cat /dev/shm/file") == "never-on-disk\nkept"

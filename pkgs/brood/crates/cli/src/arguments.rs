@@ -86,6 +86,23 @@ pub enum Action {
     /// Manage warm pools
     #[command(subcommand)]
     Pool(PoolAction),
+    /// Check this host, boot a guest on it, and name each fix; exit 1 if a check fails
+    Doctor {
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Work with the daemon's configuration file
+    #[command(subcommand)]
+    Config(ConfigAction),
+}
+
+#[derive(Subcommand)]
+pub enum ConfigAction {
+    /// Validate a file and name the line of a mistake; it needs no daemon, and opens no other file
+    Check {
+        #[arg(default_value = brood_config::DEFAULT_PATH)]
+        file: PathBuf,
+    },
 }
 
 const JSON: &str = "Print JSON";

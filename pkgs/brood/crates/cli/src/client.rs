@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use brood_proto::api;
 use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::BoxBody};
 use hyper::body::{Frame, Incoming};
 use hyper::header::{ACCEPT, CONTENT_TYPE, HOST};
@@ -36,6 +37,10 @@ pub fn code_of(error: &anyhow::Error) -> Option<api::ErrorCode> {
 }
 
 impl Body {
+    pub fn empty() -> Self {
+        Self::whole(Vec::new())
+    }
+
     fn whole(bytes: Vec<u8>) -> Self {
         Self { media_type: JSON, content: Full::from(bytes).map_err(|never| match never {}).boxed() }
     }
@@ -50,25 +55,35 @@ impl Body {
         Ok(Self::whole(bytes))
     }
 
-    /// What `produce` writes, on a thread that blocks while the daemon is not ready for more.
-    pub fn streamed(produce: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static) -> Self {
-        let (sender, mut chunks) = mpsc::channel(2);
-        std::thread::spawn(move || {
-            if let Err(error) = produce(&mut Chunks(&sender)) {
-                let _ = sender.blocking_send(Err(error));
-            }
-        });
-        let stream = futures_util::stream::poll_fn(move |context| chunks.poll_recv(context));
-        Self { media_type: "application/octet-stream", content: StreamBody::new(stream).boxed() }
+    pub fn streamed(chunks: impl Stream<Item = io::Result<Bytes>> + Send + Sync + 'static) -> Self {
+        Self {
+            media_type: "application/octet-stream",
+            content: StreamBody::new(chunks.map_ok(Frame::data)).boxed(),
+        }
     }
 }
 
-struct Chunks<'a>(&'a mpsc::Sender<io::Result<Frame<Bytes>>>);
+/// What `produce` writes, on a thread that blocks while nobody is ready for more.
+pub fn produced(
+    produce: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
+) -> impl Stream<Item = io::Result<Bytes>> + Unpin {
+    let (sender, mut chunks) = mpsc::channel(2);
+    std::thread::spawn(move || {
+        if let Err(error) = produce(&mut Chunks(&sender)) {
+            let _ = sender.blocking_send(Err(error));
+        }
+    });
+    futures_util::stream::poll_fn(move |context| chunks.poll_recv(context))
+}
+
+struct Chunks<'a>(&'a mpsc::Sender<io::Result<Bytes>>);
 
 impl Write for Chunks<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let frame = Frame::data(Bytes::copy_from_slice(bytes));
-        self.0.blocking_send(Ok(frame)).map(|()| bytes.len()).map_err(|_| ErrorKind::BrokenPipe.into())
+        self.0
+            .blocking_send(Ok(Bytes::copy_from_slice(bytes)))
+            .map(|()| bytes.len())
+            .map_err(|_| ErrorKind::BrokenPipe.into())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -114,11 +129,11 @@ impl Client {
     }
 
     pub async fn bytes(&self, method: Method, path: &str) -> Result<Bytes> {
-        Ok(self.send(method, path, "*/*", Body::whole(Vec::new())).await?.collect().await?.to_bytes())
+        Ok(self.send(method, path, "*/*", Body::empty()).await?.collect().await?.to_bytes())
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        self.exchange(Method::GET, path, Body::whole(Vec::new())).await
+        self.exchange(Method::GET, path, Body::empty()).await
     }
 
     pub async fn call<T: DeserializeOwned>(

@@ -1,16 +1,32 @@
 //! `run` and `exec`: passing a command's streams, signals and exit status through.
 
-use crate::client::{Body, Client};
-use crate::show;
-use anyhow::{Context, Result, bail};
+use crate::client::{Body, Client, code_of};
+use crate::{show, stdin};
+use anyhow::{Context, Result};
 use brood_proto::api::{self, Exit, Signal, Started};
 use brood_proto::stream;
 use bytes::{Buf, BytesMut};
 use http_body_util::BodyExt;
-use hyper::Method;
+use hyper::{Method, body::Incoming};
 use serde::Serialize;
-use std::io::{self, BufReader};
+use std::io;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+/// How many daemons in a row may go without taking the command over.
+const MAX_RESUMES: u32 = 5;
+
+/// A command, across however many daemons it takes.
+struct Session<'a> {
+    client: &'a Client,
+    is_run: bool,
+    stdin: bool,
+    announce: bool,
+    /// Once it has started: its route, and where its stdin is to go on from.
+    started: Option<(String, watch::Sender<u64>)>,
+    received: u64,
+    resumes: u32,
+}
 
 /// Returns the exit status. `announce` prints the sandbox's id.
 pub async fn attach(
@@ -20,48 +36,96 @@ pub async fn attach(
     stdin: bool,
     announce: bool,
 ) -> Result<u8> {
+    let mut session = Session {
+        client,
+        is_run: path == "/v1/run",
+        stdin,
+        announce,
+        started: None,
+        received: 0,
+        resumes: 0,
+    };
     let mut body = client.send(Method::POST, path, stream::MEDIA_TYPE, Body::json(request)?).await?;
-    let mut buffer = BytesMut::new();
     loop {
-        while let Some((kind, payload)) = stream::decode(&buffer) {
-            match kind {
-                stream::STARTED => {
-                    let Started { sandbox, command } = serde_json::from_slice(payload)?;
-                    if path == "/v1/run" {
-                        show::warning(&sandbox);
-                    }
-                    if announce {
-                        show::notice(&format!("sandbox {}", sandbox.id));
-                    }
-                    let route = format!("/v1/sandboxes/{}/commands/{command}", sandbox.id);
-                    start_helpers(client.clone(), route, stdin)?;
-                }
-                stream::STDOUT => show::pass_on(io::stdout(), payload)?,
-                stream::STDERR => show::pass_on(io::stderr(), payload)?,
-                stream::EXIT => {
-                    let Exit { code, message, .. } = serde_json::from_slice(payload)?;
-                    message.as_deref().map(show::notice);
-                    return Ok(code);
-                }
-                stream::ERROR => return Err(serde_json::from_slice::<api::Error>(payload)?.into()),
-                _ => {}
-            }
-            buffer.advance(stream::HEADER + payload.len());
+        match session.follow(body).await? {
+            Some(status) => return Ok(status),
+            None => body = session.resume().await.context("the daemon hung up during the command")?,
         }
-        let Some(Ok(frame)) = body.frame().await else {
-            bail!("the daemon hung up during the command; see `journalctl -u brood`");
-        };
-        buffer.extend_from_slice(&frame.into_data().unwrap_or_default());
+    }
+}
+
+impl Session<'_> {
+    /// `None` if the stream breaks off before the command's end.
+    async fn follow(&mut self, mut body: Incoming) -> Result<Option<u8>> {
+        let mut buffer = BytesMut::new();
+        while let Some(Ok(frame)) = body.frame().await {
+            buffer.extend_from_slice(&frame.into_data().unwrap_or_default());
+            while let Some((kind, payload)) = stream::decode(&buffer) {
+                match kind {
+                    stream::STARTED => self.start(serde_json::from_slice(payload)?)?,
+                    stream::STDOUT => show::pass_on(io::stdout(), payload)?,
+                    stream::STDERR => show::pass_on(io::stderr(), payload)?,
+                    stream::EXIT => {
+                        let Exit { code, message, .. } = serde_json::from_slice(payload)?;
+                        message.as_deref().map(show::notice);
+                        return Ok(Some(code));
+                    }
+                    stream::ERROR => return Err(serde_json::from_slice::<api::Error>(payload)?.into()),
+                    _ => {}
+                }
+                if matches!(kind, stream::STDOUT | stream::STDERR) {
+                    self.received += payload.len() as u64;
+                }
+                buffer.advance(stream::HEADER + payload.len());
+            }
+        }
+        Ok(None)
+    }
+
+    fn start(&mut self, Started { sandbox, command, stdin_offset }: Started) -> Result<()> {
+        self.resumes = 0;
+        if let Some((_, offsets)) = &self.started {
+            offsets.send_replace(stdin_offset);
+            return Ok(());
+        }
+        if self.is_run {
+            show::warning(&sandbox);
+        }
+        if self.announce {
+            show::notice(&format!("sandbox {}", sandbox.id));
+        }
+        let (route, offsets) =
+            (format!("/v1/sandboxes/{}/commands/{command}", sandbox.id), watch::Sender::new(stdin_offset));
+        start_helpers(self.client.clone(), route.clone(), self.stdin.then(|| offsets.subscribe()))?;
+        self.started = Some((route, offsets));
+        Ok(())
+    }
+
+    /// The request waits in the socket's queue for the next daemon.
+    async fn resume(&mut self) -> Result<Incoming> {
+        let (route, _) = self.started.as_ref().context("see `journalctl -u brood`")?;
+        let path = format!("{route}/output?offset={}", self.received);
+        loop {
+            self.resumes += 1;
+            anyhow::ensure!(
+                self.resumes <= MAX_RESUMES,
+                "so did the next {MAX_RESUMES}; see `journalctl -u brood`"
+            );
+            match self.client.send(Method::GET, &path, stream::MEDIA_TYPE, Body::empty()).await {
+                Err(error) if code_of(&error).is_none() && error.is::<hyper::Error>() => {}
+                answer => return answer,
+            }
+        }
     }
 }
 
 /// Stdin and signals have a thread of their own, because ours blocks while our reader is slow.
-fn start_helpers(client: Client, route: String, stdin: bool) -> Result<()> {
+fn start_helpers(client: Client, route: String, stdin: Option<watch::Receiver<u64>>) -> Result<()> {
     let runtime = crate::runtime()?;
     let helpers = async move {
         tokio::select! {
             status = forward_signals(&client, &route) => status,
-            Err(error) = send_stdin(&client, &route), if stdin => Err(error),
+            Some(Err(error)) = async { Some(stdin::send(&client, &route, stdin?).await) } => Err(error),
         }
     };
     std::thread::Builder::new().spawn(move || {
@@ -69,19 +133,6 @@ fn start_helpers(client: Client, route: String, stdin: bool) -> Result<()> {
         std::process::exit(status.into())
     })?;
     Ok(())
-}
-
-/// Only a failure to read our own stdin counts. The command may well end before it has read it all,
-/// and what else can go wrong shows on the output stream.
-async fn send_stdin(client: &Client, route: &str) -> Result<()> {
-    let body =
-        Body::streamed(|out| io::copy(&mut BufReader::with_capacity(64 << 10, io::stdin()), out).map(drop));
-    match client.send(Method::POST, &format!("{route}/stdin"), "*/*", body).await {
-        Err(error) if error.downcast_ref::<hyper::Error>().is_some_and(hyper::Error::is_user) => {
-            Err(error).context("cannot read standard input")
-        }
-        _ => Ok(()),
-    }
 }
 
 /// The first signal goes to the command. At the second we leave, which kills it.

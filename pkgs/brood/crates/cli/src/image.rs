@@ -1,43 +1,40 @@
 //! Building a template from an image on this machine.
 
-use crate::client::{Body, Client, code_of};
+use crate::client::{Body, Client, code_of, produced};
 use anyhow::{Context, Result};
 use brood_proto::api::{BuildTemplate, Built, ErrorCode, Upload};
+use brood_proto::reference::Reference;
 use hyper::Method;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 /// The daemon reads the image itself if it can, which costs nothing when it has it already. It runs
 /// as its own user in a sandbox, so often it cannot, and then the image is sent to it.
 pub async fn build(client: &Client, mut request: BuildTemplate) -> Result<Built> {
     let given = request.image.clone();
-    let mut parts = given.splitn(3, ':');
-    let (Some(transport @ ("oci" | "oci-archive" | "docker-archive")), Some(path)) =
-        (parts.next(), parts.next())
-    else {
+    let Ok(reference) = given.parse::<Reference>() else {
         return client.call(Method::POST, "/v1/templates", &request).await;
     };
-    let tag = parts.next().map(|tag| format!(":{tag}")).unwrap_or_default();
-    let path = PathBuf::from(path);
+    let path = reference.path.clone();
     let about = path.metadata().with_context(|| format!("cannot open the image {path:?}"))?;
     // A pipe is ours alone, and a reference cannot spell every path.
     let absolute = fs::canonicalize(&path).ok().filter(|_| about.is_dir() || about.is_file());
-    if let Some(text) = absolute.as_deref().and_then(Path::to_str).filter(|text| !text.contains(':')) {
-        request.image = format!("{transport}:{text}{tag}");
+    if let Some(path) = absolute.filter(|path| path.to_str().is_some_and(|text| !text.contains(':'))) {
+        request.image = Reference { path, ..reference.clone() }.to_string();
         let built = client.call(Method::POST, "/v1/templates", &request).await;
         if built.as_ref().err().and_then(code_of) != Some(ErrorCode::ImageUnreadable) {
             return built;
         }
     }
-    let body = Body::streamed(move |out| {
+    let body = Body::streamed(produced(move |out| {
         let mut out = BufWriter::with_capacity(256 << 10, out);
         let sent = if path.is_dir() { pack_layout(&path, &mut out) } else { copy_file(&path, &mut out) };
         sent.and_then(|()| out.flush())
-    });
+    }));
     let upload: Upload = (client.exchange(Method::POST, "/v1/uploads", body).await)
         .with_context(|| format!("cannot upload {given}"))?;
-    request.image = upload.image + &tag;
+    request.image = upload.image + &reference.tag.map(|tag| format!(":{tag}")).unwrap_or_default();
     client.call(Method::POST, "/v1/templates", &request).await
 }
 

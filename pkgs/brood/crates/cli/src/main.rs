@@ -3,12 +3,16 @@
 mod arguments;
 mod client;
 mod command;
+mod doctor;
 mod image;
 mod show;
+mod stdin;
 
 use anyhow::Result;
-use arguments::{Action, Arguments, Creation, PoolAction, TemplateAction};
-use brood_proto::api::{BuildTemplate, CreateSandbox, Env, ErrorCode, Pool, Run, Sandbox, SetPool, Template};
+use arguments::{Action, Arguments, ConfigAction, Creation, PoolAction, TemplateAction};
+use brood_proto::api::{
+    BuildTemplate, CheckStatus, CreateSandbox, Env, ErrorCode, Pool, Run, Sandbox, SetPool, Template,
+};
 use clap::Parser;
 use client::{Client, segment};
 use hyper::Method;
@@ -106,6 +110,15 @@ async fn act(client: &Client, action: Action) -> Result<u8> {
         }
         Action::Pool(PoolAction::Ls { json }) => {
             show::either(json, &client.get::<Vec<Pool>>("/v1/pools").await?, |all| show::pools(all))?;
+        }
+        Action::Doctor { json } => {
+            let checks = doctor::examine(client).await;
+            show::either(json, &checks, |all| show::checks(all))?;
+            return Ok(checks.iter().any(|check| check.status == CheckStatus::Failed).into());
+        }
+        Action::Config(ConfigAction::Check { file }) => {
+            brood_config::Config::load(&file)?;
+            show::pass_on(std::io::stdout(), format!("{} is valid\n", file.display()).as_bytes())?;
         }
     }
     Ok(0)

@@ -1,7 +1,7 @@
 //! All that the CLI prints.
 
 use anyhow::Result;
-use brood_proto::api::{Built, Pool, Sandbox, Template};
+use brood_proto::api::{Built, Check, CheckStatus, Pool, Sandbox, Template};
 use serde::Serialize;
 use std::fmt;
 use std::io::{self, ErrorKind, Write};
@@ -135,4 +135,16 @@ pub fn pools(pools: &[Pool]) -> String {
             (format!("{}/{}", it.hot, it.target_hot), format!("{}/{}", it.parked, it.target_parked));
         [it.template.clone(), hot, parked, it.last_error.clone().unwrap_or_default()]
     })
+}
+
+pub fn checks(checks: &[Check]) -> String {
+    table(checks.iter().flat_map(|it| {
+        let status = match it.status {
+            CheckStatus::Passed => "ok",
+            CheckStatus::Warning => "warning",
+            CheckStatus::Failed => "FAILED",
+        };
+        let fix = it.fix.as_ref().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
+        [[status.into(), it.name.clone(), it.found.clone()]].into_iter().chain(fix)
+    }))
 }

@@ -7,6 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use brood_proto::api::{Command, Encoding, ErrorCode, Exit, ExitReason};
 use brood_proto::command::{End, Input, Obstacle, Spec, Stream};
 use std::time::Duration;
+use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 /// The agent enforces a timeout, but the guest may have hung. This is how long, in all, the
@@ -17,6 +18,7 @@ pub struct Execution {
     running: Running,
     deadline: Option<Instant>,
     grace: Duration,
+    feeder: Option<JoinHandle<Result<()>>>,
 }
 
 pub enum Step {
@@ -48,14 +50,24 @@ impl Execution {
     pub async fn start(line: Line, spec: Spec, input: Option<Vec<u8>>) -> Result<Self> {
         let deadline = spec.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
         let running = line.start(spec).await?;
-        if let Some(input) = input {
-            let id = running.id;
-            // Both fail only if the command ends before it has read everything.
-            tokio::spawn(async move {
-                line.write_stdin(id, &input).await.and_then(|()| line.input(id, Input::CloseStdin))
-            });
-        }
-        Ok(Self { running, deadline, grace: GRACE })
+        let id = running.id;
+        // It fails only if the command ends before it has read everything.
+        let feed = async move |input: Vec<u8>| {
+            line.write_stdin(id, None, &input).await.and_then(|()| line.input(id, Input::CloseStdin))
+        };
+        let feeder = input.map(|input| tokio::spawn(async move { feed(input).await }));
+        Ok(Self { running, deadline, grace: GRACE, feeder })
+    }
+
+    /// Also says how much stdin the command has had. Its timeout is now the agent's alone to enforce.
+    pub async fn resume(line: &Line, id: u64, offset: u64) -> Result<(Self, u64)> {
+        let (running, stdin_offset) = line.attach(id, offset).await?;
+        Ok((Self { running, deadline: None, grace: GRACE, feeder: None }, stdin_offset))
+    }
+
+    /// Whether `input` is still being fed, which no other daemon could take over.
+    pub fn is_feeding(&self) -> bool {
+        self.feeder.as_ref().is_some_and(|task| !task.is_finished())
     }
 
     pub fn id(&self) -> u64 {

@@ -1,103 +1,130 @@
-//! Start-up and shutdown.
+//! Start-up, reload and shutdown.
 
-use crate::config::Config;
 use crate::db::Db;
+use crate::declared::Declared;
 use crate::launcher::Launcher;
 use crate::pools::Pools;
 use crate::sandboxes::Sandboxes;
+use crate::server::{self, Stopping};
+use crate::settings::{Live, Settings};
 use crate::store::Store;
-use crate::template::Guest;
 use crate::templates::Templates;
 use crate::uploads::Uploads;
 use crate::worker::Workers;
 use crate::{api, recovery};
-use anyhow::{Context, Result};
-use std::os::fd::FromRawFd;
+use anyhow::{Context, Result, ensure};
+use brood_config::Config;
+use sd_notify::NotifyState;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-/// How long requests in progress get to finish once the daemon is told to stop.
-const GRACE: Duration = Duration::from_secs(5);
-
 pub struct Daemon {
     pub host_id: String,
+    pub db: Db,
     pub workers: Arc<Workers>,
     pub uploads: Uploads,
-    pub templates: Templates,
+    pub templates: Arc<Templates>,
+    pub declared: Arc<Declared>,
     pub pools: Arc<Pools>,
     pub sandboxes: Arc<Sandboxes>,
+    pub stopping: Stopping,
+    pub launcher: Arc<Launcher>,
+    pub live: Live,
+    settings: watch::Sender<Arc<Settings>>,
 }
 
 /// Returns only if it cannot start.
 pub async fn serve(config: &Path) -> Result<()> {
-    let listener = take_listener()?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let (daemon, db) = match start(config).await {
-        Ok(started) => started,
+    let listeners = server::take_listeners()?;
+    let (mut terminate, mut hang_up) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+    let daemon = match start(config).await {
+        Ok(daemon) => daemon,
         Err(error) => {
             // Otherwise clients would wait in the socket's queue through every restart.
-            let refusals =
-                axum::serve(listener, api::refuse_all(format!("the daemon cannot start: {error:#}")));
-            let _ = tokio::time::timeout(Duration::from_secs(1), refusals.into_future()).await;
-            return Err(error);
+            let (refusals, stopping) =
+                (api::refuse_all(format!("the daemon cannot start: {error:#}")), Stopping::default());
+            let server = tokio::spawn(server::serve(listeners, refusals, stopping.clone()));
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            stopping.begin();
+            return server.await.map_err(Into::into).and(Err(error));
         }
     };
-    sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
-
-    let (stop, mut stopping) = watch::channel(false);
-    let server = axum::serve(listener, api::router(daemon.clone()))
-        .with_graceful_shutdown(async move { _ = stopping.changed().await });
-    let server = tokio::spawn(server.into_future());
-    terminate.recv().await;
-    stop.send_replace(true);
+    sd_notify::notify(&[NotifyState::Ready])?;
+    let server = tokio::spawn(server::serve(listeners, api::router(daemon.clone()), daemon.stopping.clone()));
+    loop {
+        tokio::select! {
+            _ = terminate.recv() => break,
+            _ = hang_up.recv() => {
+                let _ = NotifyState::monotonic_usec_now().and_then(|now| sd_notify::notify(&[NotifyState::Reloading, now]));
+                let refusal = daemon.reload(config).await.err().map(|error| format!("{error:#}"));
+                match &refusal {
+                    Some(why) => tracing::error!("keeping the old configuration: {why}"),
+                    None => tracing::info!("reloaded the configuration"),
+                }
+                daemon.declared.note_reload(refusal);
+                let _ = sd_notify::notify(&[NotifyState::Ready]);
+            }
+        }
+    }
+    daemon.stopping.begin();
     daemon.pools.shut_down();
-    let _ = tokio::time::timeout(GRACE, server).await;
+    let _ = server.await;
     if let Err(error) = recovery::sweep(&daemon).await {
         tracing::warn!("cannot sweep the workers: {error:#}");
     }
-    db.run(|_| Ok(())).await?;
+    let _ = daemon.db.run(|_| Ok(())).await;
     // Not by returning: dropping a worker's handle kills it, and these are to outlive us.
     std::process::exit(0)
 }
 
-async fn start(config: &Path) -> Result<(Arc<Daemon>, Db)> {
+async fn start(config: &Path) -> Result<Arc<Daemon>> {
     let config = Config::load(config)?;
     raise_descriptor_limit()?;
-    let store = Store::open(&config.state_dir)?;
-    let db = Db::open(&config.state_dir)?;
-    let guest = Guest::load(&config, &store)?;
-    let host_id = db.host_id().await?;
-    let workers = Arc::new(Workers::new(&config, &host_id));
-    let launcher =
-        Arc::new(Launcher::new(workers.clone(), store.clone(), guest.clone(), config.ready_timeout));
-    let pools = Pools::new(&config, launcher.clone());
+    let (store, db) = (Store::open(&config.state_dir)?, Db::open(&config.state_dir)?);
+    let (settings, live) = watch::channel(Settings::load(config, store.scratch()).await?);
+    let (live, host_id) = (Live(live), db.host_id().await?);
+    let workers = Arc::new(Workers::new(live.clone(), &host_id));
+    let launcher = Arc::new(Launcher::new(workers.clone(), store.clone(), live.clone()));
+    let pools = Pools::new(live.clone(), launcher.clone());
+    let templates =
+        Arc::new(Templates::load(db.clone(), live.clone(), launcher.clone(), pools.clone()).await?);
     let daemon = Arc::new(Daemon {
-        host_id,
-        workers,
         uploads: Uploads::new(store.scratch()),
-        templates: Templates::load(db.clone(), store.clone(), guest, launcher.clone(), pools.clone()).await?,
-        sandboxes: Arc::new(Sandboxes::new(&config, db.clone(), launcher, pools.clone())),
+        declared: Arc::new(Declared::new(live.clone(), templates.clone())),
+        sandboxes: Arc::new(Sandboxes::new(live.clone(), db.clone(), launcher.clone(), pools.clone())),
+        stopping: Stopping::default(),
+        host_id,
+        db,
+        workers,
+        templates,
         pools,
+        launcher,
+        live: live.clone(),
+        settings,
     });
-    recovery::recover(&daemon, &db, config.probe_timeout)
-        .await
-        .context("cannot take over the running workers")?;
+    recovery::recover(&daemon, &live.now().config).await.context("cannot take over the running workers")?;
     tokio::spawn(store.collect_forever());
     tokio::spawn(daemon.pools.clone().reconcile_forever());
-    Ok((daemon, db))
+    tokio::spawn(daemon.declared.clone().reconcile_forever());
+    Ok(daemon)
 }
 
-fn take_listener() -> Result<UnixListener> {
-    let fd =
-        sd_notify::listen_fds()?.next().context("no socket was passed in; start brood.socket instead")?;
-    // SAFETY: systemd left this descriptor open for us alone.
-    let listener = unsafe { std::os::unix::net::UnixListener::from_raw_fd(fd) };
-    listener.set_nonblocking(true)?;
-    Ok(UnixListener::from_std(listener)?)
+impl Daemon {
+    /// On an error, nothing has changed.
+    async fn reload(&self, path: &Path) -> Result<()> {
+        let (new, old) = (Config::load(path)?, self.settings.borrow().clone());
+        let fixed = |it: &Config| [&it.state_dir, &it.workers_dir, &it.zygote_socket].map(Clone::clone);
+        ensure!(
+            fixed(&new) == fixed(&old.config),
+            "state_dir, workers_dir and zygote_socket change only on a restart"
+        );
+        self.settings.send_replace(Settings::load(new, self.launcher.store.scratch()).await?);
+        self.templates.renew();
+        Ok(())
+    }
 }
 
 /// Each worker takes two descriptors, and each client one.

@@ -17,7 +17,8 @@ const MIGRATIONS: &[&str] = &["
         image TEXT NOT NULL,
         spec TEXT NOT NULL,
         hot INTEGER,
-        parked INTEGER
+        parked INTEGER,
+        declared INTEGER NOT NULL
     ) STRICT;
     CREATE TABLE sandboxes (id TEXT PRIMARY KEY, record TEXT NOT NULL, console BLOB NOT NULL) STRICT;
 "];
@@ -27,11 +28,13 @@ type Job = Box<dyn FnOnce(&Connection) + Send>;
 #[derive(Clone)]
 pub struct Db(mpsc::Sender<Job>);
 
+#[derive(Clone)]
 pub struct TemplateRow {
     pub name: String,
     pub image: String,
     pub spec: Spec,
     pub pool: Option<Target>,
+    pub declared: bool,
 }
 
 impl Db {
@@ -74,7 +77,7 @@ impl Db {
 
     pub async fn templates(&self) -> Result<Vec<TemplateRow>> {
         self.run(|db| {
-            let mut query = db.prepare("SELECT name, image, spec, hot, parked FROM templates")?;
+            let mut query = db.prepare("SELECT name, image, spec, hot, parked, declared FROM templates")?;
             let rows = query.query_and_then([], |row| {
                 let sizes = Option::zip(row.get(3)?, row.get(4)?);
                 Ok(TemplateRow {
@@ -82,6 +85,7 @@ impl Db {
                     image: row.get(1)?,
                     spec: serde_json::from_str(&row.get::<_, String>(2)?)?,
                     pool: sizes.map(|(hot, parked)| Target { hot, parked }),
+                    declared: row.get(5)?,
                 })
             })?;
             rows.collect()
@@ -92,8 +96,9 @@ impl Db {
     pub async fn put_template(&self, row: TemplateRow) -> Result<()> {
         self.run(move |db| {
             let (hot, parked) = row.pool.map(|pool| (pool.hot, pool.parked)).unzip();
-            let values = params![row.name, row.image, serde_json::to_string(&row.spec)?, hot, parked];
-            Ok(db.execute("REPLACE INTO templates VALUES (?, ?, ?, ?, ?)", values).map(drop)?)
+            let values =
+                params![row.name, row.image, serde_json::to_string(&row.spec)?, hot, parked, row.declared];
+            Ok(db.execute("REPLACE INTO templates VALUES (?, ?, ?, ?, ?, ?)", values).map(drop)?)
         })
         .await
     }

@@ -1,15 +1,13 @@
 //! What a command inherits from its image, template and sandbox, and the checks on a request for one.
 
-use crate::error::refuse;
+use crate::error::{coded, refuse};
 use anyhow::Result;
 use brood_image::Config;
-use brood_proto::api::{Command, Env};
+use brood_proto::api::{Command, Env, ErrorCode};
 use brood_proto::command::Spec;
+use brood_proto::limits;
 use serde::{Deserialize, Serialize};
 
-/// For each of a template's, a sandbox's and a command's environments. It is also Linux's limit for
-/// one variable.
-const MAX_ENV_BYTES: usize = 128 << 10;
 const MAX_ARGV_BYTES: usize = 1 << 20;
 const MAX_NAME_BYTES: usize = 4096;
 
@@ -21,15 +19,12 @@ pub struct Defaults {
 }
 
 pub fn check_env(env: &Env) -> Result<()> {
-    for (name, value) in env {
-        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
-            refuse!(BadRequest, "the variable {name:?} has an empty name, = in its name, or a NUL");
-        }
-    }
-    if env.iter().map(|(name, value)| name.len() + value.len() + 2).sum::<usize>() > MAX_ENV_BYTES {
-        refuse!(TooLarge, "the environment is over the limit of {MAX_ENV_BYTES} bytes");
-    }
-    Ok(())
+    let code = if limits::env_bytes(env) > limits::MAX_ENV_BYTES {
+        ErrorCode::TooLarge
+    } else {
+        ErrorCode::BadRequest
+    };
+    limits::env(env).map_err(|why| coded(code, why))
 }
 
 impl Defaults {

@@ -14,6 +14,10 @@ pub fn coded(code: ErrorCode, message: impl std::fmt::Display) -> anyhow::Error 
     Error::new(code, message).into()
 }
 
+pub fn bad_request(why: String) -> anyhow::Error {
+    coded(ErrorCode::BadRequest, why)
+}
+
 pub fn code_of(error: &anyhow::Error) -> ErrorCode {
     error.downcast_ref::<Error>().map_or(ErrorCode::Internal, |error| error.code)
 }

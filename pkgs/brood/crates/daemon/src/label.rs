@@ -10,15 +10,14 @@ use serde::{Deserialize, Serialize};
 pub enum Label {
     Member {
         template: String,
-        template_id: String,
+        /// The hash of the template's spec.
+        spec: String,
+        /// What it was made with; see `Pools::declare`.
+        edition: String,
         parked: bool,
     },
     /// A sandbox's env lives here alone, never on disk.
-    Lease {
-        sandbox: Sandbox,
-        defaults: Defaults,
-        keep: bool,
-    },
+    Lease { sandbox: Sandbox, defaults: Defaults, keep: bool },
 }
 
 impl Label {

@@ -1,8 +1,9 @@
 //! From nothing to a ready guest: a blank worker, then a boot or a restore.
 
 use crate::error::{blocking, code_of, coded, refuse};
+use crate::settings::Live;
 use crate::store::Store;
-use crate::template::{Guest, Template};
+use crate::template::Template;
 use crate::worker::{Line, Progress, Worker, Workers};
 use crate::{disks, snapshots};
 use anyhow::{Context, Result};
@@ -16,19 +17,19 @@ use std::time::Duration;
 pub struct Launcher {
     workers: Arc<Workers>,
     pub store: Arc<Store>,
-    guest: Guest,
-    timeout: Duration,
+    settings: Live,
 }
 
 impl Launcher {
-    pub fn new(workers: Arc<Workers>, store: Arc<Store>, guest: Guest, timeout: Duration) -> Self {
-        Self { workers, store, guest, timeout }
+    pub fn new(workers: Arc<Workers>, store: Arc<Store>, settings: Live) -> Self {
+        Self { workers, store, settings }
     }
 
     /// Puts the `ready_timeout` on a step.
     pub async fn in_time<T>(&self, what: &str, step: impl Future<Output = Result<T>>) -> Result<T> {
-        let Ok(outcome) = tokio::time::timeout(self.timeout, step).await else {
-            refuse!(GuestFailed, "{what} took longer than the ready_timeout of {:?}", self.timeout);
+        let timeout = self.settings.now().config.ready_timeout;
+        let Ok(outcome) = tokio::time::timeout(timeout, step).await else {
+            refuse!(GuestFailed, "{what} took longer than the ready_timeout of {timeout:?}");
         };
         outcome
     }
@@ -52,19 +53,19 @@ impl Launcher {
 
     /// Also returns the guest's disk.
     pub async fn boot(&self, worker: &Worker, template: &Template) -> Result<(Phases, File)> {
-        let kernel = File::open(&self.guest.kernel).context("cannot open the guest kernel")?;
-        let image = open_image(template)?;
+        let kernel = File::open(&template.guest.kernel).context("cannot open the guest kernel")?;
+        let image = template.open_image()?;
         let empty =
             File::open(&template.empty_disk.path).context("its empty disk is missing; build it again")?;
         let disk = self.private_copy(empty).await?;
-        let files = vec![kernel, File::open(&self.guest.initramfs)?, image, disk.try_clone()?];
+        let files = vec![kernel, File::open(&template.guest.initramfs)?, image, disk.try_clone()?];
         let boot = worker.call_until_ready(Call::Boot { hostname: worker.id.clone() }, files);
         Ok((self.in_time("booting the guest", boot).await?, disk))
     }
 
     /// A snapshot that turns out to be unusable is discarded, so that the next attempt rebuilds it.
     pub async fn restore(&self, worker: &Worker, template: &Template) -> Result<Phases> {
-        let (image, generation) = (open_image(template)?, template.snapshot.generation());
+        let (image, generation) = (template.open_image()?, template.snapshot.generation());
         let restore = async {
             let [state, memory, disk] = snapshots::open(template)?;
             let files = vec![state, memory, image, self.private_copy(disk).await?];
@@ -97,14 +98,4 @@ impl Launcher {
         };
         self.in_time("running `/bin/sh -c :` in the guest", rehearsal).await
     }
-}
-
-fn open_image(template: &Template) -> Result<File> {
-    let checked = File::open(&template.image.path).map_err(Into::into).and_then(|image| {
-        brood_image::check_disk(&image)?;
-        Ok(image)
-    });
-    checked.map_err(|error: anyhow::Error| {
-        coded(ErrorCode::BadImage, format!("its root disk is unusable: {error:#}; build the template again"))
-    })
 }

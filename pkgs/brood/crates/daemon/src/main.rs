@@ -5,10 +5,12 @@
 //! disk goes to tokio's blocking threads.
 
 mod api;
+mod build;
+mod checks;
 mod commands;
-mod config;
 mod daemon;
 mod db;
+mod declared;
 mod defaults;
 mod disks;
 mod error;
@@ -17,6 +19,8 @@ mod launcher;
 mod pools;
 mod recovery;
 mod sandboxes;
+mod server;
+mod settings;
 mod snapshots;
 mod store;
 mod template;
@@ -36,7 +40,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 #[derive(Parser)]
 #[command(name = "brood-daemon", version, about)]
 struct Arguments {
-    #[arg(long, default_value = "/etc/brood/config.toml")]
+    #[arg(long, default_value = brood_config::DEFAULT_PATH)]
     config: PathBuf,
     #[command(subcommand)]
     action: Action,
@@ -66,7 +70,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Action::Serve => runtime.block_on(daemon::serve(&arguments.config)),
         Action::Import { state_dir, name, image } => {
             let request = BuildTemplate { name: Some(name), image, ..BuildTemplate::default() };
-            runtime.block_on(templates::import_offline(&state_dir, request))
+            runtime.block_on(build::import_offline(&state_dir, request))
         }
         Action::Openapi => {
             println!("{}", api::description().to_pretty_json()?);

@@ -2,9 +2,9 @@
 //!
 //! Blank workers are pools too, one for each size of VM that some template has.
 
-use crate::config::Config;
 use crate::label::Label;
 use crate::launcher::Launcher;
+use crate::settings::Live;
 use crate::template::Template;
 use crate::templates::Entry;
 use crate::worker::Worker;
@@ -27,16 +27,16 @@ const MAX_REFILL_DELAY: Duration = Duration::from_millis(100);
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
     Blank(Shape),
-    /// With the id, so that a rebuilt template gets new members.
+    /// With the hash of its spec, so that no member of an older one serves a rebuilt template.
     Template {
         name: String,
-        id: String,
+        spec: String,
     },
 }
 
 impl Key {
     fn of(template: &Template) -> Self {
-        Self::Template { name: template.name.clone(), id: template.id.clone() }
+        Self::Template { name: template.name.clone(), spec: template.spec_hash.clone() }
     }
 }
 
@@ -47,7 +47,8 @@ struct Member {
 
 struct State {
     policy: brood_pool::Pools<Key>,
-    declared: BTreeMap<Key, (Target, Arc<Template>)>,
+    /// Each pool's template and edition.
+    declared: BTreeMap<Key, (Arc<Template>, String)>,
     starting: HashMap<MemberId, AbortHandle>,
     ready: HashMap<MemberId, Member>,
 }
@@ -57,7 +58,7 @@ pub struct Pools {
     changed: Notify,
     epoch: Instant,
     launcher: Arc<Launcher>,
-    blank_workers: u32,
+    settings: Live,
 }
 
 /// Holds back the refill of a member that was taken. Drop it once the reply has gone out.
@@ -73,42 +74,53 @@ impl Drop for Refill {
     }
 }
 
+fn policy(config: &brood_config::Config) -> Policy {
+    Policy {
+        spawn_budget: config.spawn_budget.get(),
+        spawns_per_pool: config.spawns_per_pool.get(),
+        probe_interval: config.probe_interval,
+        probe_timeout: config.probe_timeout,
+    }
+}
+
 impl Pools {
-    pub fn new(config: &Config, launcher: Arc<Launcher>) -> Arc<Self> {
-        let policy = brood_pool::Pools::new(Policy {
-            spawn_budget: config.spawn_budget.get(),
-            spawns_per_pool: config.spawns_per_pool.get(),
-            probe_interval: config.probe_interval,
-            probe_timeout: config.probe_timeout,
-        });
+    pub fn new(settings: Live, launcher: Arc<Launcher>) -> Arc<Self> {
+        let policy = brood_pool::Pools::new(policy(&settings.now().config));
         let state =
             State { policy, declared: BTreeMap::new(), starting: HashMap::new(), ready: HashMap::new() };
-        let blank_workers = config.blank_workers.into();
         Arc::new(Self {
             state: Mutex::new(state),
             changed: Notify::new(),
             epoch: Instant::now(),
             launcher,
-            blank_workers,
+            settings,
         })
     }
 
-    /// Makes the pools those of `templates`, and no others.
+    /// Makes the pools those of `templates` and no others, under the settings now in force.
+    ///
+    /// A pool's edition is its template's id, which covers the kernel and agent, and the GC root,
+    /// which on NixOS covers the VMM too. When that changes, the pool rolls over.
     pub fn declare(&self, templates: Vec<Entry>) {
-        let mut declared = BTreeMap::new();
-        for Entry { template, pool } in templates {
-            declared.insert(
-                Key::Blank(template.spec.shape),
-                (Target { hot: self.blank_workers, parked: 0 }, template.clone()),
-            );
-            declared.extend(pool.map(|target| (Key::of(&template), (target, template))));
+        let (config, mut wanted) = (&self.settings.now().config, BTreeMap::new());
+        let release = config.gc_root.as_ref().map(|root| root.display().to_string()).unwrap_or_default();
+        for Entry { template, pool, .. } in templates {
+            let blanks = Target { hot: config.blank_workers.into(), parked: 0 };
+            wanted.insert(Key::Blank(template.spec.shape), (blanks, template.clone(), release.clone()));
+            let edition = format!("{} {release}", template.id);
+            wanted.extend(pool.map(|target| (Key::of(&template), (target, template, edition))));
         }
-        let mut state = lock(&self.state);
-        state.policy.retain(|key| declared.contains_key(key));
-        for (key, (target, _)) in &declared {
-            state.policy.configure(key.clone(), *target);
+        let state = &mut *lock(&self.state);
+        state.policy.set_policy(policy(config));
+        state.policy.retain(|key| wanted.contains_key(key));
+        let before = std::mem::take(&mut state.declared);
+        for (key, (target, template, edition)) in wanted {
+            state.policy.configure(key.clone(), target);
+            if before.get(&key).is_some_and(|(_, old)| *old != edition) {
+                state.policy.roll_over(&key);
+            }
+            state.declared.insert(key, (template, edition));
         }
-        state.declared = declared;
         self.changed.notify_one();
     }
 
@@ -130,9 +142,11 @@ impl Pools {
     }
 
     /// Takes in a member that an earlier daemon made. If its pool is gone, so is the worker.
-    pub fn adopt(self: &Arc<Self>, worker: Worker, name: String, id: String, parked: bool) {
+    pub fn adopt(self: &Arc<Self>, worker: Worker, name: String, spec: String, edition: &str, parked: bool) {
         let (mut state, tier) = (lock(&self.state), if parked { Tier::Parked } else { Tier::Hot });
-        if let Some(id) = state.policy.adopt(&Key::Template { name, id }, tier, self.epoch.elapsed()) {
+        let key = Key::Template { name, spec };
+        let outdated = state.declared.get(&key).is_some_and(|(_, current)| current != edition);
+        if let Some(id) = state.policy.adopt(&key, tier, outdated, self.epoch.elapsed()) {
             self.admit(&mut state, id, Member { worker, is_blank: false });
         }
     }
@@ -174,10 +188,11 @@ impl Pools {
                     });
                 }
                 Action::Spawn(id, key, tier) => {
-                    let Some((_, template)) = state.declared.get(&key) else { continue };
+                    let Some((template, edition)) = state.declared.get(&key) else { continue };
                     let fill = self.clone().fill(
                         id,
                         template.clone(),
+                        edition.clone(),
                         matches!(key, Key::Template { .. }).then_some(tier),
                     );
                     state.starting.insert(id, tokio::spawn(fill).abort_handle());
@@ -193,9 +208,15 @@ impl Pools {
     }
 
     /// With no tier, makes a blank worker of the template's size.
-    async fn fill(self: Arc<Self>, id: MemberId, template: Arc<Template>, tier: Option<Tier>) {
+    async fn fill(
+        self: Arc<Self>,
+        id: MemberId,
+        template: Arc<Template>,
+        edition: String,
+        tier: Option<Tier>,
+    ) {
         let made = match tier {
-            Some(tier) => self.make_member(&template, tier).await,
+            Some(tier) => self.make_member(&template, edition, tier).await,
             None => self.launcher.blank(template.spec.shape).await.map(|(worker, _)| worker),
         };
         lock(&self.state).starting.remove(&id);
@@ -211,14 +232,18 @@ impl Pools {
         }
     }
 
-    async fn make_member(&self, template: &Template, tier: Tier) -> Result<Worker> {
+    async fn make_member(&self, template: &Template, edition: String, tier: Tier) -> Result<Worker> {
         snapshots::ensure(&self.launcher, template).await?;
         let (worker, _) = self.launcher.blank(template.spec.shape).await?;
         self.launcher.restore(&worker, template).await?;
         self.launcher.rehearse(&worker, template).await?;
         let parked = tier == Tier::Parked;
-        let label =
-            Label::Member { template: template.name.clone(), template_id: template.id.clone(), parked };
+        let label = Label::Member {
+            template: template.name.clone(),
+            spec: template.spec_hash.clone(),
+            edition,
+            parked,
+        };
         for call in parked.then_some(Call::Park).into_iter().chain([Call::Label(label.encode())]) {
             self.launcher.in_time("labelling the worker", worker.call(call, Vec::new())).await?;
         }
@@ -240,14 +265,14 @@ impl Pools {
 
     fn members(&self, key: &Key) -> Vec<api::Member> {
         let state = lock(&self.state);
-        let members = state.policy.ready(key).filter_map(|(id, tier)| {
+        let members = state.policy.ready(key).filter_map(|(id, tier, outdated)| {
             let Member { worker, is_blank } = state.ready.get(&id)?;
             let tier = match tier {
                 _ if *is_blank => Source::Restore,
                 Tier::Hot => Source::Hot,
                 Tier::Parked => Source::Parked,
             };
-            Some(api::Member { id: worker.id.clone(), worker_pid: worker.pid, tier })
+            Some(api::Member { id: worker.id.clone(), worker_pid: worker.pid, tier, outdated })
         });
         members.collect()
     }

@@ -1,12 +1,12 @@
 //! Leased sandboxes: climbing down the ladder to create one, and keeping track of it afterwards.
 
-use crate::config::Config;
 use crate::db::Db;
 use crate::defaults::{Defaults, check_env};
 use crate::error::{code_of, refuse};
 use crate::label::Label;
 use crate::launcher::Launcher;
 use crate::pools::{Pools, Refill};
+use crate::settings::Live;
 use crate::template::Template;
 use crate::worker::{Ending, Line, Worker};
 use crate::{lock, snapshots};
@@ -16,7 +16,6 @@ use brood_proto::worker::{Call, Phases};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 struct Entry {
     record: Sandbox,
@@ -26,14 +25,15 @@ struct Entry {
     defaults: Option<Arc<Defaults>>,
     /// Whether it outlives the request that created it, and so is in the database.
     keep: bool,
-    _room: Option<OwnedSemaphorePermit>,
+    /// A `run` of an earlier daemon, whose client has yet to come back.
+    orphan: bool,
 }
 
 pub struct Sandboxes {
     entries: Mutex<HashMap<String, Entry>>,
-    room: Arc<Semaphore>,
-    limit: usize,
-    probe_timeout: Duration,
+    /// Has one more holder for each create in progress.
+    creating: Arc<()>,
+    settings: Live,
     db: Db,
     launcher: Arc<Launcher>,
     pools: Arc<Pools>,
@@ -44,19 +44,25 @@ pub struct Sandboxes {
 pub struct Created {
     pub record: Sandbox,
     pub line: Line,
-    keep: bool,
     template: Arc<Template>,
-    sandboxes: Arc<Sandboxes>,
+    launcher: Arc<Launcher>,
+    _run: Option<Run>,
     _refills: Vec<Refill>,
+}
+
+/// Deletes a sandbox that is not kept, when its command's request ends.
+pub struct Run(Arc<Sandboxes>, String);
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        lock(&self.0.entries).remove(&self.1);
+    }
 }
 
 impl Drop for Created {
     fn drop(&mut self) {
-        if !self.keep {
-            lock(&self.sandboxes.entries).remove(&self.record.id);
-        }
         if self.record.source == Source::Cold {
-            snapshots::ensure_in_background(self.sandboxes.launcher.clone(), self.template.clone());
+            snapshots::ensure_in_background(self.launcher.clone(), self.template.clone());
         }
     }
 }
@@ -72,17 +78,8 @@ struct Attempt<'a> {
 }
 
 impl Sandboxes {
-    pub fn new(config: &Config, db: Db, launcher: Arc<Launcher>, pools: Arc<Pools>) -> Self {
-        let limit = config.max_sandboxes.min(Semaphore::MAX_PERMITS);
-        Self {
-            entries: Mutex::default(),
-            room: Arc::new(Semaphore::new(limit)),
-            limit,
-            probe_timeout: config.probe_timeout,
-            db,
-            launcher,
-            pools,
-        }
+    pub fn new(settings: Live, db: Db, launcher: Arc<Launcher>, pools: Arc<Pools>) -> Self {
+        Self { entries: Mutex::default(), creating: Arc::default(), settings, db, launcher, pools }
     }
 
     pub async fn create(
@@ -93,13 +90,13 @@ impl Sandboxes {
         arrival: Instant,
     ) -> Result<Created> {
         check_env(&request.env)?;
-        let Ok(room) = self.room.clone().try_acquire_owned() else {
+        let (_creating, limit) = (self.creating.clone(), self.settings.now().config.max_sandboxes.get());
+        if lock(&self.entries).len() + Arc::strong_count(&self.creating) - 1 > limit {
             refuse!(
                 AtCapacity,
-                "this host has its limit of {} sandboxes; remove some, or raise max_sandboxes",
-                self.limit
+                "this host has its limit of {limit} sandboxes; remove some, or raise max_sandboxes"
             );
-        };
+        }
         let defaults = Arc::new(template.defaults.with_env(&request.env));
         let mut attempt = Attempt {
             template: &template,
@@ -117,12 +114,13 @@ impl Sandboxes {
             worker: Some(worker),
             defaults: Some(defaults),
             keep,
-            _room: Some(room),
+            orphan: false,
         });
         if keep {
             self.db.put_sandbox(record.clone(), Vec::new());
         }
-        Ok(Created { record, line, keep, template, sandboxes: self.clone(), _refills })
+        let _run = (!keep).then(|| Run(self.clone(), record.id.clone()));
+        Ok(Created { record, line, template, launcher: self.launcher.clone(), _run, _refills })
     }
 
     /// Takes the highest rung that is ready, and never waits for a higher one.
@@ -190,7 +188,9 @@ impl Sandboxes {
         let wake = match source {
             // A member that is too slow for a probe is not worth waiting for.
             Source::Hot | Source::Parked => {
-                tokio::time::timeout(self.probe_timeout, lease).await.context("it did not answer")??
+                tokio::time::timeout(self.settings.now().config.probe_timeout, lease)
+                    .await
+                    .context("it did not answer")??
             }
             Source::Restore | Source::Cold => self.launcher.in_time("handing over the guest", lease).await?,
         };
@@ -199,12 +199,31 @@ impl Sandboxes {
     }
 
     /// Takes in a sandbox that an earlier daemon created, whether or not it has ended since.
-    pub fn adopt(self: &Arc<Self>, record: Sandbox, worker: Result<Worker, Option<Ending>>) {
-        let (id, _room) = (record.id.clone(), self.room.clone().try_acquire_owned().ok());
+    pub fn adopt(self: &Arc<Self>, record: Sandbox, worker: Result<Worker, Option<Ending>>, keep: bool) {
+        let id = record.id.clone();
         let (worker, ending) = worker.map_or_else(|ending| (None, ending), |worker| (Some(worker), None));
-        self.track(Entry { record, worker, defaults: None, keep: true, _room });
+        self.track(Entry { record, worker, defaults: None, keep, orphan: !keep });
         if let Some(ending) = ending {
             self.mark_ended(&id, &ending);
+        }
+    }
+
+    /// If `command` is the one that an orphaned `run` was made for, its new request takes it over.
+    pub async fn resume_run(self: &Arc<Self>, id: &str, command: u64) -> Result<Option<Run>> {
+        let is_first = self.line(id)?.hello().await?.leased_at == Some(command);
+        let resumed = lock(&self.entries)
+            .get_mut(id)
+            .is_some_and(|entry| is_first && std::mem::take(&mut entry.orphan));
+        Ok(resumed.then(|| Run(self.clone(), id.into())))
+    }
+
+    /// Kills the commands and runs of earlier daemons whose clients have not come back.
+    pub fn give_up_on_clients(&self) {
+        let mut entries = lock(&self.entries);
+        entries.retain(|_, entry| !entry.orphan);
+        let adopted = entries.values().filter(|entry| entry.defaults.is_none());
+        for line in adopted.filter_map(|entry| entry.worker.as_ref().map(Worker::line)) {
+            tokio::spawn(async move { line.call(Call::AbandonDetached, Vec::new()).await });
         }
     }
 
@@ -243,10 +262,6 @@ impl Sandboxes {
         let mut records: Vec<_> = lock(&self.entries).values().map(|entry| entry.record.clone()).collect();
         records.sort_by(|a, b| (&a.created_at, &a.id).cmp(&(&b.created_at, &b.id)));
         records
-    }
-
-    pub fn keeps(&self, id: &str) -> bool {
-        self.with(id, |entry| entry.keep).unwrap_or(false)
     }
 
     pub fn line(&self, id: &str) -> Result<Line> {

@@ -1,18 +1,20 @@
 //! One template: its spec, the id that follows from it, and its files.
 
-use crate::config::Config;
 use crate::defaults::Defaults;
+use crate::error::coded;
 use crate::lock;
 use crate::store::{Artifact, Kind, Store};
 use anyhow::{Context, Result};
-use brood_proto::api::{self, Env};
+use brood_config::Config;
+use brood_proto::api::{self, Env, ErrorCode};
 use brood_proto::zygote::Shape;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use tempfile::{NamedTempFile, TempPath};
 
 /// Goes up when the VMM's devices change, or what is done to a guest before its snapshot.
 const LAYOUT: u32 = 1;
@@ -43,24 +45,21 @@ impl Spec {
 }
 
 /// The kernel and agent that this daemon gives its guests.
-#[derive(Clone)]
 pub struct Guest {
     pub kernel: PathBuf,
-    pub initramfs: PathBuf,
+    pub initramfs: TempPath,
     digest: String,
 }
 
 impl Guest {
-    pub fn load(config: &Config, store: &Store) -> Result<Self> {
+    pub fn load(config: &Config, scratch: &Path) -> Result<Self> {
         let mut kernel = Sha256::new();
         (File::open(&config.kernel).and_then(|mut file| io::copy(&mut file, &mut kernel)))
             .with_context(|| format!("cannot read the guest kernel {}", config.kernel.display()))?;
         let agent = std::fs::read(&config.agent)
             .with_context(|| format!("cannot read the guest agent {}", config.agent.display()))?;
-        let initramfs = store.scratch().join("initramfs");
-        let mut init = cpio::NewcBuilder::new("init")
-            .mode(0o100_755)
-            .write(File::create(&initramfs)?, agent.len().try_into()?);
+        let (file, initramfs) = NamedTempFile::with_prefix_in("initramfs", scratch)?.into_parts();
+        let mut init = cpio::NewcBuilder::new("init").mode(0o100_755).write(file, agent.len().try_into()?);
         init.write_all(&agent)?;
         cpio::newc::trailer(init.finish()?)?;
         let digest = format!("{LAYOUT} {:x} {:x}", kernel.finalize(), Sha256::digest(agent));
@@ -74,6 +73,9 @@ pub struct Template {
     pub origin: String,
     pub id: String,
     pub spec: Spec,
+    /// Unlike the id, it stays the same under a new kernel or agent.
+    pub spec_hash: String,
+    pub guest: Arc<Guest>,
     pub defaults: Defaults,
     pub image: Arc<Artifact>,
     pub empty_disk: Arc<Artifact>,
@@ -81,9 +83,10 @@ pub struct Template {
 }
 
 impl Template {
-    pub fn new(name: String, origin: String, spec: Spec, guest: &Guest, store: &Arc<Store>) -> Self {
+    pub fn new(name: String, origin: String, spec: Spec, guest: Arc<Guest>, store: &Arc<Store>) -> Self {
         let id = spec.hash(&guest.digest);
         Self {
+            spec_hash: spec.hash(""),
             defaults: Defaults::of_template(&spec.config, &spec.env),
             image: spec.image(store),
             empty_disk: spec.empty_disk(store),
@@ -92,7 +95,21 @@ impl Template {
             origin,
             id,
             spec,
+            guest,
         }
+    }
+
+    pub fn open_image(&self) -> Result<File> {
+        let checked = File::open(&self.image.path).map_err(Into::into).and_then(|image| {
+            brood_image::check_disk(&image)?;
+            Ok(image)
+        });
+        checked.map_err(|error: anyhow::Error| {
+            coded(
+                ErrorCode::BadImage,
+                format!("its root disk is unusable: {error:#}; build the template again"),
+            )
+        })
     }
 
     pub fn describe(&self) -> api::Template {
@@ -104,6 +121,7 @@ impl Template {
             vcpus: self.spec.shape.vcpus,
             memory_mib: self.spec.shape.memory_mib,
             disk_mib: self.spec.disk_mib,
+            declared: false,
             snapshot: self.snapshot.exists(),
             last_error: lock(&self.snapshot.last_error).clone(),
         }

@@ -1,8 +1,8 @@
 //! Image archives that clients send because the daemon cannot read their files.
 
+use crate::build::Uploaded;
 use crate::error::refuse;
 use crate::lock;
-use crate::templates::Uploaded;
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};

@@ -2,18 +2,34 @@
 //! cannot put requests and replies out of step.
 
 use crate::error::refuse;
-use anyhow::{Context, Result, bail, ensure};
+use crate::settings::Live;
+use anyhow::{Context, Result, bail};
 use brood_proto::fds;
 use brood_proto::frame::{self, Decoder};
 use brood_proto::zygote::{MAX_PACKET, Reply, Request, Shape, VERSION};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 use tokio::io::{Interest, unix::AsyncFd};
 use tokio::sync::{mpsc, oneshot};
 
 type Answer = (Reply, Option<OwnedFd>);
+
+/// The zygote ended before it answered, and may or may not have done what was asked.
+#[derive(Debug, thiserror::Error)]
+#[error("it stopped; see `journalctl -u brood-zygote`")]
+pub struct Stopped;
+
+/// Asks the next zygote when one stops half-way, which a restart can make it do.
+pub async fn outlasting_restarts<T, F: Future<Output = Result<T>>>(ask: impl Fn() -> F) -> Result<T> {
+    for _ in 0..2 {
+        match ask().await {
+            Err(error) if error.is::<Stopped>() => {}
+            outcome => return outcome,
+        }
+    }
+    ask().await
+}
 
 struct Job {
     request: Request,
@@ -25,13 +41,16 @@ struct Job {
 pub struct Zygote(mpsc::UnboundedSender<Job>);
 
 impl Zygote {
-    pub fn new(path: PathBuf, timeout: Duration) -> Self {
+    pub fn new(settings: Live) -> Self {
         let (jobs, mut queue) = mpsc::unbounded_channel::<Job>();
         tokio::spawn(async move {
             let (mut socket, mut buffer) = (None, vec![0; MAX_PACKET]);
             while let Some(Job { request, fds, done }) = queue.recv().await {
-                let answer =
-                    tokio::time::timeout(timeout, exchange(&path, &mut socket, &request, fds, &mut buffer));
+                let config = &settings.now().config;
+                let answer = tokio::time::timeout(
+                    config.ready_timeout,
+                    exchange(&config.zygote_socket, &mut socket, &request, fds, &mut buffer),
+                );
                 let answer =
                     answer.await.context("it did not answer").flatten().context("cannot reach the zygote");
                 if let Err(Err(error)) = done.send(answer) {
@@ -76,7 +95,7 @@ impl Zygote {
 
     /// Each living worker's id and pid. Kills that were asked for earlier have been sent.
     pub async fn list(&self) -> Result<Vec<(String, u32)>> {
-        match self.ask(Request::List, Vec::new()).await? {
+        match outlasting_restarts(|| self.ask(Request::List, Vec::new())).await? {
             (Reply::Workers(workers), _) => Ok(workers),
             (other, _) => bail!("the zygote answered a list with {other:?}"),
         }
@@ -110,8 +129,12 @@ async fn exchange(
     drop(handed);
     let (mut received, mut decoder) = (Vec::new(), Decoder::default());
     let length =
-        socket.async_io(Interest::READABLE, |socket| fds::receive(socket, buffer, &mut received)).await?;
-    ensure!(length > 0, "it stopped; see `journalctl -u brood-zygote`");
+        socket.async_io(Interest::READABLE, |socket| fds::receive(socket, buffer, &mut received)).await;
+    let length = match length {
+        Ok(0) => bail!(Stopped),
+        Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => bail!(Stopped),
+        length => length?,
+    };
     decoder.push(&buffer[..length]);
     let reply = decoder.pop()?.context("its reply is cut short")?;
     *kept = Some(socket);

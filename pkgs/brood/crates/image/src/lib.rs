@@ -7,7 +7,6 @@ mod bundle;
 mod erofs;
 mod layer;
 mod manifest;
-mod reference;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -15,9 +14,9 @@ mod tree;
 pub use bundle::Unreadable;
 pub use erofs::{Unavailable, check_disk};
 pub use manifest::Config;
-pub use reference::{Reference, Transport};
 
 use anyhow::{Context, Result};
+use brood_proto::reference::{Reference, Transport};
 use bundle::Bundle;
 use manifest::Manifest;
 use std::fs::File;
@@ -42,6 +41,12 @@ impl Image {
     /// Takes either kind of archive, compressed or not.
     pub fn open_archive(file: File, tag: Option<&str>, scratch: &Path) -> Result<Self> {
         Self::read(Bundle::archive(file, scratch)?, tag)
+    }
+
+    /// An image of no layers, as Docker's `scratch` is.
+    pub fn empty() -> Self {
+        let manifest = Manifest { id: "0".repeat(64), config: Config::default(), layers: Vec::new() };
+        Self { bundle: Bundle::folder(Path::new("/")), manifest }
     }
 
     fn read(bundle: Bundle, tag: Option<&str>) -> Result<Self> {

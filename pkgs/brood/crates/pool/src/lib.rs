@@ -75,6 +75,8 @@ struct Member {
     id: MemberId,
     tier: Tier,
     phase: Phase,
+    /// It serves, but its pool wants another in its place.
+    outdated: bool,
 }
 
 #[derive(Default)]
@@ -104,10 +106,29 @@ impl Pool {
         self.members.iter().filter(|member| member.phase == Phase::Starting).count()
     }
 
-    /// How many more members the tier has than it should.
-    fn surplus(&self, tier: Tier) -> i64 {
+    /// How many more of the tier's members are `counted` than it should have.
+    fn surplus(&self, tier: Tier, counted: impl Fn(&Member) -> bool) -> i64 {
         let target = if tier == Tier::Hot { self.target.hot } else { self.target.parked };
-        self.members.iter().map(|member| i64::from(member.tier == tier)).sum::<i64>() - i64::from(target)
+        self.members.iter().map(|member| i64::from(member.tier == tier && counted(member))).sum::<i64>()
+            - i64::from(target)
+    }
+
+    /// Removes a member that is one too many. An outdated one goes only when another is ready.
+    fn prune(&mut self, tier: Tier) -> Option<MemberId> {
+        let mut members = self.members.iter();
+        let index = if self.surplus(tier, |member| !member.outdated) > 0 {
+            // The newest are those still starting, and so the cheapest to lose.
+            members.rposition(|member| member.tier == tier && !member.outdated)
+        } else if self.surplus(tier, |member| member.phase != Phase::Starting) > 0 {
+            members.position(|member| member.tier == tier && member.outdated)
+        } else {
+            None
+        };
+        Some(self.members.remove(index?).id)
+    }
+
+    fn take_starting(&mut self) -> impl Iterator<Item = MemberId> {
+        self.members.extract_if(.., |member| member.phase == Phase::Starting).map(|member| member.id)
     }
 
     fn fail(&mut self, error: String, now: Time) {
@@ -121,7 +142,9 @@ impl Pool {
     fn wants(&self, policy: &Policy) -> Option<Tier> {
         let cap = if self.proven { policy.spawns_per_pool } else { 1 };
         let free = self.retry_at.is_none() && self.starting() < cap;
-        [Tier::Hot, Tier::Parked].into_iter().find(|tier| free && self.surplus(*tier) < 0)
+        [Tier::Hot, Tier::Parked]
+            .into_iter()
+            .find(|tier| free && self.surplus(*tier, |member| !member.outdated) < 0)
     }
 }
 
@@ -138,6 +161,18 @@ impl<K: Ord + Clone> Pools<K> {
         }
     }
 
+    pub fn set_policy(&mut self, policy: Policy) {
+        self.policy = policy;
+    }
+
+    /// Replaces a pool's members one by one, without emptying it.
+    pub fn roll_over(&mut self, key: &K) {
+        let Some(pool) = self.pools.get_mut(key) else { return };
+        self.doomed.extend(pool.take_starting());
+        pool.members.iter_mut().for_each(|member| member.outdated = true);
+        (pool.proven, pool.failures, pool.retry_at) = (false, 0, None);
+    }
+
     /// Removes the other pools and dooms their members.
     pub fn retain(&mut self, mut keep: impl FnMut(&K) -> bool) {
         for (_, pool) in self.pools.extract_if(.., |key, _| !keep(key)) {
@@ -146,11 +181,11 @@ impl<K: Ord + Clone> Pools<K> {
     }
 
     /// Takes in a ready member that an earlier daemon made, if its pool still exists.
-    pub fn adopt(&mut self, key: &K, tier: Tier, now: Time) -> Option<MemberId> {
+    pub fn adopt(&mut self, key: &K, tier: Tier, outdated: bool, now: Time) -> Option<MemberId> {
         let pool = self.pools.get_mut(key)?;
         self.last_id += 1;
         let phase = Phase::Idle { probe_at: now + self.policy.probe_interval };
-        pool.members.push(Member { id: self.last_id, tier, phase });
+        pool.members.push(Member { id: self.last_id, tier, phase, outdated });
         Some(self.last_id)
     }
 
@@ -158,8 +193,7 @@ impl<K: Ord + Clone> Pools<K> {
     pub fn shut_down(&mut self) {
         self.shut_down = true;
         for pool in self.pools.values_mut() {
-            let starting = pool.members.extract_if(.., |member| member.phase == Phase::Starting);
-            self.doomed.extend(starting.map(|member| member.id));
+            self.doomed.extend(pool.take_starting());
         }
     }
 
@@ -210,11 +244,7 @@ impl<K: Ord + Clone> Pools<K> {
                 );
             }
             for tier in [Tier::Hot, Tier::Parked] {
-                for _ in 0..pool.surplus(tier) {
-                    // The newest are those still starting, and so the cheapest to lose.
-                    let newest = pool.members.iter().rposition(|member| member.tier == tier);
-                    self.doomed.extend(newest.map(|index| pool.members.remove(index).id));
-                }
+                self.doomed.extend(std::iter::from_fn(|| pool.prune(tier)));
             }
             for member in &mut pool.members {
                 if matches!(member.phase, Phase::Idle { probe_at } if probe_at <= now) {
@@ -237,7 +267,7 @@ impl<K: Ord + Clone> Pools<K> {
         let (key, tier, pool) = wanting.min_by_key(|(_, _, pool)| pool.last_spawn)?;
         self.last_id += 1;
         pool.last_spawn = self.last_id;
-        pool.members.push(Member { id: self.last_id, tier, phase: Phase::Starting });
+        pool.members.push(Member { id: self.last_id, tier, phase: Phase::Starting, outdated: false });
         Some(Action::Spawn(self.last_id, key.clone(), tier))
     }
 
@@ -251,9 +281,12 @@ impl<K: Ord + Clone> Pools<K> {
         timers.chain(self.pools.values().filter_map(|pool| pool.retry_at)).min()
     }
 
-    pub fn ready(&self, key: &K) -> impl Iterator<Item = (MemberId, Tier)> {
+    /// Each ready member, and whether it is outdated.
+    pub fn ready(&self, key: &K) -> impl Iterator<Item = (MemberId, Tier, bool)> {
         let members = self.pools.get(key).into_iter().flat_map(|pool| &pool.members);
-        members.filter(|member| member.phase != Phase::Starting).map(|member| (member.id, member.tier))
+        members
+            .filter(|member| member.phase != Phase::Starting)
+            .map(|member| (member.id, member.tier, member.outdated))
     }
 
     pub fn last_error(&self, key: &K) -> Option<&str> {

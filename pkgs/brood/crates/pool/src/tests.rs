@@ -65,7 +65,20 @@ fn shutdown_kills_refills_in_flight_and_keeps_ready_members() {
     pools.shut_down();
     pools.handle(Event::Ready(2), seconds(0));
     assert_eq!(pools.reconcile(seconds(0)), [Action::Kill(2)]);
-    assert_eq!(pools.ready(&1).collect::<Vec<_>>(), [(1, Tier::Hot)]);
+    assert_eq!(pools.ready(&1).collect::<Vec<_>>(), [(1, Tier::Hot, false)]);
+}
+
+#[test]
+fn an_outdated_member_goes_only_when_its_successor_is_ready() {
+    let mut pools = pools(&[(1, 2)]);
+    assert_eq!([(); 2].map(|()| pools.adopt(&1, Tier::Hot, false, seconds(0))), [Some(1), Some(2)]);
+    pools.roll_over(&1);
+    assert_eq!(pools.reconcile(seconds(0)), [Action::Spawn(3, 1, Tier::Hot)]);
+    pools.handle(Event::Failed(3, "the new kernel panics".into()), seconds(0));
+    assert_eq!(pools.reconcile(seconds(1)), [Action::Kill(3), Action::Spawn(4, 1, Tier::Hot)]);
+    pools.handle(Event::Ready(4), seconds(1));
+    assert_eq!(pools.reconcile(seconds(1)), [Action::Kill(1), Action::Spawn(5, 1, Tier::Hot)]);
+    assert_eq!(pools.ready(&1).collect::<Vec<_>>(), [(2, Tier::Hot, true), (4, Tier::Hot, false)]);
 }
 
 /// What a driver would know from the actions alone.
@@ -111,6 +124,7 @@ proptest! {
             match step {
                 0 => pools.configure(key, Target { hot: size, parked: 3 - size }),
                 1 if size == 0 => pools.retain(|other| *other != key),
+                1 if size == 1 => pools.roll_over(&key),
                 2 => world.succeed(&mut pools),
                 3 => pools.handle(Event::Failed(pools.last_id.saturating_sub(size.into()), "fault".into()), world.now),
                 4 => world.now += seconds((size * 3).into()),
@@ -127,6 +141,6 @@ proptest! {
             world.reconcile(&mut pools);
         }
         prop_assert_eq!(world.ready.len(), 3 * pools.pools.len());
-        prop_assert!(pools.pools.values().all(|pool| pool.surplus(Tier::Hot) == 0));
+        prop_assert!(pools.pools.values().all(|pool| pool.surplus(Tier::Hot, |member| !member.outdated) == 0));
     }
 }

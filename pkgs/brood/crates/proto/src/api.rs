@@ -141,6 +141,8 @@ pub struct Started {
     pub sandbox: Sandbox,
     /// Names the command in the `stdin` and `signal` routes.
     pub command: u64,
+    /// How many bytes of standard input the command has been given. A resumed client goes on from there.
+    pub stdin_offset: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -213,6 +215,8 @@ pub struct Template {
     pub vcpus: u8,
     pub memory_mib: u32,
     pub disk_mib: u32,
+    /// Whether it comes from the configuration, in which case the API cannot change it.
+    pub declared: bool,
     /// Without a snapshot, sandboxes boot cold until one has been made.
     pub snapshot: bool,
     /// The last failure to make or use the snapshot.
@@ -259,6 +263,8 @@ pub struct Member {
     pub worker_pid: u32,
     /// The rung that it serves.
     pub tier: Source,
+    /// It has the kernel, agent or VMM from before an update, and serves until its successor is ready.
+    pub outdated: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -268,6 +274,41 @@ pub struct Host {
     pub version: String,
     /// Jailed workers that wait for a snapshot or a kernel.
     pub blank_workers: Vec<Member>,
+    /// Why the configuration file, or a part of it, is not in force.
+    pub config_errors: Vec<String>,
+}
+
+/// One line of `brood doctor`.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Check {
+    pub name: String,
+    pub status: CheckStatus,
+    pub found: String,
+    /// What to do about it, unless it passed.
+    pub fix: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum CheckStatus {
+    Passed,
+    /// Sandboxes run, but more slowly or less safely than they could.
+    Warning,
+    Failed,
+}
+
+impl Check {
+    pub fn passed(name: &str, found: impl fmt::Display) -> Self {
+        Self { name: name.into(), status: CheckStatus::Passed, found: format!("{found:#}"), fix: None }
+    }
+
+    pub fn warning(name: &str, found: impl fmt::Display, fix: &str) -> Self {
+        Self { status: CheckStatus::Warning, fix: Some(fix.into()), ..Self::passed(name, found) }
+    }
+
+    pub fn failed(name: &str, found: impl fmt::Display, fix: &str) -> Self {
+        Self { status: CheckStatus::Failed, ..Self::warning(name, found, fix) }
+    }
 }
 
 /// The body of every answer that is not a success.
@@ -292,6 +333,10 @@ pub enum ErrorCode {
     /// The rung named in `source` has nothing ready.
     NotReady,
     AtCapacity,
+    /// It belongs to the configuration, not to the API.
+    Declared,
+    /// The daemon stopped before the request was done. Resume the command.
+    Restarting,
     KvmUnusable,
     /// The guest panicked, powered off, was deleted or did not answer.
     GuestFailed,

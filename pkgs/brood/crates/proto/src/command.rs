@@ -42,7 +42,7 @@ pub enum Input {
     OutputTaken(u32),
     /// For the command's first process, but `SIGKILL` is for all that it started.
     Signal(i32),
-    /// The reader is gone: kill all that the command started, and drop its output.
+    /// The reader is done. If the command has not ended, kill all that it started.
     Abandon,
 }
 

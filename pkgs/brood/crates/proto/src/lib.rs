@@ -16,6 +16,8 @@ pub mod api;
 pub mod command;
 pub mod fds;
 pub mod frame;
+pub mod limits;
+pub mod reference;
 pub mod stream;
 pub mod worker;
 pub mod zygote;

@@ -36,6 +36,14 @@ pub enum Call {
     /// `Label`, but once only, and it wakes a parked VM and sets the guest's clock.
     Lease(String),
     Console,
+    /// Takes over a command that an earlier daemon started. Its events follow, from `offset` bytes
+    /// into its output.
+    Attach {
+        command: CommandId,
+        offset: u64,
+    },
+    /// Kills the commands of earlier daemons that nobody has taken over.
+    AbandonDetached,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,7 +58,8 @@ pub enum FromWorker {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Hello {
     pub label: Option<String>,
-    pub leased: bool,
+    /// Once leased, the number of the lease's first command.
+    pub leased_at: Option<CommandId>,
     /// The lowest number that no command has had.
     pub next_command: CommandId,
     /// How long making the KVM objects and threads took.
@@ -62,6 +71,14 @@ pub enum Reply {
     Done,
     Ready(Phases),
     Console(#[serde(with = "serde_bytes")] Vec<u8>),
+    Attached(Attached),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Attached {
+    /// How many bytes of stdin the worker has had.
+    pub stdin_offset: u64,
+    pub stdin_in_flight: u32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -10,10 +10,6 @@ pub const MAX_WORKERS: u32 = 4096;
 /// Fits `Reply::Workers` at `MAX_WORKERS`.
 pub const MAX_PACKET: usize = 192 << 10;
 
-pub const MAX_VCPUS: u8 = 32;
-pub const MIN_MEMORY_MIB: u32 = 64;
-pub const MAX_MEMORY_MIB: u32 = 512 << 10;
-
 /// The size of a VM, which is all that a blank worker knows about its future.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Shape {
@@ -23,16 +19,7 @@ pub struct Shape {
 
 impl Shape {
     pub fn check(self) -> Result<(), String> {
-        let Self { vcpus, memory_mib } = self;
-        if !(1..=MAX_VCPUS).contains(&vcpus) {
-            return Err(format!("vcpus is {vcpus}, and must be 1 to {MAX_VCPUS}"));
-        }
-        if !(MIN_MEMORY_MIB..=MAX_MEMORY_MIB).contains(&memory_mib) {
-            return Err(format!(
-                "memory is {memory_mib} MiB, and must be {MIN_MEMORY_MIB} to {MAX_MEMORY_MIB} MiB"
-            ));
-        }
-        Ok(())
+        crate::limits::vcpus(self.vcpus).and(crate::limits::memory(self.memory_mib))
     }
 }
 

@@ -1,4 +1,7 @@
-//! The zygote's loop: one daemon at a time, one request at a time.
+//! The zygote's loop: one request at a time.
+//!
+//! It exits when its daemon does. The next daemon's connection then starts the zygote that is installed
+//! by then, so an update restarts only the daemon, and the two are always of one release.
 
 use crate::cgroups::Cgroups;
 use crate::fork::{Forked, Forker};
@@ -53,18 +56,29 @@ pub fn serve(cgroup: &str, client: Option<RawFd>) -> Result<()> {
         forks: 0,
         home: jail::enter_empty_root().context("cannot make the empty root")?,
     };
-    while zygote.forks < 2 * FORKS_PER_LAYOUT && zygote.turn()? {}
-    zygote.execute_anew(cgroup)
+    loop {
+        match zygote.turn()? {
+            Turn::Served if zygote.forks < 2 * FORKS_PER_LAYOUT => {}
+            Turn::Served | Turn::Quiet => return zygote.execute_anew(cgroup),
+            Turn::DaemonLeft => return Ok(()),
+        }
+    }
+}
+
+enum Turn {
+    Served,
+    /// It is a good time to re-execute.
+    Quiet,
+    DaemonLeft,
 }
 
 impl Zygote {
-    /// Returns false when it is a good time to re-execute.
-    fn turn(&mut self) -> Result<bool> {
+    fn turn(&mut self) -> Result<Turn> {
         let watched = [self.listener.as_fd(), self.cgroups.changes()].into_iter();
         let watched = watched.chain(self.client.as_ref().map(AsFd::as_fd));
         let mut fds: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         match poll(&mut fds, (self.forks >= FORKS_PER_LAYOUT).then_some(&QUIET)) {
-            Ok(0) => return Ok(false),
+            Ok(0) => return Ok(Turn::Quiet),
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => bail!("poll: {error}"),
         }
@@ -72,8 +86,12 @@ impl Zygote {
             [0, 1, 2].map(|at| fds.get(at).is_some_and(|fd| !fd.revents().is_empty()));
         if let Some(client) = self.client.take_if(|_| asked) {
             match self.answer(&client) {
-                Ok(open) => self.client = open.then_some(client),
-                Err(error) => eprintln!("dropping the daemon's connection: {error:#}"),
+                Ok(true) => self.client = Some(client),
+                Ok(false) => return Ok(Turn::DaemonLeft),
+                Err(error) => {
+                    eprintln!("dropping the daemon's connection: {error:#}");
+                    return Ok(Turn::DaemonLeft);
+                }
             }
         } else if connecting {
             self.client = Some(accept_with(&self.listener, SocketFlags::CLOEXEC)?);
@@ -81,7 +99,7 @@ impl Zygote {
         if changed {
             self.cgroups.sweep()?;
         }
-        Ok(true)
+        Ok(Turn::Served)
     }
 
     /// Returns false if the client has left.

@@ -46,6 +46,19 @@ impl<T: DeserializeOwned + Send, S: Sync + Send> FromRequestParts<S> for Path<T>
     }
 }
 
+pub struct Query<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync + Send> FromRequestParts<S> for Query<T> {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Failure> {
+        match axum::extract::Query::try_from_uri(&parts.uri) {
+            Ok(query) => Ok(Self(query.0)),
+            Err(error) => refuse!(BadRequest, "{error}"),
+        }
+    }
+}
+
 /// A raw body of any length.
 pub fn chunks(body: axum::body::Body) -> impl Stream<Item = anyhow::Result<Bytes>> + Unpin {
     body.into_data_stream()

@@ -1,5 +1,6 @@
 //! `/v1`: the routes, and the OpenAPI description that is generated from them.
 
+mod answer;
 mod commands;
 mod extract;
 mod sandboxes;
@@ -26,6 +27,7 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
         .route("/v1/sandboxes/{id}", get(sandboxes::inspect).delete(sandboxes::remove))
         .route("/v1/sandboxes/{id}/logs", get(sandboxes::logs))
         .route("/v1/sandboxes/{id}/exec", post(commands::exec))
+        .route("/v1/sandboxes/{id}/commands/{command}/output", get(commands::resume))
         .route("/v1/sandboxes/{id}/commands/{command}/stdin", post(commands::stdin))
         .route("/v1/sandboxes/{id}/commands/{command}/signal", post(commands::signal))
         .route("/v1/templates", post(templates::build).get(templates::list))
@@ -34,6 +36,7 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
         .route("/v1/pools", get(templates::pools))
         .route("/v1/pools/{name}", put(templates::set_pool))
         .route("/v1/host", get(host))
+        .route("/v1/host/checks", post(check))
         .fallback(no_route)
         .method_not_allowed_fallback(async |method, uri| {
             (StatusCode::METHOD_NOT_ALLOWED, no_route(method, uri).await)
@@ -56,6 +59,7 @@ pub fn description() -> utoipa::openapi::OpenApi {
         paths(
             commands::run,
             commands::exec,
+            commands::resume,
             commands::stdin,
             commands::signal,
             sandboxes::create,
@@ -71,6 +75,7 @@ pub fn description() -> utoipa::openapi::OpenApi {
             templates::pools,
             templates::set_pool,
             host,
+            check,
         ),
         components(schemas(api::Started, api::Error))
     )]
@@ -95,7 +100,19 @@ pub fn description() -> utoipa::openapi::OpenApi {
 #[utoipa::path(get, path = "/v1/host", tag = "host", responses((status = 200, description = "The host", body = api::Host)))]
 async fn host(daemon: Shared) -> Json<api::Host> {
     let (id, version) = (daemon.host_id.clone(), env!("CARGO_PKG_VERSION").into());
-    Json(api::Host { id, version, blank_workers: daemon.pools.blank_workers() })
+    Json(api::Host {
+        id,
+        version,
+        blank_workers: daemon.pools.blank_workers(),
+        config_errors: daemon.declared.problems(),
+    })
+}
+
+/// Boot and restore a guest, and examine the state folder and the configuration
+#[utoipa::path(post, path = "/v1/host/checks", tag = "host", operation_id = "check_host",
+    responses((status = 200, description = "Each check, passed or not", body = [api::Check])))]
+async fn check(daemon: Shared) -> Json<Vec<api::Check>> {
+    Json(crate::checks::run(&daemon).await)
 }
 
 async fn no_route(method: Method, uri: Uri) -> Failure {
@@ -118,9 +135,9 @@ impl IntoResponse for Failure {
             ErrorCode::NotFound => StatusCode::NOT_FOUND,
             ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             ErrorCode::ImageUnreadable | ErrorCode::BadImage => StatusCode::UNPROCESSABLE_ENTITY,
-            ErrorCode::GuestFailed => StatusCode::CONFLICT,
+            ErrorCode::GuestFailed | ErrorCode::Declared => StatusCode::CONFLICT,
             ErrorCode::AtCapacity => StatusCode::TOO_MANY_REQUESTS,
-            ErrorCode::NotReady | ErrorCode::BadSnapshot | ErrorCode::KvmUnusable => {
+            ErrorCode::NotReady | ErrorCode::Restarting | ErrorCode::BadSnapshot | ErrorCode::KvmUnusable => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
             ErrorCode::Internal => {

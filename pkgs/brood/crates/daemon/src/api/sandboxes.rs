@@ -11,9 +11,9 @@ use brood_proto::api::{CreateSandbox, Sandbox};
     responses((status = 201, description = "It is ready for commands", body = Sandbox)))]
 pub async fn create(
     daemon: Shared,
-    Body(request, arrival): Body<CreateSandbox>,
+    Body(mut request, arrival): Body<CreateSandbox>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
-    let template = daemon.templates.get(&request.template)?.template;
+    let template = daemon.declared.template_for(&mut request).await?;
     let created = daemon.sandboxes.create(template, &request, true, arrival).await?;
     Ok((StatusCode::CREATED, Json(created.record.clone())))
 }

@@ -4,6 +4,8 @@
 
 use super::extract::{Body, Path, chunks};
 use super::{Answer, Shared};
+use crate::daemon::Daemon;
+use crate::templates::Entry;
 use axum::Json;
 use axum::http::StatusCode;
 use brood_proto::api::{BuildTemplate, Built, Pool, SetPool, Template, Upload};
@@ -13,28 +15,34 @@ use brood_proto::api::{BuildTemplate, Built, Pool, SetPool, Template, Upload};
     responses((status = 200, description = "Its snapshot exists", body = Built)))]
 pub async fn build(daemon: Shared, Body(request, _): Body<BuildTemplate>) -> Answer<Json<Built>> {
     let upload = daemon.uploads.take(&request.image)?;
-    Ok(Json(tokio::spawn(async move { daemon.templates.build(request, upload).await }).await??))
+    Ok(Json(tokio::spawn(async move { daemon.templates.build(request, upload, false).await }).await??))
+}
+
+/// A declared template goes on serving when its next version cannot be built.
+fn describe(daemon: &Daemon, entry: &Entry) -> Template {
+    let template = entry.describe();
+    Template { last_error: daemon.declared.failure(&template.name).or(template.last_error), ..template }
 }
 
 /// List templates
 #[utoipa::path(get, path = "/v1/templates", operation_id = "list_templates",
     responses((status = 200, description = "By name", body = [Template])))]
 pub async fn list(daemon: Shared) -> Json<Vec<Template>> {
-    Json(daemon.templates.all().iter().map(|entry| entry.template.describe()).collect())
+    Json(daemon.templates.all().iter().map(|entry| describe(&daemon, entry)).collect())
 }
 
 /// Describe a template
 #[utoipa::path(get, path = "/v1/templates/{name}", operation_id = "get_template", params(("name" = String, Path)),
     responses((status = 200, description = "The template", body = Template)))]
 pub async fn inspect(daemon: Shared, Path(name): Path<String>) -> Answer<Json<Template>> {
-    Ok(Json(daemon.templates.get(&name)?.template.describe()))
+    Ok(Json(describe(&daemon, &daemon.templates.get(&name)?)))
 }
 
 /// Remove a template and its pool
 #[utoipa::path(delete, path = "/v1/templates/{name}", operation_id = "delete_template", params(("name" = String, Path)),
     responses((status = 204, description = "It is gone, and its sandboxes run on")))]
 pub async fn remove(daemon: Shared, Path(name): Path<String>) -> Answer<StatusCode> {
-    tokio::spawn(async move { daemon.templates.remove(&name).await }).await??;
+    tokio::spawn(async move { daemon.templates.remove(&name, false).await }).await??;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -37,6 +37,8 @@ pub struct CommandRoute {
     pub events: mpsc::UnboundedSender<Event>,
     /// The room left in the stdin window. Closed when the command ends.
     pub stdin_room: Arc<Semaphore>,
+    /// How many bytes of stdin the worker has been sent, by any daemon.
+    pub stdin_offset: u64,
 }
 
 impl Drop for CommandRoute {

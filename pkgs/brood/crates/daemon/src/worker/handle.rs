@@ -129,40 +129,81 @@ impl Line {
 
     pub async fn start(&self, spec: Spec) -> Result<Running> {
         self.hello().await?;
-        let (sender, events) = mpsc::unbounded_channel();
-        let mut routes = lock(&self.shared.routes);
-        let id = routes.next_command;
-        routes.next_command += 1;
-        routes.commands.insert(
-            id,
-            CommandRoute { events: sender, stdin_room: Arc::new(Semaphore::new(WINDOW as usize)) },
-        );
+        let id = lock(&self.shared.routes).next_command;
+        lock(&self.shared.routes).next_command += 1;
+        let events = self.listen(id, WINDOW)?;
         self.send(&ToWorker::Command(id, Input::Start(spec)), Vec::new());
-        Ok(Running { id, line: self.clone(), events, untold: 0 })
+        Ok(Running { id, line: self.clone(), events, untold: 0, owned: true })
     }
 
-    fn stdin_room(&self, id: CommandId) -> Result<Arc<Semaphore>> {
-        let Some(room) = lock(&self.shared.routes).commands.get(&id).map(|route| route.stdin_room.clone())
-        else {
+    /// Takes over a command that an earlier daemon started, and says how much stdin it has had.
+    pub async fn attach(&self, id: CommandId, offset: u64) -> Result<(Running, u64)> {
+        // Until the worker agrees, dropping this only stops listening.
+        let mut running =
+            Running { id, line: self.clone(), events: self.listen(id, 0)?, untold: 0, owned: false };
+        match self.call(Call::Attach { command: id, offset }, Vec::new()).await {
+            Ok(Reply::Attached(attached)) => {
+                // It is gone if the command had ended.
+                let _ = self.with_route(id, |route| {
+                    route.stdin_offset = attached.stdin_offset;
+                    route.stdin_room.add_permits(WINDOW.saturating_sub(attached.stdin_in_flight) as usize);
+                });
+                running.owned = true;
+                Ok((running, attached.stdin_offset))
+            }
+            Ok(other) => bail!("the worker answered {other:?}"),
+            Err(error) if self.shared.ending.initialized() => Err(error),
+            Err(error) => refuse!(NotFound, "cannot resume the command: {error}"),
+        }
+    }
+
+    fn listen(&self, id: CommandId, stdin_room: u32) -> Result<mpsc::UnboundedReceiver<Event>> {
+        let ((sender, events), commands) =
+            (mpsc::unbounded_channel(), &mut lock(&self.shared.routes).commands);
+        if commands.contains_key(&id) {
+            refuse!(NotFound, "the command {id} is not waiting for a client");
+        }
+        commands.insert(
+            id,
+            CommandRoute {
+                stdin_offset: 0,
+                events: sender,
+                stdin_room: Arc::new(Semaphore::new(stdin_room as usize)),
+            },
+        );
+        Ok(events)
+    }
+
+    fn with_route<T>(&self, id: CommandId, action: impl FnOnce(&mut CommandRoute) -> T) -> Result<T> {
+        let Some(value) = lock(&self.shared.routes).commands.get_mut(&id).map(action) else {
             refuse!(NotFound, "the command {id} is not running");
         };
-        Ok(room)
+        Ok(value)
     }
 
-    /// Waits for room in the window.
-    pub async fn write_stdin(&self, id: CommandId, bytes: &[u8]) -> Result<()> {
+    /// Waits for room in the window. If `at` says where in stdin the bytes belong, those that the
+    /// command has had are skipped, so that a client can safely send them again.
+    pub async fn write_stdin(&self, id: CommandId, mut at: Option<u64>, bytes: &[u8]) -> Result<()> {
         for chunk in bytes.chunks(CHUNK) {
-            let room = self.stdin_room(id)?;
-            room.acquire_many(cost(chunk)).await.map(|permit| permit.forget()).ok();
-            self.input(id, Input::Stdin(chunk.into()))?;
+            let room = self.with_route(id, |route| route.stdin_room.clone())?;
+            let permit = room.acquire_many(cost(chunk)).await;
+            let had = self.with_route(id, |route| route.stdin_offset)?;
+            let Some(seen) = had.checked_sub(at.unwrap_or(had)) else {
+                refuse!(BadRequest, "the offset is past the {had} bytes that the command has had");
+            };
+            at = at.map(|at| at + chunk.len() as u64);
+            let fresh = &chunk[chunk.len().min(usize::try_from(seen)?)..];
+            if !fresh.is_empty() {
+                permit?.split(cost(fresh) as usize).into_iter().for_each(|spent| spent.forget());
+                self.with_route(id, |route| route.stdin_offset += fresh.len() as u64)?;
+                self.input(id, Input::Stdin(fresh.into()))?;
+            }
         }
         Ok(())
     }
 
     pub fn input(&self, id: CommandId, input: Input) -> Result<()> {
-        self.stdin_room(id)?;
-        self.send(&ToWorker::Command(id, input), Vec::new());
-        Ok(())
+        self.with_route(id, |_| self.send(&ToWorker::Command(id, input), Vec::new()))
     }
 }
 
@@ -173,6 +214,7 @@ pub struct Running {
     events: mpsc::UnboundedReceiver<Event>,
     /// The cost of output that was taken since the agent last heard.
     untold: u32,
+    owned: bool,
 }
 
 pub enum Progress {
@@ -199,7 +241,9 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        let _ = self.line.input(self.id, Input::Abandon);
+        if self.owned {
+            self.line.send(&ToWorker::Command(self.id, Input::Abandon), Vec::new());
+        }
         lock(&self.line.shared.routes).commands.remove(&self.id);
     }
 }

@@ -1,6 +1,7 @@
 //! Getting hold of workers: new ones from the zygote, and those that an earlier daemon left.
 //!
-//! Each has two files in the workers' folder, `ID.sock` and `ID.end`, which go when it does.
+//! Each has two files in the workers' folder, `ID.sock` and `ID.end`, and on NixOS a GC root for the
+//! release that it runs. They go when it does.
 
 mod connection;
 mod handle;
@@ -8,12 +9,13 @@ mod handle;
 pub use connection::Ending;
 pub use handle::{Line, Progress, Running, Worker};
 
-use crate::config::Config;
-use crate::zygote::Zygote;
+use crate::settings::Live;
+use crate::zygote::{self, Zygote};
 use anyhow::{Context, Result};
 use brood_proto::worker::END_RECORD_HEADER;
 use brood_proto::zygote::Shape;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::net::UnixListener;
@@ -25,7 +27,7 @@ const MAX_RECORD: u64 = 80 << 10;
 
 pub struct Workers {
     pub zygote: Zygote,
-    folder: PathBuf,
+    settings: Live,
     host_id: String,
 }
 
@@ -35,32 +37,50 @@ pub struct Claim {
     id: String,
     socket: PathBuf,
     record: PathBuf,
+    gc_root: PathBuf,
     zygote: Zygote,
 }
 
 impl Workers {
-    pub fn new(config: &Config, host_id: &str) -> Self {
-        let zygote = Zygote::new(config.zygote_socket.clone(), config.ready_timeout);
-        Self { zygote, folder: config.workers_dir.clone(), host_id: host_id.into() }
+    pub fn new(settings: Live, host_id: &str) -> Self {
+        Self { zygote: Zygote::new(settings.clone()), settings, host_id: host_id.into() }
     }
 
     pub fn claim(&self, id: &str) -> Claim {
-        let [socket, record] = ["sock", "end"].map(|kind| self.folder.join(format!("{id}.{kind}")));
-        Claim { id: id.into(), socket, record, zygote: self.zygote.clone() }
+        let config = &self.settings.now().config;
+        let [socket, record] = ["sock", "end"].map(|kind| config.workers_dir.join(format!("{id}.{kind}")));
+        Claim {
+            id: id.into(),
+            socket,
+            record,
+            gc_root: config.gc_roots_dir.join(id),
+            zygote: self.zygote.clone(),
+        }
     }
 
-    /// The ids that have files here.
-    pub fn ids_on_file(&self) -> Result<Vec<String>> {
+    /// The ids that have files. GC roots, unlike the others, outlast a reboot.
+    pub fn ids_on_file(&self) -> Result<BTreeSet<String>> {
+        let config = &self.settings.now().config;
+        let entries = fs::read_dir(&config.workers_dir)?
+            .chain(fs::read_dir(&config.gc_roots_dir).into_iter().flatten());
         let stem =
             |entry: fs::DirEntry| entry.path().file_stem().unwrap_or_default().to_string_lossy().into();
-        Ok(fs::read_dir(&self.folder)?.map(|entry| entry.map(stem)).collect::<Result<_, _>>()?)
+        Ok(entries.map(|entry| entry.map(stem)).collect::<Result<_, _>>()?)
     }
 
     /// Returns as soon as the worker is forked. Its id becomes its sandbox's.
     pub async fn spawn(&self, shape: Shape) -> Result<Worker> {
+        zygote::outlasting_restarts(|| self.spawn_once(shape)).await
+    }
+
+    async fn spawn_once(&self, shape: Shape) -> Result<Worker> {
         let claim = self.claim(&format!("{}{}", self.host_id, crate::random_hex::<7>()));
         let listener = UnixListener::bind(&claim.socket)
             .with_context(|| format!("cannot bind {}", claim.socket.display()))?;
+        if let Some(release) = &self.settings.now().config.gc_root {
+            std::os::unix::fs::symlink(release, &claim.gc_root)
+                .with_context(|| format!("cannot make the GC root {}", claim.gc_root.display()))?;
+        }
         let record = File::create_new(&claim.record)?;
         let stream = UnixStream::connect(&claim.socket).await?;
         let (pid, pidfd) = self.zygote.spawn(&claim.id, shape, listener.into(), record.into()).await?;
@@ -105,7 +125,8 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         self.zygote.kill(&self.id);
-        let _ = fs::remove_file(&self.socket);
-        let _ = fs::remove_file(&self.record);
+        for path in [&self.socket, &self.record, &self.gc_root] {
+            let _ = fs::remove_file(path);
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! A worker: one VM, the connection to its agent, and its lease. It outlives the daemon and the
 //! zygote, and ends when its guest does or when it is killed.
 
+mod commands;
 mod control;
 mod ending;
 mod guest;

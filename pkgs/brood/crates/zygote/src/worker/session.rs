@@ -113,10 +113,10 @@ impl Session {
         self.control.iter_mut().for_each(|control| control.queue(message));
     }
 
-    /// The sandbox goes on, but its commands have lost their readers.
+    /// The sandbox and its commands go on, and wait for the next one.
     fn drop_daemon(&mut self) {
         self.control = None;
-        self.guest.abandon_commands();
+        self.guest.commands.detach_all();
         self.waiting.iter_mut().for_each(|waiting| waiting.call = None);
     }
 
@@ -168,7 +168,7 @@ impl Session {
     fn relay(&mut self, id: CommandId, input: Input) -> Result<()> {
         if let Input::Start(_) = input {
             self.hello.next_command = id + 1;
-            if self.guest.is_full() {
+            if self.guest.commands.is_full() {
                 let why = format!("the sandbox is running its limit of {MAX_COMMANDS} commands");
                 self.tell(&FromWorker::Command(id, Event::Ended(End::NotStarted(Obstacle::Setup, why))));
                 return Ok(());
@@ -200,8 +200,9 @@ impl Session {
             }
             Call::Probe => ensure!(self.booting.is_none(), "the guest is still booting"),
             Call::Lease(label) => {
-                ensure!(!self.hello.leased, "the worker is leased already");
-                (self.hello.leased, self.hello.label, self.clock_due) = (true, Some(label), true);
+                ensure!(self.hello.leased_at.is_none(), "the worker is leased already");
+                self.hello.leased_at = Some(self.hello.next_command);
+                (self.hello.label, self.clock_due) = (Some(label), true);
                 if !std::mem::take(&mut self.parked) {
                     return Ok(Some(Reply::Ready(Phases::default())));
                 }
@@ -213,6 +214,20 @@ impl Session {
             }
             Call::Park => {
                 self.parked = true;
+                return Ok(Some(Reply::Done));
+            }
+            Call::Attach { command, offset } => {
+                let (attached, missed, unheard) = self.guest.commands.attach(command, offset)?;
+                missed.into_iter().for_each(|event| self.tell(&FromWorker::Command(command, event)));
+                self.guest.queue(&ToAgent::Command(command, Input::OutputTaken(unheard)));
+                return Ok(Some(Reply::Attached(attached)));
+            }
+            Call::AbandonDetached => {
+                self.guest
+                    .commands
+                    .detached()
+                    .into_iter()
+                    .for_each(|id| self.guest.relay(id, Input::Abandon));
                 return Ok(Some(Reply::Done));
             }
             Call::Snapshot => return self.snapshot().map(|()| Some(Reply::Done)),

@@ -1,6 +1,5 @@
 //! `TRANSPORT:PATH[:TAG]`, as skopeo and Podman write it.
 
-use anyhow::{Error, Result, bail, ensure};
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -27,18 +26,20 @@ pub struct Reference {
 }
 
 impl FromStr for Reference {
-    type Err = Error;
+    type Err = String;
 
-    fn from_str(text: &str) -> Result<Self> {
+    fn from_str(text: &str) -> Result<Self, String> {
         let mut parts = text.splitn(3, ':');
         let name = parts.next();
         let Some(&(_, transport)) = NAMES.iter().find(|(known, _)| Some(*known) == name) else {
-            bail!(
+            return Err(format!(
                 "{text:?} is not oci:DIR, oci-archive:FILE or docker-archive:FILE; registries are not supported"
-            );
+            ));
         };
         let path = parts.next().unwrap_or_default();
-        ensure!(!path.is_empty(), "{text:?} names no path");
+        if path.is_empty() {
+            return Err(format!("{text:?} names no path"));
+        }
         Ok(Self {
             transport,
             path: path.into(),

@@ -1,0 +1,248 @@
+//! The daemon's configuration file. docs/configuration.md describes each key.
+//!
+//! Values are checked while they are parsed, so that an error shows its line.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use brood_proto::api::{BuildTemplate, Env};
+use brood_proto::limits;
+use brood_proto::reference::Reference;
+use serde::{Deserialize, Deserializer, de::Error};
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub const DEFAULT_PATH: &str = "/etc/brood/config.toml";
+const MAX_BYTES: usize = 16 << 20;
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(deserialize_with = "path")]
+    pub kernel: PathBuf,
+    #[serde(deserialize_with = "path")]
+    pub agent: PathBuf,
+    #[serde(deserialize_with = "path")]
+    pub state_dir: PathBuf,
+    #[serde(deserialize_with = "path")]
+    pub workers_dir: PathBuf,
+    #[serde(deserialize_with = "path")]
+    pub zygote_socket: PathBuf,
+    #[serde(deserialize_with = "path")]
+    pub gc_roots_dir: PathBuf,
+    #[serde(deserialize_with = "path")]
+    pub gc_root: Option<PathBuf>,
+    pub max_sandboxes: NonZeroUsize,
+    pub blank_workers: u8,
+    pub spawn_budget: NonZeroUsize,
+    pub spawns_per_pool: NonZeroUsize,
+    #[serde(deserialize_with = "duration")]
+    pub ready_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub probe_interval: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub probe_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub reattach_timeout: Duration,
+    #[serde(deserialize_with = "templates")]
+    pub templates: BTreeMap<String, Template>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Template {
+    #[serde(deserialize_with = "image")]
+    pub image: String,
+    #[serde(default, deserialize_with = "vcpus")]
+    vcpus: Option<u8>,
+    #[serde(default, deserialize_with = "memory")]
+    memory_mib: Option<u32>,
+    #[serde(default, deserialize_with = "disk")]
+    disk_mib: Option<u32>,
+    hot: Option<u32>,
+    parked: Option<u32>,
+    #[serde(default, deserialize_with = "env")]
+    env: Env,
+    /// Each variable's systemd credential.
+    #[serde(default, deserialize_with = "credentials")]
+    pub secret_env: Env,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        Self {
+            kernel: "/usr/lib/brood/vmlinux".into(),
+            agent: "/usr/lib/brood/brood-agent".into(),
+            state_dir: "/var/lib/brood".into(),
+            workers_dir: "/run/brood/workers".into(),
+            zygote_socket: "/run/brood/zygote.sock".into(),
+            gc_roots_dir: "/nix/var/nix/gcroots/brood".into(),
+            gc_root: None,
+            max_sandboxes: const { NonZeroUsize::new(1024).unwrap() },
+            blank_workers: 1,
+            spawn_budget: cores.saturating_add(1),
+            spawns_per_pool: cores,
+            ready_timeout: Duration::from_secs(30),
+            probe_interval: Duration::from_secs(10),
+            probe_timeout: Duration::from_secs(5),
+            reattach_timeout: Duration::from_secs(60),
+            templates: BTreeMap::new(),
+        }
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        (std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)))
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        ensure!(bytes.len() <= MAX_BYTES, "{} is over the limit of {MAX_BYTES} bytes", path.display());
+        Self::parse(&bytes).map_err(|why| anyhow!("{}, {why}", path.display()))
+    }
+
+    /// An error is one line, and starts with the number of the line at fault.
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let blame = |offset: usize, why: &str| {
+            let line = bytes.iter().take(offset).filter(|byte| **byte == b'\n').count() + 1;
+            format!("line {line}: {}", why.replace('\n', "; "))
+        };
+        let text = str::from_utf8(bytes)
+            .map_err(|error| blame(error.valid_up_to(), "it is not UTF-8, as TOML must be"))?;
+        toml::from_str(text)
+            .map_err(|error| blame(error.span().map_or(0, |span| span.start), error.message()))
+    }
+}
+
+impl Template {
+    pub fn build_request(&self, name: &str) -> BuildTemplate {
+        let Self { vcpus, memory_mib, disk_mib, .. } = *self;
+        BuildTemplate {
+            name: Some(name.into()),
+            image: self.image.clone(),
+            vcpus,
+            memory_mib,
+            disk_mib,
+            env: self.env.clone(),
+        }
+    }
+
+    /// The hot and parked sizes. With neither declared, the pool is left to the API.
+    pub fn pool(&self) -> Option<(u32, u32)> {
+        self.hot.or(self.parked).map(|_| (self.hot.unwrap_or(0), self.parked.unwrap_or(0)))
+    }
+}
+
+fn checked<'de, D: Deserializer<'de>, T: Deserialize<'de>, Field: From<T>>(
+    from: D,
+    check: impl FnOnce(&T) -> Result<(), String>,
+) -> Result<Field, D::Error> {
+    let value = T::deserialize(from)?;
+    check(&value).map(|()| value.into()).map_err(Error::custom)
+}
+
+fn absolute(path: &Path) -> Result<(), String> {
+    path.is_absolute().then_some(()).ok_or_else(|| format!("{path:?} is not an absolute path"))
+}
+
+fn path<'de, D: Deserializer<'de>, Field: From<PathBuf>>(from: D) -> Result<Field, D::Error> {
+    checked(from, |path: &PathBuf| absolute(path))
+}
+
+fn image<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    checked(from, |text: &String| absolute(&text.parse::<Reference>()?.path))
+}
+
+fn vcpus<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u8>, D::Error> {
+    checked(from, |count: &u8| limits::vcpus(*count))
+}
+
+fn memory<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u32>, D::Error> {
+    checked(from, |mib: &u32| limits::memory(*mib))
+}
+
+fn disk<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u32>, D::Error> {
+    checked(from, |mib: &u32| limits::disk(*mib))
+}
+
+fn env<'de, D: Deserializer<'de>>(from: D) -> Result<Env, D::Error> {
+    checked(from, limits::env)
+}
+
+fn credentials<'de, D: Deserializer<'de>>(from: D) -> Result<Env, D::Error> {
+    let is_name = |name: &str| {
+        let plain = name.bytes().all(|c| c.is_ascii_alphanumeric() || b"_.-".contains(&c));
+        plain && name.len() <= 200 && !name.trim_matches('.').is_empty()
+    };
+    checked(from, |names: &Env| match names.values().find(|name| !is_name(name)) {
+        Some(name) => Err(format!("{name:?} is not the name of a systemd credential")),
+        None => limits::env(names),
+    })
+}
+
+fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    let duration = humantime::parse_duration(&String::deserialize(from)?).map_err(Error::custom)?;
+    let sane = Duration::from_millis(1)..=Duration::from_hours(24);
+    sane.contains(&duration).then_some(duration).ok_or_else(|| Error::custom("it must be 1ms to 24h"))
+}
+
+fn templates<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Template>, D::Error> {
+    #[derive(PartialEq, Eq, PartialOrd, Ord)]
+    struct Name(String);
+    impl<'de> Deserialize<'de> for Name {
+        fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+            checked(from, |name: &String| limits::template_name(name)).map(Self)
+        }
+    }
+
+    struct Table(Template);
+    impl<'de> Deserialize<'de> for Table {
+        fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+            checked(from, |it: &Template| it.pool().map_or(Ok(()), |(hot, parked)| limits::pool(hot, parked)))
+                .map(Self)
+        }
+    }
+
+    let tables = BTreeMap::<Name, Table>::deserialize(from)?;
+    if tables.len() > limits::MAX_TEMPLATES {
+        return Err(Error::custom(format!("a host has at most {} templates", limits::MAX_TEMPLATES)));
+    }
+    Ok(tables.into_iter().map(|(Name(name), Table(template))| (name, template)).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_from_windows_reads_the_same() {
+        let text =
+            "\u{feff}# Mine.\r\nready_timeout = \"2m\"\r\n[templates.\"a.b\"]\r\nimage = 'oci:/a'\r\nhot = 3";
+        let config = Config::parse(text.as_bytes()).unwrap();
+        assert_eq!((config.ready_timeout.as_secs(), config.templates["a.b"].pool()), (120, Some((3, 0))));
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line() {
+        let good = "[templates.good]\nimage = 'oci:/a'\n";
+        for (before, mistake, cause) in [
+            ("\n\n", "kernal = '/k'", "unknown field"),
+            ("\n\n", "kernel = 'k'", "not an absolute path"),
+            ("\n\n", "probe_interval = '0s'", "1ms to 24h"),
+            ("\n\n", "ready_timeout = 5", "expected a string"),
+            ("\n\n", "spawn_budget = 0", "nonzero"),
+            (good, "vcpus = 33", "must be 1 to 32"),
+            (good, "memory_mib = 1", "must be 64 to"),
+            (good, "env = { 'A=B' = '' }", "\"A=B\""),
+            (good, "secret_env = { A = '../x' }", "not the name of a systemd credential"),
+            (good, "[templates.Bad]\nimage = 'oci:/a'", "not a template name"),
+            (good, "[templates.big]\nimage = 'oci:/a'\nhot = 1000\nparked = 25", "at most 1024 members"),
+            (good, "[templates.empty]", "missing field `image`"),
+            ("\n[templates.a]\n", "image = 'python:3'", "registries are not supported"),
+        ] {
+            let error = Config::parse(format!("{before}{mistake}").as_bytes()).unwrap_err();
+            assert!(error.starts_with("line 3: ") && error.contains(cause), "{error}");
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! The part of `brood doctor` that only the daemon can do.
+
+use crate::build::{make_disks, spec_for};
+use crate::daemon::Daemon;
+use crate::error::{blocking, code_of};
+use crate::snapshots;
+use crate::template::Template;
+use anyhow::{Context, Result};
+use brood_image::Image;
+use brood_proto::api::{BuildTemplate, Check, ErrorCode};
+use std::io::Write;
+use std::path::Path;
+
+/// Less than this, and one template or one busy sandbox fills the disk.
+const LITTLE_ROOM: u64 = 1 << 30;
+
+pub async fn run(daemon: &Daemon) -> Vec<Check> {
+    let guest = match try_a_guest(daemon).await {
+        Ok(()) => Check::passed("kvm", "a guest booted, and its snapshot was restored"),
+        Err(error) if code_of(&error) == ErrorCode::KvmUnusable => Check::failed(
+            "kvm",
+            error,
+            "enable virtualisation in the firmware, or nesting in the hypervisor, and load kvm_intel or kvm_amd",
+        ),
+        Err(error) => {
+            Check::failed("kvm", error, "see `journalctl -u 'brood*'`, and the settings kernel and agent")
+        }
+    };
+    let problems = daemon.declared.problems();
+    let config = match problems.is_empty() {
+        true => Check::passed("config", "all of it is in force"),
+        false => Check::failed(
+            "config",
+            problems.join("; "),
+            "mend the configuration, then `systemctl reload brood`",
+        ),
+    };
+    let state = daemon.live.now().config.state_dir.clone();
+    let scratch = daemon.launcher.store.scratch();
+    let disk = blocking(move || Ok(vec![room(&state)?, reflinks(&scratch)?])).await;
+    let disk = disk.unwrap_or_else(|error| {
+        vec![Check::failed("disk", error, "make room on the state folder's disk, or repair it")]
+    });
+    [vec![guest, config], disk].concat()
+}
+
+/// From an image with no files. The template has no name, so its files go when this returns.
+async fn try_a_guest(daemon: &Daemon) -> Result<()> {
+    let (launcher, image) = (&daemon.launcher, Image::empty());
+    let request = BuildTemplate { memory_mib: Some(64), disk_mib: Some(16), ..BuildTemplate::default() };
+    let spec = spec_for(&request, image.id(), image.config())?;
+    let guest = daemon.live.now().guest.clone();
+    let template = Template::new("(doctor)".into(), String::new(), spec, guest, &launcher.store);
+    make_disks(image, &template.spec, &launcher.store).await?;
+    snapshots::ensure(launcher, &template).await?;
+    let (worker, _) = launcher.blank(template.spec.shape).await?;
+    launcher.restore(&worker, &template).await?;
+    launcher.rehearse(&worker, &template).await
+}
+
+fn room(state: &Path) -> Result<Check> {
+    let about = rustix::fs::statvfs(state)?;
+    let free = about.f_bavail * about.f_frsize;
+    let found = format!("{} has {} MiB free", state.display(), free >> 20);
+    Ok(match free < LITTLE_ROOM {
+        true => Check::failed("disk", found, "remove templates or sandboxes, or give it a larger disk"),
+        false => Check::passed("disk", found),
+    })
+}
+
+fn reflinks(scratch: &Path) -> Result<Check> {
+    let (mut source, target) = (tempfile::tempfile_in(scratch)?, tempfile::tempfile_in(scratch)?);
+    source.write_all(&[1; 4096]).context("cannot write to the state folder")?;
+    Ok(match rustix::fs::ioctl_ficlone(target, source) {
+        Ok(()) => Check::passed("reflinks", "a sandbox's disk is cloned without a copy"),
+        Err(_) => Check::warning(
+            "reflinks",
+            "each sandbox's disk is a copy",
+            "put the state folder on XFS or Btrfs",
+        ),
+    })
+}

@@ -1,0 +1,94 @@
+"""An update to another build and back, done as a NixOS switch does it: new unit, new config, one restart."""
+
+import contextlib
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from host import (
+    background,
+    brood,
+    configure,
+    full_pool,
+    get,
+    inspect,
+    main_pid,
+    pool,
+    repeatedly,
+    settings,
+    sh,
+    systemctl,
+    units,
+    until,
+)
+
+NEXT = Path(os.environ.get("BROOD_TEST_NEXT", "/images/next"))
+HAS_FUSE = "grep -cw fuse /proc/filesystems || true"
+
+
+def program(pid):
+    return Path(f"/proc/{pid}/exe").stat().st_size
+
+
+@contextlib.contextmanager
+def next_build():
+    def start(unit):
+        (line,) = (it for it in systemctl("cat", unit).splitlines() if it.startswith("ExecStart="))
+        path, arguments = line.split(" ", 1)
+        return f"[Service]\nExecStart=\nExecStart={NEXT}/bin/{Path(path).name} {arguments}\n"
+
+    with units({f"{unit}.d/next.conf": start(unit) for unit in ("brood.service", "brood-zygote.service")}):
+        configure(kernel=NEXT / "vmlinux")
+        systemctl("restart", "brood.service")
+        yield
+    configure()
+    systemctl("restart", "brood.service")
+
+
+def await_rollover(zygote_size):
+    for name in ("base", "tiny"):
+        until(lambda name=name: not any(member["outdated"] for member in pool(name)["members"]))
+    assert {program(member["worker_pid"]) for member in full_pool("tiny")["members"]} == {zygote_size}
+
+
+@pytest.mark.skipif(not NEXT.exists(), reason="it needs a second build in BROOD_TEST_NEXT")
+def test_an_update_and_a_rollback_under_load_lose_nothing(tiny):
+    def run():
+        assert brood("run", "base", "echo", "served") == "served"
+
+    def execute():
+        assert sh(old, "cat /dev/shm/file") == "kept"
+
+    def converse(line):
+        talk.stdin.write(line)
+        talk.stdin.flush()
+        assert talk.stdout.readline() == line
+
+    with settings():
+        brood("pool", "set", "tiny", "--hot", 1, "--parked", 1)
+        full_pool("tiny")
+        old, first = brood("create", "base"), program(main_pid("brood-zygote.service"))
+        sh(old, "echo kept >/dev/shm/file")
+        before = inspect(old)
+        with (
+            background("run", "-i", "base", "cat", stdin=subprocess.PIPE) as talk,
+            repeatedly(run, execute) as load,
+            repeatedly(lambda: len(pool("tiny")["members"])) as idle,
+        ):
+            converse(b"before\n")
+            with next_build():
+                converse(b"updated\n")
+                await_rollover((NEXT / "bin/brood-zygote").stat().st_size)
+                assert os.readlink(f"/proc/{main_pid('brood.service')}/exe") == str(
+                    NEXT.resolve() / "bin/brood-daemon"
+                )
+                new = brood("create", "base")
+                assert (sh(old, HAS_FUSE), sh(new, HAS_FUSE)) == ("0", "1")
+                load.advance(4)
+            converse(b"rolled back\n")
+            await_rollover(first)
+            assert (sh(new, HAS_FUSE), brood("run", "base", "sh", "-c", HAS_FUSE)) == ("1", "0")
+            load.advance(4)
+        assert (talk.returncode, min(idle.results), inspect(old)) == (0, 2, before)
+        until(lambda: {each["id"] for each in get("/v1/sandboxes")} == {old, new})
