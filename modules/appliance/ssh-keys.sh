@@ -6,7 +6,7 @@ plain() {
   case $(od -An -tx1 -N2 "$1") in
   ' ff fe' | ' fe ff') iconv -f UTF-16 -t UTF-8 "$1" ;;
   *) cat "$1" ;;
-  esac | LC_ALL=C sed -e '1s/^\xEF\xBB\xBF//' -e 's/^[[:space:]]*//' -e 's/[[:space:]]*$//'
+  esac | LC_ALL=C sed -e '1s/^\xEF\xBB\xBF//' -e 's/\r$//' -e 's/\r/\n/g'
 }
 
 # Notepad adds .txt, and Explorer hides it.

@@ -48,7 +48,9 @@ let
         [
           (checkVariable "secretEnv" variable)
           # The value is not shown, since it may be the secret itself.
-          (secret (matches "/[^\n]+" file) "must be the absolute path of a file on the host")
+          (secret (lib.hasPrefix "/" file) "must be the absolute path of a file on the host")
+          # systemd takes such a path for a credential, and then fails to start the service.
+          (secret (matches "[^[:space:]\\]*" file) "has a space or a backslash in its path: rename the file")
           (secret (
             !lib.hasPrefix "${builtins.storeDir}/" file
           ) "is in the Nix store, which all users can read: name a file outside it")

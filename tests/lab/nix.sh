@@ -22,6 +22,7 @@ add_nixpkgs() {
   in_nix --ro-bind "$NIXPKGS" /mnt/in nix store add --name source /mnt/in >"$1/path"
 }
 
+# For a flake that takes nixpkgs from one of its inputs, $nixpkgs_input is the path to it.
 nix() {
   local override=() listing
   if [[ ${NIXPKGS:-} ]]; then
@@ -30,7 +31,7 @@ nix() {
     'flake '@(check|show|metadata|archive) | 'derivation show' | @(build|eval|develop|run|shell|path-info|repl)' '*)
       need_tools
       listing=$(find "$NIXPKGS/" -printf '%P %s %T@\n' | sha256sum)
-      override=(--no-write-lock-file --override-input nixpkgs
+      override=(--no-write-lock-file --override-input "${nixpkgs_input:-nixpkgs}"
         "path:$(cat "$(cached nixpkgs "${listing:0:16}" 'a store copy of NIXPKGS' add_nixpkgs)/path")")
       ;;
     esac

@@ -42,10 +42,10 @@ class Host:
 
         def is_full():
             for pool in self.brood("pool ls"):
-                if (pool["template"], pool["hot"], pool["parked"]) == (template, hot, parked):
-                    if not any(member["outdated"] for member in pool["members"]):
-                        ids.update(member["id"] for member in pool["members"])
-                        return True
+                current = not any(member["outdated"] for member in pool["members"])
+                if current and (pool["template"], pool["hot"], pool["parked"]) == (template, hot, parked):
+                    ids.update(member["id"] for member in pool["members"])
+                    return True
             return False
 
         eventually(is_full, f"{template} has {hot} hot and {parked} parked members")

@@ -2,6 +2,8 @@
 { lib, pkgs, ... }:
 
 let
+  ours = import ../../pkgs pkgs;
+
   tests = lib.fileset.toSource {
     root = ../..;
     fileset = lib.fileset.unions [
@@ -11,6 +13,13 @@ let
       ../scenarios
     ];
   };
+
+  # The scenarios tell two builds apart by size, and bytes at the end of a program are ignored.
+  next = pkgs.runCommand "brood-test-next" { } ''
+    install -D -t $out/bin ${ours.brood}/bin/brood-{daemon,zygote}
+    echo next | tee -a $out/bin/*
+    ln -s ${ours.guest-kernel-full}/vmlinux $out
+  '';
 
   base = pkgs.callPackage ../../pkgs/template-image.nix {
     packages = [
@@ -42,6 +51,7 @@ in
       runtimeEnv = {
         BROOD_TEST_BASE = "docker-archive:${base}";
         BROOD_TEST_IMAGES = "${pkgs.callPackage ./fixtures.nix { }}";
+        BROOD_TEST_NEXT = "${next}";
         BROOD_TESTS = "${tests}/tests";
       };
       text = builtins.readFile ./with-base.sh;

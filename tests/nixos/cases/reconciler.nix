@@ -74,6 +74,6 @@
         assert host.full_pool("base", hot=4) == by_api
 
     assert host.pid("brood.service") == daemon, "a switch restarted the daemon"
-    host.scenarios("test_pools.py")
+    host.scenarios("test_configuration.py", "test_pools.py")
   '';
 }

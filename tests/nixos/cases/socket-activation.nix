@@ -46,6 +46,6 @@
         assert host.sh("runuser -u ci -- brood --socket /run/ci/moved.sock run base -- echo moved") == "moved"
         machine.fail("test -e /run/ci/brood.sock")
 
-    host.scenarios("test_services.py")
+    host.scenarios("test_restarts.py", "test_services.py")
   '';
 }

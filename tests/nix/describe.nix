@@ -1,0 +1,87 @@
+# Takes the flake's outputs, and gives what render.py needs to write out each host's files without building them.
+flake:
+
+let
+  inherit (flake.nixosConfigurations.example) lib;
+  inherit (flake.nixosConfigurations) appliance;
+
+  inLab =
+    module:
+    appliance.extendModules {
+      modules = [
+        module
+        { services.brood.settings = lib.importTOML ../lab/guest/config.toml; }
+      ];
+    };
+
+  hosts = flake.nixosConfigurations // {
+    # The lab boots this one, and makes its own `base` through the API.
+    lab-first = inLab (
+      { pkgs, ... }:
+      {
+        services.brood = {
+          appliance.healthTemplate = "declared";
+          templates = {
+            base.enable = false;
+            declared = {
+              packages = [ pkgs.busybox ];
+              memoryMiB = 128;
+              hot = 1;
+              env.PLAIN = "\"ü\" \\ 100%";
+              secretEnv.TOKEN = "/etc/secrets/100%token";
+            };
+          };
+          listeners.ci = {
+            path = "/run/ci/brood.sock";
+            group = "users";
+          };
+        };
+      }
+    );
+    lab-next = inLab { services.brood.listeners.ci.path = "/run/ci/moved.sock"; };
+  };
+
+  describe =
+    { config, ... }:
+    let
+      inherit (config.services) brood;
+      ours = name: lib.hasPrefix "brood" name || name == "nftables.service" && brood ? appliance;
+    in
+    {
+      package = "${brood.package}";
+      config = config.environment.etc."brood/config.toml".text;
+      units = lib.mapAttrs (_: unit: { inherit (unit) text wantedBy requiredBy; }) (
+        lib.filterAttrs (name: _: ours name) config.systemd.units
+      );
+      tmpfiles = lib.filter (lib.hasInfix "brood") config.systemd.tmpfiles.rules;
+      partitions = lib.mapAttrs (
+        _: Partition: lib.generators.toINI { } { inherit Partition; }
+      ) config.systemd.repart.partitions;
+    };
+
+  described = lib.mapAttrs (_: describe) hosts;
+in
+{
+  hosts = described;
+  # Those that the files refer to. Some only write out a text, which needs no build.
+  derivations = lib.filter (lib.hasSuffix ".drv") (
+    lib.attrNames (builtins.getContext (builtins.toJSON described))
+  );
+
+  packages = lib.genAttrs [ "brood" "brood-agent" ] (
+    name:
+    let
+      package = flake.packages.x86_64-linux.${name};
+    in
+    {
+      source = "${package.src}";
+      inherit (package) cargoBuildFlags;
+      rustflags = package.RUSTFLAGS or "";
+    }
+  );
+
+  scripts = lib.mapAttrs (_: test: {
+    machines = lib.attrNames test.nodes;
+    text = test.config.testScriptString;
+  }) (lib.filterAttrs (name: _: lib.hasPrefix "nixos-" name) flake.checks.x86_64-linux);
+}
