@@ -65,7 +65,7 @@
         host.full_pool("added", hot=1)
         host.full_pool("changed", hot=1, parked=2)
         eventually(lambda: set(host.templates()) == {"added", "base", "changed", "kept"}, "one is dropped")
-        assert host.sh("brood run changed -- printenv VERSION") == "2"
+        assert host.sh("brood run changed -- sh -c 'echo $VERSION'") == "2"
         assert host.full_pool("kept", hot=1) == kept
 
     with subtest("with nothing declared, the API's template remains"):

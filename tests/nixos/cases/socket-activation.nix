@@ -33,8 +33,8 @@
             assert host.pid(f"{unit}.service") == 0, unit
 
     with subtest("a listener starts the daemon, for its group alone"):
-        machine.fail("runuser -u nobody -- brood --socket /run/ci/brood.sock ls")
-        machine.fail("runuser -u ci -- brood ls")
+        for stranger in ("nobody -- brood --socket /run/ci/brood.sock", "ci -- brood"):
+            assert "Permission denied" in machine.fail(f"runuser -u {stranger} ls 2>&1")
         assert host.pid("brood.service") == 0
         host.sh("runuser -u ci -- brood --socket /run/ci/brood.sock ls")
         assert host.pid("brood.service") != 0
