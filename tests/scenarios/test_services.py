@@ -51,7 +51,7 @@ def test_each_worker_is_in_a_jail_of_its_own(sandbox):
         (cgroup,) = CGROUPS.glob(f"{worker['id']}.*")
         assert (cgroup / "cgroup.procs").read_text().split() == [str(pid)]
         # A file's path is lost with the mount namespace of the daemon that opened it.
-        files = [target for target in descriptors(pid) if target.startswith("/") and target != "/dev/null"]
+        files = [target for target in descriptors(pid) if target.startswith("/") and not target.endswith("/null")]
         kinds = sorted(re.sub(r".*/|#\d+| \(deleted\)|[0-9a-f]{64}", "", file) for file in files)
         disks = [] if worker.get("tier") == "restore" else ["", ".erofs"]
         assert kinds == [*disks, f"{worker['id']}.end"], files
