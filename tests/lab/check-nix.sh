@@ -135,6 +135,8 @@ boot_rendered_files() {
 }
 
 check_with_nixpkgs() (
+  # The rendered files keep their modes in the lab, where the daemon is not root.
+  umask 022
   work=$(mktemp -d "$cache/nix-work.XXXXXX")
   trap 'as_root rm -rf "$work"' EXIT
   evaluate_outputs
