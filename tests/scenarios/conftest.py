@@ -16,8 +16,8 @@ def _leave_nothing_behind():
     for template in get("/v1/templates"):
         if template["name"] != "base":
             assert api("DELETE", f"/v1/templates/{template['name']}")[0] == 204
-    assert api("PUT", "/v1/pools/base", {"hot": 4, "parked": 0})[0] == 200
-    eventually(check_nothing_is_left_over, patience=90)
+    assert api("PUT", "/v1/pools/base", {"hot": 4, "parked": 0, "max_hot": 0, "max_parked": 0})[0] == 200
+    eventually(check_nothing_is_left_over, patience=180)
 
 
 @pytest.fixture

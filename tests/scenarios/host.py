@@ -68,8 +68,8 @@ def main_pid(unit):
     return int(systemctl("show", "--value", "-p", "MainPID", unit))
 
 
-def api(method, path, body=None, address="/run/brood/api.sock"):
-    """The status and the JSON answer."""
+@contextlib.contextmanager
+def request(method, path, body=None, headers=None, address="/run/brood/api.sock"):
     connection = http.client.HTTPConnection("brood")
     connection.sock = socket.socket(socket.AF_UNIX)
     with contextlib.closing(connection):
@@ -77,9 +77,29 @@ def api(method, path, body=None, address="/run/brood/api.sock"):
         connection.sock.connect(address)
         # The daemon may refuse a request before it has read all of it.
         with contextlib.suppress(BrokenPipeError):
-            connection.request(method, path, body if isinstance(body, bytes | None) else json.dumps(body))
-        response = connection.getresponse()
+            payload = body if isinstance(body, bytes | None) else json.dumps(body)
+            connection.request(method, path, payload, headers or {})
+        yield connection.getresponse()
+
+
+def api(*arguments, **options):
+    """The status and the JSON answer."""
+    with request(*arguments, **options) as response:
         return response.status, json.loads(response.read() or "null")
+
+
+@contextlib.contextmanager
+def events():
+    """Yields a function that waits for the next event with the given fields."""
+    with request("GET", "/v1/events") as response:
+        stream = map(json.loads, response)
+        yield lambda **fields: next(event for event in stream if fields.items() <= event.items())
+
+
+def metrics():
+    with request("GET", "/v1/metrics") as response:
+        lines = response.read().decode().splitlines()
+    return {name: float(value) for name, value in (line.split(" ") for line in lines if line[0] != "#")}
 
 
 def get(path):
@@ -125,6 +145,11 @@ def member_ids(template="base"):
     return {member["id"] for member in pool(template)["members"]}
 
 
+def cgroup_of(sandbox):
+    (cgroup,) = CGROUPS.glob(f"{sandbox}.*")
+    return cgroup
+
+
 def status_of(pid, task=None):
     text = Path(f"/proc/{pid}/task/{task or pid}/status").read_text()
     return {key: value.strip() for key, _, value in (line.partition(":") for line in text.splitlines())}
@@ -140,24 +165,34 @@ def worker_pids():
 
 
 def check_nothing_is_left_over():
-    """Every worker, cgroup, socket and disk belongs to a ready member, a sandbox or a template."""
+    """Every worker, cgroup, socket, disk and promise of memory belongs to a ready member, a sandbox or a template."""
     pools = get("/v1/pools")
     assert all((each["hot"], each["parked"]) == (each["target_hot"], each["target_parked"]) for each in pools)
-    owners = [member for each in pools for member in each["members"]] + get("/v1/host")["blank_workers"]
-    owners += [sandbox for sandbox in get("/v1/sandboxes") if sandbox["state"] == "running"]
+    host, sandboxes = get("/v1/host"), get("/v1/sandboxes")
+    members = [member for each in pools for member in each["members"]]
+    promised = 8 * len(members) + sum(
+        each["memory_mib"] * 129 // 128 + each["vcpus"] + 24 for each in sandboxes
+    )
+    assert (host["capacity"]["sandboxes"], host["capacity"]["memory_promised_mib"]) == (
+        len(sandboxes),
+        promised,
+    )
+    owners = members + host["blank_workers"] + sandboxes
     ids = {owner["id"] for owner in owners}
     assert worker_pids() == {owner["worker_pid"] for owner in owners}
     assert {path.stem for path in CGROUPS.iterdir() if path.is_dir()} == ids | {"holder"}
-    assert set(os.listdir(WORKER_FILES)) == {f"{id}.{kind}" for id in ids for kind in ("sock", "end")}
+    files = {f"{id}.{kind}" for id in ids for kind in ("sock", "end")}
+    assert set(os.listdir(WORKER_FILES)) == files | {f"{each['id']}.lease" for each in sandboxes}
 
     templates = get("/v1/templates")
     assert set(os.listdir(STATE / "snapshots")) == {each["id"] for each in templates if each["snapshot"]}
     assert set(os.listdir(STATE / "images")) == {each["image_id"][7:] + ".erofs" for each in templates}
     assert set(os.listdir(STATE / "disks")) == {f"{each['disk_mib']}.ext4" for each in templates}
-    assert [name[:9] for name in os.listdir(STATE / "tmp")] == ["initramfs"]
+    assert os.listdir(STATE / "tmp") == []
     # A sandbox's disk has no name, so only an open descriptor could keep one.
     for unit in ("brood.service", "brood-zygote.service"):
-        assert [target for target in descriptors(main_pid(unit)) if target.endswith("(deleted)")] == []
+        nameless = {target for target in descriptors(main_pid(unit)) if target.endswith("(deleted)")}
+        assert nameless <= {"/memfd:initramfs (deleted)"}
 
 
 def configure(tables="", **changes):

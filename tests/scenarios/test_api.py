@@ -5,7 +5,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from host import api, get
+from host import api, get, request
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -24,8 +24,8 @@ def test_one_request_creates_a_sandbox_and_runs_a_command():
 
 
 def test_a_kept_sandbox_takes_more_commands():
-    request = {"sandbox": {"template": "base"}, "command": {"argv": ["touch", "/kept"]}, "keep": True}
-    path = "/v1/sandboxes/" + api("POST", "/v1/run", request)[1]["sandbox"]["id"]
+    body = {"sandbox": {"template": "base"}, "command": {"argv": ["touch", "/kept"]}, "keep": True}
+    path = "/v1/sandboxes/" + api("POST", "/v1/run", body)[1]["sandbox"]["id"]
     assert api("POST", f"{path}/exec", {"argv": ["ls", "/kept"]})[1]["stdout"] == "/kept\n"
     assert [api("DELETE", path)[0], api("GET", path)[0]] == [204, 404]
 
@@ -72,8 +72,8 @@ def test_the_longest_timeout_is_no_timeout():
 def test_every_described_route_exists():
     for path, operations in json.loads((REPOSITORY / "pkgs/brood/openapi.json").read_text())["paths"].items():
         for method in operations.keys() if path not in ("/v1/uploads", "/v1/host/checks") else ():
-            _, answer = api(method.upper(), path.format(id="x", name="x", command=0))
-            assert "no route" not in str(answer), path
+            with request(method.upper(), path.format(id="x", name="x", command=0)) as response:
+                assert response.status < 300 or b"no route" not in response.read(), path
 
 
 def test_the_readmes_request_works():

@@ -14,7 +14,7 @@ def assert_knows_the_time(sandbox):
     before = time.time()
     guest = float(brood("exec", sandbox, "date", "+%s.%N"))
     # The guest's clock lags by as long as the message that set it took to arrive.
-    assert before - 1 < guest < time.time()
+    assert before - 0.5 - inspect(sandbox)["timings"]["total_ms"] / 1000 < guest < time.time()
 
 
 @pytest.mark.parametrize("rung", RUNGS)
@@ -72,7 +72,8 @@ def test_a_restored_sleep_wakes_on_every_vcpu(vcpus):
             script = f'taskset {1 << cpu} sh -c \'cut -d" " -f1 /proc/uptime; sleep 1; cut -d" " -f1 /proc/uptime\''
             began = time.monotonic()
             before, after = map(float, sh(sandbox, script).split())
-            assert 0.99 <= after - before <= time.monotonic() - began + 0.01
+            # A lost timer fires at the next unrelated interrupt, such as a minute later.
+            assert 0.99 <= after - before <= min(time.monotonic() - began + 0.01, 10)
         assert (sh(sandbox, "nproc"), brood("logs", sandbox)) == (str(vcpus), "")
 
 

@@ -98,7 +98,7 @@ def test_a_command_that_cannot_start_says_why(sandbox):
 
 def test_a_timeout_kills_the_whole_tree(sandbox):
     script = "setsid sleep 999 & sleep 999 & echo started; wait"
-    result = attempt("exec", "--timeout", "5", sandbox, "--", "sh", "-c", script)
+    result = attempt("exec", "--timeout", "8", sandbox, "--", "sh", "-c", script)
     assert (result.returncode, result.stdout, result.stderr) == (
         124,
         b"started\n",

@@ -78,6 +78,8 @@ def test_a_reload_reconciles_what_is_declared_and_leaves_the_rest_alone(tiny):
         until(lambda: pool("declared")["parked"] == 2)
         assert brood("run", "declared", "sh", "-c", "echo $VERSION") == "2"
 
+        assert reload(TINY) == 0
+        until(lambda: [each["template"] for each in get("/v1/pools")] == ["base"])
         assert reload() == 0
         until(lambda: names() == {"base": False, "tiny": False})
         assert (main_pid("brood.service"), pool()["members"], sh(sandbox, "echo on")) == (

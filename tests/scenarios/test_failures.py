@@ -86,7 +86,7 @@ def test_a_truncated_snapshot_is_named_and_rebuilt(tiny, file):
     truncate(path)
     error = failure("run", "--source", "restore", "tiny", "true")
     assert "snapshot is unusable" in error and "truncated" in error and file in error
-    assert not path.parent.exists()
+    assert (path.parent.exists(), (STATE / "damaged" / file).exists()) == (False, True)
     assert inspect(brood("create", "tiny"))["source"] == "cold"
     until(lambda: get("/v1/templates/tiny")["snapshot"])
 
@@ -104,6 +104,8 @@ def test_a_snapshot_whose_guest_crashes_is_rebuilt(tiny):
     size = memory.stat().st_size
     os.truncate(memory, 0)
     os.truncate(memory, size)
+    # As when a disk rots, which changes no file's time.
+    os.utime(memory, (0, 0))
     assert b"snapshot is unusable" in attempt("run", "tiny", "true").stderr
     until(lambda: get("/v1/templates/tiny")["snapshot"])
     assert brood("run", "--source", "restore", "tiny", "echo", "again") == "again"
@@ -129,10 +131,11 @@ def test_a_kernel_that_panics_during_a_command(sandbox):
 
 def test_a_kernel_that_panics_while_it_boots():
     # As PID 1, this program exits.
-    with settings(agent=f"{IMAGES}/hello"):
+    with without_members(agent=f"{IMAGES}/hello"):
         cause = "the guest kernel panicked: Attempted to kill init"
         assert cause in failure("run", "base", "true")
         assert cause in failure("template", "build", "tiny", "--image", f"oci:{IMAGES}/tiny")
+        brood("pool", "set", "base", "--hot", 1)
         assert cause in until(lambda: pool()["last_error"])
         assert [template["name"] for template in get("/v1/templates")] == ["base"]
 

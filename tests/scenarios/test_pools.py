@@ -63,7 +63,7 @@ def test_a_create_takes_the_highest_rung_that_is_ready(tiny):
 
 @pytest.mark.parametrize(
     ("rung", "spent"),
-    [("hot", [0]), ("parked", [0, 2, 3]), ("restore", [0, 1, 2, 3]), ("cold", [0, 1, 2, 3])],
+    [("hot", [0, 3]), ("parked", [0, 2, 3]), ("restore", [0, 1, 2, 3]), ("cold", [0, 1, 2, 3])],
 )
 def test_timings_have_the_same_phases_on_every_rung(rung, spent):
     brood("pool", "set", "base", "--parked", 1)

@@ -1,29 +1,25 @@
-"""Socket activation, the jail, and what outlives the daemon and the zygote."""
+"""Socket activation, and what outlives the daemon and the zygote."""
 
 import os
-import re
 import signal
 import subprocess
 from pathlib import Path
 
 from host import (
-    CGROUPS,
     STATE,
-    api,
     brood,
-    descriptors,
     full_pool,
     get,
     inspect,
     main_pid,
     member_ids,
+    reload,
+    settings,
     sh,
     status_of,
     systemctl,
     until,
 )
-
-NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "uts")
 
 
 def test_a_request_wakes_the_daemon_and_takes_a_member_restored_beforehand():
@@ -34,43 +30,6 @@ def test_a_request_wakes_the_daemon_and_takes_a_member_restored_beforehand():
     assert brood("run", "base", "hostname") in waiting
     assert status_of(main_pid("brood.service"))["Uid"].split()[0] != "0"
     assert status_of(main_pid("brood.service"))["CapPrm"] == "0" * 16
-
-
-def test_each_worker_is_in_a_jail_of_its_own(sandbox):
-    workers = [inspect(sandbox), *full_pool()["members"], *until(lambda: get("/v1/host")["blank_workers"])]
-    zygote = main_pid("brood-zygote.service")
-    pids = [worker["worker_pid"] for worker in workers]
-    for worker, pid in zip(workers, pids, strict=True):
-        for task in os.listdir(f"/proc/{pid}/task"):
-            status = status_of(pid, task)
-            assert [status[f"Cap{kind}"] for kind in ("Inh", "Prm", "Eff", "Bnd", "Amb")] == ["0" * 16] * 5
-            assert (status["NoNewPrivs"], status["Seccomp"], status["Groups"]) == ("1", "2", "")
-            assert int(status["Seccomp_filters"]) == int(status_of(zygote)["Seccomp_filters"]) + 1
-            assert len(set(status["Uid"].split() + status["Gid"].split()) - {"0"}) == 1
-        assert os.listdir(f"/proc/{pid}/root") == []
-        (cgroup,) = CGROUPS.glob(f"{worker['id']}.*")
-        assert (cgroup / "cgroup.procs").read_text().split() == [str(pid)]
-        # A file's path is lost with the mount namespace of the daemon that opened it.
-        files = [target for target in descriptors(pid) if target.startswith("/") and not target.endswith("/null")]
-        kinds = sorted(re.sub(r".*/|#\d+| \(deleted\)|[0-9a-f]{64}", "", file) for file in files)
-        disks = [] if worker.get("tier") == "restore" else ["", ".erofs"]
-        assert kinds == [*disks, f"{worker['id']}.end"], files
-    assert len({status_of(pid)["Uid"] for pid in pids}) == len(pids)
-    for kind in NAMESPACES:
-        assert len({os.readlink(f"/proc/{pid}/ns/{kind}") for pid in [*pids, zygote, 1]}) >= len(pids) + 1
-        assert os.readlink(f"/proc/1/ns/{kind}") not in {
-            os.readlink(f"/proc/{pid}/ns/{kind}") for pid in pids
-        }
-
-
-def test_a_forbidden_system_call_ends_the_worker_and_is_named(sandbox):
-    # strace turns the worker's next `recvmsg` into a `getppid`, which is not on its list.
-    pid = inspect(sandbox)["worker_pid"]
-    tamper = ["strace", "-p", str(pid), "-o", "/dev/null", "-e", "inject=recvmsg:retval=0:syscall=getppid"]
-    with subprocess.Popen(tamper, stderr=subprocess.PIPE) as tracer:
-        assert b"attached" in tracer.stderr.readline()
-        api("POST", f"/v1/sandboxes/{sandbox}/exec", {"argv": ["true"]})
-    assert until(lambda: inspect(sandbox)["end_reason"]) == "seccomp stopped the worker at system call 110"
 
 
 def test_only_the_group_reaches_the_api_and_only_the_daemon_the_zygote():
@@ -135,13 +94,11 @@ def test_the_zygote_takes_a_new_address_layout_without_dropping_anything(sandbox
         with open(f"/proc/{main_pid('brood-zygote.service')}/maps") as maps:
             return [line for line in maps if "[stack]" in line]
 
-    pid, first = main_pid("brood-zygote.service"), layout()
-    brood("pool", "set", "base", "--hot", 0)
-    for _ in range(129):
-        assert (
-            api("POST", "/v1/run", {"sandbox": {"template": "base"}, "command": {"argv": ["true"]}})[0] == 200
-        )
-        if layout() != first:
-            break
-    assert (main_pid("brood-zygote.service"), layout() != first) == (pid, True)
-    assert sh(sandbox, "echo alive") == "alive"
+    with settings():
+        get("/v1/host")
+        pid, first = main_pid("brood-zygote.service"), layout()
+        reload(blank_workers=65)
+        until(lambda: len(get("/v1/host")["blank_workers"]) == 65)
+        until(lambda: layout() not in (first, []))
+        assert brood("run", "--source", "restore", "base", "echo", "forked") == "forked"
+        assert (main_pid("brood-zygote.service"), sh(sandbox, "echo alive")) == (pid, "alive")

@@ -2,7 +2,7 @@
 
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 
 pub const ROOT: &str = "/sys/fs/cgroup";
@@ -22,7 +22,15 @@ pub struct Cgroup {
 
 impl Cgroups {
     pub fn open() -> io::Result<Self> {
-        Ok(Self { root: File::open(ROOT)?, made: 0, released: Vec::new() })
+        std::fs::write(format!("{ROOT}/cgroup.subtree_control"), "+pids")?;
+        let commands = format!("{ROOT}/commands");
+        std::fs::create_dir(&commands)?;
+        Ok(Self { root: File::open(commands)?, made: 0, released: Vec::new() })
+    }
+
+    pub fn limit_processes(&self, count: u32) -> io::Result<()> {
+        let limit = openat(&self.root, "pids.max", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+        File::from(limit).write_all(count.to_string().as_bytes())
     }
 
     /// An empty cgroup. Using the last one again is cheaper than making one.
@@ -34,7 +42,7 @@ impl Cgroups {
             return Ok(cgroup);
         }
         self.made += 1;
-        let name = format!("command{}", self.made);
+        let name = self.made.to_string();
         mkdirat(&self.root, &name, Mode::from(0o755))?;
         let folder = openat(&self.root, &name, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         Ok(Cgroup { folder, name, killed: false })

@@ -6,6 +6,8 @@
 mod boot;
 mod cgroups;
 mod command;
+#[cfg(test)]
+mod fuzz;
 mod identity;
 mod launch;
 mod server;

@@ -102,6 +102,9 @@ impl Server {
             ToAgent::Ping => frame::encode_into(&mut self.outbox, &FromAgent::Pong),
             ToAgent::Identify { hostname, seed } => self.identity.assume(&hostname, seed)?,
             ToAgent::SetClock { unix_nanos } => identity::set_clock(unix_nanos)?,
+            ToAgent::LimitProcesses(count) => {
+                self.cgroups.limit_processes(count).context("cannot limit processes")?
+            }
             ToAgent::Command(id, Input::Start(spec)) => {
                 if let Err(error) = self.start(id, &spec) {
                     let end = End::NotStarted(Obstacle::Setup, format!("cannot start a process: {error}"));

@@ -36,7 +36,7 @@ fn number(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
 }
 
-fn resolve(spec: &str, passwd: &str, group: &str) -> Result<User, String> {
+pub fn resolve(spec: &str, passwd: &str, group: &str) -> Result<User, String> {
     let (who, wanted_group) = spec.split_once(':').unwrap_or((spec, ""));
     let uid = if who.is_empty() { Some(0) } else { number(who) };
     let entry = records(passwd).find(|(name, id, _)| uid.map_or(*name == who, |uid| uid == *id));

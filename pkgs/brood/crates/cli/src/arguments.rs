@@ -1,7 +1,7 @@
 //! The command line. The comments here are its help.
 
 use anyhow::{Result, ensure};
-use brood_proto::api::{Command, DEFAULT_SOCKET, Env, Source};
+use brood_proto::api::{Command, CreateSandbox, DEFAULT_SOCKET, Env, Limits, SetPool, Source};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use std::path::PathBuf;
@@ -20,7 +20,7 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Action {
-    /// Run a command in a fresh sandbox, then delete the sandbox
+    /// Run a command in a fresh sandbox, which ends with it
     Run {
         #[command(flatten)]
         creation: Creation,
@@ -32,7 +32,10 @@ pub enum Action {
         /// Leave the sandbox running, and print its id on standard error
         #[arg(long)]
         keep: bool,
-        /// Delete the sandbox afterwards, as happens by default
+        /// End the sandbox after this long, whatever its command is doing
+        #[arg(long, value_parser = milliseconds, value_name = "TIME")]
+        sandbox_timeout: Option<u64>,
+        /// End the sandbox afterwards, as happens by default
         #[arg(long, conflicts_with = "keep")]
         rm: bool,
         /// By default, the image's CMD
@@ -45,6 +48,9 @@ pub enum Action {
         creation: Creation,
         #[command(flatten)]
         env: EnvOptions,
+        /// End the sandbox after this long, such as 30 or 10m, unless it is extended
+        #[arg(long, value_parser = milliseconds, value_name = "TIME")]
+        timeout: Option<u64>,
         #[arg(long, help = JSON)]
         json: bool,
     },
@@ -56,15 +62,41 @@ pub enum Action {
         #[arg(trailing_var_arg = true, required = true, value_name = "COMMAND")]
         argv: Vec<String>,
     },
-    /// List sandboxes
+    /// Make a sandbox end this long from now
+    Extend {
+        id: String,
+        #[arg(value_parser = milliseconds)]
+        time: u64,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Show what a sandbox uses of the host's CPU, memory and disk
+    Stats {
+        id: String,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Print what happens on the host, until interrupted
+    Events {
+        /// Print one JSON object to a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// List running sandboxes
     Ls {
+        /// Also the latest of those that have ended
+        #[arg(short, long)]
+        all: bool,
+        /// Only those with this metadata
+        #[arg(short, long, value_name = "NAME[=VALUE]")]
+        metadata: Option<String>,
         #[arg(long, help = JSON)]
         json: bool,
         /// Print only their ids
         #[arg(short, long, conflicts_with = "json")]
         quiet: bool,
     },
-    /// Describe a sandbox: its state, its rung and how long each phase of its creation took
+    /// Describe a sandbox: its rung, how long each phase of its creation took, and why it ended
     Inspect {
         id: String,
         #[arg(long, help = JSON)]
@@ -143,23 +175,48 @@ pub enum TemplateAction {
 
 #[derive(Subcommand)]
 pub enum PoolAction {
-    /// Set how many VMs of a template wait ready; a size that is left out stays as it is
+    /// Set how many VMs of a template wait ready; what is left out stays as it is
     Set {
         name: String,
-        /// Running
-        #[arg(long, value_name = "N", required_unless_present = "parked")]
-        hot: Option<u32>,
-        /// In memory, with their vCPUs stopped
-        #[arg(long, value_name = "N")]
-        parked: Option<u32>,
+        #[command(flatten)]
+        sizes: PoolOptions,
         #[arg(long, help = JSON)]
         json: bool,
     },
-    /// List pools, with the members that are ready
+    /// List pools, with the members that are ready and why any are missing
     Ls {
         #[arg(long, help = JSON)]
         json: bool,
     },
+}
+
+#[derive(Args)]
+#[group(required = true)]
+pub struct PoolOptions {
+    /// The fewest that wait running
+    #[arg(long, value_name = "N")]
+    hot: Option<u32>,
+    /// The fewest that wait in memory, with their vCPUs stopped
+    #[arg(long, value_name = "N")]
+    parked: Option<u32>,
+    /// How far the hot tier grows when creates miss it; 0 for not at all
+    #[arg(long, value_name = "N")]
+    max_hot: Option<u32>,
+    /// The same for the parked tier
+    #[arg(long, value_name = "N")]
+    max_parked: Option<u32>,
+    /// Replace members before they are this old; 0 for never [default: 1h]
+    #[arg(long, value_parser = milliseconds, value_name = "TIME")]
+    max_age: Option<u64>,
+    /// Stay empty until a create, and drain this long after the last; 0 for never
+    #[arg(long, value_parser = milliseconds, value_name = "TIME")]
+    idle_timeout: Option<u64>,
+}
+
+impl From<PoolOptions> for SetPool {
+    fn from(PoolOptions { hot, parked, max_hot, max_parked, max_age, idle_timeout }: PoolOptions) -> Self {
+        Self { hot, parked, max_hot, max_parked, max_age_ms: max_age, idle_timeout_ms: idle_timeout }
+    }
 }
 
 #[derive(Args)]
@@ -171,6 +228,49 @@ pub struct Creation {
     #[arg(long, value_name = "RUNG", value_parser = PossibleValuesParser::new(["hot", "parked", "restore", "cold"])
         .try_map(|name| serde_json::from_value::<Source>(name.into())))]
     pub source: Option<Source>,
+    /// Attach a note to the sandbox
+    #[arg(short, long, value_parser = pair, value_name = "NAME=VALUE")]
+    metadata: Vec<(String, String)>,
+    /// The same command line with the same key makes no second sandbox
+    #[arg(long, value_name = "KEY")]
+    pub idempotency_key: Option<String>,
+    /// Limit its use of the host's CPUs, such as 0.5
+    #[arg(long, value_name = "N", help_heading = LIMITS)]
+    cpus: Option<f64>,
+    /// Limit its processes and threads
+    #[arg(long, value_name = "N", help_heading = LIMITS)]
+    pids_limit: Option<u32>,
+    /// Limit its disk traffic each second, in MiB, or with M or G
+    #[arg(long, value_parser = mebibytes, value_name = "SIZE", help_heading = LIMITS)]
+    disk_rate: Option<u32>,
+    /// Limit its disk requests each second
+    #[arg(long, value_name = "N", help_heading = LIMITS)]
+    disk_iops: Option<u32>,
+    /// Keep this much of the end of its console, 1 to 256 [default: 64]
+    #[arg(long, value_name = "KIB", help_heading = LIMITS)]
+    console_kib: Option<u32>,
+}
+
+const LIMITS: &str = "Limits";
+
+impl Creation {
+    pub fn request(self, env: Env, timeout_ms: Option<u64>) -> CreateSandbox {
+        let Self { template, source, cpus, pids_limit, disk_rate, disk_iops, console_kib, .. } = self;
+        let limits =
+            Limits { cpus, processes: pids_limit, disk_mib_per_second: disk_rate, disk_iops, console_kib };
+        CreateSandbox {
+            template,
+            env,
+            source,
+            timeout_ms,
+            metadata: self.metadata.into_iter().collect(),
+            limits,
+        }
+    }
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("expected NAME=VALUE")
 }
 
 #[derive(Args)]
@@ -210,8 +310,8 @@ pub struct CommandOptions {
     #[arg(short, long)]
     user: Option<String>,
     /// Kill the command and all that it started after this long, such as 30 or 500ms or 2m, and exit 124
-    #[arg(long, value_parser = duration, value_name = "TIME")]
-    timeout: Option<Duration>,
+    #[arg(long, value_parser = milliseconds, value_name = "TIME")]
+    timeout: Option<u64>,
 }
 
 impl CommandOptions {
@@ -221,10 +321,7 @@ impl CommandOptions {
             env: self.env.resolve()?,
             user: self.user.clone(),
             workdir: self.workdir.clone(),
-            timeout_ms: self
-                .timeout
-                .map(|time| time.as_nanos().div_ceil(1_000_000).try_into())
-                .transpose()?,
+            timeout_ms: self.timeout,
             stdin: self.interactive,
             ..Command::default()
         })
@@ -232,11 +329,12 @@ impl CommandOptions {
 }
 
 /// A bare number is seconds.
-fn duration(text: &str) -> Result<Duration> {
-    Ok(match text.parse() {
+fn milliseconds(text: &str) -> Result<u64> {
+    let time = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds)?,
-        Err(_) => humantime::parse_duration(text)?,
-    })
+        Err(_) => brood_config::parse_duration(text).map_err(anyhow::Error::msg)?,
+    };
+    Ok(time.as_nanos().div_ceil(1_000_000).try_into()?)
 }
 
 fn mebibytes(text: &str) -> Result<u32, String> {
@@ -276,9 +374,9 @@ mod tests {
         );
         assert!(["", "1.5G", "-1", "9999999G", "1T"].iter().all(|text| mebibytes(text).is_err()));
         assert_eq!(
-            ["2", "0.5", "500ms", "1m"].map(|text| duration(text).unwrap().as_millis()),
+            ["2", "0.5", "500ms", "1m"].map(|text| milliseconds(text).unwrap()),
             [2000, 500, 500, 60_000]
         );
-        assert!(["-1", "inf", "soon"].iter().all(|text| duration(text).is_err()));
+        assert!(["-1", "inf", "soon"].iter().all(|text| milliseconds(text).is_err()));
     }
 }

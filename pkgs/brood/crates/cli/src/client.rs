@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::BoxBody};
 use hyper::body::{Frame, Incoming};
-use hyper::header::{ACCEPT, CONTENT_TYPE, HOST};
+use hyper::header::{ACCEPT, CONTENT_TYPE, HOST, HeaderValue};
 use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
 use serde::{Serialize, de::DeserializeOwned};
@@ -20,6 +20,7 @@ const JSON: &str = "application/json";
 pub struct Body {
     media_type: &'static str,
     content: BoxBody<Bytes, io::Error>,
+    key: Option<HeaderValue>,
 }
 
 #[derive(Clone)]
@@ -32,6 +33,22 @@ pub fn segment(name: &str) -> String {
     percent_encoding::utf8_percent_encode(name, percent_encoding::NON_ALPHANUMERIC).to_string()
 }
 
+/// How many daemons in a row may die on one request.
+pub const MAX_HANG_UPS: u32 = 5;
+
+/// Whether the daemon died before it had answered. The socket then queues a request for the next one.
+pub fn hung_up(error: &anyhow::Error) -> bool {
+    error.is::<hyper::Error>()
+}
+
+/// Makes a create safe to send again. Without one from the user, it is random.
+pub fn idempotency_key(given: Option<String>) -> Result<HeaderValue> {
+    let mut random = [0; 16];
+    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
+    let key = given.unwrap_or_else(|| format!("{:032x}", u128::from_le_bytes(random)));
+    key.parse().context("the idempotency key has a control character")
+}
+
 pub fn code_of(error: &anyhow::Error) -> Option<api::ErrorCode> {
     error.downcast_ref::<api::Error>().map(|error| error.code)
 }
@@ -42,7 +59,11 @@ impl Body {
     }
 
     fn whole(bytes: Vec<u8>) -> Self {
-        Self { media_type: JSON, content: Full::from(bytes).map_err(|never| match never {}).boxed() }
+        Self {
+            key: None,
+            media_type: JSON,
+            content: Full::from(bytes).map_err(|never| match never {}).boxed(),
+        }
     }
 
     pub fn json(value: &impl Serialize) -> Result<Self> {
@@ -55,8 +76,13 @@ impl Body {
         Ok(Self::whole(bytes))
     }
 
+    pub fn with_key(self, key: Option<HeaderValue>) -> Self {
+        Self { key, ..self }
+    }
+
     pub fn streamed(chunks: impl Stream<Item = io::Result<Bytes>> + Send + Sync + 'static) -> Self {
         Self {
+            key: None,
             media_type: "application/octet-stream",
             content: StreamBody::new(chunks.map_ok(Frame::data)).boxed(),
         }
@@ -100,7 +126,9 @@ impl Client {
     pub async fn send(&self, method: Method, path: &str, accept: &str, body: Body) -> Result<Incoming> {
         let stream = UnixStream::connect(&self.socket).await.map_err(|error| {
             let advice = match error.kind() {
-                ErrorKind::PermissionDenied => "you must be root or in the group brood",
+                ErrorKind::PermissionDenied => {
+                    "you must be root or in the socket's group, which by default is brood"
+                }
                 _ => "is brood.socket started?",
             };
             anyhow::anyhow!("cannot reach the daemon at {}: {error}; {advice}", self.socket.display())
@@ -109,6 +137,8 @@ impl Client {
         tokio::spawn(connection);
         let request =
             Request::builder().method(method).uri(path).header(HOST, "brood").header(ACCEPT, accept);
+        let request =
+            body.key.into_iter().fold(request, |request, key| request.header(api::IDEMPOTENCY_KEY, key));
         let request = request.header(CONTENT_TYPE, body.media_type).body(body.content)?;
         let response = sender.send_request(request).await.map_err(|error| {
             let context = if error.is_user() {
@@ -133,7 +163,23 @@ impl Client {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        self.exchange(Method::GET, path, Body::empty()).await
+        self.insist(Method::GET, path, || Ok(Body::empty())).await
+    }
+
+    /// For a request that does no harm when it is carried out twice.
+    pub async fn insist<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: impl Fn() -> Result<Body>,
+    ) -> Result<T> {
+        for _ in 0..MAX_HANG_UPS {
+            match self.exchange(method.clone(), path, body()?).await {
+                Err(error) if hung_up(&error) => {}
+                answer => return answer,
+            }
+        }
+        self.exchange(method, path, body()?).await
     }
 
     pub async fn call<T: DeserializeOwned>(

@@ -1,20 +1,17 @@
 //! `run` and `exec`: passing a command's streams, signals and exit status through.
 
-use crate::client::{Body, Client, code_of};
+use crate::client::{Body, Client, MAX_HANG_UPS, hung_up};
 use crate::{show, stdin};
 use anyhow::{Context, Result};
 use brood_proto::api::{self, Exit, Signal, Started};
 use brood_proto::stream;
 use bytes::{Buf, BytesMut};
 use http_body_util::BodyExt;
-use hyper::{Method, body::Incoming};
+use hyper::{Method, body::Incoming, header::HeaderValue};
 use serde::Serialize;
 use std::io;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
-
-/// How many daemons in a row may go without taking the command over.
-const MAX_RESUMES: u32 = 5;
 
 /// A command, across however many daemons it takes.
 struct Session<'a> {
@@ -25,34 +22,50 @@ struct Session<'a> {
     /// Once it has started: its route, and where its stdin is to go on from.
     started: Option<(String, watch::Sender<u64>)>,
     received: u64,
-    resumes: u32,
+    /// In a row, with no daemon taking the command over.
+    hang_ups: u32,
 }
 
-/// Returns the exit status. `announce` prints the sandbox's id.
+/// Returns the exit status. A run has a `key`, and `announce` prints its sandbox's id.
 pub async fn attach(
     client: &Client,
     path: &str,
     request: &impl Serialize,
+    key: Option<HeaderValue>,
     stdin: bool,
     announce: bool,
 ) -> Result<u8> {
-    let mut session = Session {
-        client,
-        is_run: path == "/v1/run",
-        stdin,
-        announce,
-        started: None,
-        received: 0,
-        resumes: 0,
-    };
-    let mut body = client.send(Method::POST, path, stream::MEDIA_TYPE, Body::json(request)?).await?;
+    let mut session =
+        Session { client, is_run: key.is_some(), stdin, announce, started: None, received: 0, hang_ups: 0 };
     loop {
-        match session.follow(body).await? {
-            Some(status) => return Ok(status),
-            None => body = session.resume().await.context("the daemon hung up during the command")?,
+        let answer = match &session.started {
+            None => {
+                client
+                    .send(Method::POST, path, stream::MEDIA_TYPE, Body::json(request)?.with_key(key.clone()))
+                    .await
+            }
+            Some((route, _)) => {
+                let path = format!("{route}/output?offset={}", session.received);
+                client.send(Method::GET, &path, stream::MEDIA_TYPE, Body::empty()).await.context(HUNG_UP)
+            }
+        };
+        match answer {
+            Ok(body) => {
+                if let Some(status) = session.follow(body).await? {
+                    return Ok(status);
+                }
+            }
+            Err(error) if hung_up(&error) => {}
+            Err(error) => return Err(error),
         }
+        // An exec that was never answered may have started, and must not run twice.
+        session.hang_ups += 1;
+        let can_go_on = session.hang_ups <= MAX_HANG_UPS && (session.is_run || session.started.is_some());
+        anyhow::ensure!(can_go_on, "{HUNG_UP}; see `journalctl -u brood`");
     }
 }
+
+const HUNG_UP: &str = "the daemon hung up during the command";
 
 impl Session<'_> {
     /// `None` if the stream breaks off before the command's end.
@@ -83,7 +96,7 @@ impl Session<'_> {
     }
 
     fn start(&mut self, Started { sandbox, command, stdin_offset }: Started) -> Result<()> {
-        self.resumes = 0;
+        self.hang_ups = 0;
         if let Some((_, offsets)) = &self.started {
             offsets.send_replace(stdin_offset);
             return Ok(());
@@ -99,23 +112,6 @@ impl Session<'_> {
         start_helpers(self.client.clone(), route.clone(), self.stdin.then(|| offsets.subscribe()))?;
         self.started = Some((route, offsets));
         Ok(())
-    }
-
-    /// The request waits in the socket's queue for the next daemon.
-    async fn resume(&mut self) -> Result<Incoming> {
-        let (route, _) = self.started.as_ref().context("see `journalctl -u brood`")?;
-        let path = format!("{route}/output?offset={}", self.received);
-        loop {
-            self.resumes += 1;
-            anyhow::ensure!(
-                self.resumes <= MAX_RESUMES,
-                "so did the next {MAX_RESUMES}; see `journalctl -u brood`"
-            );
-            match self.client.send(Method::GET, &path, stream::MEDIA_TYPE, Body::empty()).await {
-                Err(error) if code_of(&error).is_none() && error.is::<hyper::Error>() => {}
-                answer => return answer,
-            }
-        }
     }
 }
 

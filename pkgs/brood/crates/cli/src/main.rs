@@ -4,17 +4,18 @@ mod arguments;
 mod client;
 mod command;
 mod doctor;
+mod events;
 mod image;
 mod show;
 mod stdin;
 
 use anyhow::Result;
-use arguments::{Action, Arguments, ConfigAction, Creation, PoolAction, TemplateAction};
+use arguments::{Action, Arguments, ConfigAction, PoolAction, TemplateAction};
 use brood_proto::api::{
-    BuildTemplate, CheckStatus, CreateSandbox, Env, ErrorCode, Pool, Run, Sandbox, SetPool, Template,
+    BuildTemplate, CheckStatus, CreateSandbox, ErrorCode, Pool, Run, Sandbox, SetPool, SetTimeout, Template,
 };
 use clap::Parser;
-use client::{Client, segment};
+use client::{Body, Client, MAX_HANG_UPS, code_of, hung_up, idempotency_key, segment};
 use hyper::Method;
 use std::process::ExitCode;
 
@@ -50,25 +51,46 @@ fn complain(error: &anyhow::Error) -> u8 {
 
 async fn act(client: &Client, action: Action) -> Result<u8> {
     match action {
-        Action::Run { creation, options, entrypoint, keep, rm: _, argv } => {
-            let mut command = options.command(argv)?;
-            let sandbox = creation_request(client, creation, std::mem::take(&mut command.env)).await?;
+        Action::Run { creation, options, entrypoint, keep, sandbox_timeout, rm: _, argv } => {
+            let (mut command, key) =
+                (options.command(argv)?, idempotency_key(creation.idempotency_key.clone())?);
+            let sandbox =
+                with_template(client, creation.request(std::mem::take(&mut command.env), sandbox_timeout))
+                    .await?;
             let entrypoint = entrypoint.map(|program| vec![program]);
             let run = Run { sandbox, command, entrypoint, keep };
-            return command::attach(client, "/v1/run", &run, options.interactive, keep).await;
+            return command::attach(client, "/v1/run", &run, Some(key), options.interactive, keep).await;
         }
         Action::Exec { options, id, argv } => {
             let path = format!("/v1/sandboxes/{}/exec", segment(&id));
-            return command::attach(client, &path, &options.command(argv)?, options.interactive, false).await;
+            return command::attach(client, &path, &options.command(argv)?, None, options.interactive, false)
+                .await;
         }
-        Action::Create { creation, env, json } => {
-            let request = creation_request(client, creation, env.resolve()?).await?;
-            let sandbox: Sandbox = client.call(Method::POST, "/v1/sandboxes", &request).await?;
+        Action::Create { creation, env, timeout, json } => {
+            let key = idempotency_key(creation.idempotency_key.clone())?;
+            let request = with_template(client, creation.request(env.resolve()?, timeout)).await?;
+            let body = || Ok(Body::json(&request)?.with_key(Some(key.clone())));
+            let sandbox: Sandbox = client.insist(Method::POST, "/v1/sandboxes", body).await?;
             show::warning(&sandbox);
             show::either(json, &sandbox, |sandbox| format!("{}\n", sandbox.id))?;
         }
-        Action::Ls { json, quiet } => {
-            let sandboxes: Vec<Sandbox> = client.get("/v1/sandboxes").await?;
+        Action::Extend { id, time, json } => {
+            let path = format!("/v1/sandboxes/{}/timeout", segment(&id));
+            let sandbox: Sandbox =
+                client.insist(Method::PUT, &path, || Body::json(&SetTimeout { timeout_ms: time })).await?;
+            show::either(json, &sandbox, |it| format!("{}\n", it.expires_at.as_deref().unwrap_or_default()))?;
+        }
+        Action::Stats { id, json } => {
+            show::either(
+                json,
+                &client.get(&format!("/v1/sandboxes/{}/usage", segment(&id))).await?,
+                show::usage,
+            )?;
+        }
+        Action::Events { json } => return events::follow(client, json).await,
+        Action::Ls { all, metadata, json, quiet } => {
+            let filter = metadata.map(|entry| format!("&metadata={}", segment(&entry))).unwrap_or_default();
+            let sandboxes: Vec<Sandbox> = client.get(&format!("/v1/sandboxes?all={all}{filter}")).await?;
             show::either(json, &sandboxes, |all| if quiet { show::ids(all) } else { show::sandboxes(all) })?;
         }
         Action::Inspect { id, json } => {
@@ -102,9 +124,9 @@ async fn act(client: &Client, action: Action) -> Result<u8> {
         Action::Template(TemplateAction::Rm { names }) => {
             return Ok(remove_each(client, "templates", names, false).await);
         }
-        Action::Pool(PoolAction::Set { name, hot, parked, json }) => {
+        Action::Pool(PoolAction::Set { name, sizes, json }) => {
             let pool: Pool = client
-                .call(Method::PUT, &format!("/v1/pools/{}", segment(&name)), &SetPool { hot, parked })
+                .call(Method::PUT, &format!("/v1/pools/{}", segment(&name)), &SetPool::from(sizes))
                 .await?;
             show::either(json, &pool, |pool| show::pools(std::slice::from_ref(pool)))?;
         }
@@ -125,24 +147,26 @@ async fn act(client: &Client, action: Action) -> Result<u8> {
 }
 
 /// An image becomes a template first, under a name that follows from its content.
-async fn creation_request(client: &Client, creation: Creation, env: Env) -> Result<CreateSandbox> {
-    let mut template = creation.template;
-    if template.contains([':', '/']) {
-        template = image::build(client, BuildTemplate { image: template, ..Default::default() })
-            .await?
-            .template
-            .name;
+async fn with_template(client: &Client, mut request: CreateSandbox) -> Result<CreateSandbox> {
+    if request.template.contains([':', '/']) {
+        let build = BuildTemplate { image: request.template, ..Default::default() };
+        request.template = image::build(client, build).await?.template.name;
     }
-    Ok(CreateSandbox { template, env, source: creation.source })
+    Ok(request)
 }
 
 /// Goes on past a failure, as `rm` does.
 async fn remove_each(client: &Client, collection: &str, names: Vec<String>, force: bool) -> u8 {
     let mut status = 0;
     for name in names {
-        if let Err(error) =
-            client.bytes(Method::DELETE, &format!("/v1/{collection}/{}", segment(&name))).await
-            && !(force && client::code_of(&error) == Some(ErrorCode::NotFound))
+        let path = format!("/v1/{collection}/{}", segment(&name));
+        let (mut outcome, mut tries) = (client.bytes(Method::DELETE, &path).await, 0);
+        while tries < MAX_HANG_UPS && outcome.as_ref().is_err_and(hung_up) {
+            (outcome, tries) = (client.bytes(Method::DELETE, &path).await, tries + 1);
+        }
+        // A daemon that hung up may have done it first.
+        if let Err(error) = outcome
+            && !((force || tries > 0) && code_of(&error) == Some(ErrorCode::NotFound))
         {
             status = complain(&error);
         }

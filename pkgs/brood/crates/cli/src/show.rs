@@ -1,7 +1,7 @@
 //! All that the CLI prints.
 
 use anyhow::Result;
-use brood_proto::api::{Built, Check, CheckStatus, Pool, Sandbox, Template};
+use brood_proto::api::{Built, Check, CheckStatus, Event, Pool, Sandbox, Template, Usage};
 use serde::Serialize;
 use std::fmt;
 use std::io::{self, ErrorKind, Write};
@@ -81,7 +81,7 @@ pub fn sandboxes(sandboxes: &[Sandbox]) -> String {
         [
             it.id.clone(),
             it.template.clone(),
-            it.state.to_string(),
+            it.end_cause.map_or(it.state.to_string(), |cause| format!("{} ({cause})", it.state)),
             it.source.to_string(),
             it.created_at.clone(),
         ]
@@ -94,19 +94,45 @@ pub fn sandbox(it: &Sandbox) -> String {
         ("id", Some(it.id.clone())),
         ("template", Some(it.template.clone())),
         ("state", Some(it.state.to_string())),
+        ("ended", it.ended_at.clone()),
         ("end reason", it.end_reason.clone()),
         ("source", Some(it.source.to_string())),
         ("warning", it.warning.clone()),
         ("worker pid", it.worker_pid.map(|pid| pid.to_string())),
-        ("size", Some(format!("{} vCPU, {} MiB", it.vcpus, it.memory_mib))),
+        ("size", Some(format!("{} vCPU, {} MiB, disk of {} MiB", it.vcpus, it.memory_mib, it.disk_mib))),
+        ("limits", entries(&it.limits)),
+        ("metadata", entries(&it.metadata)),
         ("created", Some(it.created_at.clone())),
+        ("expires", it.expires_at.clone()),
         ("ready after", time(it.timings.total_ms)),
         ("  orchestration", time(it.timings.orchestration_ms)),
         ("  VMM set-up", time(it.timings.vmm_setup_ms)),
         ("  start", time(it.timings.start_ms)),
         ("  guest ready", time(it.timings.guest_ready_ms)),
     ];
-    table(rows.into_iter().filter_map(|(name, value)| Some([name.into(), value?])))
+    let console =
+        it.console_tail.iter().flat_map(|tail| tail.lines()).map(|line| ("console", Some(line.into())));
+    table(rows.into_iter().chain(console).filter_map(|(name, value)| Some([name.into(), value?])))
+}
+
+fn entries(object: &impl Serialize) -> Option<String> {
+    serde_json::to_string(object).ok().filter(|json| json != "{}")
+}
+
+pub fn usage(it: &Usage) -> String {
+    let size = |bytes: u64| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
+    let rows = [
+        ("cpu", format!("{:.3} s", it.cpu_ms as f64 / 1000.0)),
+        ("memory", size(it.memory_bytes)),
+        ("disk read", size(it.disk_read_bytes)),
+        ("disk written", size(it.disk_written_bytes)),
+        ("disk requests", it.disk_requests.to_string()),
+    ];
+    table(rows.map(|(name, value)| [name.into(), value]))
+}
+
+pub fn event(it: &Event) -> String {
+    table([[it.time.clone(), format!("{:18}", it.kind), it.message.clone()]])
 }
 
 pub fn built(Built { template, changed }: &Built) -> String {
@@ -130,10 +156,15 @@ pub fn templates(templates: &[Template]) -> String {
 }
 
 pub fn pools(pools: &[Pool]) -> String {
-    headed(["TEMPLATE", "HOT", "PARKED", "LAST ERROR"], pools, |it| {
+    headed(["TEMPLATE", "HOT", "PARKED", "WHY NOT FULL"], pools, |it| {
         let (hot, parked) =
             (format!("{}/{}", it.hot, it.target_hot), format!("{}/{}", it.parked, it.target_parked));
-        [it.template.clone(), hot, parked, it.last_error.clone().unwrap_or_default()]
+        [
+            it.template.clone(),
+            hot,
+            parked,
+            it.why_not_full.clone().or(it.last_error.clone()).unwrap_or_default(),
+        ]
     })
 }
 

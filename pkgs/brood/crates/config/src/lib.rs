@@ -3,11 +3,11 @@
 //! Values are checked while they are parsed, so that an error shows its line.
 
 use anyhow::{Context, Result, anyhow, ensure};
-use brood_proto::api::{BuildTemplate, Env};
+use brood_proto::api::{BuildTemplate, Env, Limits, SetPool};
 use brood_proto::limits;
 use brood_proto::reference::Reference;
 use serde::{Deserialize, Deserializer, de::Error};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -34,6 +34,14 @@ pub struct Config {
     #[serde(deserialize_with = "path")]
     pub gc_root: Option<PathBuf>,
     pub max_sandboxes: NonZeroUsize,
+    #[serde(deserialize_with = "overcommit")]
+    pub memory_overcommit: f64,
+    pub memory_reserve_mib: u32,
+    pub disk_reserve_mib: u32,
+    pub history: u16,
+    /// Empty for all.
+    #[serde(deserialize_with = "cpus")]
+    pub worker_cpus: Vec<u16>,
     pub blank_workers: u8,
     pub spawn_budget: NonZeroUsize,
     pub spawns_per_pool: NonZeroUsize,
@@ -45,6 +53,8 @@ pub struct Config {
     pub probe_timeout: Duration,
     #[serde(deserialize_with = "duration")]
     pub reattach_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub shrink_interval: Duration,
     #[serde(deserialize_with = "templates")]
     pub templates: BTreeMap<String, Template>,
 }
@@ -62,11 +72,31 @@ pub struct Template {
     disk_mib: Option<u32>,
     hot: Option<u32>,
     parked: Option<u32>,
+    max_hot: Option<u32>,
+    max_parked: Option<u32>,
+    #[serde(default, deserialize_with = "milliseconds")]
+    max_age: Option<u64>,
+    #[serde(default, deserialize_with = "milliseconds")]
+    idle_timeout: Option<u64>,
+    #[serde(default, deserialize_with = "sandbox_limits")]
+    pub limits: Limits,
+    pub socket: Option<Socket>,
     #[serde(default, deserialize_with = "env")]
     env: Env,
     /// Each variable's systemd credential.
     #[serde(default, deserialize_with = "credentials")]
     pub secret_env: Env,
+}
+
+/// What each connection to the template's own socket gets.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Socket {
+    #[serde(deserialize_with = "command")]
+    pub command: Vec<String>,
+    pub user: Option<String>,
+    #[serde(default, deserialize_with = "timeout")]
+    pub timeout: Option<u64>,
 }
 
 impl Default for Config {
@@ -81,6 +111,11 @@ impl Default for Config {
             gc_roots_dir: "/nix/var/nix/gcroots/brood".into(),
             gc_root: None,
             max_sandboxes: const { NonZeroUsize::new(1024).unwrap() },
+            memory_overcommit: 1.0,
+            memory_reserve_mib: 512,
+            disk_reserve_mib: 1024,
+            history: 1000,
+            worker_cpus: Vec::new(),
             blank_workers: 1,
             spawn_budget: cores.saturating_add(1),
             spawns_per_pool: cores,
@@ -88,6 +123,7 @@ impl Default for Config {
             probe_interval: Duration::from_secs(10),
             probe_timeout: Duration::from_secs(5),
             reattach_timeout: Duration::from_secs(60),
+            shrink_interval: Duration::from_secs(60),
             templates: BTreeMap::new(),
         }
     }
@@ -128,10 +164,39 @@ impl Template {
         }
     }
 
-    /// The hot and parked sizes. With neither declared, the pool is left to the API.
-    pub fn pool(&self) -> Option<(u32, u32)> {
-        self.hot.or(self.parked).map(|_| (self.hot.unwrap_or(0), self.parked.unwrap_or(0)))
+    /// With none of its keys declared, the pool is left to the API.
+    pub fn pool(&self) -> Option<SetPool> {
+        let Self { hot, parked, max_hot, max_parked, max_age, idle_timeout, .. } = *self;
+        let pool =
+            SetPool { hot, parked, max_hot, max_parked, max_age_ms: max_age, idle_timeout_ms: idle_timeout };
+        (pool != SetPool::default()).then_some(pool)
     }
+}
+
+/// As the kernel and systemd write it, such as `0-3,8`.
+pub fn parse_cpu_list(text: &str) -> Result<Vec<u16>, String> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
+            .filter(|range| !range.is_empty() && *range.end() < 1024)
+    };
+    let mut cpus = BTreeSet::new();
+    for part in text.split([',', ' ', '\n']).filter(|part| !part.is_empty()) {
+        cpus.extend(
+            range(part).ok_or_else(|| format!("{part:?} is not a CPU below 1024, or a range such as 2-7"))?,
+        );
+    }
+    Ok(cpus.into_iter().collect())
+}
+
+/// Such as `1h 30m`.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    // humantime panics on a sum of exactly 2^64 seconds. These limits keep every sum below that.
+    let digits = |number: &str| number.bytes().filter(u8::is_ascii_digit).count();
+    if text.len() > 64 || text.split(char::is_alphabetic).any(|number| digits(number) > 11) {
+        return Err("a duration has at most 64 characters, and 11 digits in each number".into());
+    }
+    humantime::parse_duration(text).map_err(|error| error.to_string())
 }
 
 fn checked<'de, D: Deserializer<'de>, T: Deserialize<'de>, Field: From<T>>(
@@ -182,9 +247,40 @@ fn credentials<'de, D: Deserializer<'de>>(from: D) -> Result<Env, D::Error> {
 }
 
 fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    let duration = humantime::parse_duration(&String::deserialize(from)?).map_err(Error::custom)?;
+    let duration = parse_duration(&String::deserialize(from)?).map_err(Error::custom)?;
     let sane = Duration::from_millis(1)..=Duration::from_hours(24);
     sane.contains(&duration).then_some(duration).ok_or_else(|| Error::custom("it must be 1ms to 24h"))
+}
+
+fn milliseconds<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    let duration = parse_duration(&String::deserialize(from)?).map_err(Error::custom)?;
+    Ok(Some(duration.as_millis().try_into().unwrap_or(u64::MAX)))
+}
+
+fn timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    let ms = milliseconds(from)?;
+    ms.map_or(Ok(()), limits::timeout).map(|()| ms).map_err(Error::custom)
+}
+
+fn overcommit<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
+    checked(from, |it: &f64| {
+        (0.01..=100.0).contains(it).then_some(()).ok_or_else(|| "it must be 0.01 to 100".into())
+    })
+}
+
+fn cpus<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<u16>, D::Error> {
+    parse_cpu_list(&String::deserialize(from)?).map_err(Error::custom)
+}
+
+fn sandbox_limits<'de, D: Deserializer<'de>>(from: D) -> Result<Limits, D::Error> {
+    checked(from, limits::sandbox)
+}
+
+fn command<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    checked(from, |argv: &Vec<String>| match argv.is_empty() || argv.iter().any(|it| it.contains('\0')) {
+        true => Err("the command is empty, or has a NUL in it".into()),
+        false => Ok(()),
+    })
 }
 
 fn templates<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Template>, D::Error> {
@@ -199,8 +295,7 @@ fn templates<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Temp
     struct Table(Template);
     impl<'de> Deserialize<'de> for Table {
         fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-            checked(from, |it: &Template| it.pool().map_or(Ok(()), |(hot, parked)| limits::pool(hot, parked)))
-                .map(Self)
+            checked(from, |it: &Template| it.pool().as_ref().map_or(Ok(()), limits::pool)).map(Self)
         }
     }
 
@@ -220,7 +315,10 @@ mod tests {
         let text =
             "\u{feff}# Mine.\r\nready_timeout = \"2m\"\r\n[templates.\"a.b\"]\r\nimage = 'oci:/a'\r\nhot = 3";
         let config = Config::parse(text.as_bytes()).unwrap();
-        assert_eq!((config.ready_timeout.as_secs(), config.templates["a.b"].pool()), (120, Some((3, 0))));
+        assert_eq!(
+            (config.ready_timeout.as_secs(), config.templates["a.b"].pool().unwrap().hot),
+            (120, Some(3))
+        );
     }
 
     #[test]
@@ -232,6 +330,11 @@ mod tests {
             ("\n\n", "probe_interval = '0s'", "1ms to 24h"),
             ("\n\n", "ready_timeout = 5", "expected a string"),
             ("\n\n", "spawn_budget = 0", "nonzero"),
+            ("\n\n", "worker_cpus = '0,7-2'", "\"7-2\" is not a CPU"),
+            ("\n\n", "memory_overcommit = nan", "0.01 to 100"),
+            (good, "limits = { cpus = 0 }", "cpus is 0"),
+            (good, "socket = { command = [] }", "the command is empty"),
+            (good, "[templates.b]\nimage = 'oci:/a'\nhot = 3\nmax_hot = 2", "below its minimum"),
             (good, "vcpus = 33", "must be 1 to 32"),
             (good, "memory_mib = 1", "must be 64 to"),
             (good, "env = { 'A=B' = '' }", "\"A=B\""),

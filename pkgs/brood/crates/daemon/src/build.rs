@@ -28,7 +28,15 @@ pub async fn import_offline(state_dir: &Path, request: BuildTemplate) -> Result<
     let (name, image, spec) = read_request(&request, None, &store).await?;
     make_disks(image, &spec, &store).await?;
     let pool = db.templates().await?.into_iter().find(|row| row.name == name).and_then(|row| row.pool);
-    db.put_template(TemplateRow { name, image: request.image, spec, pool, declared: false }).await?;
+    db.put_template(TemplateRow {
+        name,
+        image: request.image,
+        spec,
+        pool,
+        declared: false,
+        pool_declared: false,
+    })
+    .await?;
     db.run(|db| Ok(db.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)).await
 }
 

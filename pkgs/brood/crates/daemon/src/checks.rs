@@ -5,14 +5,12 @@ use crate::daemon::Daemon;
 use crate::error::{blocking, code_of};
 use crate::snapshots;
 use crate::template::Template;
+use crate::zygote::Urgency;
 use anyhow::{Context, Result};
 use brood_image::Image;
-use brood_proto::api::{BuildTemplate, Check, ErrorCode};
+use brood_proto::api::{BuildTemplate, Capacity, Check, ErrorCode};
 use std::io::Write;
 use std::path::Path;
-
-/// Less than this, and one template or one busy sandbox fills the disk.
-const LITTLE_ROOM: u64 = 1 << 30;
 
 pub async fn run(daemon: &Daemon) -> Vec<Check> {
     let guest = match try_a_guest(daemon).await {
@@ -35,9 +33,8 @@ pub async fn run(daemon: &Daemon) -> Vec<Check> {
             "mend the configuration, then `systemctl reload brood`",
         ),
     };
-    let state = daemon.live.now().config.state_dir.clone();
-    let scratch = daemon.launcher.store.scratch();
-    let disk = blocking(move || Ok(vec![room(&state)?, reflinks(&scratch)?])).await;
+    let (capacity, scratch) = (daemon.launcher.capacity.describe(), daemon.launcher.store.scratch());
+    let disk = blocking(move || Ok(vec![room(&capacity?), reflinks(&scratch)?])).await;
     let disk = disk.unwrap_or_else(|error| {
         vec![Check::failed("disk", error, "make room on the state folder's disk, or repair it")]
     });
@@ -49,23 +46,20 @@ async fn try_a_guest(daemon: &Daemon) -> Result<()> {
     let (launcher, image) = (&daemon.launcher, Image::empty());
     let request = BuildTemplate { memory_mib: Some(64), disk_mib: Some(16), ..BuildTemplate::default() };
     let spec = spec_for(&request, image.id(), image.config())?;
-    let guest = daemon.live.now().guest.clone();
+    let guest = launcher.settings.now().guest.clone();
     let template = Template::new("(doctor)".into(), String::new(), spec, guest, &launcher.store);
     make_disks(image, &template.spec, &launcher.store).await?;
     snapshots::ensure(launcher, &template).await?;
-    let (worker, _) = launcher.blank(template.spec.shape).await?;
-    launcher.restore(&worker, &template).await?;
-    launcher.rehearse(&worker, &template).await
+    let (worker, _) = launcher.blank(template.spec.shape, Urgency::Request).await?;
+    launcher.restore(&worker, &template, true).await.map(drop)
 }
 
-fn room(state: &Path) -> Result<Check> {
-    let about = rustix::fs::statvfs(state)?;
-    let free = about.f_bavail * about.f_frsize;
-    let found = format!("{} has {} MiB free", state.display(), free >> 20);
-    Ok(match free < LITTLE_ROOM {
+fn room(Capacity { disk_free_mib: free, disk_reserve_mib: reserve, .. }: &Capacity) -> Check {
+    let found = format!("the state folder has {free} MiB free, and a reserve of {reserve}");
+    match free < reserve {
         true => Check::failed("disk", found, "remove templates or sandboxes, or give it a larger disk"),
         false => Check::passed("disk", found),
-    })
+    }
 }
 
 fn reflinks(scratch: &Path) -> Result<Check> {

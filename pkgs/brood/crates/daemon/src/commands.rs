@@ -23,7 +23,7 @@ pub struct Execution {
 
 pub enum Step {
     Output(Stream, Vec<u8>),
-    Exit(Exit),
+    Ended(End),
 }
 
 /// The request's `input`, if it has one.
@@ -50,19 +50,17 @@ impl Execution {
     pub async fn start(line: Line, spec: Spec, input: Option<Vec<u8>>) -> Result<Self> {
         let deadline = spec.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
         let running = line.start(spec).await?;
-        let id = running.id;
-        // It fails only if the command ends before it has read everything.
-        let feed = async move |input: Vec<u8>| {
-            line.write_stdin(id, None, &input).await.and_then(|()| line.input(id, Input::CloseStdin))
-        };
-        let feeder = input.map(|input| tokio::spawn(async move { feed(input).await }));
+        let feeder = input.map(|input| feed(line, running.id, input));
         Ok(Self { running, deadline, grace: GRACE, feeder })
     }
 
     /// Also says how much stdin the command has had. Its timeout is now the agent's alone to enforce.
-    pub async fn resume(line: &Line, id: u64, offset: u64) -> Result<(Self, u64)> {
-        let (running, stdin_offset) = line.attach(id, offset).await?;
-        Ok((Self { running, deadline: None, grace: GRACE, feeder: None }, stdin_offset))
+    pub async fn resume(line: Line, id: u64, offset: u64, input: Option<Vec<u8>>) -> Result<(Self, u64)> {
+        // A task, so that a client that leaves half-way takes the command along like any other.
+        let theirs = line.clone();
+        let (running, stdin_offset) = tokio::spawn(async move { theirs.attach(id, offset).await }).await??;
+        let feeder = input.map(|input| feed(line, id, input));
+        Ok((Self { running, deadline: None, grace: GRACE, feeder }, stdin_offset))
     }
 
     /// Whether `input` is still being fed, which no other daemon could take over.
@@ -89,12 +87,19 @@ impl Execution {
         };
         Ok(match progress.context("the sandbox ended during the command")? {
             Progress::Output(stream, chunk) => Step::Output(stream, chunk),
-            Progress::Ended(end) => Step::Exit(exit(end)),
+            Progress::Ended(end) => Step::Ended(end),
         })
     }
 }
 
-fn exit(end: End) -> Exit {
+/// It fails only if the command ends before it has read everything.
+fn feed(line: Line, id: u64, input: Vec<u8>) -> JoinHandle<Result<()>> {
+    tokio::spawn(async move {
+        line.write_stdin(id, Some(0), &input).await.and_then(|()| line.input(id, Input::CloseStdin))
+    })
+}
+
+pub fn exit(end: End) -> Exit {
     let (code, reason, message) = match end {
         End::Exited(code) => (code, ExitReason::Exited, None),
         End::Signalled(signal) => (128 | signal, ExitReason::Signalled, None),

@@ -1,9 +1,12 @@
 //! Start-up, reload and shutdown.
 
+use crate::capacity::Capacity;
 use crate::db::Db;
 use crate::declared::Declared;
+use crate::events::Events;
 use crate::launcher::Launcher;
 use crate::pools::Pools;
+use crate::recovery;
 use crate::sandboxes::Sandboxes;
 use crate::server::{self, Stopping};
 use crate::settings::{Live, Settings};
@@ -11,7 +14,6 @@ use crate::store::Store;
 use crate::templates::Templates;
 use crate::uploads::Uploads;
 use crate::worker::Workers;
-use crate::{api, recovery};
 use anyhow::{Context, Result, ensure};
 use brood_config::Config;
 use sd_notify::NotifyState;
@@ -19,12 +21,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 pub struct Daemon {
     pub host_id: String,
     pub db: Db,
-    pub workers: Arc<Workers>,
+
     pub uploads: Uploads,
     pub templates: Arc<Templates>,
     pub declared: Arc<Declared>,
@@ -32,7 +34,7 @@ pub struct Daemon {
     pub sandboxes: Arc<Sandboxes>,
     pub stopping: Stopping,
     pub launcher: Arc<Launcher>,
-    pub live: Live,
+
     settings: watch::Sender<Arc<Settings>>,
 }
 
@@ -44,16 +46,15 @@ pub async fn serve(config: &Path) -> Result<()> {
         Ok(daemon) => daemon,
         Err(error) => {
             // Otherwise clients would wait in the socket's queue through every restart.
-            let (refusals, stopping) =
-                (api::refuse_all(format!("the daemon cannot start: {error:#}")), Stopping::default());
-            let server = tokio::spawn(server::serve(listeners, refusals, stopping.clone()));
+            let (why, stopping) = (format!("the daemon cannot start: {error:#}"), Stopping::default());
+            let server = tokio::spawn(server::serve(listeners, Err(why), stopping.clone()));
             tokio::time::sleep(Duration::from_millis(500)).await;
             stopping.begin();
             return server.await.map_err(Into::into).and(Err(error));
         }
     };
     sd_notify::notify(&[NotifyState::Ready])?;
-    let server = tokio::spawn(server::serve(listeners, api::router(daemon.clone()), daemon.stopping.clone()));
+    let server = tokio::spawn(server::serve(listeners, Ok(daemon.clone()), daemon.stopping.clone()));
     loop {
         tokio::select! {
             _ = terminate.recv() => break,
@@ -75,7 +76,7 @@ pub async fn serve(config: &Path) -> Result<()> {
     if let Err(error) = recovery::sweep(&daemon).await {
         tracing::warn!("cannot sweep the workers: {error:#}");
     }
-    let _ = daemon.db.run(|_| Ok(())).await;
+    daemon.db.flush().await;
     // Not by returning: dropping a worker's handle kills it, and these are to outlive us.
     std::process::exit(0)
 }
@@ -84,25 +85,29 @@ async fn start(config: &Path) -> Result<Arc<Daemon>> {
     let config = Config::load(config)?;
     raise_descriptor_limit()?;
     let (store, db) = (Store::open(&config.state_dir)?, Db::open(&config.state_dir)?);
-    let (settings, live) = watch::channel(Settings::load(config, store.scratch()).await?);
+    let (settings, live) = watch::channel(Settings::load(config).await?);
     let (live, host_id) = (Live(live), db.host_id().await?);
-    let workers = Arc::new(Workers::new(live.clone(), &host_id));
-    let launcher = Arc::new(Launcher::new(workers.clone(), store.clone(), live.clone()));
-    let pools = Pools::new(live.clone(), launcher.clone());
+    let launcher = Arc::new(Launcher {
+        workers: Workers::new(live.clone(), &host_id),
+        store: store.clone(),
+        capacity: Capacity::new(live.clone())?,
+        events: Events::start(),
+        snapshot_turns: Semaphore::new(live.now().config.spawn_budget.get().min(Semaphore::MAX_PERMITS)),
+        settings: live.clone(),
+    });
+    let pools = Pools::new(launcher.clone());
     let templates =
         Arc::new(Templates::load(db.clone(), live.clone(), launcher.clone(), pools.clone()).await?);
     let daemon = Arc::new(Daemon {
         uploads: Uploads::new(store.scratch()),
         declared: Arc::new(Declared::new(live.clone(), templates.clone())),
-        sandboxes: Arc::new(Sandboxes::new(live.clone(), db.clone(), launcher.clone(), pools.clone())),
+        sandboxes: Arc::new(Sandboxes::new(db.clone(), launcher.clone(), pools.clone())),
         stopping: Stopping::default(),
         host_id,
         db,
-        workers,
         templates,
         pools,
         launcher,
-        live: live.clone(),
         settings,
     });
     recovery::recover(&daemon, &live.now().config).await.context("cannot take over the running workers")?;
@@ -121,7 +126,7 @@ impl Daemon {
             fixed(&new) == fixed(&old.config),
             "state_dir, workers_dir and zygote_socket change only on a restart"
         );
-        self.settings.send_replace(Settings::load(new, self.launcher.store.scratch()).await?);
+        self.settings.send_replace(Settings::load(new).await?);
         self.templates.renew();
         Ok(())
     }

@@ -1,12 +1,13 @@
 //! The state database. It has a thread of its own, so that no sync to disk holds up a request.
 
+use crate::label::Record;
 use crate::template::Spec;
 use anyhow::{Context, Result, ensure};
-use brood_pool::Target;
-use brood_proto::api::Sandbox;
+use brood_proto::api::SetPool;
 use rusqlite::{Connection, params};
 use std::path::Path;
-use std::sync::mpsc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 /// Entry N takes `user_version` from N to N + 1. Released entries never change.
@@ -16,14 +17,31 @@ const MIGRATIONS: &[&str] = &["
         name TEXT PRIMARY KEY,
         image TEXT NOT NULL,
         spec TEXT NOT NULL,
-        hot INTEGER,
-        parked INTEGER,
-        declared INTEGER NOT NULL
+        pool TEXT,
+        declared INTEGER NOT NULL,
+        pool_declared INTEGER NOT NULL
     ) STRICT;
     CREATE TABLE sandboxes (id TEXT PRIMARY KEY, record TEXT NOT NULL, console BLOB NOT NULL) STRICT;
 "];
 
-type Job = Box<dyn FnOnce(&Connection) + Send>;
+/// A write that nobody waits for gives others this long to join it in one sync to disk. That also keeps
+/// its work out of the way of the reply that caused it.
+const GATHER: Duration = Duration::from_millis(20);
+
+/// Writes that failed, as on a full disk, are tried again after this long.
+const RETRY: Duration = Duration::from_secs(5);
+
+enum Job {
+    Run(Box<dyn FnOnce(&Connection) + Send>),
+    Write(Write),
+}
+
+struct Write {
+    id: String,
+    /// The record and console. `None` deletes the row.
+    row: Option<(String, Vec<u8>)>,
+    _stored: oneshot::Sender<()>,
+}
 
 #[derive(Clone)]
 pub struct Db(mpsc::Sender<Job>);
@@ -33,8 +51,9 @@ pub struct TemplateRow {
     pub name: String,
     pub image: String,
     pub spec: Spec,
-    pub pool: Option<Target>,
+    pub pool: Option<SetPool>,
     pub declared: bool,
+    pub pool_declared: bool,
 }
 
 impl Db {
@@ -42,9 +61,7 @@ impl Db {
         let path = state_dir.join("state.db");
         let connection = connect(&path).with_context(|| format!("cannot open {}", path.display()))?;
         let (jobs, queue) = mpsc::channel::<Job>();
-        std::thread::Builder::new()
-            .name("db".into())
-            .spawn(move || queue.iter().for_each(|job| job(&connection)))?;
+        std::thread::Builder::new().name("db".into()).spawn(move || serve(&connection, &queue))?;
         Ok(Self(jobs))
     }
 
@@ -54,17 +71,21 @@ impl Db {
         work: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (done, outcome) = oneshot::channel();
-        let _ = self.0.send(Box::new(move |connection| _ = done.send(work(connection))));
+        let _ = self.0.send(Job::Run(Box::new(move |connection| _ = done.send(work(connection)))));
         outcome.await?.context("the state database failed")
     }
 
-    /// For records whose truth a worker holds, so that nobody has to wait for them.
-    fn write_behind(&self, work: impl FnOnce(&Connection) -> Result<usize> + Send + 'static) {
-        let _ = self.0.send(Box::new(|connection| {
-            if let Err(error) = work(connection) {
-                tracing::error!("cannot write to the state database: {error:#}");
-            }
-        }));
+    /// For records whose truth a worker holds, so that nobody has to wait for them. The result closes
+    /// once the row is stored, or a later write has replaced this one.
+    fn write_behind(&self, id: String, row: Option<(String, Vec<u8>)>) -> oneshot::Receiver<()> {
+        let (_stored, stored) = oneshot::channel();
+        let _ = self.0.send(Job::Write(Write { id, row, _stored }));
+        stored
+    }
+
+    /// Waits until what was written behind is on disk, or has failed.
+    pub async fn flush(&self) {
+        let _ = self.run(|_| Ok(())).await;
     }
 
     pub async fn host_id(&self) -> Result<String> {
@@ -77,15 +98,20 @@ impl Db {
 
     pub async fn templates(&self) -> Result<Vec<TemplateRow>> {
         self.run(|db| {
-            let mut query = db.prepare("SELECT name, image, spec, hot, parked, declared FROM templates")?;
+            let mut query =
+                db.prepare("SELECT name, image, spec, pool, declared, pool_declared FROM templates")?;
             let rows = query.query_and_then([], |row| {
-                let sizes = Option::zip(row.get(3)?, row.get(4)?);
                 Ok(TemplateRow {
                     name: row.get(0)?,
                     image: row.get(1)?,
                     spec: serde_json::from_str(&row.get::<_, String>(2)?)?,
-                    pool: sizes.map(|(hot, parked)| Target { hot, parked }),
-                    declared: row.get(5)?,
+                    pool: row
+                        .get::<_, Option<String>>(3)?
+                        .as_deref()
+                        .map(serde_json::from_str)
+                        .transpose()?,
+                    declared: row.get(4)?,
+                    pool_declared: row.get(5)?,
                 })
             })?;
             rows.collect()
@@ -95,9 +121,15 @@ impl Db {
 
     pub async fn put_template(&self, row: TemplateRow) -> Result<()> {
         self.run(move |db| {
-            let (hot, parked) = row.pool.map(|pool| (pool.hot, pool.parked)).unzip();
-            let values =
-                params![row.name, row.image, serde_json::to_string(&row.spec)?, hot, parked, row.declared];
+            let pool = row.pool.as_ref().map(serde_json::to_string).transpose()?;
+            let values = params![
+                row.name,
+                row.image,
+                serde_json::to_string(&row.spec)?,
+                pool,
+                row.declared,
+                row.pool_declared
+            ];
             Ok(db.execute("REPLACE INTO templates VALUES (?, ?, ?, ?, ?, ?)", values).map(drop)?)
         })
         .await
@@ -107,10 +139,14 @@ impl Db {
         self.run(move |db| Ok(db.execute("DELETE FROM templates WHERE name = ?", [name]).map(drop)?)).await
     }
 
-    pub async fn sandboxes(&self) -> Result<Vec<Sandbox>> {
+    /// In the order of their last change.
+    pub async fn sandboxes(&self) -> Result<Vec<Record>> {
         self.run(|db| {
-            let mut query = db.prepare("SELECT record FROM sandboxes")?;
-            query.query_and_then([], |row| Ok(serde_json::from_str(&row.get::<_, String>(0)?)?))?.collect()
+            let mut query = db.prepare("SELECT record FROM sandboxes ORDER BY rowid")?;
+            let rows: Vec<String> = query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
+            // One bad row must not put every running sandbox out of reach.
+            let complain = |error: &serde_json::Error| tracing::warn!("skipping a sandbox's record: {error}");
+            Ok(rows.iter().filter_map(|row| serde_json::from_str(row).inspect_err(complain).ok()).collect())
         })
         .await
     }
@@ -123,16 +159,51 @@ impl Db {
         .await
     }
 
-    pub fn put_sandbox(&self, record: Sandbox, console: Vec<u8>) {
-        self.write_behind(move |db| {
-            let values = params![record.id, serde_json::to_string(&record)?, console];
-            Ok(db.execute("REPLACE INTO sandboxes VALUES (?, ?, ?)", values)?)
-        });
+    pub fn put_sandbox(&self, record: &Record, console: Vec<u8>) -> impl Future + use<> {
+        self.write_behind(record.sandbox.id.clone(), Some((record.encode(), console)))
     }
 
     pub fn delete_sandbox(&self, id: String) {
-        self.write_behind(move |db| Ok(db.execute("DELETE FROM sandboxes WHERE id = ?", [id])?));
+        self.write_behind(id, None);
     }
+}
+
+fn serve(db: &Connection, queue: &mpsc::Receiver<Job>) {
+    let (mut writes, mut due) = (Vec::<Write>::new(), None::<Instant>);
+    loop {
+        let wait = due.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+        let work = match queue.recv_timeout(wait) {
+            Err(RecvTimeoutError::Disconnected) => return,
+            Err(RecvTimeoutError::Timeout) => None,
+            Ok(Job::Run(work)) => Some(work),
+            Ok(Job::Write(write)) => {
+                writes.retain(|earlier| earlier.id != write.id);
+                writes.push(write);
+                if Instant::now() < *due.get_or_insert_with(|| Instant::now() + GATHER) {
+                    continue;
+                }
+                None
+            }
+        };
+        due = store(db, &writes).map(|()| writes.clear()).err().map(|error| {
+            tracing::error!("cannot write to the state database: {error}");
+            Instant::now() + RETRY
+        });
+        work.into_iter().for_each(|work| work(db));
+    }
+}
+
+fn store(db: &Connection, writes: &[Write]) -> rusqlite::Result<()> {
+    let transaction = db.unchecked_transaction()?;
+    for Write { id, row, .. } in writes {
+        match row {
+            Some((record, console)) => {
+                db.execute("REPLACE INTO sandboxes VALUES (?, ?, ?)", params![id, record, console])?
+            }
+            None => db.execute("DELETE FROM sandboxes WHERE id = ?", [id])?,
+        };
+    }
+    transaction.commit()
 }
 
 fn connect(path: &Path) -> Result<Connection> {
@@ -163,11 +234,37 @@ mod tests {
         let db = Db::open(folder.path()).unwrap();
         assert_eq!(db.host_id().await.unwrap(), "a1b2c3");
         let template = db.templates().await.unwrap().remove(0);
-        assert_eq!(template.pool, Some(Target { hot: 4, parked: 1 }));
+        assert_eq!(template.pool, Some(SetPool { hot: Some(4), max_parked: Some(9), ..SetPool::default() }));
         assert_eq!((template.spec.config.cmd, template.spec.disk_mib), (vec!["bash".to_owned()], 1024));
-        let sandbox = db.sandboxes().await.unwrap().remove(0);
+        let Record { sandbox, key, .. } = db.sandboxes().await.unwrap().remove(0);
+        assert_eq!(
+            (&*key.unwrap().name, sandbox.limits.cpus, &*sandbox.metadata["job"]),
+            ("once", Some(0.5), "7")
+        );
         assert_eq!(sandbox.end_reason.as_deref(), Some("the guest reset itself"));
         assert_eq!(db.console(sandbox.id).await.unwrap(), b"bye");
+    }
+
+    #[tokio::test]
+    async fn writes_that_fail_are_kept_and_the_last_of_each_row_counts() {
+        let folder = tempfile::tempdir().unwrap();
+        Connection::open(folder.path().join("state.db"))
+            .unwrap()
+            .execute_batch(include_str!("db-v1.sql"))
+            .unwrap();
+        let db = Db::open(folder.path()).unwrap();
+        let freeze = async |frozen: bool| {
+            db.run(move |db| Ok(db.pragma_update(None, "query_only", frozen)?)).await.unwrap()
+        };
+        let record = db.sandboxes().await.unwrap().remove(0);
+        freeze(true).await;
+        db.delete_sandbox(record.sandbox.id.clone());
+        let stored = db.put_sandbox(&record, b"later".into());
+        assert_eq!(db.console(record.sandbox.id.clone()).await.unwrap(), b"bye");
+        freeze(false).await;
+        db.flush().await;
+        stored.await;
+        assert_eq!(db.console(record.sandbox.id).await.unwrap(), b"later");
     }
 
     #[test]

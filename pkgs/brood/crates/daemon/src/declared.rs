@@ -2,15 +2,16 @@
 //! the background. Those made through the API are never touched.
 
 use crate::error::{flatten, refuse};
+use crate::label::{Key, Purpose};
+use crate::ladder::Order;
 use crate::lock;
 use crate::settings::Live;
-use crate::template::Template;
 use crate::templates::Templates;
 use anyhow::{Context, Result};
 use brood_proto::api::{CreateSandbox, Error};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -40,6 +41,7 @@ impl Declared {
                     .map(|entry| entry.template.name.clone())
                     .filter(|name| !settings.secrets.contains_key(name)),
             );
+            self.failures.send_modify(|failures| failures.retain(|name, _| names.contains(name)));
             let steps = names.into_iter().map(async |name| {
                 let outcome = match settings.config.templates.get(&name) {
                     Some(wanted) => self.templates.declare(&name, wanted).await,
@@ -62,7 +64,7 @@ impl Declared {
         self.failures.send_modify(|failures| match outcome {
             Ok(()) => _ = failures.remove(&name),
             Err(error) => {
-                tracing::warn!(template = name, "cannot apply the configuration: {error:#}");
+                tracing::warn!(template = name, "cannot apply the configuration of {name}: {error:#}");
                 failures.insert(name, flatten(&error));
             }
         });
@@ -91,18 +93,25 @@ impl Declared {
             .collect()
     }
 
-    /// The template for a create, whose request also gets the template's secrets. If it is declared
+    /// A create with its template, and that template's secrets and limits. If the template is declared
     /// and has never been built, this waits for the build.
-    pub async fn template_for(&self, request: &mut CreateSandbox) -> Result<Arc<Template>> {
+    pub async fn order(
+        &self,
+        mut request: CreateSandbox,
+        purpose: Purpose,
+        key: Option<Key>,
+        arrival: Instant,
+    ) -> Result<Order> {
         let (name, mut attempts) = (&request.template, self.failures.subscribe());
         loop {
             let settings = self.settings.now();
-            match (self.templates.get(name), settings.secrets.get(name)) {
-                (Ok(entry), secrets) => {
-                    for (variable, value) in secrets.into_iter().flatten().filter(|_| entry.declared) {
-                        request.env.entry(variable.clone()).or_insert_with(|| value.clone());
+            match (self.templates.get(name), settings.config.templates.get(name)) {
+                (Ok(entry), wanted) => {
+                    if let Some(wanted) = wanted.filter(|_| entry.declared) {
+                        request.limits = request.limits.or(wanted.limits);
+                        request.env = settings.secrets[name].clone().into_iter().chain(request.env).collect();
                     }
-                    return Ok(entry.template);
+                    return Ok(Order { template: entry.template, request, purpose, key, arrival });
                 }
                 (Err(unknown), None) => return Err(unknown),
                 (Err(_), Some(_)) => {}

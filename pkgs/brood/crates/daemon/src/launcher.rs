@@ -1,28 +1,44 @@
 //! From nothing to a ready guest: a blank worker, then a boot or a restore.
 
+use crate::capacity::Capacity;
 use crate::error::{blocking, code_of, coded, refuse};
+use crate::events::Events;
 use crate::settings::Live;
 use crate::store::Store;
 use crate::template::Template;
 use crate::worker::{Line, Progress, Worker, Workers};
+use crate::zygote::Urgency;
 use crate::{disks, snapshots};
 use anyhow::{Context, Result};
-use brood_proto::api::{Command, ErrorCode};
+use brood_proto::api::{Command, EndCause, ErrorCode};
 use brood_proto::worker::{Call, Phases};
 use brood_proto::zygote::Shape;
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+/// A restore that times out may only show a busy host. After this many in a row, the snapshot is blamed.
+const MAX_STRIKES: u32 = 3;
+
 pub struct Launcher {
-    workers: Arc<Workers>,
+    pub workers: Workers,
     pub store: Arc<Store>,
-    settings: Live,
+    pub capacity: Arc<Capacity>,
+    pub events: Arc<Events>,
+    pub settings: Live,
+    /// An update needs every snapshot made again. No more than the spawn budget are made at once.
+    pub snapshot_turns: tokio::sync::Semaphore,
 }
 
 impl Launcher {
-    pub fn new(workers: Arc<Workers>, store: Arc<Store>, settings: Live) -> Self {
-        Self { workers, store, settings }
+    /// For a VM that should answer at once. One that is too slow for a probe is not worth waiting for.
+    pub async fn in_probe_time<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        let timeout = self.settings.now().config.probe_timeout;
+        let Ok(outcome) = tokio::time::timeout(timeout, step).await else {
+            refuse!(GuestFailed, "it did not answer within the probe_timeout of {timeout:?}");
+        };
+        outcome
     }
 
     /// Puts the `ready_timeout` on a step.
@@ -35,8 +51,8 @@ impl Launcher {
     }
 
     /// A jailed worker with its KVM objects made, and how long making those took.
-    pub async fn blank(&self, shape: Shape) -> Result<(Worker, Duration)> {
-        let worker = self.workers.spawn(shape).await?;
+    pub async fn blank(&self, shape: Shape, urgency: Urgency) -> Result<(Worker, Duration)> {
+        let worker = self.workers.spawn(shape, urgency).await?;
         let setup = self.in_time("starting the worker", worker.hello()).await?.setup;
         Ok((worker, setup))
     }
@@ -58,26 +74,43 @@ impl Launcher {
         let empty =
             File::open(&template.empty_disk.path).context("its empty disk is missing; build it again")?;
         let disk = self.private_copy(empty).await?;
-        let files = vec![kernel, File::open(&template.guest.initramfs)?, image, disk.try_clone()?];
+        let files = vec![kernel, template.guest.open_initramfs()?, image, disk.try_clone()?];
         let boot = worker.call_until_ready(Call::Boot { hostname: worker.id.clone() }, files);
         Ok((self.in_time("booting the guest", boot).await?, disk))
     }
 
-    /// A snapshot that turns out to be unusable is discarded, so that the next attempt rebuilds it.
-    pub async fn restore(&self, worker: &Worker, template: &Template) -> Result<Phases> {
-        let (image, generation) = (template.open_image()?, template.snapshot.generation());
+    /// A snapshot that turns out to be unusable is set aside, so that the next attempt rebuilds it.
+    pub async fn restore(&self, worker: &Worker, template: &Template, rehearse: bool) -> Result<Phases> {
+        let (image, snapshot) = (template.open_image()?, &template.snapshot);
+        let generation = snapshot.generation();
         let restore = async {
             let [state, memory, disk] = snapshots::open(template)?;
             let files = vec![state, memory, image, self.private_copy(disk).await?];
-            worker.call_until_ready(Call::Restore { hostname: worker.id.clone() }, files).await
+            let call = worker.call_until_ready(Call::Restore { hostname: worker.id.clone() }, files);
+            let phases = self.in_time("restoring the guest", call).await?;
+            if rehearse {
+                self.rehearse(worker, template).await?;
+            }
+            snapshot.strikes.store(0, Relaxed);
+            anyhow::Ok(phases)
         };
-        self.in_time("restoring the guest", restore).await.map_err(|error| {
-            // Damage inside the memory file shows only when the guest trips over it.
-            if code_of(&error) != ErrorCode::BadSnapshot && !worker.failed_by_itself() {
+        restore.await.map_err(|error| {
+            // Rot inside the memory file shows only when the guest trips over it.
+            let is_to_blame = match (code_of(&error), worker.ending()) {
+                (ErrorCode::BadSnapshot, _) => true,
+                (_, Some(ending)) => matches!(ending.cause, EndCause::Panicked | EndCause::Failed),
+                (code, None) => {
+                    code == ErrorCode::GuestFailed
+                        && snapshot.strikes.fetch_add(1, Relaxed) + 1 >= MAX_STRIKES
+                }
+            };
+            if !is_to_blame {
                 return error;
             }
             let error = coded(ErrorCode::BadSnapshot, error.context("the template's snapshot is unusable"));
-            template.snapshot.discard(generation, format!("{error:#}"));
+            if snapshot.set_aside(generation, format!("{error:#}")) {
+                self.events.snapshot_set_aside(&template.name, &format!("{error:#}"));
+            }
             error
         })
     }

@@ -1,21 +1,29 @@
 //! The daemon: the API, templates, pools and leases. It is not root and does not link the VMM.
 //!
-//! To follow a request, read down: [`api`], [`sandboxes`], [`pools`], [`launcher`], [`worker`],
-//! [`zygote`]. All tasks share one thread, so a hand-out wakes no other; whatever can block on the
+//! To follow a request, read down: [`api`], [`sandboxes`], [`ladder`], [`pools`], [`launcher`],
+//! [`worker`], [`zygote`]. All tasks share one thread, so a hand-out wakes no other; whatever can block on the
 //! disk goes to tokio's blocking threads.
 
 mod api;
 mod build;
+mod capacity;
 mod checks;
 mod commands;
+mod connections;
 mod daemon;
 mod db;
 mod declared;
 mod defaults;
 mod disks;
 mod error;
+mod events;
+#[cfg(test)]
+mod fuzz;
 mod label;
+mod ladder;
 mod launcher;
+mod metrics;
+mod placement;
 mod pools;
 mod recovery;
 mod sandboxes;
@@ -36,6 +44,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use tokio::io::{Interest, unix::AsyncFd};
+use tracing_journald::{Priority, PriorityMappings};
+use tracing_subscriber::{filter::LevelFilter, prelude::*};
 
 #[derive(Parser)]
 #[command(name = "brood-daemon", version, about)]
@@ -57,8 +67,14 @@ enum Action {
 }
 
 fn main() -> ExitCode {
-    // The journal adds the time.
-    tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
+    match std::env::var_os("JOURNAL_STREAM").and_then(|_| tracing_journald::layer().ok()) {
+        Some(journal) => {
+            let priorities = PriorityMappings { info: Priority::Informational, ..PriorityMappings::new() };
+            let journal = journal.with_field_prefix(Some("BROOD".into())).with_priority_mappings(priorities);
+            tracing_subscriber::registry().with(LevelFilter::INFO).with(journal).init();
+        }
+        None => tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init(),
+    }
     let Err(error) = run(Arguments::parse()) else { return ExitCode::SUCCESS };
     eprintln!("brood-daemon: {error:#}");
     ExitCode::FAILURE
@@ -90,6 +106,11 @@ fn random_hex<const BYTES: usize>() -> String {
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
         .expect("a few bytes never fail");
     hex::encode(bytes)
+}
+
+/// This long from now, as the API writes times.
+fn timestamp(ahead: std::time::Duration) -> String {
+    humantime::format_rfc3339_millis(std::time::SystemTime::now() + ahead).to_string()
 }
 
 /// Lets tokio wait until `fd` is readable.

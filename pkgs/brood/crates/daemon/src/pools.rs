@@ -2,16 +2,17 @@
 //!
 //! Blank workers are pools too, one for each size of VM that some template has.
 
-use crate::label::Label;
+use crate::capacity::Promise;
+use crate::label::{Label, Membership};
 use crate::launcher::Launcher;
-use crate::settings::Live;
 use crate::template::Template;
 use crate::templates::Entry;
 use crate::worker::Worker;
+use crate::zygote::Urgency;
 use crate::{lock, snapshots};
 use anyhow::Result;
-use brood_pool::{Action, Event, MemberId, Policy, Target, Tier};
-use brood_proto::api::{self, Source};
+use brood_pool::{Action, Event, MemberId, Policy, Shortfall, Target, Tier, Time};
+use brood_proto::api::{self, SetPool, Source};
 use brood_proto::worker::Call;
 use brood_proto::zygote::Shape;
 use std::collections::{BTreeMap, HashMap};
@@ -19,8 +20,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
-use tokio::time::Instant;
 
+/// A member loses its working set as it waits, and shares its address layout with its siblings.
+const DEFAULT_MAX_AGE: Duration = Duration::from_hours(1);
 /// A refill waits for the reply of the request that caused it, but no longer than this.
 const MAX_REFILL_DELAY: Duration = Duration::from_millis(100);
 
@@ -42,7 +44,8 @@ impl Key {
 
 struct Member {
     worker: Worker,
-    is_blank: bool,
+    /// Its template's name. A blank worker has none.
+    holding: Option<(String, Promise)>,
 }
 
 struct State {
@@ -51,17 +54,17 @@ struct State {
     declared: BTreeMap<Key, (Arc<Template>, String)>,
     starting: HashMap<MemberId, AbortHandle>,
     ready: HashMap<MemberId, Member>,
+    /// Creates that are starting a VM of their own.
+    requests: usize,
 }
 
 pub struct Pools {
     state: Mutex<State>,
     changed: Notify,
-    epoch: Instant,
     launcher: Arc<Launcher>,
-    settings: Live,
 }
 
-/// Holds back the refill of a member that was taken. Drop it once the reply has gone out.
+/// Holds back the refill that a request causes. Drop it once the reply has gone out.
 pub struct Refill {
     pools: Arc<Pools>,
     timer: AbortHandle,
@@ -74,27 +77,52 @@ impl Drop for Refill {
     }
 }
 
+/// A create's share of the spawn budget.
+pub struct Ahead<'a>(&'a Pools);
+
+impl Drop for Ahead<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.state).requests -= 1;
+    }
+}
+
+/// The host's monotonic clock, which a member's age outlives the daemon by.
+fn now() -> Time {
+    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
+}
+
 fn policy(config: &brood_config::Config) -> Policy {
     Policy {
         spawn_budget: config.spawn_budget.get(),
         spawns_per_pool: config.spawns_per_pool.get(),
         probe_interval: config.probe_interval,
         probe_timeout: config.probe_timeout,
+        shrink_interval: config.shrink_interval,
     }
 }
 
+fn target(pool: SetPool) -> Target {
+    let [hot, parked, max_hot, max_parked] =
+        [pool.hot, pool.parked, pool.max_hot, pool.max_parked].map(Option::unwrap_or_default);
+    let [max_age, idle_timeout] =
+        [pool.max_age_ms, pool.idle_timeout_ms].map(|ms| ms.map(Duration::from_millis));
+    let [max_age, idle_timeout] =
+        [max_age.or(Some(DEFAULT_MAX_AGE)), idle_timeout].map(|it| it.filter(|time| !time.is_zero()));
+    Target { hot, parked, max_hot, max_parked, max_age, idle_timeout }
+}
+
 impl Pools {
-    pub fn new(settings: Live, launcher: Arc<Launcher>) -> Arc<Self> {
-        let policy = brood_pool::Pools::new(policy(&settings.now().config));
-        let state =
-            State { policy, declared: BTreeMap::new(), starting: HashMap::new(), ready: HashMap::new() };
-        Arc::new(Self {
-            state: Mutex::new(state),
-            changed: Notify::new(),
-            epoch: Instant::now(),
-            launcher,
-            settings,
-        })
+    pub fn new(launcher: Arc<Launcher>) -> Arc<Self> {
+        let policy =
+            brood_pool::Pools::new(policy(&launcher.settings.now().config), now().subsec_nanos().into());
+        let state = State {
+            policy,
+            declared: BTreeMap::new(),
+            starting: HashMap::new(),
+            ready: HashMap::new(),
+            requests: 0,
+        };
+        Arc::new(Self { state: Mutex::new(state), changed: Notify::new(), launcher })
     }
 
     /// Makes the pools those of `templates` and no others, under the settings now in force.
@@ -102,11 +130,20 @@ impl Pools {
     /// A pool's edition is its template's id, which covers the kernel and agent, and the GC root,
     /// which on NixOS covers the VMM too. When that changes, the pool rolls over.
     pub fn declare(&self, templates: Vec<Entry>) {
-        let (config, mut wanted) = (&self.settings.now().config, BTreeMap::new());
+        let (config, mut wanted) = (&self.launcher.settings.now().config, BTreeMap::new());
+        self.launcher
+            .events
+            .metrics
+            .set_templates(templates.iter().map(|entry| entry.template.name.clone()).collect());
         let release = config.gc_root.as_ref().map(|root| root.display().to_string()).unwrap_or_default();
         for Entry { template, pool, .. } in templates {
-            let blanks = Target { hot: config.blank_workers.into(), parked: 0 };
-            wanted.insert(Key::Blank(template.spec.shape), (blanks, template.clone(), release.clone()));
+            // Blank workers go too, once every template of their size has scaled to zero.
+            let (pool, blank) = (pool.map(target), Key::Blank(template.spec.shape));
+            let others =
+                wanted.get(&blank).map_or(Some(Duration::ZERO), |(it, ..): &(Target, _, _)| it.idle_timeout);
+            let idle_timeout = pool.and_then(|pool| Some(pool.idle_timeout?.max(others?)));
+            let blanks = Target { hot: config.blank_workers.into(), idle_timeout, ..Target::default() };
+            wanted.insert(blank, (blanks, template.clone(), release.clone()));
             let edition = format!("{} {release}", template.id);
             wanted.extend(pool.map(|target| (Key::of(&template), (target, template, edition))));
         }
@@ -124,8 +161,26 @@ impl Pools {
         self.changed.notify_one();
     }
 
+    /// Once for each create. Pools grow and wake by it.
+    pub fn note_request(self: &Arc<Self>, template: &Template) -> Refill {
+        for key in [Key::of(template), Key::Blank(template.spec.shape)] {
+            lock(&self.state).policy.request(&key, now());
+        }
+        let pools = self.clone();
+        let timer = tokio::spawn(async move {
+            tokio::time::sleep(MAX_REFILL_DELAY).await;
+            pools.changed.notify_one();
+        });
+        Refill { pools: self.clone(), timer: timer.abort_handle() }
+    }
+
+    pub fn go_ahead_of_refills(&self) -> Ahead<'_> {
+        lock(&self.state).requests += 1;
+        Ahead(self)
+    }
+
     /// A member of the tier that serves `source`, or a blank worker for the lower rungs. It never waits.
-    pub fn take(self: &Arc<Self>, template: &Template, source: Source) -> Option<(Worker, Refill)> {
+    pub fn take(&self, template: &Template, source: Source) -> Option<Worker> {
         let (key, tier) = match source {
             Source::Hot => (Key::of(template), Tier::Hot),
             Source::Parked => (Key::of(template), Tier::Parked),
@@ -133,21 +188,24 @@ impl Pools {
         };
         let mut state = lock(&self.state);
         let id = state.policy.acquire(&key, tier)?;
-        let (worker, pools) = (state.ready.remove(&id)?.worker, self.clone());
-        let timer = tokio::spawn(async move {
-            tokio::time::sleep(MAX_REFILL_DELAY).await;
-            pools.changed.notify_one();
-        });
-        Some((worker, Refill { pools: self.clone(), timer: timer.abort_handle() }))
+        Some(state.ready.remove(&id)?.worker)
     }
 
     /// Takes in a member that an earlier daemon made. If its pool is gone, so is the worker.
-    pub fn adopt(self: &Arc<Self>, worker: Worker, name: String, spec: String, edition: &str, parked: bool) {
+    pub fn adopt(
+        self: &Arc<Self>,
+        worker: Worker,
+        Membership { template, spec, edition, parked, born }: Membership,
+    ) {
         let (mut state, tier) = (lock(&self.state), if parked { Tier::Parked } else { Tier::Hot });
-        let key = Key::Template { name, spec };
-        let outdated = state.declared.get(&key).is_some_and(|(_, current)| current != edition);
-        if let Some(id) = state.policy.adopt(&key, tier, outdated, self.epoch.elapsed()) {
-            self.admit(&mut state, id, Member { worker, is_blank: false });
+        let key = Key::Template { name: template.clone(), spec };
+        let outdated = state.declared.get(&key).is_some_and(|(_, current)| *current != edition);
+        if let Some(id) = state.policy.adopt(&key, tier, outdated, born, now()) {
+            self.admit(
+                &mut state,
+                id,
+                Member { worker, holding: Some((template, self.launcher.capacity.hold_member())) },
+            );
         }
     }
 
@@ -159,7 +217,7 @@ impl Pools {
     pub async fn reconcile_forever(self: Arc<Self>) {
         loop {
             match self.reconcile() {
-                Some(at) => _ = tokio::time::timeout_at(self.epoch + at, self.changed.notified()).await,
+                Some(at) => _ = tokio::time::timeout(at.saturating_sub(now()), self.changed.notified()).await,
                 None => self.changed.notified().await,
             }
         }
@@ -168,17 +226,28 @@ impl Pools {
     /// Every action runs as a task of its own, so a hung member holds up nothing else.
     fn reconcile(self: &Arc<Self>) -> Option<Duration> {
         let state = &mut *lock(&self.state);
-        for action in state.policy.reconcile(self.epoch.elapsed()) {
+        state.policy.set_requests(state.requests);
+        for action in state.policy.reconcile(now()) {
             match action {
-                Action::Kill(id) => {
-                    state.ready.remove(&id);
+                Action::Kill(id, why) => {
+                    if let Some(Member { worker, holding: Some((template, _)) }) = state.ready.remove(&id) {
+                        self.launcher.events.reaped(
+                            &template,
+                            &worker.id,
+                            why,
+                            worker.ending().map(|it| &*it.reason),
+                        );
+                    }
                     state.starting.remove(&id).inspect(|task| task.abort());
                 }
                 Action::Probe(id) => {
-                    let Some(Member { worker, is_blank }) = state.ready.get(&id) else { continue };
+                    let Some(Member { worker, holding }) = state.ready.get(&id) else { continue };
                     // A blank worker has no agent yet, so any answer will do.
-                    let (pools, line, call) =
-                        (self.clone(), worker.line(), if *is_blank { Call::Console } else { Call::Probe });
+                    let (pools, line, call) = (
+                        self.clone(),
+                        worker.line(),
+                        if holding.is_none() { Call::Console } else { Call::Probe },
+                    );
                     tokio::spawn(async move {
                         match line.call(call, Vec::new()).await {
                             Ok(_) => pools.report(Event::ProbeAnswered(id)),
@@ -203,7 +272,7 @@ impl Pools {
     }
 
     fn report(&self, event: Event) {
-        lock(&self.state).policy.handle(event, self.epoch.elapsed());
+        lock(&self.state).policy.handle(event, now());
         self.changed.notify_one();
     }
 
@@ -217,47 +286,50 @@ impl Pools {
     ) {
         let made = match tier {
             Some(tier) => self.make_member(&template, edition, tier).await,
-            None => self.launcher.blank(template.spec.shape).await.map(|(worker, _)| worker),
+            None => (self.launcher.blank(template.spec.shape, Urgency::Refill).await)
+                .map(|(worker, _)| Member { worker, holding: None }),
         };
         lock(&self.state).starting.remove(&id);
         match made {
-            Ok(worker) => {
-                self.admit(&mut lock(&self.state), id, Member { worker, is_blank: tier.is_none() });
+            Ok(member) => {
+                self.admit(&mut lock(&self.state), id, member);
                 self.report(Event::Ready(id));
             }
             Err(error) => {
-                tracing::warn!(template = template.name, "cannot refill: {error:#}");
+                self.launcher.events.refill_failed(&template.name, &error);
                 self.report(Event::Failed(id, format!("{error:#}")));
             }
         }
     }
 
-    async fn make_member(&self, template: &Template, edition: String, tier: Tier) -> Result<Worker> {
+    async fn make_member(&self, template: &Template, edition: String, tier: Tier) -> Result<Member> {
+        let holding = Some((template.name.clone(), self.launcher.capacity.admit_member()?));
         snapshots::ensure(&self.launcher, template).await?;
-        let (worker, _) = self.launcher.blank(template.spec.shape).await?;
-        self.launcher.restore(&worker, template).await?;
-        self.launcher.rehearse(&worker, template).await?;
+        let (worker, _) = self.launcher.blank(template.spec.shape, Urgency::Refill).await?;
+        self.launcher.restore(&worker, template, true).await?;
         let parked = tier == Tier::Parked;
-        let label = Label::Member {
+        let membership = Membership {
             template: template.name.clone(),
             spec: template.spec_hash.clone(),
             edition,
             parked,
+            born: now(),
         };
-        for call in parked.then_some(Call::Park).into_iter().chain([Call::Label(label.encode())]) {
+        for call in
+            parked.then_some(Call::Park).into_iter().chain([Call::Label(Label::Member(membership).encode())])
+        {
             self.launcher.in_time("labelling the worker", worker.call(call, Vec::new())).await?;
         }
-        Ok(worker)
+        Ok(Member { worker, holding })
     }
 
     /// From now on, its death is seen at once.
     fn admit(self: &Arc<Self>, state: &mut State, id: MemberId, member: Member) {
-        let (pools, line, worker) = (self.clone(), member.worker.line(), member.worker.id.clone());
+        let (pools, line) = (self.clone(), member.worker.line());
         state.ready.insert(id, member);
         tokio::spawn(async move {
             let reason = &line.ended().await.reason;
             if lock(&pools.state).ready.contains_key(&id) {
-                tracing::warn!(worker, "a pool member ended: {reason}");
                 pools.report(Event::Failed(id, format!("a member ended: {reason}")));
             }
         });
@@ -266,9 +338,9 @@ impl Pools {
     fn members(&self, key: &Key) -> Vec<api::Member> {
         let state = lock(&self.state);
         let members = state.policy.ready(key).filter_map(|(id, tier, outdated)| {
-            let Member { worker, is_blank } = state.ready.get(&id)?;
+            let Member { worker, holding } = state.ready.get(&id)?;
             let tier = match tier {
-                _ if *is_blank => Source::Restore,
+                _ if holding.is_none() => Source::Restore,
                 Tier::Hot => Source::Hot,
                 Tier::Parked => Source::Parked,
             };
@@ -277,18 +349,45 @@ impl Pools {
         members.collect()
     }
 
-    pub fn describe(&self, template: &Template, target: Target) -> api::Pool {
-        let key = Key::of(template);
-        let members = self.members(&key);
+    pub fn describe(&self, template: &Template, pool: SetPool) -> api::Pool {
+        let (key, target) = (Key::of(template), target(pool));
+        let (members, status) = (self.members(&key), lock(&self.state).policy.status(&key));
         let count = |tier| members.iter().map(|member| u32::from(member.tier == tier)).sum();
+        let milliseconds = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
+        let retry_in = status.retry_at.unwrap_or_default().saturating_sub(now());
+        let why_not_full = status.shortfall.map(|shortfall| {
+            let why = match shortfall {
+                Shortfall::Asleep => "scaled to zero until the next create".into(),
+                Shortfall::BackingOff => format!("backing off for {:.1} s", retry_in.as_secs_f64()),
+                Shortfall::Starting(_) if template.snapshot.making.try_lock().is_err() => {
+                    "making its snapshot".into()
+                }
+                Shortfall::Starting(count) => format!("starting {count}"),
+                Shortfall::BehindRequests => "waiting behind creates".into(),
+                Shortfall::OutOfBudget => "waiting for its turn of the spawn_budget".into(),
+            };
+            status
+                .last_error
+                .iter()
+                .fold(why, |why, error| format!("{why}; failure {}: {error}", status.failures))
+        });
         api::Pool {
             template: template.name.clone(),
             hot: count(Source::Hot),
             parked: count(Source::Parked),
-            target_hot: target.hot,
-            target_parked: target.parked,
-            last_error: lock(&self.state).policy.last_error(&key).map(String::from),
+            target_hot: status.wanted[Tier::Hot as usize],
+            target_parked: status.wanted[Tier::Parked as usize],
+            min_hot: target.hot,
+            min_parked: target.parked,
+            max_hot: target.range(Tier::Hot).1,
+            max_parked: target.range(Tier::Parked).1,
+            max_age_ms: target.max_age.map(milliseconds),
+            idle_timeout_ms: target.idle_timeout.map(milliseconds),
             members,
+            why_not_full,
+            last_error: status.last_error,
+            failures: status.failures,
+            retry_in_ms: milliseconds(retry_in),
         }
     }
 
@@ -300,6 +399,9 @@ impl Pools {
 
     /// Whether the worker is a ready member that the next daemon can adopt.
     pub fn keeps(&self, worker_id: &str) -> bool {
-        lock(&self.state).ready.values().any(|member| !member.is_blank && member.worker.id == worker_id)
+        lock(&self.state)
+            .ready
+            .values()
+            .any(|member| member.holding.is_some() && member.worker.id == worker_id)
     }
 }

@@ -6,22 +6,35 @@ use crate::label::Label;
 use anyhow::Result;
 use brood_config::Config;
 use brood_proto::api::SandboxState;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 pub async fn recover(daemon: &Daemon, config: &Config) -> Result<()> {
-    let Daemon { workers, sandboxes, db, .. } = daemon;
+    let (Daemon { sandboxes, db, .. }, workers) = (daemon, &daemon.launcher.workers);
     let mut living: HashMap<_, _> = workers.zygote.list().await?.into_iter().collect();
-    let dead: Vec<_> = workers.ids_on_file()?.into_iter().filter(|id| !living.contains_key(id)).collect();
-    // No answer is awaited from these: a sandbox is never killed for being slow.
-    for record in db.sandboxes().await? {
-        let worker = match living.remove(&record.id) {
-            Some(pid) => workers.adopt(&record.id, pid).await.map_err(Some),
-            None if record.state == SandboxState::Ended => Err(None),
-            None => Err(Some(workers.claim(&record.id).ending())),
+    let (mut on_file, mut records) = (workers.ids_on_file()?, db.sandboxes().await?);
+    let stored: HashSet<_> = records.iter().map(|record| record.sandbox.id.clone()).collect();
+    records
+        .extend(on_file.iter().filter(|id| !stored.contains(*id)).filter_map(|id| workers.lease_on_file(id)));
+    for record in records {
+        let id = record.sandbox.id.clone();
+        if record.sandbox.state != SandboxState::Running {
+            // The last daemon may have died before it had killed the worker.
+            living.remove(&id);
+            sandboxes.adopt(record, Err(None));
+            continue;
+        }
+        on_file.remove(&id);
+        // No answer is awaited: a sandbox is never killed for being slow.
+        let worker = match living.remove(&id) {
+            Some(pid) => workers.adopt(&id, pid).await,
+            None => Err(workers.claim(&id)),
         };
-        sandboxes.adopt(record, worker, true);
+        // The file is never behind the database.
+        let record = workers.lease_on_file(&id).unwrap_or(record);
+        worker.iter().filter(|_| !stored.contains(&id)).for_each(|worker| sandboxes.store(&record, worker));
+        sandboxes.adopt(record, worker.map_err(Some));
     }
-    dead.iter().for_each(|id| drop(workers.claim(id)));
+    on_file.iter().filter(|id| !living.contains_key(*id)).for_each(|id| drop(workers.claim(id)));
 
     let others = living.into_iter().map(|(id, pid)| async move {
         let worker = workers.adopt(&id, pid).await.ok()?;
@@ -30,15 +43,11 @@ pub async fn recover(daemon: &Daemon, config: &Config) -> Result<()> {
     });
     for (worker, label) in futures_util::future::join_all(others).await.into_iter().flatten() {
         match label {
-            Label::Member { template, spec, edition, parked } => {
-                daemon.pools.adopt(worker, template, spec, &edition, parked)
-            }
-            Label::Lease { sandbox, keep, .. } => {
-                // The last daemon died between the lease and its record.
-                if keep {
-                    db.put_sandbox(sandbox.clone(), Vec::new());
-                }
-                sandboxes.adopt(sandbox, Ok(worker), keep);
+            Label::Member(membership) => daemon.pools.adopt(worker, membership),
+            // The last daemon died between the lease and its record.
+            Label::Lease(record, _) => {
+                sandboxes.store(&record, &worker);
+                sandboxes.adopt(*record, Ok(worker));
             }
         }
     }
@@ -51,10 +60,11 @@ pub async fn recover(daemon: &Daemon, config: &Config) -> Result<()> {
 }
 
 pub async fn sweep(daemon: &Daemon) -> Result<()> {
-    for id in daemon.workers.ids_on_file()? {
+    daemon.sandboxes.settle().await;
+    for id in daemon.launcher.workers.ids_on_file()? {
         if !daemon.pools.keeps(&id) && daemon.sandboxes.get(&id).is_err() {
-            drop(daemon.workers.claim(&id));
+            drop(daemon.launcher.workers.claim(&id));
         }
     }
-    daemon.workers.zygote.list().await.map(drop)
+    daemon.launcher.workers.zygote.list().await.map(drop)
 }

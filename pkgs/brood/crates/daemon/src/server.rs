@@ -1,18 +1,22 @@
-//! HTTP on the sockets that systemd passes in, and stopping without dropping a request.
+//! Serving the sockets that systemd passes in, and stopping without dropping a request.
 //!
 //! A connection that we have not accepted waits in its socket's queue for the next daemon. One that
 //! we have accepted gets its answer, even if its request is still on the way.
 
+use crate::daemon::Daemon;
+use crate::{api, connections, lock};
 use anyhow::{Result, ensure};
 use axum::Router;
 use futures_util::FutureExt;
 use hyper::service::{Service, service_fn};
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
-use std::os::fd::FromRawFd;
-use std::sync::Arc;
+use rustix::net::{AddressFamily, SocketFlags, accept_with, sockopt::socket_domain};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{SetOnce, mpsc, watch};
+use tokio::io::{Interest, unix::AsyncFd};
+use tokio::net::UnixStream;
+use tokio::sync::{Semaphore, SetOnce, mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
 /// How long requests in progress get to finish in this daemon.
@@ -21,6 +25,10 @@ const GRACE: Duration = Duration::from_secs(5);
 const LAST_CALL: Duration = Duration::from_secs(55);
 /// How long a late answer gets to go out.
 const FLUSH: Duration = Duration::from_secs(2);
+
+/// Anybody may be able to reach the metrics, so their connections are few and short.
+const MAX_SCRAPES: usize = 64;
+const SCRAPE_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
 pub struct Stopping(Arc<SetOnce<Instant>>);
@@ -43,32 +51,91 @@ impl Stopping {
     }
 }
 
-pub fn take_listeners() -> Result<Vec<UnixListener>> {
-    let take = |fd| {
+/// An extension of an answer. What it holds is dropped when the connection ends, but left to the next
+/// daemon if this one stops before the answer is out.
+#[derive(Clone, Default)]
+pub struct Undelivered(Arc<Mutex<Option<Box<dyn Send>>>>);
+
+impl Undelivered {
+    pub fn hold(&self, what: impl Send + 'static) {
+        *lock(&self.0) = Some(Box::new(what));
+    }
+}
+
+/// What a socket is for, by its `FileDescriptorName=`.
+enum Role {
+    Api,
+    /// `metrics`
+    Metrics,
+    /// `pool.TEMPLATE`
+    Pool(String),
+}
+
+pub struct Listener(AsyncFd<OwnedFd>, Role);
+
+pub fn take_listeners() -> Result<Vec<Listener>> {
+    let take = |(fd, name): (_, String)| {
         // SAFETY: systemd left this descriptor open for us alone.
-        let listener = unsafe { std::os::unix::net::UnixListener::from_raw_fd(fd) };
+        let socket = unsafe { OwnedFd::from_raw_fd(fd) };
+        let role = match name.strip_prefix("pool.") {
+            Some(template) => Role::Pool(template.into()),
+            None if name == "metrics" => Role::Metrics,
+            None => Role::Api,
+        };
         // The API has no authentication but a socket file's mode.
-        ensure!(listener.local_addr().is_ok(), "a socket that was passed in is not a unix socket");
-        listener.set_nonblocking(true)?;
-        Ok(UnixListener::from_std(listener)?)
+        let is_local = socket_domain(&socket)? == AddressFamily::UNIX;
+        ensure!(is_local || !matches!(role, Role::Api), "{name} is not a unix socket, as the API's must be");
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        Ok(Listener(crate::watch_readable(socket)?, role))
     };
-    let listeners: Vec<_> = sd_notify::listen_fds()?.map(take).collect::<Result<_>>()?;
+    let listeners: Vec<_> = sd_notify::listen_fds_with_names()?.map(take).collect::<Result<_>>()?;
     ensure!(!listeners.is_empty(), "no socket was passed in; start brood.socket instead");
     Ok(listeners)
 }
 
-/// Returns once `stopping` has begun and the connections have ended.
-pub async fn serve(listeners: Vec<UnixListener>, router: Router, stopping: Stopping) {
+impl Listener {
+    async fn accept(&self) -> OwnedFd {
+        let accept =
+            |socket: &OwnedFd| Ok(accept_with(socket, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?);
+        loop {
+            match self.0.async_io(Interest::READABLE, accept).await {
+                Ok(connection) => return connection,
+                Err(error) => tracing::warn!("cannot accept a connection: {error}"),
+            }
+            sleep(Duration::from_millis(100)).await;
+        }
+    }
+}
+
+/// Returns once `stopping` has begun and the connections have ended. Without a daemon, it tells clients why.
+pub async fn serve(listeners: Vec<Listener>, daemon: Result<Arc<Daemon>, String>, stopping: Stopping) {
     let (open, mut all_closed) = mpsc::channel::<()>(1);
-    let accept = async |listener: UnixListener| loop {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                _ = tokio::spawn(converse(stream, router.clone(), stopping.clone(), open.clone()))
+    let [api, metrics] =
+        [api::router, api::metrics_router].map(|router| daemon.clone().map_or_else(api::refuse_all, router));
+    let scrapes = Arc::new(Semaphore::new(MAX_SCRAPES));
+    let accept = async |listener: Listener| loop {
+        let (connection, stopping, open) = (listener.accept().await, stopping.clone(), open.clone());
+        match (&listener.1, &daemon) {
+            (Role::Api, _) => _ = tokio::spawn(converse(connection, api.clone(), stopping, open)),
+            (Role::Metrics, _) => {
+                let Ok(permit) = scrapes.clone().try_acquire_owned() else { continue };
+                let scrape =
+                    tokio::time::timeout(SCRAPE_TIME, converse(connection, metrics.clone(), stopping, open));
+                tokio::spawn(scrape.map(|_| drop(permit)));
             }
-            Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
-                sleep(Duration::from_millis(100)).await;
+            (Role::Pool(template), Ok(daemon)) => {
+                let (daemon, template) = (daemon.clone(), template.clone());
+                tokio::spawn(async move {
+                    if let Err(error) = connections::serve(&daemon, &template, connection).await {
+                        tracing::warn!(
+                            template,
+                            "closed a connection to the socket of {template}: {error:#}"
+                        );
+                    }
+                    drop(open);
+                });
             }
+            (Role::Pool(_), Err(_)) => {}
         }
     };
     tokio::select! {
@@ -80,13 +147,20 @@ pub async fn serve(listeners: Vec<UnixListener>, router: Router, stopping: Stopp
     let _ = tokio::time::timeout(GRACE + LAST_CALL, all_closed.recv()).await;
 }
 
-async fn converse(stream: UnixStream, router: Router, stopping: Stopping, _open: mpsc::Sender<()>) {
+async fn converse(socket: OwnedFd, router: Router, stopping: Stopping, _open: mpsc::Sender<()>) {
+    // It is only read, written and shut down, which works the same over TCP.
+    let Ok(stream) = UnixStream::from_std(socket.into()) else { return };
     let (asked, router) = (SetOnce::new(), TowerToHyperService::new(router));
     let thinking = watch::Sender::new(false);
+    let undelivered = Mutex::new(None);
     let service = service_fn(|request| {
         let _ = asked.set(());
         thinking.send_replace(true);
-        router.call(request).inspect(|_| _ = thinking.send_replace(false))
+        router.call(request).inspect(|answer| {
+            thinking.send_replace(false);
+            *lock(&undelivered) =
+                answer.as_ref().ok().and_then(|it| it.extensions().get::<Undelivered>().cloned());
+        })
     });
     let mut connection = std::pin::pin!(
         hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service)
@@ -105,6 +179,6 @@ async fn converse(stream: UnixStream, router: Router, stopping: Stopping, _open:
     // A client that has stopped reading can resume later, and must not hold up the next daemon.
     tokio::select! {
         _ = connection => {}
-        () = async { stopping.grace_is_over().await; _ = thinking.subscribe().wait_for(|thinking| !thinking).await; sleep(FLUSH).await } => {}
+        () = async { stopping.grace_is_over().await; _ = thinking.subscribe().wait_for(|thinking| !thinking).await; sleep(FLUSH).await } => std::mem::forget(lock(&undelivered).take()),
     }
 }

@@ -1,6 +1,7 @@
 //! The configuration with all that it refers to, which a reload replaces in one step.
 
 use crate::error::blocking;
+use crate::placement::Topology;
 use crate::template::Guest;
 use anyhow::{Context, Result, anyhow};
 use brood_config::Config;
@@ -15,6 +16,7 @@ use tokio::sync::watch;
 pub struct Settings {
     pub config: Config,
     pub guest: Arc<Guest>,
+    pub topology: Topology,
     /// By template.
     pub secrets: BTreeMap<String, Env>,
 }
@@ -30,7 +32,7 @@ impl Live {
 }
 
 impl Settings {
-    pub async fn load(config: Config, scratch: PathBuf) -> Result<Arc<Self>> {
+    pub async fn load(config: Config) -> Result<Arc<Self>> {
         blocking(move || {
             let mut secrets = BTreeMap::new();
             for (name, template) in &config.templates {
@@ -38,7 +40,12 @@ impl Settings {
                     read_secrets(&template.secret_env).with_context(|| format!("the template {name}"))?;
                 secrets.insert(name.clone(), env);
             }
-            Ok(Arc::new(Self { guest: Arc::new(Guest::load(&config, &scratch)?), config, secrets }))
+            Ok(Arc::new(Self {
+                guest: Arc::new(Guest::load(&config)?),
+                topology: Topology::read(&config.worker_cpus)?,
+                config,
+                secrets,
+            }))
         })
         .await
     }

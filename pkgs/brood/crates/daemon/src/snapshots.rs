@@ -1,12 +1,13 @@
-//! A template's snapshot. It is a cache: made when missing, and discarded on any mismatch.
+//! A template's snapshot. It is a cache: made when missing, and set aside on any mismatch.
 
 use crate::error::{blocking, coded, refuse};
 use crate::launcher::Launcher;
 use crate::template::Template;
+use crate::zygote::Urgency;
 use crate::{disks, lock};
 use anyhow::{Context, Result};
 use brood_proto::api::ErrorCode;
-use brood_proto::worker::Call;
+use brood_proto::worker::{Call, SEALED};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -31,6 +32,11 @@ pub fn open(template: &Template) -> Result<[File; 3]> {
         })
     });
     let files = [state?, memory?, disk?];
+    for (name, file) in FILES.iter().zip(&files).skip(1) {
+        if file.metadata()?.modified()? != SEALED {
+            refuse!(BadSnapshot, "its {name} file has been truncated or overwritten");
+        }
+    }
     if !has_current_root(template) {
         refuse!(BadSnapshot, "the root disk has been made again since");
     }
@@ -52,11 +58,11 @@ pub async fn ensure(launcher: &Launcher, template: &Template) -> Result<bool> {
         if has_current_root(template) || !template.image.exists() {
             return Ok(false);
         }
-        snapshot.discard(snapshot.generation(), "the root disk was made again".into());
+        snapshot.discard();
     }
     let outcome = make(launcher, template).await.context("cannot make the template's snapshot");
     match &outcome {
-        Ok(()) => tracing::info!(template = template.name, "made a snapshot"),
+        Ok(()) => tracing::info!(template = template.name, "made a snapshot of {}", template.name),
         Err(error) => *lock(&snapshot.last_error) = Some(format!("{error:#}")),
     }
     outcome.map(|()| true)
@@ -66,7 +72,7 @@ pub fn ensure_in_background(launcher: Arc<Launcher>, template: Arc<Template>) {
     if !template.snapshot.exists() && template.snapshot.making.try_lock().is_ok() {
         tokio::spawn(async move {
             if let Err(error) = ensure(&launcher, &template).await {
-                tracing::warn!(template = template.name, "{error:#}");
+                tracing::warn!(template = template.name, "{}: {error:#}", template.name);
             }
         });
     }
@@ -74,7 +80,9 @@ pub fn ensure_in_background(launcher: Arc<Launcher>, template: Arc<Template>) {
 
 /// In a VM of its own, which no tenant ever uses.
 async fn make(launcher: &Launcher, template: &Template) -> Result<()> {
-    let (worker, _) = launcher.blank(template.spec.shape).await?;
+    let _turn = launcher.snapshot_turns.acquire().await?;
+    let _promise = launcher.capacity.admit_snapshot()?;
+    let (worker, _) = launcher.blank(template.spec.shape, Urgency::Refill).await?;
     let (_, live_disk) = launcher.boot(&worker, template).await?;
     launcher.rehearse(&worker, template).await?;
 
@@ -87,5 +95,8 @@ async fn make(launcher: &Launcher, template: &Template) -> Result<()> {
     worker.kill("its snapshot is made");
     worker.exited().await;
     blocking(move || disks::clone_into(&live_disk, &disk?)).await?;
+    for name in &FILES[1..] {
+        File::open(staging.path().join(name))?.set_modified(SEALED)?;
+    }
     template.snapshot.publish(staging.path().into()).await
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow};
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use tempfile::TempDir;
 use tokio::sync::Notify;
@@ -39,6 +39,8 @@ pub struct Artifact {
     /// Held by whoever is making it.
     pub making: tokio::sync::Mutex<()>,
     pub last_error: Mutex<Option<String>>,
+    /// Uses in a row that failed without saying why.
+    pub strikes: AtomicU32,
     generation: AtomicU64,
     store: Arc<Store>,
 }
@@ -80,6 +82,7 @@ impl Store {
                 path: path.clone(),
                 making: tokio::sync::Mutex::default(),
                 last_error: Mutex::default(),
+                strikes: AtomicU32::new(0),
                 generation: AtomicU64::new(0),
                 store: self.clone(),
             });
@@ -142,18 +145,28 @@ impl Artifact {
         .await
     }
 
-    /// Changes whenever the artifact is discarded.
+    /// Changes whenever the artifact is discarded or set aside.
     pub fn generation(&self) -> u64 {
         self.generation.load(Relaxed)
     }
 
-    /// Deletes a damaged artifact, unless the one that the caller saw has been deleted already.
-    pub fn discard(&self, generation: u64, why: String) {
-        if self.generation.compare_exchange(generation, generation + 1, Relaxed, Relaxed).is_ok() {
-            tracing::warn!("discarding {}: {why}", self.path.display());
+    pub fn discard(&self) {
+        self.generation.fetch_add(1, Relaxed);
+        self.strikes.store(0, Relaxed);
+        let _ = self.store.delete(&self.path);
+    }
+
+    /// Moves a damaged artifact to `damaged`, for the operator to examine, in place of the last one. It
+    /// says no if the one that the caller saw has gone already.
+    pub fn set_aside(&self, generation: u64, why: String) -> bool {
+        let (is_current, aside) = (self.generation() == generation, self.store.root.join("damaged"));
+        if is_current {
             *lock(&self.last_error) = Some(why);
-            let _ = self.store.delete(&self.path);
+            let _ = self.store.delete(&aside);
+            let _ = fs::rename(&self.path, aside);
+            self.discard();
         }
+        is_current
     }
 }
 

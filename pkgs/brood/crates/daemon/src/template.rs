@@ -8,13 +8,14 @@ use anyhow::{Context, Result};
 use brood_config::Config;
 use brood_proto::api::{self, Env, ErrorCode};
 use brood_proto::zygote::Shape;
+use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 use std::sync::Arc;
-use tempfile::{NamedTempFile, TempPath};
 
 /// Goes up when the VMM's devices change, or what is done to a guest before its snapshot.
 const LAYOUT: u32 = 1;
@@ -47,23 +48,30 @@ impl Spec {
 /// The kernel and agent that this daemon gives its guests.
 pub struct Guest {
     pub kernel: PathBuf,
-    pub initramfs: TempPath,
+    /// In memory, so that a full disk cannot keep the daemon from starting.
+    initramfs: File,
     digest: String,
 }
 
 impl Guest {
-    pub fn load(config: &Config, scratch: &Path) -> Result<Self> {
+    pub fn load(config: &Config) -> Result<Self> {
         let mut kernel = Sha256::new();
         (File::open(&config.kernel).and_then(|mut file| io::copy(&mut file, &mut kernel)))
             .with_context(|| format!("cannot read the guest kernel {}", config.kernel.display()))?;
         let agent = std::fs::read(&config.agent)
             .with_context(|| format!("cannot read the guest agent {}", config.agent.display()))?;
-        let (file, initramfs) = NamedTempFile::with_prefix_in("initramfs", scratch)?.into_parts();
-        let mut init = cpio::NewcBuilder::new("init").mode(0o100_755).write(file, agent.len().try_into()?);
+        let initramfs = File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC)?);
+        let mut init =
+            cpio::NewcBuilder::new("init").mode(0o100_755).write(&initramfs, agent.len().try_into()?);
         init.write_all(&agent)?;
         cpio::newc::trailer(init.finish()?)?;
         let digest = format!("{LAYOUT} {:x} {:x}", kernel.finalize(), Sha256::digest(agent));
         Ok(Self { kernel: config.kernel.clone(), initramfs, digest })
+    }
+
+    /// With a file offset of its own.
+    pub fn open_initramfs(&self) -> io::Result<File> {
+        File::open(format!("/proc/self/fd/{}", self.initramfs.as_raw_fd()))
     }
 }
 

@@ -9,7 +9,7 @@ use crate::settings::Live;
 use crate::template::Template;
 use crate::{lock, snapshots};
 use anyhow::Result;
-use brood_pool::Target;
+
 use brood_proto::api::{self, BuildTemplate, Built, SetPool};
 use brood_proto::limits::{self, MAX_TEMPLATES};
 use brood_proto::reference::Reference;
@@ -19,9 +19,11 @@ use std::sync::{Arc, Mutex};
 #[derive(Clone)]
 pub struct Entry {
     pub template: Arc<Template>,
-    pub pool: Option<Target>,
+    pub pool: Option<SetPool>,
     /// Whether the configuration made it, and not the API.
     pub declared: bool,
+    /// The same for its pool.
+    pool_declared: bool,
 }
 
 impl Entry {
@@ -37,6 +39,7 @@ impl Entry {
             spec: spec.clone(),
             pool: self.pool,
             declared: self.declared,
+            pool_declared: self.pool_declared,
         }
     }
 }
@@ -61,10 +64,10 @@ impl Templates {
     }
 
     /// With the kernel and agent now in force.
-    fn entry(&self, TemplateRow { name, image, spec, pool, declared }: TemplateRow) -> Entry {
+    fn entry(&self, TemplateRow { name, image, spec, pool, declared, pool_declared }: TemplateRow) -> Entry {
         let template =
             Template::new(name, image, spec, self.settings.now().guest.clone(), &self.launcher.store);
-        Entry { template: Arc::new(template), pool, declared }
+        Entry { template: Arc::new(template), pool, declared, pool_declared }
     }
 
     fn insert(&self, rows: Vec<TemplateRow>) {
@@ -121,9 +124,15 @@ impl Templates {
         let store = &self.launcher.store;
         let (name, image, spec) = read_request(&request, upload, store).await?;
         let check = || self.check_owner(&name, declared).and(self.check_room(&name));
-        check()?;
-        let new =
-            self.entry(TemplateRow { name: name.clone(), image: request.image, spec, pool: None, declared });
+        check().and(self.launcher.capacity.check_disk())?;
+        let new = self.entry(TemplateRow {
+            name: name.clone(),
+            image: request.image,
+            spec,
+            pool: None,
+            declared,
+            pool_declared: false,
+        });
         let converted = make_disks(image, &new.template.spec, store).await?;
         let snapshotted = snapshots::ensure(&self.launcher, &new.template).await?;
 
@@ -137,7 +146,8 @@ impl Templates {
         };
         let replaced = !old.as_ref().is_some_and(is_same);
         if replaced {
-            self.put(TemplateRow { pool: old.and_then(|old| old.pool), ..new.row() }).await?;
+            let (pool, pool_declared) = old.map_or((None, false), |old| (old.pool, old.pool_declared));
+            self.put(TemplateRow { pool, pool_declared, ..new.row() }).await?;
         }
         Ok(Built { template: self.get(&name)?.describe(), changed: replaced || converted || snapshotted })
     }
@@ -149,36 +159,49 @@ impl Templates {
         match self.get(name).ok().filter(|old| is_known_to_match(&old.template, &request)) {
             Some(old) => {
                 // First, because with a broken kernel the old members are all that the pool has.
-                self.resize(name, wanted.pool()).await?;
+                self.resize(name, wanted.pool(), true).await?;
                 snapshots::ensure(&self.launcher, &old.template).await.map(drop)
             }
             None => {
                 self.build(request, None, true).await?;
-                self.resize(name, wanted.pool()).await
+                self.resize(name, wanted.pool(), true).await
             }
         }
     }
 
     pub async fn set_pool(&self, name: &str, sizes: SetPool) -> Result<api::Pool> {
-        let Entry { template, pool, declared } = self.get(name)?;
+        let Entry { template, pool, declared, .. } = self.get(name)?;
         if declared && self.settings.now().config.templates.get(name).is_some_and(|it| it.pool().is_some()) {
             refuse!(Declared, "the pool of {name} is declared in the configuration; change it there");
         }
+        // An old maximum gives way to a new minimum above it.
         let old = pool.unwrap_or_default();
-        let (hot, parked) = (sizes.hot.unwrap_or(old.hot), sizes.parked.unwrap_or(old.parked));
-        limits::pool(hot, parked).map_err(bad_request)?;
-        self.resize(name, Some((hot, parked))).await?;
-        Ok(self.pools.describe(&template, Target { hot, parked }))
+        let raised = |max: Option<u32>, min: Option<u32>| max.filter(|max| min.is_none_or(|min| *max >= min));
+        let old = SetPool {
+            max_hot: raised(old.max_hot, sizes.hot),
+            max_parked: raised(old.max_parked, sizes.parked),
+            ..old
+        };
+        let new = sizes.or(old);
+        limits::pool(&new).map_err(bad_request)?;
+        self.resize(name, Some(new), false).await?;
+        Ok(self.pools.describe(&template, new))
     }
 
-    async fn resize(&self, name: &str, sizes: Option<(u32, u32)>) -> Result<()> {
+    pub fn pools(&self) -> Vec<api::Pool> {
+        self.all()
+            .iter()
+            .filter_map(|entry| Some(self.pools.describe(&entry.template, entry.pool?)))
+            .collect()
+    }
+
+    /// A declaration without a pool removes the one that it had, but not one from the API.
+    async fn resize(&self, name: &str, pool: Option<SetPool>, declaring: bool) -> Result<()> {
         let _writing = self.writing.lock().await;
-        let (old, pool) = (self.get(name)?, sizes.map(|(hot, parked)| Target { hot, parked }));
-        if pool.is_none() || pool == old.pool {
-            Ok(())
-        } else {
-            self.put(TemplateRow { pool, ..old.row() }).await
-        }
+        let (old, pool_declared) = (self.get(name)?, declaring && pool.is_some());
+        let unchanged =
+            (pool, pool_declared) == (old.pool, old.pool_declared) || (pool.is_none() && !old.pool_declared);
+        if unchanged { Ok(()) } else { self.put(TemplateRow { pool, pool_declared, ..old.row() }).await }
     }
 
     async fn put(&self, row: TemplateRow) -> Result<()> {

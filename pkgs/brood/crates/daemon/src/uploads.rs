@@ -1,6 +1,7 @@
 //! Image archives that clients send because the daemon cannot read their files.
 
 use crate::build::Uploaded;
+use crate::capacity::Capacity;
 use crate::error::refuse;
 use crate::lock;
 use anyhow::{Context, Result};
@@ -32,7 +33,11 @@ impl Uploads {
     }
 
     /// Returns the reference by which a build names it.
-    pub async fn receive(&self, mut body: impl Stream<Item = Result<Bytes>> + Unpin) -> Result<String> {
+    pub async fn receive(
+        &self,
+        mut body: impl Stream<Item = Result<Bytes>> + Unpin,
+        capacity: &Capacity,
+    ) -> Result<String> {
         let Ok(permit) = self.room.clone().try_acquire_owned() else {
             refuse!(AtCapacity, "{MAX_WAITING} uploads are waiting for their builds");
         };
@@ -42,6 +47,7 @@ impl Uploads {
             if length > MAX_BYTES {
                 refuse!(TooLarge, "the upload is over the limit of {} GiB", MAX_BYTES >> 30);
             }
+            capacity.check_disk()?;
             file.write_all(&chunk).await.context("cannot store the upload")?;
         }
         file.flush().await.context("cannot store the upload")?;

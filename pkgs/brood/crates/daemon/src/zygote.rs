@@ -1,24 +1,26 @@
-//! The daemon's connection to the zygote. One task owns it, so a caller that gives up half-way
-//! cannot put requests and replies out of step.
+//! The daemon's connection to the zygote. One task owns it, so a caller that gives up half-way cannot
+//! put requests and replies out of step, and nobody holds a lock across a spawn.
 
 use crate::error::refuse;
 use crate::settings::Live;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use brood_proto::fds;
 use brood_proto::frame::{self, Decoder};
-use brood_proto::zygote::{MAX_PACKET, Reply, Request, Shape, VERSION};
+use brood_proto::zygote::{MAX_BATCH, MAX_PACKET, Reply, Request, Spawn, VERSION};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use tokio::io::{Interest, unix::AsyncFd};
 use tokio::sync::{mpsc, oneshot};
 
 type Answer = (Reply, Option<OwnedFd>);
+type Caller = oneshot::Sender<Result<Answer>>;
 
 /// The zygote ended before it answered, and may or may not have done what was asked.
 #[derive(Debug, thiserror::Error)]
-#[error("it stopped; see `journalctl -u brood-zygote`")]
-pub struct Stopped;
+#[error("the zygote stopped; see `journalctl -u brood-zygote`")]
+struct Stopped;
 
 /// Asks the next zygote when one stops half-way, which a restart can make it do.
 pub async fn outlasting_restarts<T, F: Future<Output = Result<T>>>(ask: impl Fn() -> F) -> Result<T> {
@@ -31,10 +33,52 @@ pub async fn outlasting_restarts<T, F: Future<Output = Result<T>>>(ask: impl Fn(
     ask().await
 }
 
-struct Job {
-    request: Request,
-    fds: Vec<OwnedFd>,
-    done: oneshot::Sender<Result<Answer>>,
+#[derive(Clone, Copy)]
+pub enum Urgency {
+    /// A client is waiting.
+    Request,
+    Refill,
+}
+
+enum Job {
+    Spawn(Urgency, Birth),
+    Other(Request, Caller),
+}
+
+struct Birth {
+    spawn: Spawn,
+    files: [OwnedFd; 2],
+    caller: Caller,
+}
+
+#[derive(Default)]
+struct Queues {
+    others: VecDeque<(Request, Caller)>,
+    /// By urgency.
+    births: [VecDeque<Birth>; 2],
+}
+
+impl Queues {
+    fn push(&mut self, job: Job) {
+        match job {
+            Job::Spawn(urgency, birth) => self.births[urgency as usize].push_back(birth),
+            Job::Other(request, caller) => self.others.push_back((request, caller)),
+        }
+    }
+
+    /// Kills go first, since they are quick and make room. Then all the spawns of one urgency that fit.
+    fn pop(&mut self) -> Option<(Request, Vec<OwnedFd>, VecDeque<Caller>)> {
+        if let Some((request, caller)) = self.others.pop_front() {
+            return Some((request, Vec::new(), [caller].into()));
+        }
+        // The kill of one whose caller has left may have overtaken it.
+        self.births.iter_mut().for_each(|births| births.retain(|birth| !birth.caller.is_closed()));
+        let births = self.births.iter_mut().find(|births| !births.is_empty())?;
+        let batch = births.drain(..births.len().min(MAX_BATCH));
+        let (spawns, files, callers): (_, Vec<_>, _) =
+            batch.map(|it| (it.spawn, it.files, it.caller)).collect();
+        Some((Request::Spawn(spawns), files.into_flattened(), callers))
+    }
 }
 
 #[derive(Clone)]
@@ -42,101 +86,149 @@ pub struct Zygote(mpsc::UnboundedSender<Job>);
 
 impl Zygote {
     pub fn new(settings: Live) -> Self {
-        let (jobs, mut queue) = mpsc::unbounded_channel::<Job>();
-        tokio::spawn(async move {
-            let (mut socket, mut buffer) = (None, vec![0; MAX_PACKET]);
-            while let Some(Job { request, fds, done }) = queue.recv().await {
-                let config = &settings.now().config;
-                let answer = tokio::time::timeout(
-                    config.ready_timeout,
-                    exchange(&config.zygote_socket, &mut socket, &request, fds, &mut buffer),
-                );
-                let answer =
-                    answer.await.context("it did not answer").flatten().context("cannot reach the zygote");
-                if let Err(Err(error)) = done.send(answer) {
-                    tracing::warn!("{request:?}: {error:#}");
-                }
-            }
-        });
+        let (jobs, queue) = mpsc::unbounded_channel();
+        tokio::spawn(converse(settings, queue));
         Self(jobs)
     }
 
-    /// The request is queued at once, whether or not the future is awaited.
-    fn ask(&self, request: Request, fds: Vec<OwnedFd>) -> impl Future<Output = Result<Answer>> + use<> {
-        let (done, answer) = oneshot::channel();
-        let _ = self.0.send(Job { request, fds, done });
-        async {
-            match answer.await?? {
-                (Reply::KvmUnusable(why), _) => refuse!(KvmUnusable, "this host has no usable KVM: {why}"),
-                (Reply::Failed(why), _) => bail!("the zygote failed: {why}"),
-                answer => Ok(answer),
-            }
+    async fn ask(&self, job: impl FnOnce(Caller) -> Job) -> Result<Answer> {
+        let (caller, answer) = oneshot::channel();
+        let _ = self.0.send(job(caller));
+        match answer.await?? {
+            (Reply::KvmUnusable(why), _) => refuse!(KvmUnusable, "this host has no usable KVM: {why}"),
+            (Reply::Failed(why), _) => bail!("the zygote failed: {why}"),
+            answer => Ok(answer),
         }
     }
 
-    /// Returns the worker's pid and pidfd.
-    pub async fn spawn(
-        &self,
-        id: &str,
-        shape: Shape,
-        listener: OwnedFd,
-        record: OwnedFd,
-    ) -> Result<(u32, OwnedFd)> {
-        match self.ask(Request::Spawn { id: id.into(), shape }, vec![listener, record]).await? {
+    /// For requests that do no harm when they are carried out twice.
+    async fn insist(&self, request: impl Fn() -> Request) -> Result<Reply> {
+        Ok(outlasting_restarts(|| self.ask(|caller| Job::Other(request(), caller))).await?.0)
+    }
+
+    /// `files` are the listening control socket and the end record. Returns the worker's pid and pidfd.
+    pub async fn spawn(&self, spawn: Spawn, files: [OwnedFd; 2], urgency: Urgency) -> Result<(u32, OwnedFd)> {
+        match self.ask(|caller| Job::Spawn(urgency, Birth { spawn, files, caller })).await? {
             (Reply::Spawned { pid }, Some(pidfd)) => Ok((pid, pidfd)),
             (other, _) => bail!("the zygote answered a spawn with {other:?}"),
         }
     }
 
-    /// Workers have other uids, so the daemon cannot signal them itself.
+    pub async fn limit_cpu(&self, id: &str, millicores: u32) -> Result<()> {
+        self.insist(|| Request::LimitCpu { id: id.into(), millicores }).await.map(drop)
+    }
+
+    /// Workers have other uids, so the daemon cannot signal them itself. The request is queued at once.
     pub fn kill(&self, id: &str) {
-        drop(self.ask(Request::Kill { id: id.into() }, Vec::new()));
+        let ((caller, answer), zygote, id) = (oneshot::channel(), self.clone(), id.to_owned());
+        let _ = self.0.send(Job::Other(Request::Kill { id: id.clone() }, caller));
+        tokio::spawn(async move {
+            if let Ok(Err(_)) = answer.await
+                && let Err(error) = zygote.insist(|| Request::Kill { id: id.clone() }).await
+            {
+                tracing::warn!("cannot kill the worker {id}: {error:#}");
+            }
+        });
     }
 
     /// Each living worker's id and pid. Kills that were asked for earlier have been sent.
     pub async fn list(&self) -> Result<Vec<(String, u32)>> {
-        match outlasting_restarts(|| self.ask(Request::List, Vec::new())).await? {
-            (Reply::Workers(workers), _) => Ok(workers),
-            (other, _) => bail!("the zygote answered a list with {other:?}"),
+        match self.insist(|| Request::List).await? {
+            Reply::Workers(workers) => Ok(workers),
+            other => bail!("the zygote answered a list with {other:?}"),
         }
     }
 }
 
-/// `kept` gets the socket back only after a whole exchange.
-async fn exchange(
-    path: &Path,
-    kept: &mut Option<AsyncFd<OwnedFd>>,
-    request: &Request,
-    handed: Vec<OwnedFd>,
-    buffer: &mut [u8],
-) -> Result<Answer> {
-    let packet = frame::encode(&(VERSION, request));
-    let send = |socket: &AsyncFd<OwnedFd>| {
-        fds::send(socket, &packet, &handed.iter().map(AsFd::as_fd).collect::<Vec<_>>())
-    };
-    // A send fails if the zygote has restarted since the last one, and then nothing was delivered.
-    let socket = match kept.take().filter(|socket| send(socket).is_ok()) {
-        Some(socket) => socket,
-        None => {
-            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-            let socket = socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
-            connect(&socket, &SocketAddrUnix::new(path)?).with_context(|| path.display().to_string())?;
-            let socket = crate::watch_readable(socket)?;
-            send(&socket)?;
-            socket
+async fn converse(settings: Live, mut jobs: mpsc::UnboundedReceiver<Job>) {
+    let (mut socket, mut buffer, mut queues) = (None, vec![0; MAX_PACKET], Queues::default());
+    loop {
+        std::iter::from_fn(|| jobs.try_recv().ok()).for_each(|job| queues.push(job));
+        let Some((request, files, mut callers)) = queues.pop() else {
+            let Some(job) = jobs.recv().await else { return };
+            queues.push(job);
+            continue;
+        };
+        let config = &settings.now().config;
+        let exchange = async {
+            let open = send(&config.zygote_socket, socket.take(), &request, files)?;
+            while !callers.is_empty() {
+                let answer = receive(&open, &mut buffer).await?;
+                callers.pop_front().map(|caller| caller.send(Ok(answer)));
+            }
+            // It is kept only after a whole exchange.
+            socket = Some(open);
+            anyhow::Ok(())
+        };
+        if let Err(error) =
+            tokio::time::timeout(config.ready_timeout, exchange).await.context("it did not answer").flatten()
+        {
+            let again = || {
+                if error.is::<Stopped>() {
+                    Stopped.into()
+                } else {
+                    anyhow!("cannot reach the zygote: {error:#}")
+                }
+            };
+            callers.into_iter().for_each(|caller| _ = caller.send(Err(again())));
         }
-    };
-    drop(handed);
+    }
+}
+
+fn send(
+    path: &Path,
+    kept: Option<AsyncFd<OwnedFd>>,
+    request: &Request,
+    files: Vec<OwnedFd>,
+) -> Result<AsyncFd<OwnedFd>> {
+    let (packet, files) = (frame::encode(&(VERSION, request)), Vec::from_iter(files.iter().map(AsFd::as_fd)));
+    // A send fails if the zygote has restarted since the last one, and then nothing was delivered.
+    if let Some(socket) = kept.filter(|socket| fds::send(socket, &packet, &files).is_ok()) {
+        return Ok(socket);
+    }
+    let socket = socket_with(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?;
+    connect(&socket, &SocketAddrUnix::new(path)?).with_context(|| path.display().to_string())?;
+    fds::send(&socket, &packet, &files)?;
+    Ok(crate::watch_readable(socket)?)
+}
+
+async fn receive(socket: &AsyncFd<OwnedFd>, buffer: &mut [u8]) -> Result<Answer> {
     let (mut received, mut decoder) = (Vec::new(), Decoder::default());
-    let length =
-        socket.async_io(Interest::READABLE, |socket| fds::receive(socket, buffer, &mut received)).await;
-    let length = match length {
+    match socket.async_io(Interest::READABLE, |socket| fds::receive(socket, buffer, &mut received)).await {
         Ok(0) => bail!(Stopped),
         Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => bail!(Stopped),
-        length => length?,
-    };
-    decoder.push(&buffer[..length]);
-    let reply = decoder.pop()?.context("its reply is cut short")?;
-    *kept = Some(socket);
-    Ok((reply, received.pop()))
+        length => decoder.push(&buffer[..length?]),
+    }
+    Ok((decoder.pop()?.context("its reply is cut short")?, received.pop()))
+}
+
+#[test]
+fn requests_go_before_refills_in_batches_and_the_cancelled_not_at_all() {
+    let (mut queues, mut waiting) = (Queues::default(), Vec::new());
+    for number in 0..20 {
+        let (caller, answer) = oneshot::channel();
+        let shape = brood_proto::zygote::Shape { vcpus: 1, memory_mib: 64 };
+        let spawn = Spawn { id: number.to_string(), shape, placement: Default::default() };
+        let files = [(); 2].map(|()| tempfile::tempfile().unwrap().into());
+        queues.push(Job::Spawn(
+            if number < 2 { Urgency::Refill } else { Urgency::Request },
+            Birth { spawn, files, caller },
+        ));
+        waiting.extend((number != 5).then_some(answer));
+    }
+    let batches = std::iter::from_fn(|| match queues.pop()? {
+        (Request::Spawn(spawns), files, callers) => {
+            Some((spawns[0].id.clone(), spawns.len(), files.len(), callers.len()))
+        }
+        _ => None,
+    });
+    assert_eq!(
+        Vec::from_iter(batches),
+        [("2".into(), 16, 32, 16), ("19".into(), 1, 2, 1), ("0".into(), 2, 4, 2)]
+    );
 }

@@ -5,6 +5,8 @@
 
 mod bundle;
 mod erofs;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod layer;
 mod manifest;
 #[cfg(test)]

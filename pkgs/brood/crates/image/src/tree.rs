@@ -7,9 +7,9 @@ use std::rc::Rc;
 const MAX_NODES: usize = 2_000_000;
 /// Names, link targets and xattrs together.
 const MAX_METADATA_BYTES: usize = 256 << 20;
-const MAX_DEPTH: usize = 256;
+pub const MAX_DEPTH: usize = 256;
 pub const MAX_PATH_BYTES: usize = 4095;
-const MAX_NAME_BYTES: usize = 255;
+pub const MAX_NAME_BYTES: usize = 255;
 const MAX_SYMLINKS: usize = 40;
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";

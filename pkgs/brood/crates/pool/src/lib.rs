@@ -12,9 +12,14 @@
 //! Events only change state. All actions come from [`Pools::reconcile`], so the caller decides when
 //! refills happen, such as after a reply has gone out.
 
+mod demand;
+mod pool;
+#[cfg(test)]
+mod simulation;
 #[cfg(test)]
 mod tests;
 
+use pool::{Member, Phase, Pool};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -23,17 +28,15 @@ pub type Time = Duration;
 /// Never reused.
 pub type MemberId = u64;
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(100);
-const MAX_BACKOFF: Duration = Duration::from_secs(30);
-
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
-    /// The most members starting at once on the host.
+    /// The most members starting at once on the host. Creates that start a VM come out of it.
     pub spawn_budget: usize,
     /// The most members starting at once in one pool.
     pub spawns_per_pool: usize,
     pub probe_interval: Duration,
     pub probe_timeout: Duration,
+    pub shrink_interval: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,10 +45,26 @@ pub enum Tier {
     Parked,
 }
 
+pub const TIERS: [Tier; 2] = [Tier::Hot, Tier::Parked];
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Target {
     pub hot: u32,
     pub parked: u32,
+    /// A maximum below the minimum is the minimum.
+    pub max_hot: u32,
+    pub max_parked: u32,
+    pub max_age: Option<Duration>,
+    /// The pool is empty until a create, and again this long after the last.
+    pub idle_timeout: Option<Duration>,
+}
+
+impl Target {
+    pub fn range(&self, tier: Tier) -> (u32, u32) {
+        let (min, max) =
+            if tier == Tier::Hot { (self.hot, self.max_hot) } else { (self.parked, self.max_parked) };
+        (min, max.max(min))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -61,103 +80,72 @@ pub enum Action<K> {
     Spawn(MemberId, K, Tier),
     Probe(MemberId),
     /// Also for a member that is still starting.
-    Kill(MemberId),
+    Kill(MemberId, Reap),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Phase {
-    Starting,
-    Idle { probe_at: Time },
-    Probing { deadline: Time },
+/// Why a member goes without having been leased.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reap {
+    Died,
+    Unresponsive,
+    Aged,
+    Outdated,
+    Surplus,
+    Idle,
+    Removed,
 }
 
-struct Member {
-    id: MemberId,
-    tier: Tier,
-    phase: Phase,
-    /// It serves, but its pool wants another in its place.
-    outdated: bool,
+/// Why a pool has fewer members than its minimum, or than it wants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortfall {
+    Asleep,
+    BackingOff,
+    Starting(usize),
+    BehindRequests,
+    OutOfBudget,
 }
 
 #[derive(Default)]
-struct Pool {
-    target: Target,
-    /// Oldest first.
-    members: Vec<Member>,
-    /// Whether a member has become ready since the last failure.
-    proven: bool,
-    failures: u32,
-    retry_at: Option<Time>,
-    last_error: Option<String>,
-    /// The newest member that it was allowed to spawn. The pool that has waited longest goes next.
-    last_spawn: MemberId,
+pub struct Status {
+    /// By tier.
+    pub wanted: [u32; 2],
+    pub shortfall: Option<Shortfall>,
+    /// Since the last success.
+    pub failures: u32,
+    pub retry_at: Option<Time>,
+    pub last_error: Option<String>,
 }
 
 pub struct Pools<K> {
     policy: Policy,
     pools: BTreeMap<K, Pool>,
-    doomed: Vec<MemberId>,
+    doomed: Vec<(MemberId, Reap)>,
     last_id: MemberId,
+    requests: usize,
     shut_down: bool,
-}
-
-impl Pool {
-    fn starting(&self) -> usize {
-        self.members.iter().filter(|member| member.phase == Phase::Starting).count()
-    }
-
-    /// How many more of the tier's members are `counted` than it should have.
-    fn surplus(&self, tier: Tier, counted: impl Fn(&Member) -> bool) -> i64 {
-        let target = if tier == Tier::Hot { self.target.hot } else { self.target.parked };
-        self.members.iter().map(|member| i64::from(member.tier == tier && counted(member))).sum::<i64>()
-            - i64::from(target)
-    }
-
-    /// Removes a member that is one too many. An outdated one goes only when another is ready.
-    fn prune(&mut self, tier: Tier) -> Option<MemberId> {
-        let mut members = self.members.iter();
-        let index = if self.surplus(tier, |member| !member.outdated) > 0 {
-            // The newest are those still starting, and so the cheapest to lose.
-            members.rposition(|member| member.tier == tier && !member.outdated)
-        } else if self.surplus(tier, |member| member.phase != Phase::Starting) > 0 {
-            members.position(|member| member.tier == tier && member.outdated)
-        } else {
-            None
-        };
-        Some(self.members.remove(index?).id)
-    }
-
-    fn take_starting(&mut self) -> impl Iterator<Item = MemberId> {
-        self.members.extract_if(.., |member| member.phase == Phase::Starting).map(|member| member.id)
-    }
-
-    fn fail(&mut self, error: String, now: Time) {
-        self.retry_at = Some(now + FIRST_BACKOFF.saturating_mul(1 << self.failures.min(16)).min(MAX_BACKOFF));
-        self.failures = self.failures.saturating_add(1);
-        (self.proven, self.last_error) = (false, Some(error));
-    }
-
-    /// The tier that it may spawn into now. A new or failing pool tries one member at a time, so that
-    /// a template that hangs holds little of the budget.
-    fn wants(&self, policy: &Policy) -> Option<Tier> {
-        let cap = if self.proven { policy.spawns_per_pool } else { 1 };
-        let free = self.retry_at.is_none() && self.starting() < cap;
-        [Tier::Hot, Tier::Parked]
-            .into_iter()
-            .find(|tier| free && self.surplus(*tier, |member| !member.outdated) < 0)
-    }
+    random: fastrand::Rng,
 }
 
 impl<K: Ord + Clone> Pools<K> {
-    pub fn new(policy: Policy) -> Self {
-        Self { policy, pools: BTreeMap::new(), doomed: Vec::new(), last_id: 0, shut_down: false }
+    /// The seed is for jitter.
+    pub fn new(policy: Policy, seed: u64) -> Self {
+        let random = fastrand::Rng::with_seed(seed);
+        Self {
+            policy,
+            pools: BTreeMap::new(),
+            doomed: Vec::new(),
+            last_id: 0,
+            requests: 0,
+            shut_down: false,
+            random,
+        }
     }
 
     /// Creates or resizes a pool, and if that changes it, ends its back-off.
     pub fn configure(&mut self, key: K, target: Target) {
         let pool = self.pools.entry(key).or_default();
-        if pool.target != target {
-            (pool.target, pool.retry_at) = (target, None);
+        if pool.demand.target != target {
+            (pool.demand.target, pool.retry_at) = (target, None);
         }
     }
 
@@ -165,27 +153,40 @@ impl<K: Ord + Clone> Pools<K> {
         self.policy = policy;
     }
 
+    /// How many creates are starting a VM of their own. Refills give way to them, all but one.
+    pub fn set_requests(&mut self, count: usize) {
+        self.requests = count;
+    }
+
     /// Replaces a pool's members one by one, without emptying it.
     pub fn roll_over(&mut self, key: &K) {
         let Some(pool) = self.pools.get_mut(key) else { return };
-        self.doomed.extend(pool.take_starting());
-        pool.members.iter_mut().for_each(|member| member.outdated = true);
+        self.doomed.extend(pool.remove(|member| !member.is_ready(), Reap::Outdated));
+        pool.members.iter_mut().for_each(|member| member.retiring = Some(Reap::Outdated));
         (pool.proven, pool.failures, pool.retry_at) = (false, 0, None);
     }
 
     /// Removes the other pools and dooms their members.
     pub fn retain(&mut self, mut keep: impl FnMut(&K) -> bool) {
-        for (_, pool) in self.pools.extract_if(.., |key, _| !keep(key)) {
-            self.doomed.extend(pool.members.iter().map(|member| member.id));
+        for (_, mut pool) in self.pools.extract_if(.., |key, _| !keep(key)) {
+            self.doomed.extend(pool.remove(|_| true, Reap::Removed));
         }
     }
 
     /// Takes in a ready member that an earlier daemon made, if its pool still exists.
-    pub fn adopt(&mut self, key: &K, tier: Tier, outdated: bool, now: Time) -> Option<MemberId> {
+    pub fn adopt(&mut self, key: &K, tier: Tier, outdated: bool, born: Time, now: Time) -> Option<MemberId> {
         let pool = self.pools.get_mut(key)?;
         self.last_id += 1;
-        let phase = Phase::Idle { probe_at: now + self.policy.probe_interval };
-        pool.members.push(Member { id: self.last_id, tier, phase, outdated });
+        // At once, or a daemon that keeps restarting would never probe.
+        let phase = Phase::Idle { probe_at: now };
+        pool.members.push(Member {
+            id: self.last_id,
+            tier,
+            phase,
+            born,
+            retiring: outdated.then_some(Reap::Outdated),
+        });
+        pool.demand.inherit(tier, pool.ready(tier), now);
         Some(self.last_id)
     }
 
@@ -193,14 +194,21 @@ impl<K: Ord + Clone> Pools<K> {
     pub fn shut_down(&mut self) {
         self.shut_down = true;
         for pool in self.pools.values_mut() {
-            self.doomed.extend(pool.take_starting());
+            self.doomed.extend(pool.remove(|member| !member.is_ready(), Reap::Removed));
+        }
+    }
+
+    /// Once for each create, before it acquires.
+    pub fn request(&mut self, key: &K, now: Time) {
+        if let Some(pool) = self.pools.get_mut(key) {
+            pool.demand.request(TIERS.map(|tier| pool.ready(tier)), now);
         }
     }
 
     /// Takes the oldest ready member out for good, preferring one that owes no answer. It never waits.
     pub fn acquire(&mut self, key: &K, tier: Tier) -> Option<MemberId> {
         let members = &mut self.pools.get_mut(key)?.members;
-        let ready = members.iter().enumerate().filter(|(_, m)| m.tier == tier && m.phase != Phase::Starting);
+        let ready = members.iter().enumerate().filter(|(_, member)| member.tier == tier && member.is_ready());
         let (index, _) = ready.min_by_key(|(_, member)| matches!(member.phase, Phase::Probing { .. }))?;
         Some(members.remove(index).id)
     }
@@ -216,14 +224,14 @@ impl<K: Ord + Clone> Pools<K> {
         let idle = Phase::Idle { probe_at: now + self.policy.probe_interval };
         match (event, pool.members[index].phase) {
             (Event::Ready(_), Phase::Starting) => {
-                pool.members[index].phase = idle;
+                (pool.members[index].phase, pool.members[index].born) = (idle, now);
                 (pool.proven, pool.failures, pool.retry_at, pool.last_error) = (true, 0, None, None);
             }
             (Event::ProbeAnswered(_), Phase::Probing { .. }) => pool.members[index].phase = idle,
             (Event::Failed(_, error), _) => {
                 pool.members.remove(index);
-                pool.fail(error, now);
-                self.doomed.push(id);
+                pool.fail(error, now, &mut self.random);
+                self.doomed.push((id, Reap::Died));
             }
             _ => {}
         }
@@ -234,16 +242,16 @@ impl<K: Ord + Clone> Pools<K> {
         let mut probes = Vec::new();
         for pool in self.pools.values_mut() {
             let overdue =
-                |member: &mut Member| matches!(member.phase, Phase::Probing { deadline } if deadline <= now);
-            let before = self.doomed.len();
-            self.doomed.extend(pool.members.extract_if(.., overdue).map(|member| member.id));
-            if self.doomed.len() > before {
-                pool.fail(
-                    format!("a member did not answer its probe within {:?}", self.policy.probe_timeout),
-                    now,
-                );
+                |member: &Member| matches!(member.phase, Phase::Probing { deadline } if deadline <= now);
+            let silent = pool.remove(overdue, Reap::Unresponsive);
+            if !silent.is_empty() {
+                let error =
+                    format!("a member did not answer its probe within {:?}", self.policy.probe_timeout);
+                pool.fail(error, now, &mut self.random);
             }
-            for tier in [Tier::Hot, Tier::Parked] {
+            self.doomed.extend(silent.into_iter().chain(pool.reap_by_age(now)));
+            pool.demand.review(self.policy.shrink_interval, now);
+            for tier in TIERS {
                 self.doomed.extend(std::iter::from_fn(|| pool.prune(tier)));
             }
             for member in &mut pool.members {
@@ -254,42 +262,76 @@ impl<K: Ord + Clone> Pools<K> {
             }
             pool.retry_at.take_if(|at| *at <= now);
         }
-        let mut actions: Vec<_> = self.doomed.drain(..).map(Action::Kill).chain(probes).collect();
-        let starting: usize = self.pools.values().map(Pool::starting).sum();
-        let budget = if self.shut_down { 0 } else { self.policy.spawn_budget.saturating_sub(starting) };
-        actions.extend(std::iter::from_fn(|| self.spawn_next()).take(budget));
+        let mut actions: Vec<_> =
+            self.doomed.drain(..).map(|(id, why)| Action::Kill(id, why)).chain(probes).collect();
+        actions.extend(std::iter::from_fn(|| self.spawn_next(now)));
         actions
     }
 
-    fn spawn_next(&mut self) -> Option<Action<K>> {
-        let wanting =
-            self.pools.iter_mut().filter_map(|(key, pool)| Some((key, pool.wants(&self.policy)?, pool)));
+    /// A failing pool's member may hang, so such members never hold the last of the budget, nor the
+    /// share that creates leave to sound pools.
+    fn may_spawn(&self, is_failing: bool) -> bool {
+        let starting = |failing| {
+            self.pools
+                .values()
+                .filter(|pool| (pool.failures > 0) == failing)
+                .map(Pool::starting)
+                .sum::<usize>()
+        };
+        let (sound, failing, budget) = (starting(false), starting(true), self.policy.spawn_budget);
+        let share = budget.saturating_sub(self.requests).max(1);
+        let fits =
+            if is_failing { sound + failing < share && failing + 1 < budget.max(2) } else { sound < share };
+        fits && sound + failing < budget && !self.shut_down
+    }
+
+    fn spawn_next(&mut self, now: Time) -> Option<Action<K>> {
+        let allowed = [false, true].map(|is_failing| self.may_spawn(is_failing));
+        let eligible = self.pools.iter_mut().filter(|(_, pool)| allowed[usize::from(pool.failures > 0)]);
+        let wanting = eligible.filter_map(|(key, pool)| Some((key, pool.wants(&self.policy)?, pool)));
         let (key, tier, pool) = wanting.min_by_key(|(_, _, pool)| pool.last_spawn)?;
         self.last_id += 1;
         pool.last_spawn = self.last_id;
-        pool.members.push(Member { id: self.last_id, tier, phase: Phase::Starting, outdated: false });
+        pool.members.push(Member {
+            id: self.last_id,
+            tier,
+            phase: Phase::Starting,
+            born: now,
+            retiring: None,
+        });
         Some(Action::Spawn(self.last_id, key.clone(), tier))
     }
 
     /// When `reconcile` next has work, if nothing else happens.
     pub fn next_wake(&self) -> Option<Time> {
-        let members = self.pools.values().flat_map(|pool| &pool.members);
-        let timers = members.filter_map(|member| match member.phase {
-            Phase::Starting => None,
-            Phase::Idle { probe_at: at } | Phase::Probing { deadline: at } => Some(at),
-        });
-        timers.chain(self.pools.values().filter_map(|pool| pool.retry_at)).min()
+        self.pools.values().flat_map(Pool::timers).min()
     }
 
-    /// Each ready member, and whether it is outdated.
+    /// Each ready member, and whether it is being replaced.
     pub fn ready(&self, key: &K) -> impl Iterator<Item = (MemberId, Tier, bool)> {
         let members = self.pools.get(key).into_iter().flat_map(|pool| &pool.members);
         members
-            .filter(|member| member.phase != Phase::Starting)
-            .map(|member| (member.id, member.tier, member.outdated))
+            .filter(|member| member.is_ready())
+            .map(|member| (member.id, member.tier, member.retiring.is_some()))
     }
 
-    pub fn last_error(&self, key: &K) -> Option<&str> {
-        self.pools.get(key)?.last_error.as_deref()
+    pub fn status(&self, key: &K) -> Status {
+        let Some(pool) = self.pools.get(key) else { return Status::default() };
+        let shortfall = match pool.starting() {
+            _ if pool.demand.is_asleep() => Some(Shortfall::Asleep),
+            _ if TIERS.iter().all(|tier| pool.ready(*tier) >= pool.demand.wanted(*tier)) => None,
+            _ if pool.retry_at.is_some() => Some(Shortfall::BackingOff),
+            0 if self.requests > 0 => Some(Shortfall::BehindRequests),
+            0 => Some(Shortfall::OutOfBudget),
+            count => Some(Shortfall::Starting(count)),
+        };
+        let Pool { failures, retry_at, .. } = *pool;
+        Status {
+            wanted: TIERS.map(|tier| pool.demand.wanted(tier)),
+            shortfall,
+            failures,
+            retry_at,
+            last_error: pool.last_error.clone(),
+        }
     }
 }

@@ -22,6 +22,8 @@ pub enum ToAgent {
         unix_nanos: u64,
     },
     Command(CommandId, Input),
+    /// For the processes and threads of all commands together.
+    LimitProcesses(u32),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -8,6 +8,8 @@ use utoipa::ToSchema;
 pub const DEFAULT_SOCKET: &str = "/run/brood/api.sock";
 /// The most bytes in a JSON request.
 pub const MAX_REQUEST: usize = 1 << 20;
+/// The header that makes a create safe to send again.
+pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
 
 pub type Env = BTreeMap<String, String>;
 
@@ -37,6 +39,68 @@ pub struct CreateSandbox {
     pub env: Env,
     /// Use exactly this rung, or fail. By default, the highest that is ready.
     pub source: Option<Source>,
+    /// The sandbox ends this long after it is created, unless that is extended. By default, never.
+    pub timeout_ms: Option<u64>,
+    /// The client's own notes: up to 64 entries and 4 KiB.
+    #[serde(default)]
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub metadata: Env,
+    /// Each over a declared template's.
+    #[serde(default)]
+    pub limits: Limits,
+}
+
+/// Beyond the vCPUs, memory and disk size that its template gives a sandbox. One that is left out does
+/// not apply.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    /// The host's CPU time for the guest and its VMM together, in CPUs: 0.01 to 64.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<f64>,
+    /// Processes and threads of its commands. Root in the sandbox can lift it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub processes: Option<u32>,
+    /// Read and written, on both its disks together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_mib_per_second: Option<u32>,
+    /// Disk requests a second.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_iops: Option<u32>,
+    /// How much of the end of its console is kept: 1 to 256. By default 64.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub console_kib: Option<u32>,
+}
+
+impl Limits {
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            cpus: self.cpus.or(other.cpus),
+            processes: self.processes.or(other.processes),
+            disk_mib_per_second: self.disk_mib_per_second.or(other.disk_mib_per_second),
+            disk_iops: self.disk_iops.or(other.disk_iops),
+            console_kib: self.console_kib.or(other.console_kib),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SetTimeout {
+    /// From now. It can be sooner than before.
+    pub timeout_ms: u64,
+}
+
+/// Since the sandbox was created, apart from memory.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Usage {
+    /// The host's CPU time for the guest and its VMM.
+    pub cpu_ms: u64,
+    /// What it holds now of the host's memory, less the snapshot's pages, which clones share.
+    pub memory_bytes: u64,
+    pub disk_requests: u64,
+    pub disk_read_bytes: u64,
+    pub disk_written_bytes: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -49,20 +113,62 @@ pub struct Sandbox {
     pub worker_pid: Option<u32>,
     pub vcpus: u8,
     pub memory_mib: u32,
-    /// RFC 3339, in UTC.
+    pub disk_mib: u32,
+    pub limits: Limits,
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub metadata: Env,
+    /// RFC 3339, in UTC, as are the other times.
     pub created_at: String,
+    /// When its timeout passes.
+    pub expires_at: Option<String>,
     pub timings: Timings,
     /// Why the snapshot could not be used, when that made this a cold boot.
     pub warning: Option<String>,
+    /// When the daemon learned of its end.
+    pub ended_at: Option<String>,
+    pub end_cause: Option<EndCause>,
+    /// The cause, for people.
     pub end_reason: Option<String>,
+    /// Once it has ended, the last 2 KiB of its console.
+    pub console_tail: Option<String>,
+}
+
+/// Later releases may add causes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum EndCause {
+    /// The command that it was made for ended.
+    Exited,
+    /// The client that it was made for left.
+    Abandoned,
+    Deleted,
+    /// Its timeout passed, or that of the command that it was made for.
+    TimedOut,
+    OutOfMemory,
+    Panicked,
+    /// Its worker made a system call that is forbidden.
+    Seccomp,
+    /// Its worker was killed from outside.
+    Killed,
+    HostRestarted,
+    #[serde(other)]
+    Failed,
+}
+
+impl fmt::Display for EndCause {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SandboxState {
     Running,
-    /// The VM is gone. The record and the console stay until the sandbox is deleted.
+    /// The VM is gone. The record and the console stay until they are deleted or crowded out.
     Ended,
+    /// The same, because the host restarted.
+    Lost,
 }
 
 impl fmt::Display for SandboxState {
@@ -236,12 +342,33 @@ pub struct Upload {
     pub image: String,
 }
 
-/// A size that is left out stays as it is.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+/// What is left out stays as it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SetPool {
+    /// The minimum of each tier.
     pub hot: Option<u32>,
     pub parked: Option<u32>,
+    /// How far each tier grows when creates miss it. By default, or with 0, it does not.
+    pub max_hot: Option<u32>,
+    pub max_parked: Option<u32>,
+    /// No member gets older than this. By default an hour; 0 for no limit.
+    pub max_age_ms: Option<u64>,
+    /// The pool is empty until a create, and again this long after the last. By default, or with 0, never.
+    pub idle_timeout_ms: Option<u64>,
+}
+
+impl SetPool {
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            hot: self.hot.or(other.hot),
+            parked: self.parked.or(other.parked),
+            max_hot: self.max_hot.or(other.max_hot),
+            max_parked: self.max_parked.or(other.max_parked),
+            max_age_ms: self.max_age_ms.or(other.max_age_ms),
+            idle_timeout_ms: self.idle_timeout_ms.or(other.idle_timeout_ms),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -250,11 +377,24 @@ pub struct Pool {
     /// Members that are ready now.
     pub hot: u32,
     pub parked: u32,
+    /// How many it wants now.
     pub target_hot: u32,
     pub target_parked: u32,
+    pub min_hot: u32,
+    pub min_parked: u32,
+    pub max_hot: u32,
+    pub max_parked: u32,
+    pub max_age_ms: Option<u64>,
+    pub idle_timeout_ms: Option<u64>,
     pub members: Vec<Member>,
+    /// For people. Null when it is full.
+    pub why_not_full: Option<String>,
     /// Why the last refill failed, until one succeeds.
     pub last_error: Option<String>,
+    /// Since a refill last succeeded.
+    pub failures: u32,
+    /// How much of its back-off is left.
+    pub retry_in_ms: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -263,7 +403,7 @@ pub struct Member {
     pub worker_pid: u32,
     /// The rung that it serves.
     pub tier: Source,
-    /// It has the kernel, agent or VMM from before an update, and serves until its successor is ready.
+    /// It is near its maximum age, or from before an update, and serves until its successor is ready.
     pub outdated: bool,
 }
 
@@ -276,6 +416,39 @@ pub struct Host {
     pub blank_workers: Vec<Member>,
     /// Why the configuration file, or a part of it, is not in force.
     pub config_errors: Vec<String>,
+    pub capacity: Capacity,
+}
+
+/// What admission looks at.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Capacity {
+    /// Running, or being created.
+    pub sandboxes: u64,
+    pub max_sandboxes: u64,
+    /// What they and the pools' members may come to use.
+    pub memory_promised_mib: u64,
+    pub memory_budget_mib: u64,
+    /// What the host has left, whoever uses the rest.
+    pub memory_available_mib: u64,
+    pub memory_reserve_mib: u64,
+    pub disk_free_mib: u64,
+    pub disk_reserve_mib: u64,
+}
+
+/// One line of the event stream.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Event {
+    pub time: String,
+    /// `sandbox_created`, `create_failed`, `sandbox_ended`, `member_reaped`, `refill_failed`,
+    /// `snapshot_set_aside` or `events_missed`. Later releases may add kinds.
+    pub kind: String,
+    pub template: Option<String>,
+    /// The sandbox or member.
+    pub id: Option<String>,
+    /// By kind: the rung, the error's code, or the cause.
+    pub cause: Option<String>,
+    /// For people.
+    pub message: String,
 }
 
 /// One line of `brood doctor`.
@@ -332,7 +505,10 @@ pub enum ErrorCode {
     BadSnapshot,
     /// The rung named in `source` has nothing ready.
     NotReady,
+    /// Try again later, or on another host. Nothing was started.
     AtCapacity,
+    /// The idempotency key belongs to another request, or to a run that cannot be joined.
+    KeyInUse,
     /// It belongs to the configuration, not to the API.
     Declared,
     /// The daemon stopped before the request was done. Resume the command.
@@ -342,6 +518,12 @@ pub enum ErrorCode {
     GuestFailed,
     #[serde(other)]
     Internal,
+}
+
+impl fmt::Display for ErrorCode {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 impl Error {

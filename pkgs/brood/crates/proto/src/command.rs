@@ -3,12 +3,16 @@
 //! Each direction has a window: chunks sent and not yet taken may [`cost`] at most [`WINDOW`]. So
 //! a slow reader stalls its own command, and no buffer on the way grows.
 
+use crate::api::EndCause;
 use serde::{Deserialize, Serialize};
 
 /// Numbers a command within its sandbox. Never reused.
 pub type CommandId = u64;
 
 pub const WINDOW: u32 = 256 << 10;
+/// How far back a worker can replay output that the daemon has taken, by cost. It covers all that can lie
+/// in a daemon's buffers when it dies.
+pub const RESUMABLE: u32 = 1 << 20;
 /// The most bytes in one `Stdin` or `Output`.
 pub const CHUNK: usize = 64 << 10;
 /// The most commands that run in one sandbox at once.
@@ -76,4 +80,17 @@ pub enum Obstacle {
     NotExecutable,
     /// An unknown user, a missing working directory, a limit.
     Setup,
+}
+
+impl End {
+    /// As the end of a sandbox that was made for this one command.
+    pub fn of_sandbox(&self) -> (EndCause, String) {
+        match self {
+            Self::Exited(code) => (EndCause::Exited, format!("its command exited with status {code}")),
+            Self::Signalled(signal) => (EndCause::Exited, format!("its command died of signal {signal}")),
+            Self::TimedOut => (EndCause::TimedOut, "its command timed out".into()),
+            Self::OutOfMemory => (EndCause::OutOfMemory, "its command ran out of memory".into()),
+            Self::NotStarted(_, why) => (EndCause::Exited, format!("its command did not start: {why}")),
+        }
+    }
 }

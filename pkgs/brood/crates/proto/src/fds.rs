@@ -8,7 +8,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-const MAX_FDS: usize = 8;
+const MAX_FDS: usize = 2 * crate::zygote::MAX_BATCH;
 const SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_FDS));
 
 /// Sends what fits of `bytes` without waiting. The descriptors travel with the first byte.

@@ -1,9 +1,10 @@
-//! The rules for templates that the API and the configuration file share. Each error is a sentence.
+//! The rules for templates, pools and sandboxes that the API and the configuration file share. Each error is a sentence.
 
-use crate::api::Env;
+use crate::api::{Env, Limits, SetPool};
 use std::ops::RangeInclusive;
 
 pub const MAX_TEMPLATES: usize = 1024;
+pub const MAX_CONSOLE_KIB: u32 = 256;
 /// For each of a template's, a sandbox's and a command's environments. It is also Linux's limit for
 /// one variable.
 pub const MAX_ENV_BYTES: usize = 128 << 10;
@@ -26,9 +27,51 @@ pub fn disk(mib: u32) -> Result<(), String> {
     within("the disk", mib, " MiB", 16..=1 << 20)
 }
 
-pub fn pool(hot: u32, parked: u32) -> Result<(), String> {
-    let fits = hot.saturating_add(parked) <= 1024;
-    fits.then_some(()).ok_or_else(|| "a pool has at most 1024 members, hot and parked together".into())
+/// A year, which keeps sums of times far from overflow.
+const MAX_TIME_MS: u64 = 366 * 24 * 60 * 60 * 1000;
+
+pub fn timeout(ms: u64) -> Result<(), String> {
+    let fits = (1..=MAX_TIME_MS).contains(&ms);
+    fits.then_some(())
+        .ok_or_else(|| format!("the sandbox's timeout is {ms} ms, and must be 1 ms to 366 days"))
+}
+
+pub fn pool(pool: &SetPool) -> Result<(), String> {
+    let tiers = [("hot", pool.hot, pool.max_hot), ("parked", pool.parked, pool.max_parked)];
+    if tiers.iter().map(|(_, min, max)| u64::from(min.max(max).unwrap_or(0))).sum::<u64>() > 1024 {
+        return Err("a pool has at most 1024 members, hot and parked together".into());
+    }
+    for (tier, min, max) in tiers {
+        if let (Some(min), Some(max @ 1..)) = (min, max)
+            && max < min
+        {
+            return Err(format!("the {tier} tier's maximum of {max} is below its minimum of {min}"));
+        }
+    }
+    let mut times = [pool.max_age_ms, pool.idle_timeout_ms].into_iter().flatten();
+    let fit = times.all(|ms| ms == 0 || (1000..=MAX_TIME_MS).contains(&ms));
+    fit.then_some(())
+        .ok_or_else(|| "a pool's maximum age and idle timeout must be 0, or 1 s to 366 days".into())
+}
+
+pub fn sandbox(limits: &Limits) -> Result<(), String> {
+    if let Some(cpus) = limits.cpus.filter(|cpus| !(0.01..=64.0).contains(cpus)) {
+        return Err(format!("cpus is {cpus}, and must be 0.01 to 64"));
+    }
+    let each = [
+        ("processes", limits.processes, 1 << 22),
+        ("disk_mib_per_second", limits.disk_mib_per_second, 1 << 20),
+        ("disk_iops", limits.disk_iops, 10_000_000),
+        ("console_kib", limits.console_kib, MAX_CONSOLE_KIB),
+    ];
+    each.into_iter()
+        .try_for_each(|(what, value, most)| value.map_or(Ok(()), |value| within(what, value, "", 1..=most)))
+}
+
+pub fn metadata(metadata: &Env) -> Result<(), String> {
+    let fits = metadata.len() <= 64 && env_bytes(metadata) <= 4096 && !metadata.contains_key("");
+    fits.then_some(())
+        .ok_or_else(|| "metadata has at most 64 entries and 4096 bytes, and no empty name".into())
 }
 
 pub fn template_name(name: &str) -> Result<(), String> {

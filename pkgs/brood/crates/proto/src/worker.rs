@@ -3,8 +3,10 @@
 //! The worker greets each connection with `Hello`, and a new connection replaces the old. Every
 //! `Call` gets one `Reply` with the same number, not necessarily in order.
 
-use crate::command::{CommandId, Event, Input};
+use crate::api::EndCause;
+use crate::command::{CommandId, Event, Input, Spec};
 use serde::{Deserialize, Serialize};
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 pub const VERSION: u32 = 1;
@@ -21,7 +23,8 @@ pub enum Call {
     Boot {
         hostname: String,
     },
-    /// Descriptors: snapshot state, snapshot memory, image, disk. Answered like `Boot`.
+    /// Descriptors: snapshot state, snapshot memory, image, disk. Answered like `Boot`. Until it is leased,
+    /// the worker ends if it finds the memory no longer [`SEALED`].
     Restore {
         hostname: String,
     },
@@ -33,8 +36,17 @@ pub enum Call {
     Probe,
     /// Keeps the daemon's note of what this worker is for, and repeats it in `Hello`.
     Label(String),
-    /// `Label`, but once only, and it wakes a parked VM and sets the guest's clock.
-    Lease(String),
+    /// Once only. It wakes a parked VM, and is answered when the agent has set the guest's clock.
+    Lease(Lease),
+    /// Replaces the lease's label, and its timeout with one from now.
+    Extend {
+        label: String,
+        timeout: Duration,
+    },
+    /// Descriptor: a client's connection, to be this command's stdin and stdout. The worker ends when
+    /// either does.
+    Serve(CommandId, Spec),
+    Usage,
     Console,
     /// Takes over a command that an earlier daemon started. Its events follow, from `offset` bytes
     /// into its output.
@@ -44,6 +56,17 @@ pub enum Call {
     },
     /// Kills the commands of earlier daemons that nobody has taken over.
     AbandonDetached,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Lease {
+    pub label: String,
+    /// The worker enforces it, so that it holds while no daemon runs.
+    pub timeout: Option<Duration>,
+    pub processes: Option<u32>,
+    pub disk_bytes_per_second: Option<NonZeroU64>,
+    pub disk_requests_per_second: Option<NonZeroU64>,
+    pub console_bytes: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -72,6 +95,16 @@ pub enum Reply {
     Ready(Phases),
     Console(#[serde(with = "serde_bytes")] Vec<u8>),
     Attached(Attached),
+    Usage(Usage),
+}
+
+/// Since the lease began.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu: Duration,
+    pub disk_requests: u64,
+    pub disk_read: u64,
+    pub disk_written: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -96,6 +129,17 @@ pub struct Phases {
     pub guest_ready: Duration,
 }
 
-/// What a worker leaves in its end record, a file that outlives it: this line, a line that says why
-/// it ended, then the console. Plain text, because signal handlers write it too.
+/// Starts a worker's end record, a file that outlives it. Then come a line of the cause, a space and the
+/// reason, and then the console. Plain text, because signal handlers write it too.
 pub const END_RECORD_HEADER: &str = "brood-end 1\n";
+
+/// The cause, reason and console. A worker that was killed leaves none.
+pub fn parse_end_record(bytes: &[u8]) -> Option<(EndCause, String, &[u8])> {
+    let mut parts = bytes.strip_prefix(END_RECORD_HEADER.as_bytes())?.splitn(2, |byte| *byte == b'\n');
+    let (line, console) = (String::from_utf8_lossy(parts.next()?), parts.next()?);
+    let (cause, reason) = line.split_once(' ')?;
+    Some((serde_json::from_value(cause.into()).ok()?, reason.into(), console))
+}
+
+/// A snapshot's memory and disk get this modification time, so that any later write to them shows.
+pub const SEALED: std::time::SystemTime = std::time::SystemTime::UNIX_EPOCH;

@@ -5,12 +5,14 @@ use crate::lock;
 use crate::memory::Memory;
 use crate::serial::Console;
 use crate::snapshot::Sections;
-use crate::virtio::{self, Port, Virtio, block::Block, entropy::Entropy, vsock::Vsock};
+use crate::throttle::{Throttle, Traffic};
+use crate::virtio::{self, Port, Virtio, balloon::Balloon, block::Block, entropy::Entropy, vsock::Vsock};
 use anyhow::{Context, Result};
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use rustix::event::{PollFd, PollFlags, poll};
 use std::fmt::Write;
 use std::sync::Mutex;
+use std::time::Instant;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 const SLOT_BYTES: u64 = 0x1000;
@@ -21,6 +23,8 @@ pub struct Bus {
     pub disk: Virtio<Block>,
     entropy: Virtio<Entropy>,
     pub vsock: Virtio<Vsock>,
+    balloon: Virtio<Balloon>,
+    pub throttle: Mutex<Option<Throttle>>,
 }
 
 impl Bus {
@@ -33,6 +37,8 @@ impl Bus {
             disk: Virtio::new(Block::new(false), memory)?,
             entropy: Virtio::new(Entropy, memory)?,
             vsock: Virtio::new(Vsock::new(vsock_port), memory)?,
+            balloon: Virtio::new(Balloon, memory)?,
+            throttle: Mutex::default(),
         };
         for (address, irq, port) in bus.placed() {
             let notify = IoEventAddress::Mmio(address + virtio::QUEUE_NOTIFY);
@@ -43,8 +49,14 @@ impl Bus {
     }
 
     /// In slot order, which makes the image `vda` and the disk `vdb`.
-    fn ports(&self) -> [(&'static str, &dyn Port); 4] {
-        [("image", &self.image), ("disk", &self.disk), ("entropy", &self.entropy), ("vsock", &self.vsock)]
+    fn ports(&self) -> [(&'static str, &dyn Port); 5] {
+        [
+            ("image", &self.image),
+            ("disk", &self.disk),
+            ("entropy", &self.entropy),
+            ("vsock", &self.vsock),
+            ("balloon", &self.balloon),
+        ]
     }
 
     fn placed(&self) -> impl Iterator<Item = (u64, u32, &dyn Port)> {
@@ -56,6 +68,8 @@ impl Bus {
     pub fn kernel_command_line(&self) -> String {
         // Each byte on the console is a VM exit, so only errors are printed.
         let mut line = format!("console=ttyS0 quiet panic=-1 {}", arch::KERNEL_PARAMETERS);
+        // Freed memory is reported in runs of 1 MiB, where the default is 4.
+        line += " page_reporting.page_reporting_order=8";
         for (address, irq, _) in self.placed() {
             let _ = write!(line, " virtio_mmio.device={SLOT_BYTES}@{address:#x}:{irq}");
         }
@@ -96,7 +110,7 @@ impl Bus {
 
     /// The I/O thread. It takes one request from each device in turn, so none starves another.
     pub fn serve_queues(&self) -> ! {
-        let ports: [&dyn Port; 3] = [&self.image, &self.disk, &self.entropy];
+        let ports: [&dyn Port; 4] = [&self.image, &self.disk, &self.entropy, &self.balloon];
         loop {
             let mut kicks =
                 ports.map(|port| PollFd::from_borrowed_fd(virtio::borrow(port.kick()), PollFlags::IN));
@@ -107,8 +121,20 @@ impl Bus {
                     let _ = port.kick().read();
                 }
             }
-            while self.image.serve_one() | self.disk.serve_one() | self.entropy.serve_one() {}
+            while self.image.serve_one()
+                | self.disk.serve_one()
+                | self.entropy.serve_one()
+                | self.balloon.serve_one()
+            {
+                let delay = lock(&self.throttle).as_mut().map(|it| it.delay(self.traffic(), Instant::now()));
+                // No device is locked meanwhile, so a pause need not wait.
+                delay.into_iter().for_each(std::thread::sleep);
+            }
         }
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.image.with_device(|block| block.traffic) + self.disk.with_device(|block| block.traffic)
     }
 
     /// After `false`, no device touches guest memory or raises an interrupt.

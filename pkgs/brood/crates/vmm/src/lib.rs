@@ -6,22 +6,26 @@
 //!                                           └── snapshot
 //! ```
 //!
-//! Each vCPU has a thread, and one more serves the disks and entropy. The owner's thread serves
+//! Each vCPU has a thread, and one more serves the other devices. The owner's thread serves
 //! vsock, so that bytes reach the guest without a hand-over between threads.
 
 mod arch;
 mod bus;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod memory;
 mod serial;
 mod snapshot;
 mod thread;
+mod throttle;
 mod vcpu;
 mod virtio;
 mod vm;
 
 pub use arch::check_cpu;
+pub use throttle::Traffic;
 pub use virtio::vsock::Link;
-pub use vm::{Config, Disks, Vm};
+pub use vm::{Config, ConsoleReader, Disks, Vm};
 
 /// Locks a mutex. A panic ends the worker, so nobody sees a poisoned one.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

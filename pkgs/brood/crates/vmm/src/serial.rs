@@ -1,4 +1,4 @@
-//! The serial console: output only, into a log that keeps its last 64 KiB.
+//! The serial console: output only, into a log that keeps its end.
 
 use crate::snapshot::Section;
 use anyhow::{Result, anyhow};
@@ -12,17 +12,21 @@ use vmm_sys_util::eventfd::EventFd;
 
 const LOG_BYTES: usize = 64 << 10;
 
-#[derive(Default)]
-struct Log(VecDeque<u8>);
+struct Log {
+    bytes: VecDeque<u8>,
+    limit: usize,
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        Self { bytes: VecDeque::new(), limit: LOG_BYTES }
+    }
+}
 
 impl Write for Log {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        for &byte in bytes {
-            if self.0.len() == LOG_BYTES {
-                self.0.pop_front();
-            }
-            self.0.push_back(byte);
-        }
+        self.bytes.extend(bytes);
+        self.bytes.drain(..self.bytes.len().saturating_sub(self.limit));
         Ok(bytes.len())
     }
 
@@ -80,8 +84,12 @@ impl Console {
         let _ = self.0.write(register, value);
     }
 
-    pub fn log(&self) -> Vec<u8> {
-        self.0.writer().0.iter().copied().collect()
+    pub fn keep(&mut self, bytes: usize) {
+        self.0.writer_mut().limit = bytes;
+    }
+
+    pub fn log(&self) -> [&[u8]; 2] {
+        self.0.writer().bytes.as_slices().into()
     }
 
     pub fn save(&self) -> Saved {
@@ -106,7 +114,7 @@ mod tests {
         for &byte in [&[b'x'; 2 * LOG_BYTES][..], b"end"].concat().iter() {
             console.write(0, byte);
         }
-        assert_eq!(console.log().len(), LOG_BYTES);
-        assert!(console.log().ends_with(b"xend"));
+        assert_eq!(console.log().concat().len(), LOG_BYTES);
+        assert!(console.log().concat().ends_with(b"xend"));
     }
 }

@@ -35,7 +35,7 @@ pub trait Section: Serialize + DeserializeOwned {
     const VERSION: u32;
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sections(BTreeMap<String, (u32, ByteBuf)>);
 
 impl Sections {
@@ -48,6 +48,11 @@ impl Sections {
         let (version, bytes) = self.0.get(name).with_context(|| format!("it has no section {name}"))?;
         ensure!(*version == S::VERSION, "its section {name} has version {version}, not {}", S::VERSION);
         postcard::from_bytes(bytes).with_context(|| format!("its section {name} is malformed"))
+    }
+
+    #[cfg(any(test, feature = "fuzz"))]
+    pub fn bodies(&mut self) -> impl Iterator<Item = &mut Vec<u8>> {
+        self.0.values_mut().map(|(_, bytes)| &mut **bytes)
     }
 
     pub fn write(&self, header: &Header, file: &File) -> Result<()> {

@@ -3,13 +3,16 @@
 use crate::bus::Bus;
 use crate::memory::{self, Memory};
 use crate::snapshot::{Header, Sections};
+use crate::throttle::{Throttle, Traffic};
 use crate::vcpu::Vcpus;
 use crate::virtio::{self, Port, vsock::Link};
 use crate::{arch, lock, thread};
 use anyhow::{Context, Result, ensure};
 use kvm_ioctls::{Kvm, VmFd};
 use std::fs::File;
+use std::num::NonZeroU64;
 use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::time::Instant;
 
 pub struct Config {
     pub vcpus: u8,
@@ -17,6 +20,8 @@ pub struct Config {
     /// The host's vsock port. It accepts the guest's first connection and no other.
     pub vsock_port: u32,
 }
+
+pub type ConsoleReader = Box<dyn Fn(&dyn Fn(&[u8])) + Send + Sync>;
 
 pub struct Disks {
     /// Read-only.
@@ -147,7 +152,29 @@ impl Vm {
     }
 
     pub fn console(&self) -> Vec<u8> {
-        lock(&self.bus.console).log()
+        lock(&self.bus.console).log().concat()
+    }
+
+    /// Passes the console on in pieces, unless it is being written. It neither waits nor allocates, for
+    /// signal handlers' sake.
+    pub fn console_reader(&self) -> ConsoleReader {
+        let console = &self.bus.console;
+        Box::new(move |each| console.try_lock().iter().flat_map(|console| console.log()).for_each(each))
+    }
+
+    /// How much of the end of its console is kept.
+    pub fn limit_console(&self, bytes: usize) {
+        lock(&self.bus.console).keep(bytes);
+    }
+
+    /// For both disks together, a second.
+    pub fn limit_disks(&self, bytes: Option<NonZeroU64>, requests: Option<NonZeroU64>) {
+        let throttle = || Throttle::new([bytes, requests], self.bus.traffic(), Instant::now());
+        *lock(&self.bus.throttle) = bytes.or(requests).map(|_| throttle());
+    }
+
+    pub fn disk_traffic(&self) -> Traffic {
+        self.bus.traffic()
     }
 
     /// Readable when `vsock_receive` has work to do.

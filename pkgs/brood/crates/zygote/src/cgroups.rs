@@ -4,7 +4,7 @@
 //! learns from their names which workers live and which uids are taken.
 
 use anyhow::{Context, Result, ensure};
-use brood_proto::zygote::{MAX_WORKERS, is_worker_id};
+use brood_proto::zygote::{MAX_WORKERS, Shape, is_worker_id};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, mkdirat, openat, unlinkat};
 use rustix::io::pread;
@@ -14,6 +14,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 /// In a range that neither systemd nor the usual subordinate ids use.
 const FIRST_UID: u32 = 1_900_000_000;
+
+/// What a worker holds for commands when the most that it allows all have their histories full.
+const BUFFERS_MIB: u64 = 256;
 
 struct Entry {
     id: String,
@@ -38,6 +41,8 @@ impl Cgroups {
     pub fn open(path: &str) -> Result<Self> {
         let root = File::open(path)
             .with_context(|| format!("cannot open {path}; is brood-workers.service running?"))?;
+        std::fs::write(format!("{path}/cgroup.subtree_control"), "+cpu +memory")
+            .context("cannot enable the cpu and memory controllers; brood needs cgroup v2 with both")?;
         let mut cgroups =
             Self { root, changes: epoll::create(CreateFlags::CLOEXEC)?, slots: BTreeMap::new() };
         for entry in Dir::read_from(&cgroups.root)? {
@@ -65,7 +70,19 @@ impl Cgroups {
         self.slots.iter().find(|(_, entry)| entry.id == id).map(|(slot, _)| *slot)
     }
 
-    pub fn reserve(&mut self, id: &str) -> Result<Reserved> {
+    fn set(&self, id: &str, slot: u32, file: &str, value: &str) -> Result<()> {
+        let written = self
+            .open_in(id, slot, file, OFlags::WRONLY)
+            .and_then(|it| rustix::io::write(it, value.as_bytes()));
+        written.map(drop).with_context(|| format!("cannot write the worker's {file}"))
+    }
+
+    pub fn limit_cpu(&self, id: &str, millicores: u32) -> Result<()> {
+        let slot = self.slot_of(id).context("the worker is gone")?;
+        self.set(id, slot, "cpu.max", &format!("{} 100000", u64::from(millicores) * 100))
+    }
+
+    pub fn reserve(&mut self, id: &str, shape: Shape) -> Result<Reserved> {
         ensure!(is_worker_id(id), "{id:?} is not a worker id");
         ensure!(self.slot_of(id).is_none(), "the worker {id} exists already");
         let slot = (0..MAX_WORKERS).find(|slot| !self.slots.contains_key(slot));
@@ -73,14 +90,23 @@ impl Cgroups {
         mkdirat(&self.root, format!("{id}.{slot}"), Mode::from(0o755))
             .context("cannot make the worker's cgroup")?;
         self.watch(id, slot)?;
-        Ok(Reserved { slot, uid: FIRST_UID + slot, folder: self.open_in(id, slot, ".", OFlags::DIRECTORY)? })
+        // Its disks' page cache counts against it too. Past `high` that is reclaimed, with no kill, and
+        // only a worker that has gone wrong can reach `max`.
+        let high = shape.host_memory_mib();
+        let prepare = || {
+            self.set(id, slot, "memory.high", &format!("{high}M"))?;
+            self.set(id, slot, "memory.max", &format!("{}M", high + BUFFERS_MIB))?;
+            Ok(Reserved {
+                slot,
+                uid: FIRST_UID + slot,
+                folder: self.open_in(id, slot, ".", OFlags::DIRECTORY)?,
+            })
+        };
+        prepare().inspect_err(|_| self.remove_if_empty(slot))
     }
 
     pub fn kill(&self, id: &str) -> Result<()> {
-        if let Some(slot) = self.slot_of(id) {
-            rustix::io::write(self.open_in(id, slot, "cgroup.kill", OFlags::WRONLY)?, b"1")?;
-        }
-        Ok(())
+        self.slot_of(id).map_or(Ok(()), |slot| self.set(id, slot, "cgroup.kill", "1"))
     }
 
     /// Each living worker's id and pid.

@@ -4,6 +4,7 @@
 mod cgroups;
 mod fork;
 mod jail;
+mod placement;
 mod seccomp;
 mod server;
 mod worker;
@@ -22,9 +23,11 @@ fn main() -> ExitCode {
 fn run() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["serve", cgroup] => server::serve(cgroup, None),
-        // How the zygote re-executes itself without dropping the daemon.
-        ["serve", cgroup, client] => server::serve(cgroup, Some(client.parse()?)),
+        ["serve", cgroup] => server::start(cgroup),
+        // How the zygote re-executes itself, without dropping the daemon.
+        ["resume", cgroup, listener, ref client @ ..] => {
+            server::serve(cgroup, listener.parse()?, client.first().map(|fd| fd.parse()).transpose()?)
+        }
         // systemd keeps a delegated cgroup only while its unit has a process.
         ["hold"] => loop {
             std::thread::park();

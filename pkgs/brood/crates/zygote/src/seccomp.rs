@@ -22,6 +22,8 @@ const ALWAYS: &[c_long] = &[
     // Locks, and kicking vCPUs. In its own pid namespace, a worker can signal only itself.
     SYS_futex, SYS_sched_yield, SYS_getpid, SYS_gettid, SYS_tgkill, SYS_rt_sigprocmask, SYS_rt_sigreturn,
     SYS_restart_syscall,
+    // The disk throttle.
+    SYS_clock_nanosleep,
     // The clock is a system call on hosts whose clock source has no vDSO support.
     SYS_clock_gettime, SYS_getrandom, SYS_exit_group,
 ];
@@ -48,9 +50,11 @@ pub fn compile() -> Result<BpfProgram> {
     Ok(filter.try_into()?)
 }
 
-/// glibc reads `/proc` and `/sys` the first time that it trims or adds a thread's heap, which the
-/// filter forbids. With one heap it does neither.
-pub fn tame_allocator() {
+/// Gets out of the way what libraries do on first use, with calls that the filter forbids.
+pub fn tame_libraries() {
+    // glibc reads `/proc` and `/sys` when it first trims or adds a thread's heap. With one, it does neither.
     // SAFETY: this only sets a parameter, and no other thread exists yet.
     unsafe { mallopt(M_ARENA_MAX, 1) };
+    // rustix asks the kernel where the vDSO is.
+    let _ = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
 }

@@ -10,7 +10,7 @@ use crate::{seccomp, worker};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use brood_proto::fds;
 use brood_proto::frame::{self, Decoder};
-use brood_proto::zygote::{Reply, Request, Shape, VERSION};
+use brood_proto::zygote::{MAX_PACKET, Reply, Request, Spawn, VERSION};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
@@ -35,15 +35,33 @@ struct Zygote {
     forker: Forker,
     forks: u32,
     home: Home,
+    packet: Vec<u8>,
 }
 
-pub fn serve(cgroup: &str, client: Option<RawFd>) -> Result<()> {
+/// Workers inherit the zygote's environment, so it first starts again without one.
+pub fn start(cgroup: &str) -> Result<()> {
     let listener = sd_notify::listen_fds()?.next().context("no socket; start brood-zygote.socket instead")?;
-    // SAFETY: systemd, or the zygote that we replace, left these open for us alone.
+    // SAFETY: systemd left this open for us alone.
+    execute_anew(cgroup, &[unsafe { OwnedFd::from_raw_fd(listener) }])
+}
+
+fn execute_anew(cgroup: &str, sockets: &[OwnedFd]) -> Result<()> {
+    sockets.iter().try_for_each(|socket| fcntl_setfd(socket, FdFlags::empty()))?;
+    let error = std::process::Command::new("/proc/self/exe")
+        .arg0(std::env::args_os().next().unwrap_or_default())
+        .args(["resume", cgroup])
+        .args(sockets.iter().map(|socket| socket.as_raw_fd().to_string()))
+        .env_clear()
+        .exec();
+    Err(error).context("cannot re-execute")
+}
+
+pub fn serve(cgroup: &str, listener: RawFd, client: Option<RawFd>) -> Result<()> {
+    // SAFETY: the zygote that we replace left these open for us alone.
     let (listener, client) =
         unsafe { (OwnedFd::from_raw_fd(listener), client.map(|fd| OwnedFd::from_raw_fd(fd))) };
     rustix::thread::set_name(c"brood-zygote")?;
-    seccomp::tame_allocator();
+    seccomp::tame_libraries();
     let mut zygote = Zygote {
         listener,
         client,
@@ -54,12 +72,19 @@ pub fn serve(cgroup: &str, client: Option<RawFd>) -> Result<()> {
         filter: seccomp::compile()?,
         forker: Forker::new()?,
         forks: 0,
+        packet: vec![0; MAX_PACKET],
         home: jail::enter_empty_root().context("cannot make the empty root")?,
     };
     loop {
         match zygote.turn()? {
             Turn::Served if zygote.forks < 2 * FORKS_PER_LAYOUT => {}
-            Turn::Served | Turn::Quiet => return zygote.execute_anew(cgroup),
+            Turn::Served | Turn::Quiet => {
+                zygote.home.go_back()?;
+                return execute_anew(
+                    cgroup,
+                    &Vec::from_iter([zygote.listener].into_iter().chain(zygote.client)),
+                );
+            }
             Turn::DaemonLeft => return Ok(()),
         }
     }
@@ -104,30 +129,36 @@ impl Zygote {
 
     /// Returns false if the client has left.
     fn answer(&mut self, client: &OwnedFd) -> Result<bool> {
-        let (mut packet, mut handed) = ([0; 256], Vec::new());
-        let length = fds::receive(client, &mut packet, &mut handed)?;
+        let (mut handed, mut decoder) = (Vec::new(), Decoder::default());
+        let length = fds::receive(client, &mut self.packet, &mut handed)?;
         if length == 0 {
             return Ok(false);
         }
-        let (reply, pidfd) = (self.carry_out(&packet[..length], handed))
-            .unwrap_or_else(|error| (Reply::Failed(format!("{error:#}")), None));
-        fds::send(client, &frame::encode(&reply), pidfd.as_ref().map(AsFd::as_fd).as_slice())?;
-        Ok(true)
-    }
-
-    fn carry_out(&mut self, packet: &[u8], handed: Vec<OwnedFd>) -> Result<(Reply, Option<OwnedFd>)> {
-        let mut decoder = Decoder::default();
-        decoder.push(packet);
+        decoder.push(&self.packet[..length]);
         let (version, request): (u32, Request) = decoder.pop()?.context("a short request")?;
         ensure!(version == VERSION, "the daemon speaks version {version}, and the zygote {VERSION}");
+        let reply = |outcome: Result<(Reply, Option<OwnedFd>)>| {
+            let (reply, pidfd) = outcome.unwrap_or_else(|error| (Reply::Failed(format!("{error:#}")), None));
+            fds::send(client, &frame::encode(&reply), pidfd.as_ref().map(AsFd::as_fd).as_slice()).map(drop)
+        };
+        let done = |()| (Reply::Done, None);
         match request {
-            Request::Spawn { id, shape } => match self.open_kvm() {
-                Ok(kvm) => self.spawn(&id, shape, kvm, handed),
-                Err(error) => Ok((Reply::KvmUnusable(format!("{error:#}")), None)),
-            },
-            Request::Kill { id } => self.cgroups.kill(&id).map(|()| (Reply::Killed, None)),
-            Request::List => Ok((Reply::Workers(self.cgroups.list()), None)),
+            Request::Spawn(batch) => {
+                let mut handed = handed.into_iter();
+                for spawn in batch {
+                    let (listener, record) =
+                        handed.next().zip(handed.next()).context("a spawn takes two descriptors")?;
+                    reply(match self.open_kvm() {
+                        Ok(kvm) => self.spawn(spawn, kvm, listener, record),
+                        Err(error) => Ok((Reply::KvmUnusable(format!("{error:#}")), None)),
+                    })?;
+                }
+            }
+            Request::LimitCpu { id, millicores } => reply(self.cgroups.limit_cpu(&id, millicores).map(done))?,
+            Request::Kill { id } => reply(self.cgroups.kill(&id).map(done))?,
+            Request::List => reply(Ok((Reply::Workers(self.cgroups.list()), None)))?,
         }
+        Ok(true)
     }
 
     fn open_kvm(&self) -> Result<OwnedFd> {
@@ -138,17 +169,17 @@ impl Zygote {
 
     fn spawn(
         &mut self,
-        id: &str,
-        shape: Shape,
+        spawn: Spawn,
         kvm: OwnedFd,
-        handed: Vec<OwnedFd>,
+        listener: OwnedFd,
+        record: OwnedFd,
     ) -> Result<(Reply, Option<OwnedFd>)> {
+        let Spawn { id, shape, placement } = spawn;
         shape.check().map_err(anyhow::Error::msg)?;
-        let [listener, record] = handed.try_into().map_err(|_| anyhow!("a spawn takes two descriptors"))?;
-        let cgroup = self.cgroups.reserve(id)?;
+        let cgroup = self.cgroups.reserve(&id, shape)?;
         match self.forker.fork(cgroup.folder.as_fd()) {
             Ok(Forked::Child) => {
-                let birth = worker::Birth { uid: cgroup.uid, shape, kvm, listener, record };
+                let birth = worker::Birth { uid: cgroup.uid, shape, placement, kvm, listener, record };
                 worker::live(birth, self.null.as_fd(), &self.filter)
             }
             Ok(Forked::Parent { pid, pidfd }) => {
@@ -160,18 +191,5 @@ impl Zygote {
                 Err(error)
             }
         }
-    }
-
-    fn execute_anew(self, cgroup: &str) -> Result<()> {
-        self.home.go_back()?;
-        for socket in self.client.iter().chain([&self.listener]) {
-            fcntl_setfd(socket, FdFlags::empty())?;
-        }
-        let error = std::process::Command::new("/proc/self/exe")
-            .arg0(std::env::args_os().next().unwrap_or_default())
-            .args(["serve", cgroup])
-            .args(self.client.as_ref().map(|client| client.as_raw_fd().to_string()))
-            .exec();
-        Err(error).context("cannot re-execute")
     }
 }

@@ -4,22 +4,28 @@
 //! When the daemon stops, it lets go of them instead, and the client resumes with the next daemon.
 
 use super::Answer;
-use crate::commands::{Execution, Step, encode_output};
+use crate::commands::{Execution, Step, encode_output, exit};
 use crate::daemon::Daemon;
 use crate::error::{flatten, refuse};
-use crate::server::Stopping;
-use axum::Json;
+use crate::ladder::Afterwards;
+use crate::sandboxes::Run;
+use crate::server::{Stopping, Undelivered};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Redirect, Response};
-use brood_proto::api::{Command, Completed, Encoding, Sandbox, Started};
-use brood_proto::command::Stream;
+use axum::{Extension, Json};
+use brood_proto::api::{Command, Completed, Encoding, EndCause, Sandbox, Started};
+use brood_proto::command::{RESUMABLE, Stream, cost};
 use brood_proto::stream;
 use futures_util::StreamExt;
 use serde::Serialize;
 use std::convert::Infallible;
+use std::future::pending;
 
 /// For each of stdout and stderr in a JSON answer.
 const MAX_COLLECTED: usize = 4 << 20;
+
+/// An answer with less output than this is out of our hands as soon as it is written.
+const SOCKET_BUFFER: usize = 32 << 10;
 
 pub enum Format {
     Json(Encoding),
@@ -46,24 +52,13 @@ pub struct Attachment {
     /// Where in the output this request began.
     pub offset: u64,
     stopping: Stopping,
-    /// What is to happen after the reply, when it is dropped.
-    _afterwards: Box<dyn Send>,
+    pub run: Option<Run>,
+    pub afterwards: Option<Afterwards>,
 }
 
 impl Attachment {
-    pub fn new(
-        daemon: &Daemon,
-        sandbox: Sandbox,
-        execution: Execution,
-        afterwards: impl Send + 'static,
-    ) -> Self {
-        Self {
-            sandbox,
-            execution,
-            offset: 0,
-            stopping: daemon.stopping.clone(),
-            _afterwards: Box::new(afterwards),
-        }
+    pub fn new(daemon: &Daemon, sandbox: Sandbox, execution: Execution) -> Self {
+        Self { sandbox, execution, offset: 0, stopping: daemon.stopping.clone(), run: None, afterwards: None }
     }
 
     pub async fn answer(self, format: Format, stdin_offset: u64) -> Answer<Response> {
@@ -75,30 +70,59 @@ impl Attachment {
 
     /// `None` when it is time to leave the command to the next daemon.
     async fn next(&mut self, time_to_leave: impl Future<Output = ()>) -> Option<anyhow::Result<Step>> {
-        tokio::select! {
+        let step = tokio::select! {
             biased;
-            () = time_to_leave => {}
-            step = self.execution.next() => return Some(step),
+            () = time_to_leave => None,
+            step = self.execution.next() => Some(step),
+        };
+        let step = match step {
+            // The rest of its `input` is in our memory only, so we stay for as long as we can.
+            None if self.execution.is_feeding() => self.execution.next().await,
+            step => step?,
+        };
+        if let Some(run) = &mut self.run {
+            run.outcome = match &step {
+                Ok(Step::Output(..)) => None,
+                Ok(Step::Ended(end)) => Some(end.of_sandbox()),
+                Err(error) => Some((EndCause::Failed, format!("{error:#}"))),
+            };
         }
-        // The rest of its `input` is in our memory only, so we stay for as long as we can.
-        if self.execution.is_feeding() { Some(self.execution.next().await) } else { None }
+        Some(step)
     }
 
     async fn collect(mut self, encoding: Encoding) -> Answer<Response> {
         let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), false);
-        let stopping = self.stopping.clone();
-        while let Some(step) = self.next(stopping.grace_is_over()).await {
+        let stopping = &self.stopping.clone();
+        let mut spent = 0u32;
+        // Output that the worker no longer has is in our memory only, so we then stay for as long as we can.
+        while let Some(step) =
+            self.next(async move {
+                if spent <= RESUMABLE { stopping.grace_is_over().await } else { pending().await }
+            })
+            .await
+        {
             match step? {
                 Step::Output(stream, chunk) => {
+                    spent = spent.saturating_add(cost(&chunk));
                     let kept = if stream == Stream::Stdout { &mut stdout } else { &mut stderr };
                     let room = MAX_COLLECTED - kept.len();
                     truncated |= chunk.len() > room;
                     kept.extend(&chunk[..chunk.len().min(room)]);
                 }
-                Step::Exit(exit) => {
+                Step::Ended(end) => {
+                    let exit = exit(end);
                     let [stdout, stderr] = [stdout, stderr].map(|bytes| encode_output(&bytes, encoding));
                     let sandbox = self.sandbox.clone();
-                    return Ok(Json(Completed { sandbox, exit, stdout, stderr, truncated }).into_response());
+                    let is_long = stdout.len() + stderr.len() > SOCKET_BUFFER;
+                    let result = Json(Completed { sandbox, exit, stdout, stderr, truncated });
+                    if !is_long {
+                        return Ok(result.into_response());
+                    }
+                    let undelivered = Undelivered::default();
+                    undelivered.hold(self);
+                    return Ok(
+                        ([(header::CONNECTION, "close")], Extension(undelivered), result).into_response()
+                    );
                 }
             }
         }
@@ -113,31 +137,39 @@ impl Attachment {
     /// The next chunk is taken only when the client's socket has room, which is the back-pressure.
     fn stream(self, stdin_offset: u64) -> Response {
         let started = Started { sandbox: self.sandbox.clone(), command: self.execution.id(), stdin_offset };
-        let rest = futures_util::stream::unfold(Some(Leaving(Some(self))), async |state| {
-            let mut state = state?;
-            let attachment = state.0.as_mut()?;
-            let stopping = attachment.stopping.clone();
-            let last = match attachment.next(stopping.begun()).await? {
-                Ok(Step::Output(Stream::Stdout, chunk)) => {
-                    return Some((stream::encode(stream::STDOUT, &chunk), Some(state)));
-                }
-                Ok(Step::Output(Stream::Stderr, chunk)) => {
-                    return Some((stream::encode(stream::STDERR, &chunk), Some(state)));
-                }
-                Ok(Step::Exit(exit)) => json_frame(stream::EXIT, &exit),
-                Err(error) => json_frame(stream::ERROR, &flatten(&error)),
-            };
-            drop(state.0.take());
-            Some((last, None))
-        });
+        let undelivered = Undelivered::default();
+        let rest =
+            futures_util::stream::unfold(Some(Leaving(Some(self), undelivered.clone())), async |state| {
+                let mut state = state?;
+                let attachment = state.0.as_mut()?;
+                let stopping = attachment.stopping.clone();
+                let last = match attachment.next(stopping.begun()).await? {
+                    Ok(Step::Output(Stream::Stdout, chunk)) => {
+                        return Some((stream::encode(stream::STDOUT, &chunk), Some(state)));
+                    }
+                    Ok(Step::Output(Stream::Stderr, chunk)) => {
+                        return Some((stream::encode(stream::STDERR, &chunk), Some(state)));
+                    }
+                    Ok(Step::Ended(end)) => json_frame(stream::EXIT, &exit(end)),
+                    Err(error) => json_frame(stream::ERROR, &flatten(&error)),
+                };
+                // A slow client has yet to get the end of the output, and may need to resume.
+                state.1.hold(state.0.take());
+                Some((last, None))
+            });
         let body = futures_util::stream::iter([json_frame(stream::STARTED, &started)]).chain(rest);
         let body = axum::body::Body::from_stream(body.map(Ok::<_, Infallible>));
-        ([(header::CONTENT_TYPE, stream::MEDIA_TYPE)], body).into_response()
+        (
+            [(header::CONTENT_TYPE, stream::MEDIA_TYPE), (header::CONNECTION, "close")],
+            Extension(undelivered),
+            body,
+        )
+            .into_response()
     }
 }
 
 /// Once the daemon is stopping, the end of a stream no longer ends its command.
-struct Leaving(Option<Attachment>);
+struct Leaving(Option<Attachment>, Undelivered);
 
 impl Drop for Leaving {
     fn drop(&mut self) {

@@ -1,33 +1,84 @@
 //! The routes that start, resume, feed and signal commands.
 
 use super::answer::{Attachment, Format};
-use super::extract::{Body, Path, Query, chunks};
+use super::extract::{Body, KeyHeader, Path, Query, chunks};
 use super::{Answer, Shared};
 use crate::commands::{Execution, decode_input};
+use crate::daemon::Daemon;
 use crate::defaults::run_argv;
-use crate::error::refuse;
+use crate::error::{coded, refuse};
+use crate::label::Purpose;
+use crate::sandboxes::Created;
 
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
-use brood_proto::api::{Command, Completed, Encoding, Run, Signal};
+use brood_proto::api::{Command, Completed, Encoding, ErrorCode, Run, Sandbox, Signal};
 use brood_proto::command::Input;
 use futures_util::StreamExt;
 use serde::Deserialize;
 
 /// Create a sandbox, run a command in it, and delete it
-#[utoipa::path(post, path = "/v1/run", request_body = Run, responses((status = 200,
+#[utoipa::path(post, path = "/v1/run", params(KeyHeader), request_body = Run, responses((status = 200,
     description = "The command's result, whatever its exit status",
     content((Completed = "application/json"), ("application/vnd.brood.stream")))))]
 pub async fn run(daemon: Shared, headers: HeaderMap, Body(request, arrival): Body<Run>) -> Answer<Response> {
-    let Run { mut sandbox, mut command, entrypoint, keep } = request;
-    let template = daemon.declared.template_for(&mut sandbox).await?;
-    command.argv = run_argv(&template.spec.config, entrypoint, command.argv);
+    let key = KeyHeader::read(&headers, &request)?;
+    let Run { sandbox, mut command, entrypoint, keep } = request;
+    let order =
+        daemon.declared.order(sandbox, if keep { Purpose::Kept } else { Purpose::Run }, key, arrival).await?;
+    command.argv = run_argv(&order.template.spec.config, entrypoint, command.argv);
     // All that can be refused is refused before a VM is spent on it.
-    let spec = template.defaults.with_env(&sandbox.env).resolve(&command, true)?;
+    let spec = order.template.defaults.with_env(&order.request.env).resolve(&command, true)?;
     let (format, input) = (Format::choose(&headers, &command)?, decode_input(&command)?);
-    let created = daemon.sandboxes.create(template, &sandbox, keep, arrival).await?;
-    let execution = Execution::start(created.line.clone(), spec, input).await?;
-    Attachment::new(&daemon, created.record.clone(), execution, created).answer(format, 0).await
+    let (sandbox, afterwards) = match daemon.sandboxes.create(order).await? {
+        Created::New(sandbox, afterwards) => (sandbox, Some(afterwards)),
+        Created::Before(sandbox) => match first_command(&daemon, &sandbox).await? {
+            None => (sandbox, None),
+            Some(command) => {
+                let joined = join(&daemon, &sandbox.id, command, 0, input, format).await;
+                return joined.map_err(|_| key_in_use(&sandbox).into());
+            }
+        },
+    };
+    let run = daemon.sandboxes.claim_run(&sandbox.id, afterwards.is_some());
+    let execution = Execution::start(daemon.sandboxes.line(&sandbox.id)?, spec, input).await?;
+    let mut attachment = Attachment::new(&daemon, sandbox, execution);
+    (attachment.run, attachment.afterwards) = (run, afterwards);
+    attachment.answer(format, 0).await
+}
+
+fn key_in_use(Sandbox { id, end_reason, .. }: &Sandbox) -> anyhow::Error {
+    let state = end_reason.as_ref().map_or("whose command has another client or has ended".into(), |why| {
+        format!("which has ended: {why}")
+    });
+    coded(ErrorCode::KeyInUse, format!("the idempotency key has already run in the sandbox {id}, {state}"))
+}
+
+/// A run can be sent again when its daemon died before answering. `None` if its command never started.
+async fn first_command(daemon: &Daemon, sandbox: &Sandbox) -> anyhow::Result<Option<u64>> {
+    let line = daemon.sandboxes.line(&sandbox.id).map_err(|_| key_in_use(sandbox))?;
+    // A worker greeted this daemon with a lease only if an earlier one leased it.
+    let first = line.hello().await?.leased_at.ok_or_else(|| key_in_use(sandbox))?;
+    Ok((line.next_command() > first).then_some(first))
+}
+
+/// Takes over a command of an earlier daemon, and with it the sandbox if that was made for it.
+async fn join(
+    daemon: &Daemon,
+    id: &str,
+    command: u64,
+    offset: u64,
+    input: Option<Vec<u8>>,
+    format: Format,
+) -> Answer<Response> {
+    let line = daemon.sandboxes.line(id)?;
+    let (execution, stdin_offset) = Execution::resume(line.clone(), command, offset, input).await?;
+    let mut attachment = Attachment::new(daemon, daemon.sandboxes.get(id)?, execution);
+    attachment.offset = offset;
+    if line.hello().await?.leased_at == Some(command) {
+        attachment.run = daemon.sandboxes.claim_run(id, false);
+    }
+    attachment.answer(format, stdin_offset).await
 }
 
 /// Run a command in a sandbox
@@ -43,7 +94,7 @@ pub async fn exec(
     let spec = daemon.sandboxes.defaults(&id).await?.resolve(&command, false)?;
     let (format, input) = (Format::choose(&headers, &command)?, decode_input(&command)?);
     let execution = Execution::start(daemon.sandboxes.line(&id)?, spec, input).await?;
-    Attachment::new(&daemon, daemon.sandboxes.get(&id)?, execution, ()).answer(format, 0).await
+    Attachment::new(&daemon, daemon.sandboxes.get(&id)?, execution).answer(format, 0).await
 }
 
 #[derive(Deserialize, utoipa::IntoParams)]
@@ -69,11 +120,7 @@ pub async fn resume(
     Query(Resume { offset, encoding }): Query<Resume>,
 ) -> Answer<Response> {
     let format = Format::choose(&headers, &Command { encoding, ..Command::default() })?;
-    let (execution, stdin_offset) = Execution::resume(&daemon.sandboxes.line(&id)?, command, offset).await?;
-    let run = daemon.sandboxes.resume_run(&id, command).await?;
-    let mut attachment = Attachment::new(&daemon, daemon.sandboxes.get(&id)?, execution, run);
-    attachment.offset = offset;
-    attachment.answer(format, stdin_offset).await
+    join(&daemon, &id, command, offset, None, format).await
 }
 
 #[derive(Deserialize, utoipa::IntoParams)]

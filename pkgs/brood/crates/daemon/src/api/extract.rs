@@ -2,12 +2,14 @@
 
 use super::Failure;
 use crate::error::{coded, refuse};
+use crate::label::Key;
 use axum::extract::{FromRequest, FromRequestParts, Request};
-use axum::http::{StatusCode, request::Parts};
-use brood_proto::api::{ErrorCode, MAX_REQUEST};
+use axum::http::{HeaderMap, StatusCode, request::Parts};
+use brood_proto::api::{ErrorCode, IDEMPOTENCY_KEY, MAX_REQUEST};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
+use sha2::{Digest, Sha256};
 use std::time::Instant;
 
 /// A JSON body under any content type, and when its request's head arrived.
@@ -56,6 +58,25 @@ impl<T: DeserializeOwned, S: Sync + Send> FromRequestParts<S> for Query<T> {
             Ok(query) => Ok(Self(query.0)),
             Err(error) => refuse!(BadRequest, "{error}"),
         }
+    }
+}
+
+#[derive(utoipa::IntoParams)]
+#[into_params(parameter_in = Header)]
+pub struct KeyHeader {
+    /// Up to 255 visible ASCII characters. The same request with the same key makes no second sandbox.
+    #[param(rename = "Idempotency-Key")]
+    _key: Option<String>,
+}
+
+impl KeyHeader {
+    pub fn read(headers: &HeaderMap, request: &impl Serialize) -> anyhow::Result<Option<Key>> {
+        let Some(value) = headers.get(IDEMPOTENCY_KEY) else { return Ok(None) };
+        let Some(name) = value.to_str().ok().filter(|name| (1..=255).contains(&name.len())) else {
+            refuse!(BadRequest, "the idempotency key is not 1 to 255 visible ASCII characters");
+        };
+        let request = hex::encode(Sha256::digest(serde_json::to_vec(&(name, request))?));
+        Ok(Some(Key { name: name.into(), request }))
     }
 }
 

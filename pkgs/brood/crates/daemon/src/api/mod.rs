@@ -3,13 +3,14 @@
 mod answer;
 mod commands;
 mod extract;
+mod host;
 mod sandboxes;
 mod templates;
 
 use crate::daemon::Daemon;
 use crate::error::{coded, flatten};
 use axum::extract::DefaultBodyLimit;
-use axum::http::{Method, StatusCode, Uri};
+use axum::http::{Method, StatusCode, Uri, header::RETRY_AFTER};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post, put};
 use axum::{Json, Router};
@@ -26,6 +27,8 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
         .route("/v1/sandboxes", post(sandboxes::create).get(sandboxes::list))
         .route("/v1/sandboxes/{id}", get(sandboxes::inspect).delete(sandboxes::remove))
         .route("/v1/sandboxes/{id}/logs", get(sandboxes::logs))
+        .route("/v1/sandboxes/{id}/timeout", put(sandboxes::set_timeout))
+        .route("/v1/sandboxes/{id}/usage", get(sandboxes::usage))
         .route("/v1/sandboxes/{id}/exec", post(commands::exec))
         .route("/v1/sandboxes/{id}/commands/{command}/output", get(commands::resume))
         .route("/v1/sandboxes/{id}/commands/{command}/stdin", post(commands::stdin))
@@ -35,14 +38,21 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
         .route("/v1/uploads", post(templates::upload))
         .route("/v1/pools", get(templates::pools))
         .route("/v1/pools/{name}", put(templates::set_pool))
-        .route("/v1/host", get(host))
-        .route("/v1/host/checks", post(check))
+        .route("/v1/host", get(host::describe))
+        .route("/v1/host/checks", post(host::check))
+        .route("/v1/events", get(host::events))
+        .route("/v1/metrics", get(host::metrics))
         .fallback(no_route)
         .method_not_allowed_fallback(async |method, uri| {
             (StatusCode::METHOD_NOT_ALLOWED, no_route(method, uri).await)
         })
         .layer(DefaultBodyLimit::max(api::MAX_REQUEST))
         .with_state(daemon)
+}
+
+/// All that the metrics socket serves.
+pub fn metrics_router(daemon: Arc<Daemon>) -> Router {
+    Router::new().route("/metrics", get(host::metrics)).fallback(no_route).with_state(daemon)
 }
 
 /// Answers every request with `why`.
@@ -67,6 +77,8 @@ pub fn description() -> utoipa::openapi::OpenApi {
             sandboxes::inspect,
             sandboxes::remove,
             sandboxes::logs,
+            sandboxes::set_timeout,
+            sandboxes::usage,
             templates::build,
             templates::list,
             templates::inspect,
@@ -74,8 +86,10 @@ pub fn description() -> utoipa::openapi::OpenApi {
             templates::upload,
             templates::pools,
             templates::set_pool,
-            host,
-            check,
+            host::describe,
+            host::check,
+            host::events,
+            host::metrics,
         ),
         components(schemas(api::Started, api::Error))
     )]
@@ -94,25 +108,6 @@ pub fn description() -> utoipa::openapi::OpenApi {
         }
     }
     description
-}
-
-/// Describe the host
-#[utoipa::path(get, path = "/v1/host", tag = "host", responses((status = 200, description = "The host", body = api::Host)))]
-async fn host(daemon: Shared) -> Json<api::Host> {
-    let (id, version) = (daemon.host_id.clone(), env!("CARGO_PKG_VERSION").into());
-    Json(api::Host {
-        id,
-        version,
-        blank_workers: daemon.pools.blank_workers(),
-        config_errors: daemon.declared.problems(),
-    })
-}
-
-/// Boot and restore a guest, and examine the state folder and the configuration
-#[utoipa::path(post, path = "/v1/host/checks", tag = "host", operation_id = "check_host",
-    responses((status = 200, description = "Each check, passed or not", body = [api::Check])))]
-async fn check(daemon: Shared) -> Json<Vec<api::Check>> {
-    Json(crate::checks::run(&daemon).await)
 }
 
 async fn no_route(method: Method, uri: Uri) -> Failure {
@@ -135,8 +130,10 @@ impl IntoResponse for Failure {
             ErrorCode::NotFound => StatusCode::NOT_FOUND,
             ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             ErrorCode::ImageUnreadable | ErrorCode::BadImage => StatusCode::UNPROCESSABLE_ENTITY,
-            ErrorCode::GuestFailed | ErrorCode::Declared => StatusCode::CONFLICT,
-            ErrorCode::AtCapacity => StatusCode::TOO_MANY_REQUESTS,
+            ErrorCode::GuestFailed | ErrorCode::Declared | ErrorCode::KeyInUse => StatusCode::CONFLICT,
+            ErrorCode::AtCapacity => {
+                return (StatusCode::TOO_MANY_REQUESTS, [(RETRY_AFTER, "1")], Json(error)).into_response();
+            }
             ErrorCode::NotReady | ErrorCode::Restarting | ErrorCode::BadSnapshot | ErrorCode::KvmUnusable => {
                 StatusCode::SERVICE_UNAVAILABLE
             }

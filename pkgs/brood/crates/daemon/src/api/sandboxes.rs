@@ -1,48 +1,100 @@
 //! `/v1/sandboxes`, apart from commands.
 
-use super::extract::{Body, Path};
+use super::extract::{Body, KeyHeader, Path, Query};
 use super::{Answer, Shared};
+use crate::label::Purpose;
+use crate::sandboxes::Created;
+use anyhow::Context;
 use axum::Json;
-use axum::http::StatusCode;
-use brood_proto::api::{CreateSandbox, Sandbox};
+use axum::http::{HeaderMap, StatusCode};
+use brood_proto::api::{CreateSandbox, Sandbox, SandboxState, SetTimeout, Usage};
 
-/// Create a sandbox, which runs until it is deleted
-#[utoipa::path(post, path = "/v1/sandboxes", operation_id = "create_sandbox", request_body = CreateSandbox,
-    responses((status = 201, description = "It is ready for commands", body = Sandbox)))]
+/// Create a sandbox, which runs until it is deleted or its timeout passes
+#[utoipa::path(post, path = "/v1/sandboxes", operation_id = "create_sandbox", params(KeyHeader),
+    request_body = CreateSandbox, responses((status = 201, description = "It is ready for commands", body = Sandbox),
+    (status = 200, description = "An earlier request with this key made it, and it may have ended", body = Sandbox)))]
 pub async fn create(
     daemon: Shared,
-    Body(mut request, arrival): Body<CreateSandbox>,
+    headers: HeaderMap,
+    Body(request, arrival): Body<CreateSandbox>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
-    let template = daemon.declared.template_for(&mut request).await?;
-    let created = daemon.sandboxes.create(template, &request, true, arrival).await?;
-    Ok((StatusCode::CREATED, Json(created.record.clone())))
+    let key = KeyHeader::read(&headers, &request)?;
+    let order = daemon.declared.order(request, Purpose::Kept, key, arrival).await?;
+    Ok(match daemon.sandboxes.create(order).await? {
+        Created::New(sandbox, _) => (StatusCode::CREATED, Json(sandbox)),
+        Created::Before(sandbox) => (StatusCode::OK, Json(sandbox)),
+    })
+}
+
+#[derive(serde::Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct Filter {
+    /// Also those that have ended.
+    #[serde(default)]
+    all: bool,
+    /// `NAME=VALUE`, or `NAME` for any value.
+    metadata: Option<String>,
 }
 
 /// List sandboxes
-#[utoipa::path(get, path = "/v1/sandboxes", operation_id = "list_sandboxes",
+#[utoipa::path(get, path = "/v1/sandboxes", operation_id = "list_sandboxes", params(Filter),
     responses((status = 200, description = "Oldest first", body = [Sandbox])))]
-pub async fn list(daemon: Shared) -> Json<Vec<Sandbox>> {
-    Json(daemon.sandboxes.list())
+pub async fn list(daemon: Shared, Query(Filter { all, metadata }): Query<Filter>) -> Json<Vec<Sandbox>> {
+    let has = |sandbox: &Sandbox, entry: &str| match entry.split_once('=') {
+        Some((name, value)) => sandbox.metadata.get(name).is_some_and(|it| it == value),
+        None => sandbox.metadata.contains_key(entry),
+    };
+    Json(daemon.sandboxes.list(|it| {
+        (all || it.state == SandboxState::Running) && metadata.as_ref().is_none_or(|entry| has(it, entry))
+    }))
+}
+
+/// Set when a sandbox ends, counting from now
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/timeout", params(("id" = String, Path)), request_body = SetTimeout,
+    responses((status = 200, description = "The sandbox", body = Sandbox)))]
+pub async fn set_timeout(
+    daemon: Shared,
+    Path(id): Path<String>,
+    Body(request, _): Body<SetTimeout>,
+) -> Answer<Json<Sandbox>> {
+    Ok(Json(daemon.sandboxes.set_timeout(&id, request.timeout_ms).await?))
+}
+
+/// Measure what a running sandbox uses of the host
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/usage", operation_id = "get_usage", params(("id" = String, Path)),
+    responses((status = 200, description = "As the host counts it", body = Usage)))]
+pub async fn usage(daemon: Shared, Path(id): Path<String>) -> Answer<Json<Usage>> {
+    let usage = daemon.launcher.in_time("reaching the worker", daemon.sandboxes.line(&id)?.usage()).await?;
+    let pid = daemon.sandboxes.get(&id)?.worker_pid.context("the sandbox has just ended")?;
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).context("cannot see its worker")?;
+    Ok(Json(Usage {
+        cpu_ms: usage.cpu.as_millis().try_into()?,
+        memory_bytes: crate::capacity::kibibytes(&status, "RssAnon:")? << 10,
+        disk_requests: usage.disk_requests,
+        disk_read_bytes: usage.disk_read,
+        disk_written_bytes: usage.disk_written,
+    }))
 }
 
 /// Describe a sandbox
 #[utoipa::path(get, path = "/v1/sandboxes/{id}", operation_id = "get_sandbox", params(("id" = String, Path)),
     responses((status = 200, description = "The sandbox", body = Sandbox)))]
 pub async fn inspect(daemon: Shared, Path(id): Path<String>) -> Answer<Json<Sandbox>> {
-    Ok(Json(daemon.sandboxes.get(&id)?))
+    Ok(Json(daemon.sandboxes.inspect(&id).await?))
 }
 
 /// Kill a sandbox and forget it
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", operation_id = "delete_sandbox", params(("id" = String, Path)),
     responses((status = 204, description = "It is being torn down")))]
 pub async fn remove(daemon: Shared, Path(id): Path<String>) -> Answer<StatusCode> {
-    daemon.sandboxes.remove(&id)?;
+    daemon.sandboxes.remove(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Read a sandbox's serial console
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/logs", operation_id = "get_logs", params(("id" = String, Path)),
-    responses((status = 200, description = "Its last 64 KiB", content_type = "application/octet-stream")))]
+    responses((status = 200, description = "Its end", content_type = "application/octet-stream")))]
 pub async fn logs(daemon: Shared, Path(id): Path<String>) -> Answer<Vec<u8>> {
     Ok(daemon.sandboxes.console(&id).await?)
 }

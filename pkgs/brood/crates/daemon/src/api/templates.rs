@@ -51,15 +51,17 @@ pub async fn remove(daemon: Shared, Path(name): Path<String>) -> Answer<StatusCo
     request_body(description = "The archive, up to 32 GiB", content(("application/octet-stream"))),
     responses((status = 201, description = "It is stored", body = Upload)))]
 pub async fn upload(daemon: Shared, body: axum::body::Body) -> Answer<(StatusCode, Json<Upload>)> {
-    Ok((StatusCode::CREATED, Json(Upload { image: daemon.uploads.receive(chunks(body)).await? })))
+    Ok((
+        StatusCode::CREATED,
+        Json(Upload { image: daemon.uploads.receive(chunks(body), &daemon.launcher.capacity).await? }),
+    ))
 }
 
 /// List pools
 #[utoipa::path(get, path = "/v1/pools", operation_id = "list_pools",
     responses((status = 200, description = "By template", body = [Pool])))]
 pub async fn pools(daemon: Shared) -> Json<Vec<Pool>> {
-    let entries = daemon.templates.all().into_iter();
-    Json(entries.filter_map(|entry| Some(daemon.pools.describe(&entry.template, entry.pool?))).collect())
+    Json(daemon.templates.pools())
 }
 
 /// Set the size of a template's pool

@@ -3,6 +3,7 @@
 use super::Claim;
 use crate::lock;
 use anyhow::{Result, ensure};
+use brood_proto::api::EndCause;
 use brood_proto::command::{CHUNK, CommandId, Event, WINDOW};
 use brood_proto::fds;
 use brood_proto::frame::Decoder;
@@ -18,15 +19,18 @@ use tokio::sync::{Semaphore, SetOnce, mpsc, oneshot};
 
 #[derive(Clone)]
 pub struct Ending {
+    pub cause: EndCause,
     pub reason: String,
     pub console: Vec<u8>,
-    /// Whether the worker or its guest failed, as opposed to being killed.
-    pub by_itself: bool,
 }
 
-impl<T: std::fmt::Display> From<T> for Ending {
-    fn from(reason: T) -> Self {
-        Self { reason: reason.to_string(), console: Vec::new(), by_itself: false }
+impl Ending {
+    pub fn new(cause: EndCause, reason: impl std::fmt::Display) -> Self {
+        Self { cause, reason: reason.to_string(), console: Vec::new() }
+    }
+
+    pub fn failed(reason: impl std::fmt::Display) -> Self {
+        Self::new(EndCause::Failed, reason)
     }
 }
 
@@ -105,7 +109,7 @@ impl Shared {
 
 /// Runs until the worker ends or is given an ending, and then sees it off.
 pub async fn run(
-    claim: Claim,
+    claim: Arc<Claim>,
     mut stream: UnixStream,
     pidfd: AsyncFd<OwnedFd>,
     outbox: mpsc::UnboundedReceiver<Outgoing>,
@@ -113,16 +117,21 @@ pub async fn run(
 ) {
     let (reader, writer) = stream.split();
     tokio::select! {
+        // What it said last comes before its death.
+        biased;
+        _ = shared.ending.wait() => {}
+        () = send(writer.as_ref(), outbox) => {}
         outcome = receive(reader, &shared) => shared.end(match outcome {
             Ok(()) => claim.ending(),
-            Err(error) => format!("its worker broke the protocol: {error:#}").into(),
-        }),
-        () = send(writer.as_ref(), outbox) => {}
-        _ = shared.ending.wait() => {}
+            Err(error) => Ending::failed(format!("its worker broke the protocol: {error:#}")), }),
+        _ = pidfd.readable() => shared.end(claim.ending()),
     }
     let (zygote, id) = (claim.zygote.clone(), claim.id.clone());
-    drop(claim);
-    // A kill is lost if the zygote restarts just then.
+    // The last hold on a claim kills.
+    if Arc::into_inner(claim).is_none() {
+        zygote.kill(&id);
+    }
+    // A kill is lost if the zygote is out of reach for long.
     while tokio::time::timeout(Duration::from_secs(2), pidfd.readable()).await.is_err() {
         zygote.kill(&id);
     }

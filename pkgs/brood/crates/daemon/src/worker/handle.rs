@@ -3,15 +3,17 @@
 use super::Claim;
 use super::connection::{self, CommandRoute, Ending, Outgoing, Shared};
 use crate::error::{coded, refuse};
+use crate::label::Record;
 use crate::lock;
 use anyhow::{Result, bail};
-use brood_proto::api::ErrorCode;
+use brood_proto::api::{EndCause, ErrorCode};
 use brood_proto::command::{CHUNK, CommandId, End, Event, Input, Spec, Stream, WINDOW, cost};
 use brood_proto::frame;
-use brood_proto::worker::{Call, Hello, Phases, Refusal, Reply, ToWorker};
+use brood_proto::worker::{Call, Hello, Phases, Refusal, Reply, ToWorker, Usage};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
@@ -19,6 +21,7 @@ pub struct Worker {
     pub id: String,
     pub pid: u32,
     line: Line,
+    claim: Arc<Claim>,
 }
 
 /// The way to talk to a worker, without owning it.
@@ -29,12 +32,20 @@ pub struct Line {
 }
 
 impl Worker {
-    pub(super) fn new(claim: Claim, pid: u32, pidfd: OwnedFd, stream: UnixStream) -> Result<Self> {
+    pub(super) fn new(claim: Claim, pid: u32, pidfd: AsyncFd<OwnedFd>, stream: UnixStream) -> Self {
         let (outbox, queue) = mpsc::unbounded_channel();
-        let (id, shared) = (claim.id.clone(), Arc::<Shared>::default());
-        let pidfd = crate::watch_readable(pidfd)?;
-        tokio::spawn(connection::run(claim, stream, pidfd, queue, shared.clone()));
-        Ok(Self { id, pid, line: Line { outbox, shared } })
+        let (id, claim, shared) = (claim.id.clone(), Arc::new(claim), Arc::<Shared>::default());
+
+        tokio::spawn(connection::run(claim.clone(), stream, pidfd, queue, shared.clone()));
+        Self { id, pid, line: Line { outbox, shared }, claim }
+    }
+
+    /// The folder is in memory, so this is quick. It tells the next daemon of a sandbox that is not in the
+    /// database, even if its worker is slow to answer or has ended.
+    pub fn note_lease(&self, record: &Record) {
+        if let Err(error) = std::fs::write(&self.claim.lease, record.encode()) {
+            tracing::warn!("cannot write {}: {error}", self.claim.lease.display());
+        }
     }
 
     pub fn line(&self) -> Line {
@@ -58,15 +69,15 @@ impl Drop for Worker {
 
 impl Line {
     pub fn kill(&self, why: &str) {
-        self.shared.end(why.into());
+        self.shared.end(Ending::new(EndCause::Deleted, why));
     }
 
     pub async fn ended(&self) -> &Ending {
         self.shared.ending.wait().await
     }
 
-    pub fn failed_by_itself(&self) -> bool {
-        self.shared.ending.get().is_some_and(|ending| ending.by_itself)
+    pub fn ending(&self) -> Option<&Ending> {
+        self.shared.ending.get()
     }
 
     /// Waits until the process is gone, which is some tens of milliseconds after it has ended.
@@ -127,10 +138,31 @@ impl Line {
         }
     }
 
-    pub async fn start(&self, spec: Spec) -> Result<Running> {
+    pub async fn usage(&self) -> Result<Usage> {
+        match self.call(Call::Usage, Vec::new()).await? {
+            Reply::Usage(usage) => Ok(usage),
+            other => bail!("the worker answered {other:?}"),
+        }
+    }
+
+    /// The number that the next command will get.
+    pub fn next_command(&self) -> CommandId {
+        lock(&self.shared.routes).next_command
+    }
+
+    async fn number_command(&self) -> Result<CommandId> {
         self.hello().await?;
-        let id = lock(&self.shared.routes).next_command;
-        lock(&self.shared.routes).next_command += 1;
+        let next = &mut lock(&self.shared.routes).next_command;
+        Ok(std::mem::replace(next, *next + 1))
+    }
+
+    /// Gives the worker a client's connection, for a command that it then sees through by itself.
+    pub async fn serve(&self, spec: Spec, connection: OwnedFd) -> Result<()> {
+        self.call(Call::Serve(self.number_command().await?, spec), vec![connection.into()]).await.map(drop)
+    }
+
+    pub async fn start(&self, spec: Spec) -> Result<Running> {
+        let id = self.number_command().await?;
         let events = self.listen(id, WINDOW)?;
         self.send(&ToWorker::Command(id, Input::Start(spec)), Vec::new());
         Ok(Running { id, line: self.clone(), events, untold: 0, owned: true })

@@ -1,7 +1,7 @@
 //! Getting hold of workers: new ones from the zygote, and those that an earlier daemon left.
 //!
-//! Each has two files in the workers' folder, `ID.sock` and `ID.end`, and on NixOS a GC root for the
-//! release that it runs. They go when it does.
+//! Each has the files `ID.sock` and `ID.end` in the workers' folder, `ID.lease` once a client may know of
+//! it, and on NixOS a GC root for the release that it runs. They go with the last hold on its claim.
 
 mod connection;
 mod handle;
@@ -9,11 +9,14 @@ mod handle;
 pub use connection::Ending;
 pub use handle::{Line, Progress, Running, Worker};
 
+use crate::label::Record;
 use crate::settings::Live;
-use crate::zygote::{self, Zygote};
+use crate::zygote::{self, Urgency, Zygote};
 use anyhow::{Context, Result};
-use brood_proto::worker::END_RECORD_HEADER;
-use brood_proto::zygote::Shape;
+use brood_proto::api::EndCause;
+use brood_proto::limits::MAX_CONSOLE_KIB;
+use brood_proto::worker::parse_end_record;
+use brood_proto::zygote::{Shape, Spawn};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -22,8 +25,8 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use tokio::net::UnixStream;
 
-/// A reason and 64 KiB of console fit.
-const MAX_RECORD: u64 = 80 << 10;
+/// A reason and the longest console fit.
+const MAX_RECORD: u64 = (MAX_CONSOLE_KIB as u64 + 16) << 10;
 
 pub struct Workers {
     pub zygote: Zygote,
@@ -37,6 +40,7 @@ pub struct Claim {
     id: String,
     socket: PathBuf,
     record: PathBuf,
+    lease: PathBuf,
     gc_root: PathBuf,
     zygote: Zygote,
 }
@@ -48,11 +52,13 @@ impl Workers {
 
     pub fn claim(&self, id: &str) -> Claim {
         let config = &self.settings.now().config;
-        let [socket, record] = ["sock", "end"].map(|kind| config.workers_dir.join(format!("{id}.{kind}")));
+        let [socket, record, lease] =
+            ["sock", "end", "lease"].map(|kind| config.workers_dir.join(format!("{id}.{kind}")));
         Claim {
             id: id.into(),
             socket,
             record,
+            lease,
             gc_root: config.gc_roots_dir.join(id),
             zygote: self.zygote.clone(),
         }
@@ -68,12 +74,20 @@ impl Workers {
         Ok(entries.map(|entry| entry.map(stem)).collect::<Result<_, _>>()?)
     }
 
-    /// Returns as soon as the worker is forked. Its id becomes its sandbox's.
-    pub async fn spawn(&self, shape: Shape) -> Result<Worker> {
-        zygote::outlasting_restarts(|| self.spawn_once(shape)).await
+    /// What `Worker::note_lease` wrote, if it was whole.
+    pub fn lease_on_file(&self, id: &str) -> Option<Record> {
+        serde_json::from_slice(
+            &fs::read(self.settings.now().config.workers_dir.join(format!("{id}.lease"))).ok()?,
+        )
+        .ok()
     }
 
-    async fn spawn_once(&self, shape: Shape) -> Result<Worker> {
+    /// Returns as soon as the worker is forked. Its id becomes its sandbox's.
+    pub async fn spawn(&self, shape: Shape, urgency: Urgency) -> Result<Worker> {
+        zygote::outlasting_restarts(|| self.spawn_once(shape, urgency)).await
+    }
+
+    async fn spawn_once(&self, shape: Shape, urgency: Urgency) -> Result<Worker> {
         let claim = self.claim(&format!("{}{}", self.host_id, crate::random_hex::<7>()));
         let listener = UnixListener::bind(&claim.socket)
             .with_context(|| format!("cannot bind {}", claim.socket.display()))?;
@@ -83,19 +97,24 @@ impl Workers {
         }
         let record = File::create_new(&claim.record)?;
         let stream = UnixStream::connect(&claim.socket).await?;
-        let (pid, pidfd) = self.zygote.spawn(&claim.id, shape, listener.into(), record.into()).await?;
-        Worker::new(claim, pid, pidfd, stream)
+        let spawn =
+            Spawn { id: claim.id.clone(), shape, placement: self.settings.now().topology.place(shape) };
+        let (pid, pidfd) = self.zygote.spawn(spawn, [listener.into(), record.into()], urgency).await?;
+        Ok(Worker::new(claim, pid, crate::watch_readable(pidfd)?, stream))
     }
 
-    /// Fails if the worker has just ended.
-    pub async fn adopt(&self, id: &str, pid: u32) -> Result<Worker, Ending> {
+    /// Gives the claim back if the worker has just ended.
+    pub async fn adopt(&self, id: &str, pid: u32) -> Result<Worker, Claim> {
         let claim = self.claim(id);
         let pidfd =
             i32::try_from(pid).ok().and_then(Pid::from_raw).map(|pid| pidfd_open(pid, PidfdFlags::empty()));
         // Connecting second shows that the pid was still this worker's.
-        match (pidfd, UnixStream::connect(&claim.socket).await) {
-            (Some(Ok(pidfd)), Ok(stream)) => Worker::new(claim, pid, pidfd, stream).map_err(Ending::from),
-            _ => Err(claim.ending()),
+        match (
+            pidfd.and_then(|pidfd| crate::watch_readable(pidfd.ok()?).ok()),
+            UnixStream::connect(&claim.socket).await,
+        ) {
+            (Some(pidfd), Ok(stream)) => Ok(Worker::new(claim, pid, pidfd, stream)),
+            _ => Err(claim),
         }
     }
 }
@@ -105,19 +124,12 @@ impl Claim {
     pub fn ending(&self) -> Ending {
         let mut bytes = Vec::new();
         if File::open(&self.record).and_then(|file| file.take(MAX_RECORD).read_to_end(&mut bytes)).is_err() {
-            return Ending::from("the host restarted, or brood-workers.service was stopped");
+            // Only a restart of the host takes the file away.
+            return Ending::new(EndCause::HostRestarted, "the host restarted");
         }
-        let mut parts = bytes
-            .strip_prefix(END_RECORD_HEADER.as_bytes())
-            .into_iter()
-            .flat_map(|rest| rest.splitn(2, |b| *b == b'\n'));
-        match (parts.next(), parts.next()) {
-            (Some(reason), Some(console)) => Ending {
-                reason: String::from_utf8_lossy(reason).into(),
-                console: console.into(),
-                by_itself: true,
-            },
-            _ => Ending::from("its worker was killed"),
+        match parse_end_record(&bytes) {
+            Some((cause, reason, console)) => Ending { cause, reason, console: console.into() },
+            None => Ending::new(EndCause::Killed, "its worker was killed"),
         }
     }
 }
@@ -125,7 +137,7 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         self.zygote.kill(&self.id);
-        for path in [&self.socket, &self.record, &self.gc_root] {
+        for path in [&self.lease, &self.socket, &self.record, &self.gc_root] {
             let _ = fs::remove_file(path);
         }
     }

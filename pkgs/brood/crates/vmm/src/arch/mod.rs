@@ -6,6 +6,8 @@ mod mptable;
 mod state;
 
 pub use boot::{enter_long_mode, load_linux};
+#[cfg(any(test, feature = "fuzz"))]
+pub use state::fuzz;
 
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES};

@@ -189,3 +189,40 @@ fn write_msrs(vcpu: &VcpuFd, mut pending: &[(u32, u64)]) -> Result<()> {
     }
     Ok(())
 }
+
+/// These sections as far as they go without KVM, which checks their values itself.
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz {
+    use super::*;
+
+    pub fn save(sections: &mut Sections) -> Result<()> {
+        let cpu = Cpu {
+            mp_state: Default::default(),
+            regs: Default::default(),
+            sregs: Default::default(),
+            xsave: Xsave::new(2)?,
+            xcrs: Default::default(),
+            debug_regs: Default::default(),
+            lapic: Default::default(),
+            msrs: vec![(MSR_DEBUGCTL, 1)],
+            tsc_deadline: 1,
+            events: Default::default(),
+        };
+        sections.put("vcpu0", &cpu)?;
+        sections.put(
+            "machine",
+            &Machine { irqchips: vec![Default::default()], clock_nanos: 1, tsc: 1, tsc_khz: 1 },
+        )
+    }
+
+    pub fn decode(sections: &Sections) -> Result<()> {
+        let (cpu, machine): (Cpu, Machine) = (sections.get("vcpu0")?, sections.get("machine")?);
+        // KVM reads as much extended state as this length promises.
+        assert_eq!(cpu.xsave.as_fam_struct_ref().len, cpu.xsave.as_slice().len());
+        let mut again = Sections::default();
+        again.put("vcpu0", &cpu).and(again.put("machine", &machine)).unwrap();
+        assert_eq!(again.get::<Cpu>("vcpu0").unwrap().xsave.as_slice(), cpu.xsave.as_slice());
+        assert_eq!(again.get::<Machine>("machine").unwrap().irqchips.len(), machine.irqchips.len());
+        Ok(())
+    }
+}

@@ -6,6 +6,7 @@
 use super::chain::{Buffers, Chain, Fault};
 use super::{Device, Responder};
 use crate::snapshot::Section;
+use crate::throttle::Traffic;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
@@ -33,6 +34,7 @@ pub struct Block {
     file: Option<File>,
     sectors: u64,
     read_only: bool,
+    pub traffic: Traffic,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,7 +48,7 @@ impl Section for Saved {
 
 impl Block {
     pub fn new(read_only: bool) -> Self {
-        Self { file: None, sectors: 0, read_only }
+        Self { file: None, sectors: 0, read_only, traffic: Traffic::default() }
     }
 
     pub fn attach(&mut self, file: File) -> Result<()> {
@@ -94,12 +96,15 @@ impl Responder for Block {
         let mut header = RequestHeader::new_zeroed();
         request.readable.read(header.as_mut_bytes())?;
         let status_byte = request.writable.take_last_byte()?;
-        let (sector, room) = (header.sector.get(), request.writable.len());
+        let (sector, room, given) = (header.sector.get(), request.writable.len(), request.readable.len());
         let outcome = match header.kind.get() {
             VIRTIO_BLK_T_IN => Some(self.transfer(sector, &mut request.writable, false).map(|()| room)),
             VIRTIO_BLK_T_OUT => Some(self.transfer(sector, &mut request.readable, true).map(|()| 0)),
             _ => None,
         };
+        self.traffic.requests += 1;
+        self.traffic.read += (room - request.writable.len()) as u64;
+        self.traffic.written += (given - request.readable.len()) as u64;
         let (status, written) = match outcome {
             Some(Ok(written)) => (VIRTIO_BLK_S_OK, written),
             Some(Err(_)) => (VIRTIO_BLK_S_IOERR, 0),

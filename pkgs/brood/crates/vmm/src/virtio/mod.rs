@@ -4,9 +4,14 @@
 //! of work, and nothing is allocated in proportion to a number that the guest wrote. A request that
 //! is merely wrong fails; a queue that makes no sense stops its device until the guest resets it.
 
+pub mod balloon;
 pub mod block;
 mod chain;
+#[cfg(any(test, feature = "fuzz"))]
+mod driver;
 pub mod entropy;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod registers;
 #[cfg(test)]
 mod tests;
@@ -44,8 +49,10 @@ pub trait Device: Send {
     fn restore(&mut self, saved: Self::Saved) -> Result<()>;
 }
 
-/// A device that answers each request on its one queue at once.
+/// A device that answers each request on one queue at once.
 pub trait Responder: Device {
+    const QUEUE: usize = 0;
+
     /// Returns how many bytes it wrote into the request.
     fn respond(&mut self, request: &mut Chain) -> Result<usize, Fault>;
 }
@@ -129,11 +136,11 @@ impl<D: Responder> Virtio<D> {
     /// Whether there was a request.
     pub fn serve_one(&self) -> bool {
         let served = self.with_rings(|device, rings| {
-            let Some(mut request) = rings[0].pop(self.memory)? else {
+            let Some(mut request) = rings[D::QUEUE].pop(self.memory)? else {
                 return Ok(false);
             };
             let written = device.respond(&mut request)?;
-            rings[0].complete(self.memory, &request, written)?;
+            rings[D::QUEUE].complete(self.memory, &request, written)?;
             Ok(true)
         });
         served == Some(true)

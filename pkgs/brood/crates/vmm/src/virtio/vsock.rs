@@ -30,11 +30,11 @@ const CREDIT_UPDATE: u16 = 6;
 const CREDIT_REQUEST: u16 = 7;
 
 /// Linux's largest packet.
-const MAX_PAYLOAD: usize = 64 << 10;
+pub(super) const MAX_PAYLOAD: usize = 64 << 10;
 /// The credit that the guest gets, and about the most that one `receive` returns.
-const BUFFER: u32 = 256 << 10;
+pub(super) const BUFFER: u32 = 256 << 10;
 /// Past this many waiting resets, further stray packets go unanswered.
-const MAX_REPLIES: usize = 256;
+pub(super) const MAX_REPLIES: usize = 256;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -228,7 +228,7 @@ impl Vsock {
         Ok(true)
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "fuzz"))]
     pub(super) fn waiting_replies(&self) -> usize {
         self.replies.len()
     }

@@ -2,12 +2,11 @@
 //! client carries on after the daemon has restarted.
 
 use anyhow::{Context, Result, ensure};
-use brood_proto::command::{CommandId, End, Event, Input, MAX_COMMANDS, Stream, WINDOW, cost};
+use brood_proto::command::{CommandId, End, Event, Input, MAX_COMMANDS, RESUMABLE, Stream, WINDOW, cost};
 use brood_proto::worker::Attached;
 use std::collections::{BTreeMap, VecDeque};
 
-/// The window, and all that can lie in a daemon's buffers when it dies.
-const HISTORY: u32 = WINDOW + (1 << 20);
+const HISTORY: u32 = WINDOW + RESUMABLE;
 
 #[derive(Default)]
 struct Record {
@@ -96,8 +95,8 @@ impl Commands {
     }
 
     /// Their daemon is gone. They run on until their windows are full.
-    pub fn detach_all(&mut self) {
-        self.0.values_mut().for_each(|record| record.detached = true);
+    pub fn detach_all(&mut self, except: Option<CommandId>) {
+        self.0.iter_mut().for_each(|(id, record)| record.detached = Some(*id) != except);
     }
 
     pub fn detached(&self) -> Vec<CommandId> {
@@ -180,7 +179,7 @@ mod tests {
             commands.note_event(1, &output(b"abc")).unwrap();
             commands.note_input(1, Input::OutputTaken(cost(b"abc")));
             assert!(commands.attach(1, 0).is_err());
-            commands.detach_all();
+            commands.detach_all(None);
             assert!(!commands.note_event(1, &output(b"def")).unwrap());
             assert!(commands.attach(1, 7).is_err());
 
@@ -207,7 +206,7 @@ mod tests {
             commands.note_event(1, &output(&chunk)).unwrap();
             commands.note_input(1, Input::OutputTaken(cost(&chunk)));
         }
-        commands.detach_all();
+        commands.detach_all(None);
         assert_eq!(commands.attach(1, 0).unwrap_err().to_string(), "its output before byte 5308416 is gone");
     }
 }

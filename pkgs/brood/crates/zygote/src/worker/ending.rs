@@ -1,19 +1,24 @@
 //! The end record: however a worker ends, short of being killed, it first writes down why.
 
 use brood_proto::agent::LAST_WORDS;
+use brood_proto::api::EndCause;
 use brood_proto::worker::END_RECORD_HEADER;
+use brood_vmm::ConsoleReader;
 use std::ffi::{c_int, c_void};
 use std::io::Write;
 use std::os::fd::RawFd;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 
 static RECORD: AtomicI32 = AtomicI32::new(-1);
+/// For an end that comes where the VM is out of reach.
+pub static CONSOLE: OnceLock<ConsoleReader> = OnceLock::new();
 
 /// Routes panics and fatal signals to the record.
 pub fn arm(record: RawFd) {
     RECORD.store(record, SeqCst);
     std::panic::set_hook(Box::new(|panic| {
-        end(&format!("the worker {panic}").replace('\n', " "), &[], || {})
+        end(EndCause::Failed, &format!("the worker {panic}").replace('\n', " "), &[], || {})
     }));
     for signal in [libc::SIGSYS, libc::SIGBUS, libc::SIGSEGV, libc::SIGILL] {
         // SAFETY: all zeros is a valid `sigaction`, and the handler is async-signal-safe.
@@ -45,31 +50,54 @@ extern "C" fn on_fatal_signal(signal: c_int, info: *const libc::siginfo_t, _: *m
         _ => write!(line, "the worker crashed with signal {signal}"),
     };
     let length = usize::try_from(line.position()).unwrap_or(0);
-    end(str::from_utf8(&line.get_ref()[..length]).unwrap_or_default(), &[], || {});
+    let cause = if signal == libc::SIGSYS { EndCause::Seccomp } else { EndCause::Failed };
+    end(cause, str::from_utf8(&line.get_ref()[..length]).unwrap_or_default(), &[], || {});
 }
 
 /// Writes the record, calls `farewell` and exits. It allocates nothing, for signal handlers' sake.
-pub fn end(reason: &str, console: &[u8], farewell: impl FnOnce()) -> ! {
+pub fn end(cause: EndCause, reason: &str, console: &[u8], farewell: impl FnOnce()) -> ! {
     let record = RECORD.load(SeqCst);
-    for part in [END_RECORD_HEADER.as_bytes(), reason.as_bytes(), b"\n", console] {
-        // SAFETY: the call reads a live slice. Nothing can be done if it fails.
-        unsafe { libc::write(record, part.as_ptr().cast(), part.len()) };
+    let mut head = std::io::Cursor::new([0; 64]);
+    let _ = write!(head, "{END_RECORD_HEADER}{cause} ");
+    // SAFETY: the call reads a live slice. Nothing can be done if it fails.
+    let write = |part: &[u8]| _ = unsafe { libc::write(record, part.as_ptr().cast(), part.len()) };
+    let head = &head.get_ref()[..usize::try_from(head.position()).unwrap_or(0)];
+    [head, reason.as_bytes(), b"\n", console].into_iter().for_each(write);
+    if let Some(read_console) = CONSOLE.get().filter(|_| console.is_empty()) {
+        read_console(&write);
     }
     farewell();
     // SAFETY: this ends every thread without running the zygote's clean-up.
     unsafe { libc::_exit(1) }
 }
 
+/// An end that is no fault of the worker's or the guest's.
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
+pub struct Finished(pub EndCause, pub String);
+
 /// KVM only knows that the guest reset itself. The console may know why.
-pub fn explain(reason: &str, console: &[u8]) -> String {
+pub fn explain(error: &anyhow::Error, console: &[u8]) -> (EndCause, String) {
+    if let Some(Finished(cause, reason)) = error.downcast_ref() {
+        return (*cause, reason.replace(char::is_control, " "));
+    }
     let console = String::from_utf8_lossy(console);
     let last = |marker: &str| {
         let line = console.rsplit_once(marker)?.1.lines().next()?;
         Some(line.chars().filter(|c| !c.is_control()).take(300).collect::<String>())
     };
     match (last("Kernel panic - not syncing: "), last(LAST_WORDS)) {
-        (Some(_), Some(words)) => format!("the guest kernel panicked, because the agent failed: {words}"),
-        (Some(panic), None) => format!("the guest kernel panicked: {panic}"),
-        (None, _) => reason.into(),
+        (Some(_), Some(words)) => {
+            (EndCause::Panicked, format!("the guest kernel panicked, because the agent failed: {words}"))
+        }
+        (Some(panic), None) => {
+            let starved =
+                ["Out of memory", "System is deadlocked on memory"].iter().any(|it| panic.starts_with(it));
+            (
+                if starved { EndCause::OutOfMemory } else { EndCause::Panicked },
+                format!("the guest kernel panicked: {panic}"),
+            )
+        }
+        (None, _) => (EndCause::Failed, format!("{error:#}")),
     }
 }

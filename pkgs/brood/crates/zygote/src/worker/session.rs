@@ -1,17 +1,20 @@
 //! The worker's loop, between the daemon on one side and the VM and its agent on the other.
 
+use super::connection::Connection;
 use super::control::Control;
 use super::ending;
 use super::guest::Guest;
+use super::lease::Terms;
 use anyhow::{Context, Result, bail, ensure};
 use brood_proto::agent::{FromAgent, ToAgent};
 use brood_proto::command::{CHUNK, CommandId, End, Event, Input, MAX_COMMANDS, Obstacle};
-use brood_proto::worker::{Call, FromWorker, Hello, Phases, Refusal, Reply, ToWorker, VERSION};
+use brood_proto::worker::{Call, FromWorker, Hello, Phases, Refusal, Reply, SEALED, ToWorker, VERSION};
 use brood_vmm::{Disks, Link, Vm};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 use std::collections::VecDeque;
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -34,8 +37,10 @@ pub struct Session {
     booting: Option<String>,
     /// The VM runs only while a call waits for the agent.
     parked: bool,
-    /// A hot member may have waited for days, so its first command brings the time along.
-    clock_due: bool,
+    /// The memory file of the snapshot that it was restored from, until it is leased.
+    snapshot: Option<File>,
+    terms: Option<Terms>,
+    connection: Option<Connection>,
 }
 
 impl Session {
@@ -49,7 +54,9 @@ impl Session {
             waiting: VecDeque::new(),
             booting: None,
             parked: false,
-            clock_due: false,
+            snapshot: None,
+            terms: None,
+            connection: None,
         }
     }
 
@@ -61,8 +68,11 @@ impl Session {
             }
         };
         let console = self.vm.console();
-        let reason = ending::explain(&format!("{error:#}"), &console);
-        ending::end(&reason, &console, || self.control.iter_mut().for_each(Control::hang_up))
+        let (cause, reason) = ending::explain(&error, &console);
+        ending::end(cause, &reason, &console, || {
+            self.control.iter_mut().for_each(Control::hang_up);
+            self.connection.iter().for_each(Connection::hang_up);
+        })
     }
 
     /// An error ends the worker.
@@ -76,14 +86,30 @@ impl Session {
             ),
             PollFd::new(&self.listener, PollFlags::IN),
         ];
-        fds.extend(self.control.as_ref().map(Control::interest));
-        match poll(&mut fds, None) {
+        let optional = [
+            self.control.as_ref().map(Control::interest),
+            self.connection.as_ref().map(Connection::interest),
+        ];
+        let [control, client] = optional.map(|interest| {
+            fds.push(interest?);
+            Some(fds.len() - 1)
+        });
+        let lease_left = self.terms.as_ref().map(Terms::time_left).transpose()?.flatten();
+        let timeout =
+            lease_left.into_iter().chain(self.connection.as_ref().and_then(Connection::time_left)).min();
+        match poll(&mut fds, timeout.map(Timespec::try_from).transpose()?.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => bail!("poll: {error}"),
         }
+        let polled = |at: Option<usize>| at.map_or(PollFlags::empty(), |at| fds[at].revents());
         let [from_guest, connecting, from_daemon] =
-            [1, 2, 3].map(|at| fds.get(at).is_some_and(|fd| !fd.revents().is_empty()));
+            [Some(1), Some(2), control].map(|at| !polled(at).is_empty());
+        let from_client = polled(client);
 
+        if from_daemon && let Some(memory) = &self.snapshot {
+            // Pages that the guest has not written are still the file's.
+            ensure!(memory.metadata()?.modified()? == SEALED, "its snapshot is truncated or overwritten");
+        }
         if from_guest {
             let link = self.guest.fill(&self.vm);
             self.hear_agent().context("the agent broke its protocol")?;
@@ -101,6 +127,9 @@ impl Session {
             self.tell(&FromWorker::Version(VERSION));
             self.tell(&FromWorker::Hello(self.hello.clone()));
         }
+        if let Some(connection) = &mut self.connection {
+            connection.advance(from_client, buffer, &mut self.guest)?;
+        }
         self.guest.flush(&self.vm)?;
         if self.parked && self.waiting.is_empty() && self.vm.is_running() {
             self.vm.pause()?;
@@ -116,7 +145,7 @@ impl Session {
     /// The sandbox and its commands go on, and wait for the next one.
     fn drop_daemon(&mut self) {
         self.control = None;
-        self.guest.commands.detach_all();
+        self.guest.commands.detach_all(self.connection.as_ref().map(|connection| connection.command));
         self.waiting.iter_mut().for_each(|waiting| waiting.call = None);
     }
 
@@ -130,12 +159,16 @@ impl Session {
                 FromAgent::Pong => {
                     let Waiting { call, phases, since } =
                         self.waiting.pop_front().context("a pong without a ping")?;
+                    self.terms.iter_mut().filter(|_| self.waiting.is_empty()).for_each(Terms::begin);
                     if let Some(call) = call {
                         let phases = Phases { guest_ready: since.elapsed(), ..phases };
                         self.tell(&FromWorker::Reply(call, Ok(Reply::Ready(phases))));
                     }
                 }
-                FromAgent::Command(id, event) => self.tell(&FromWorker::Command(id, event)),
+                FromAgent::Command(id, event) => match &mut self.connection {
+                    Some(connection) if connection.command == id => connection.hear(event),
+                    _ => self.tell(&FromWorker::Command(id, event)),
+                },
             }
         }
         Ok(())
@@ -149,7 +182,7 @@ impl Session {
         self.control()?.fill(buffer)?;
         while let Some(message) = self.control()?.pop()? {
             match message {
-                ToWorker::Command(id, input) => self.relay(id, input)?,
+                ToWorker::Command(id, input) => self.relay(id, input),
                 ToWorker::Call(number, call) => {
                     let outcome =
                         self.answer(number, call).map_err(|error| match error.downcast::<BadSnapshot>() {
@@ -165,20 +198,16 @@ impl Session {
         Ok(())
     }
 
-    fn relay(&mut self, id: CommandId, input: Input) -> Result<()> {
+    fn relay(&mut self, id: CommandId, input: Input) {
         if let Input::Start(_) = input {
             self.hello.next_command = id + 1;
             if self.guest.commands.is_full() {
                 let why = format!("the sandbox is running its limit of {MAX_COMMANDS} commands");
                 self.tell(&FromWorker::Command(id, Event::Ended(End::NotStarted(Obstacle::Setup, why))));
-                return Ok(());
-            }
-            if std::mem::take(&mut self.clock_due) {
-                self.guest.set_clock()?;
+                return;
             }
         }
         self.guest.relay(id, input);
-        Ok(())
     }
 
     /// `None` if the answer waits for the agent.
@@ -195,18 +224,33 @@ impl Session {
             Call::Restore { hostname } => {
                 let (state, memory, disks) = self.take_machine_files()?;
                 self.vm.restore(&state, &memory, disks).map_err(|why| BadSnapshot(format!("{why:#}")))?;
+                self.snapshot = Some(memory);
                 self.guest.identify(hostname)?;
                 vmm_setup = began.elapsed();
             }
             Call::Probe => ensure!(self.booting.is_none(), "the guest is still booting"),
-            Call::Lease(label) => {
-                ensure!(self.hello.leased_at.is_none(), "the worker is leased already");
-                self.hello.leased_at = Some(self.hello.next_command);
-                (self.hello.label, self.clock_due) = (Some(label), true);
-                if !std::mem::take(&mut self.parked) {
-                    return Ok(Some(Reply::Ready(Phases::default())));
-                }
+            Call::Lease(lease) => {
+                ensure!(self.terms.is_none(), "the worker is leased already");
+                self.terms = Some(Terms::impose(&lease, &self.vm, &mut self.guest));
+                (self.hello.label, self.hello.leased_at) = (Some(lease.label), Some(self.hello.next_command));
+                (self.parked, self.snapshot) = (false, None);
+                // A member may have waited for days. The answer also shows that its agent still runs.
                 self.guest.set_clock()?;
+            }
+            Call::Extend { label, timeout } => {
+                self.terms.as_mut().context("the worker is not leased")?.extend(timeout);
+                self.hello.label = Some(label);
+                return Ok(Some(Reply::Done));
+            }
+            Call::Usage => {
+                return Ok(Some(Reply::Usage(
+                    self.terms.as_ref().context("the worker is not leased")?.usage(&self.vm),
+                )));
+            }
+            Call::Serve(id, spec) => {
+                self.connection = Some(Connection::new(self.control()?.take_file()?.into(), id));
+                self.relay(id, Input::Start(spec));
+                return Ok(Some(Reply::Done));
             }
             Call::Label(label) => {
                 self.hello.label = Some(label);
@@ -247,7 +291,7 @@ impl Session {
         Ok(None)
     }
 
-    fn take_machine_files(&mut self) -> Result<(std::fs::File, std::fs::File, Disks)> {
+    fn take_machine_files(&mut self) -> Result<(File, File, Disks)> {
         let control = self.control()?;
         let mut next = || control.take_file();
         Ok((next()?, next()?, Disks { image: next()?, disk: next()? }))
@@ -264,13 +308,6 @@ impl Session {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 struct BadSnapshot(String);
-
-impl std::fmt::Display for BadSnapshot {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for BadSnapshot {}

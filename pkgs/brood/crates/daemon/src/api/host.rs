@@ -1,0 +1,52 @@
+//! The host as a whole: what it is, whether it is sound, and what happens on it.
+
+use super::{Answer, Shared};
+use crate::metrics::MEDIA_TYPE;
+use axum::Json;
+use axum::body::Body;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use brood_proto::api::{Check, Event, Host};
+use futures_util::StreamExt;
+
+/// Describe the host
+#[utoipa::path(get, path = "/v1/host", operation_id = "get_host",
+    responses((status = 200, description = "The host", body = Host)))]
+pub async fn describe(daemon: Shared) -> Answer<Json<Host>> {
+    Ok(Json(Host {
+        id: daemon.host_id.clone(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        blank_workers: daemon.pools.blank_workers(),
+        config_errors: daemon.declared.problems(),
+        capacity: daemon.launcher.capacity.describe()?,
+    }))
+}
+
+/// Boot and restore a guest, and examine the state folder and the configuration
+#[utoipa::path(post, path = "/v1/host/checks", operation_id = "check_host",
+    responses((status = 200, description = "Each check, passed or not", body = [Check])))]
+pub async fn check(daemon: Shared) -> Json<Vec<Check>> {
+    Json(crate::checks::run(&daemon).await)
+}
+
+/// Follow events, from now until the daemon stops
+#[utoipa::path(get, path = "/v1/events", operation_id = "follow_events",
+    responses((status = 200, description = "One to a line", body = Event, content_type = "application/x-ndjson")))]
+pub async fn events(daemon: Shared) -> impl IntoResponse {
+    let events = daemon.launcher.events.follow().take_until(async move { daemon.stopping.begun().await });
+    let lines = events.map(|event| serde_json::to_string(&*event).map(|line| line + "\n"));
+    ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines))
+}
+
+/// Read the metrics, for Prometheus
+#[utoipa::path(get, path = "/v1/metrics", operation_id = "get_metrics",
+    responses((status = 200, description = "In OpenMetrics text", content_type = "application/openmetrics-text")))]
+pub async fn metrics(daemon: Shared) -> Answer<impl IntoResponse> {
+    let (launcher, config_errors) = (&daemon.launcher, daemon.declared.problems().len());
+    let text = launcher.events.metrics.render(
+        &daemon.templates.pools(),
+        &launcher.capacity.describe()?,
+        config_errors,
+    )?;
+    Ok(([(CONTENT_TYPE, MEDIA_TYPE)], text))
+}

@@ -1,0 +1,151 @@
+//! Admission. A sandbox is promised all the memory that it may come to use before it gets a VM, so
+//! that a full host refuses at once, and its OOM killer has no work.
+
+use crate::error::refuse;
+use crate::settings::Live;
+use anyhow::{Context, Result};
+use brood_proto::api;
+use brood_proto::zygote::Shape;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// A member runs only our own code, and so stays small until it is leased.
+const MEMBER_MIB: u64 = 8;
+
+/// What a guest touches as it boots for a snapshot.
+const BOOT_MIB: u64 = 128;
+
+pub struct Capacity {
+    settings: Live,
+    meminfo: File,
+    state_dir: File,
+    sandboxes: AtomicU64,
+    promised_mib: AtomicU64,
+}
+
+/// A share of the host, until it is dropped.
+pub struct Promise {
+    capacity: Arc<Capacity>,
+    sandboxes: u64,
+    mib: u64,
+}
+
+impl Drop for Promise {
+    fn drop(&mut self) {
+        self.capacity.sandboxes.fetch_sub(self.sandboxes, Relaxed);
+        self.capacity.promised_mib.fetch_sub(self.mib, Relaxed);
+    }
+}
+
+impl Capacity {
+    pub fn new(settings: Live) -> Result<Arc<Self>> {
+        let (meminfo, state_dir) =
+            (File::open("/proc/meminfo")?, File::open(&settings.now().config.state_dir)?);
+        Ok(Arc::new(Self { settings, meminfo, state_dir, sandboxes: 0.into(), promised_mib: 0.into() }))
+    }
+
+    pub fn describe(&self) -> Result<api::Capacity> {
+        let (config, mut head) = (&self.settings.now().config, [0; 128]);
+        self.meminfo.read_exact_at(&mut head, 0)?;
+        let text = String::from_utf8_lossy(&head);
+        let [total, available] =
+            ["MemTotal:", "MemAvailable:"].map(|field| kibibytes(&text, field).map(|kib| kib >> 10));
+        let (memory_reserve_mib, disk) =
+            (config.memory_reserve_mib.into(), rustix::fs::fstatvfs(&self.state_dir)?);
+        // A tenth stays free for the snapshots' pages, which guests share through the page cache.
+        let budget = (total? * 9 / 10).saturating_sub(memory_reserve_mib);
+        Ok(api::Capacity {
+            sandboxes: self.sandboxes.load(Relaxed),
+            max_sandboxes: config.max_sandboxes.get() as u64,
+            memory_promised_mib: self.promised_mib.load(Relaxed),
+            memory_budget_mib: scale(budget, config.memory_overcommit),
+            memory_available_mib: available?,
+            memory_reserve_mib,
+            disk_free_mib: (disk.f_bavail * disk.f_frsize) >> 20,
+            disk_reserve_mib: config.disk_reserve_mib.into(),
+        })
+    }
+
+    /// Before anything is written that takes room.
+    pub fn check_disk(&self) -> Result<()> {
+        check_disk(&self.describe()?)
+    }
+
+    pub fn admit_sandbox(self: &Arc<Self>, shape: Shape) -> Result<Promise> {
+        let now = self.describe()?;
+        if now.sandboxes >= now.max_sandboxes {
+            refuse!(
+                AtCapacity,
+                "this host has its limit of {} sandboxes; remove some, or raise max_sandboxes",
+                now.max_sandboxes
+            );
+        }
+        self.check(&now, shape.host_memory_mib()).map(|()| self.hold_sandbox(shape))
+    }
+
+    pub fn admit_member(self: &Arc<Self>) -> Result<Promise> {
+        self.check(&self.describe()?, MEMBER_MIB).map(|()| self.hold_member())
+    }
+
+    pub fn admit_snapshot(self: &Arc<Self>) -> Result<Promise> {
+        self.check(&self.describe()?, BOOT_MIB).map(|()| self.hold(0, BOOT_MIB))
+    }
+
+    fn check(&self, now: &api::Capacity, mib: u64) -> Result<()> {
+        let api::Capacity { memory_promised_mib: promised, memory_budget_mib: budget, .. } = now;
+        if promised + mib > *budget {
+            refuse!(
+                AtCapacity,
+                "this host is out of memory: it needs {mib} MiB more, and {promised} of {budget} MiB are promised; remove sandboxes, or raise memory_overcommit"
+            );
+        }
+        // Other programs use memory too, and overcommitted promises can come due.
+        let spare = now.memory_available_mib.saturating_sub(now.memory_reserve_mib);
+        if mib > scale(spare, self.settings.now().config.memory_overcommit.max(1.0)) {
+            refuse!(
+                AtCapacity,
+                "this host is out of memory: it needs {mib} MiB more, and has {spare} MiB above its memory_reserve_mib"
+            );
+        }
+        check_disk(now)
+    }
+
+    /// For a VM that exists already.
+    pub fn hold_sandbox(self: &Arc<Self>, shape: Shape) -> Promise {
+        self.hold(1, shape.host_memory_mib())
+    }
+
+    pub fn hold_member(self: &Arc<Self>) -> Promise {
+        self.hold(0, MEMBER_MIB)
+    }
+
+    fn hold(self: &Arc<Self>, sandboxes: u64, mib: u64) -> Promise {
+        self.sandboxes.fetch_add(sandboxes, Relaxed);
+        self.promised_mib.fetch_add(mib, Relaxed);
+        Promise { capacity: self.clone(), sandboxes, mib }
+    }
+}
+
+fn check_disk(now: &api::Capacity) -> Result<()> {
+    let api::Capacity { disk_free_mib: free, disk_reserve_mib: reserve, .. } = now;
+    if free < reserve {
+        refuse!(
+            AtCapacity,
+            "this host's disk is full: it has {free} MiB free, and disk_reserve_mib is {reserve}"
+        );
+    }
+    Ok(())
+}
+
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "both are small and positive")]
+pub fn scale(amount: u64, factor: f64) -> u64 {
+    (amount as f64 * factor).round() as u64
+}
+
+/// A field of one of the kernel's files such as `meminfo`.
+pub fn kibibytes(file: &str, field: &str) -> Result<u64> {
+    let value = file.split_whitespace().skip_while(|word| *word != field).nth(1);
+    Ok(value.with_context(|| format!("the kernel does not give {field}"))?.parse()?)
+}

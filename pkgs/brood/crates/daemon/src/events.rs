@@ -1,0 +1,125 @@
+//! What happens on the host, told once for the event stream, the metrics and the journal.
+
+use crate::error::flatten;
+use crate::metrics::{Counter, Metrics};
+use brood_pool::Reap;
+use brood_proto::api::{EndCause, Event, Sandbox};
+use futures_util::{Stream, StreamExt};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::broadcast::{self, error::RecvError};
+
+/// How far a reader can fall behind before it misses events.
+const BACKLOG: usize = 4096;
+/// The journal hears of an event this much later, so that its work never comes before a reply.
+const JOURNAL_DELAY: Duration = Duration::from_millis(50);
+
+pub struct Events {
+    sender: broadcast::Sender<Arc<Event>>,
+    pub metrics: Metrics,
+}
+
+impl Events {
+    pub fn start() -> Arc<Self> {
+        let (sender, mut receiver) = broadcast::channel(BACKLOG);
+        tokio::spawn(async move {
+            loop {
+                let idle = receiver.is_empty();
+                let Some(event) = next(&mut receiver).await else { return };
+                if idle {
+                    tokio::time::sleep(JOURNAL_DELAY).await;
+                }
+                log(&event);
+            }
+        });
+        Arc::new(Self { sender, metrics: Metrics::default() })
+    }
+
+    /// From now on.
+    pub fn follow(&self) -> impl Stream<Item = Arc<Event>> + use<> {
+        futures_util::stream::unfold(self.sender.subscribe(), async |mut receiver| {
+            Some((next(&mut receiver).await?, receiver))
+        })
+        .boxed()
+    }
+
+    fn tell(&self, kind: &str, template: &str, id: Option<&str>, cause: Option<String>, message: String) {
+        let (time, template, id) =
+            (crate::timestamp(Duration::ZERO), Some(template.into()), id.map(Into::into));
+        let _ = self.sender.send(Arc::new(Event { time, kind: kind.into(), template, id, cause, message }));
+    }
+
+    pub fn created(&self, sandbox: &Sandbox) {
+        let Sandbox { id, template, source, timings, .. } = sandbox;
+        self.metrics.count(Counter::Creates, template, &source.to_string());
+        self.metrics.time(*source, timings);
+        let message = format!("created {id} of {template}, from {source} in {:.3} ms", timings.total_ms);
+        self.tell("sandbox_created", template, Some(id), Some(source.to_string()), message);
+    }
+
+    pub fn create_failed(&self, template: &str, error: &anyhow::Error) {
+        let error = flatten(error);
+        self.metrics.count(Counter::CreateFailures, template, &error.code.to_string());
+        self.tell("create_failed", template, None, Some(error.code.to_string()), error.message);
+    }
+
+    pub fn ended(&self, Sandbox { id, template, .. }: &Sandbox, cause: EndCause, reason: &str) {
+        self.metrics.count(Counter::Ends, template, &cause.to_string());
+        self.tell(
+            "sandbox_ended",
+            template,
+            Some(id),
+            Some(cause.to_string()),
+            format!("{id} of {template} ended: {reason}"),
+        );
+    }
+
+    /// `detail` is how it died, if it did.
+    pub fn reaped(&self, template: &str, id: &str, why: Reap, detail: Option<&str>) {
+        let cause = format!("{why:?}").to_lowercase();
+        self.metrics.count(Counter::Reaps, template, &cause);
+        let message = format!("reaped the member {id} of {template}: {}", detail.unwrap_or(&cause));
+        self.tell("member_reaped", template, Some(id), Some(cause), message);
+    }
+
+    pub fn refill_failed(&self, template: &str, error: &anyhow::Error) {
+        let (code, message) =
+            (flatten(error).code.to_string(), format!("cannot refill {template}: {error:#}"));
+        self.metrics.count(Counter::RefillFailures, template, &code);
+        self.tell("refill_failed", template, None, Some(code), message);
+    }
+
+    pub fn snapshot_set_aside(&self, template: &str, why: &str) {
+        self.tell(
+            "snapshot_set_aside",
+            template,
+            None,
+            None,
+            format!("set the snapshot of {template} aside: {why}"),
+        );
+    }
+}
+
+async fn next(receiver: &mut broadcast::Receiver<Arc<Event>>) -> Option<Arc<Event>> {
+    match receiver.recv().await {
+        Ok(event) => Some(event),
+        Err(RecvError::Closed) => None,
+        Err(RecvError::Lagged(count)) => Some(Arc::new(Event {
+            time: crate::timestamp(Duration::ZERO),
+            kind: "events_missed".into(),
+            message: format!("{count} events were missed"),
+            ..Event::default()
+        })),
+    }
+}
+
+fn log(Event { kind, template, id, cause, message, .. }: &Event) {
+    let (template, id, cause) = (template.as_deref(), id.as_deref(), cause.as_deref());
+    let is_trouble = !matches!(&**kind, "sandbox_created" | "sandbox_ended" | "member_reaped")
+        || matches!(cause, Some("died" | "unresponsive" | "seccomp" | "killed" | "failed"));
+    if is_trouble {
+        tracing::warn!(event = kind, template, id, cause, "{message}");
+    } else {
+        tracing::info!(event = kind, template, id, cause, "{message}");
+    }
+}

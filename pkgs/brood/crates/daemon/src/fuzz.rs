@@ -1,0 +1,71 @@
+//! The checks that property tests and fuzz targets share. Each daemon rewrites what it read of the
+//! last one's, so whatever it accepts must come through that unchanged.
+
+use crate::label::{Label, Record};
+use brood_proto::api::SetPool;
+use brood_proto::worker::Hello;
+use brood_tape::{JSON_WORDS, Tape};
+use serde::{Serialize, de::DeserializeOwned};
+
+/// The JSON columns of the oldest database: a template's spec, its pool, and a sandbox's record.
+fn column(index: usize) -> &'static str {
+    let mut columns = include_str!("db-v1.sql").split('\'').filter(|text| text.starts_with('{'));
+    columns.nth(index).unwrap()
+}
+
+fn survives<T: Serialize>(tape: &mut Tape, sample: &str, read: impl Fn(&[u8]) -> Option<T>) -> bool {
+    let bytes = tape.damage(sample, JSON_WORDS);
+    let Some(value) = read(&bytes) else {
+        assert_ne!(bytes, sample.as_bytes());
+        return false;
+    };
+    let written = serde_json::to_string(&value).unwrap();
+    let again = read(written.as_bytes()).unwrap_or_else(|| panic!("cannot read back {written}"));
+    assert_eq!(serde_json::to_string(&again).unwrap(), written);
+    true
+}
+
+fn json<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    serde_json::from_slice(bytes).ok()
+}
+
+pub fn label(tape: &mut Tape) -> bool {
+    let member = r#"{"Member": {"template": "base", "spec": "5f70", "edition": "1", "parked": true,
+        "born": {"secs": 7, "nanos": 999999999}}}"#;
+    let lease =
+        format!(r#"{{"Lease": [{}, {{"env": {{"A": "1"}}, "user": "ann", "workdir": "/"}}]}}"#, column(2));
+    let sample = tape.pick(&[member, &lease]);
+    survives(tape, sample, |bytes| {
+        Label::of(&Hello { label: Some(str::from_utf8(bytes).ok()?.into()), ..Hello::default() })
+    })
+}
+
+/// A pool's row, or a sandbox's, whose record a lease file holds too.
+pub fn row(tape: &mut Tape) -> bool {
+    match tape.below(4) {
+        0 => survives(tape, column(1), json::<SetPool>),
+        _ => survives(tape, column(2), json::<Record>),
+    }
+}
+
+#[test]
+fn a_label_is_refused_or_survives_being_rewritten() {
+    brood_tape::property(1000, label);
+}
+
+#[test]
+fn a_row_is_refused_or_survives_being_rewritten() {
+    brood_tape::property(1000, row);
+}
+
+/// It has no fuzz target, since its module cannot be built without much of the daemon.
+#[test]
+fn a_spec_is_refused_or_survives_being_rewritten() {
+    brood_tape::property(1000, |tape| survives(tape, column(0), json::<crate::template::Spec>));
+}
+
+#[test]
+fn a_timing_is_read_back_to_its_last_digit() {
+    let stored = column(2).replace(r#""total_ms": 0.1"#, r#""total_ms": 0.11844674407370955"#);
+    assert!(json::<Record>(stored.as_bytes()).unwrap().encode().contains("0.11844674407370955"));
+}

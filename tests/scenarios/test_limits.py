@@ -1,0 +1,163 @@
+"""What one sandbox may use, and what the host admits. Rates are checked from above only: a slow machine passes."""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+from host import (
+    CGROUPS,
+    IMAGES,
+    api,
+    attempt,
+    brood,
+    build,
+    cgroup_of,
+    failure,
+    full_pool,
+    get,
+    inspect,
+    main_pid,
+    pool,
+    reload,
+    request,
+    settings,
+    sh,
+    until,
+)
+
+MIB = 1 << 20
+
+
+def stats(sandbox):
+    return json.loads(brood("stats", sandbox, "--json"))
+
+
+def spent(sandbox, script):
+    """What the script used, and how many seconds it took."""
+    began, before = time.monotonic(), stats(sandbox)
+    sh(sandbox, script)
+    return {key: value - before[key] for key, value in stats(sandbox).items()}, time.monotonic() - began
+
+
+def test_cpu(tiny):
+    sandbox = brood("create", "--cpus", "0.3", "tiny")
+    used, seconds = spent(sandbox, "timeout 3 sh -c 'while :; do :; done' 2>/dev/null; true")
+    assert 0 < used["cpu_ms"] / 1000 < 0.3 * seconds + 0.2
+    assert "nr_throttled 0\n" not in (cgroup_of(sandbox) / "cpu.stat").read_text()
+
+
+def test_processes(tiny):
+    sandbox = brood("create", "--pids-limit", 5, "tiny")
+    result = attempt("exec", sandbox, "sh", "-c", "for i in 1 2 3 4 5 6 7; do sleep 999 & echo $i; done")
+    assert (result.stdout.split(), b"can't fork" in result.stderr) == ([b"1", b"2", b"3", b"4"], True)
+
+
+def test_disk_rate_and_requests(tiny):
+    write = "dd if=/dev/zero of=/file conv=fsync 2>/dev/null"
+    used, seconds = spent(
+        brood("create", "--disk-rate", "1M", "tiny"), f"{write} bs=1M count=6; {write} bs=1 count=1"
+    )
+    assert (used["disk_written_bytes"] >= 6 * MIB, seconds > 5.5) == (True, True)
+    used, seconds = spent(brood("create", "--disk-iops", 10, "tiny"), f"{write} bs=4k count=40 oflag=direct")
+    assert 40 <= used["disk_requests"] <= 10 * seconds + 3
+
+
+def test_console(tiny):
+    sandbox = brood("create", "--console-kib", 1, "tiny")
+    sh(sandbox, "seq 1000 >/dev/console")
+    until(lambda: brood("logs", sandbox).endswith("1000"))
+    assert len(attempt("logs", sandbox).stdout) == 1024
+
+
+def test_a_full_guest_that_writes_hard_stays_within_its_share_and_gives_back_what_it_frees():
+    build("small", f"oci:{IMAGES}/tiny", "--memory", 96)
+    sandbox = brood("create", "small")
+    cgroup = cgroup_of(sandbox)
+    sh(
+        sandbox,
+        "mount -o remount,size=60M /dev/shm; dd if=/dev/zero of=/dev/shm/file bs=1M count=56 2>/dev/null",
+    )
+    assert stats(sandbox)["memory_bytes"] > 56 * MIB
+    sh(sandbox, "dd if=/dev/zero of=/file bs=1M count=120 conv=fsync 2>/dev/null")
+    assert (
+        int((cgroup / "memory.peak").read_text())
+        < int((cgroup / "memory.high").read_text()) + 8 * MIB
+        < 140 * MIB
+    )
+    assert "oom_kill 0" in (cgroup / "memory.events").read_text()
+    sh(sandbox, "rm /dev/shm/file /file")
+    until(lambda: stats(sandbox)["memory_bytes"] < 32 * MIB)
+    script = "dd if=/dev/zero of=/dev/shm/file bs=1M count=20 2>/dev/null; tr -d '\\0' </dev/shm/file | wc -c"
+    assert sh(sandbox, script) == "0"
+
+
+def test_a_declared_templates_limits_are_the_defaults_and_bad_ones_are_refused():
+    with settings(
+        f'[templates.limited]\nimage = "oci:{IMAGES}/tiny"\nlimits = {{ cpus = 1, processes = 9 }}'
+    ):
+        assert inspect(brood("create", "--cpus", 2, "limited"))["limits"] == {"cpus": 2, "processes": 9}
+    for option, value in (("--cpus", "0"), ("--pids-limit", 0), ("--disk-iops", 0), ("--console-kib", 257)):
+        assert "and must be" in failure("create", option, value, "base")
+
+
+def refusal():
+    with request("POST", "/v1/sandboxes", {"template": "base"}) as response:
+        error = json.load(response)
+        assert (response.status, response.headers["Retry-After"], error["code"]) == (429, "1", "at_capacity")
+        return error["message"]
+
+
+def test_past_the_memory_budget_a_create_is_refused_until_there_is_room():
+    with settings(memory_overcommit=1):
+        full_pool()
+        budget = get("/v1/host")["capacity"]["memory_budget_mib"]
+        build("small", f"oci:{IMAGES}/tiny", "--memory", 64)
+        reload(memory_overcommit=700 / budget)
+        first, _ = brood("create", "base"), brood("create", "base")
+        members = full_pool()["members"]
+        assert "of 700 MiB are promised" in refusal()
+        assert pool()["members"] == members
+        assert brood("run", "small", "echo", "fits") == "fits"
+        brood("rm", first)
+        assert api("POST", "/v1/sandboxes", {"template": "base"})[0] == 201
+
+
+def test_memory_that_others_use_counts_too():
+    with settings(memory_overcommit=100):
+        available = get("/v1/host")["capacity"]["memory_available_mib"]
+        reload(memory_overcommit=100, memory_reserve_mib=available - 700)
+        hog = "import sys; held = b'x' * (900 << 20); print(flush=True); sys.stdin.read()"
+        with subprocess.Popen(["python3", "-c", hog], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+            other.stdout.readline()
+            assert "above its memory_reserve_mib" in refusal()
+        assert brood("run", "base", "echo", "room") == "room"
+
+
+def test_promises_that_come_due_cost_the_greedy_sandbox_and_nothing_else(tiny):
+    modest, greedy = brood("create", "tiny"), brood("create", "tiny")
+    full_pool()
+    assert Path(f"/proc/{inspect(greedy)['worker_pid']}/oom_score_adj").read_text() == "900\n"
+    ceiling, limit, daemon = (
+        CGROUPS / "memory.max",
+        (CGROUPS / "memory.max").read_text(),
+        main_pid("brood.service"),
+    )
+    assert int(limit) < os.sysconf("SC_PHYS_PAGES") * 4096
+    try:
+        ceiling.write_text("96M")
+        assert "its worker was killed" in failure(
+            "exec", greedy, "dd", "if=/dev/zero", "of=/dev/null", "bs=150M", "count=1"
+        )
+    finally:
+        ceiling.write_text(limit)
+    assert (sh(modest, "echo alive"), main_pid("brood.service")) == ("alive", daemon)
+
+
+def test_within_the_disk_reserve_nothing_new_is_made():
+    with settings(disk_reserve_mib=1 << 30):
+        assert "disk is full" in refusal()
+        assert "disk is full" in failure("template", "build", "tiny", "--image", f"oci:{IMAGES}/tiny")
+        brood("pool", "set", "base", "--hot", 5)
+        until(lambda: "disk is full" in brood("pool", "ls"))
