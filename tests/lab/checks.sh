@@ -22,13 +22,17 @@ check_lint() {
   say 'rustfmt and clippy'
   cargo_in_workspace fmt --all --check
   cargo_in_workspace clippy --quiet --locked --all-targets -- -D warnings
+  cargo_in_workspace fmt --manifest-path fuzz/Cargo.toml --check
+  cargo_in_workspace fetch --quiet --locked --manifest-path fuzz/Cargo.toml ||
+    die "if a crate's dependencies have changed, run cargo fetch in pkgs/brood/fuzz to update its lock file"
+  cargo_in_workspace clippy --manifest-path fuzz/Cargo.toml --quiet --locked --no-default-features -- -D warnings
 
   say 'ruff and mypy'
   local python
   python=$(cached python-linters "$(digest "${python_linters[@]}" "$(python3 -V)")" 'ruff and mypy' install_python_linters)/bin
   "$python/ruff" check --quiet --no-cache "$repo"
   "$python/ruff" format --quiet --no-cache --diff "$repo"
-  "$python/python" -m mypy --strict --cache-dir "$cache/mypy" "$repo"/tests/{lab,bench,fixtures}/*.py
+  "$python/python" -m mypy --strict --cache-dir "$cache/mypy" "$repo"/tests/{lab,bench,fixtures,alerts}/*.py
 
   say shellcheck
   local scripts
@@ -52,6 +56,27 @@ check_unit() {
   cargo_in_workspace test --quiet --locked
 }
 
+# Unpacked beside the tools root, since a change to that rebuilds the kernel and QEMU.
+unpack_promtool() {
+  mkdir -p "$1/apt/lists/partial"
+  # shellcheck disable=SC2016
+  in_tools --ro-bind-try /etc/resolv.conf /etc/resolv.conf --bind "$1/apt" /var/lib/apt --tmpfs /var/cache/apt \
+    --chmod 1777 /tmp --chdir /tmp sh -ec 'apt-get update --error-on=any -o Acquire::Languages=none
+      apt-get download promtool
+      dpkg-deb -x promtool_*.deb "$1/root"' - "$1"
+  as_root rm -r "$1/apt"
+}
+
+check_alerts() {
+  need_tools
+  say 'the alert rules'
+  local promtool
+  promtool=$(cached promtool "$(digest "$(declare -f unpack_promtool)")" promtool unpack_promtool)/root/usr/bin/promtool
+  in_tools "$promtool" check rules --lint-fatal pkgs/brood/prometheus/alerts.yml
+  in_tools "$promtool" test rules tests/alerts/rules.yml
+  python3 "$repo/tests/alerts/names.py"
+}
+
 check_kernel() {
   need_kernel
   say 'the kernel recipe refuses options that it cannot honour'
@@ -70,9 +95,22 @@ check_scenarios() {
   lab -- timeout 40m python3 -m pytest -p no:cacheprovider -v --durations=5 /src/tests/scenarios </dev/null
 }
 
+check_power() (
+  say 'a power loss, on a lab with two NUMA nodes'
+  need_lab
+  work=$(mktemp -d "$cache/power.XXXXXX")
+  trap 'as_root rm -rf "$work"' EXIT
+  # shellcheck disable=SC2034 # lab reads lab_disk.
+  local lab_disk=$work/data.img python=(env PYTHONPATH=/src/tests/scenarios timeout 10m python3)
+  # It cannot succeed, since the lab stops under it.
+  lab --numa --share "$work" -- "${python[@]}" /src/tests/power/before.py </dev/null 2>"$work/log" ||
+    [[ -e $work/before.json ]] || die "the lab stopped before its power was cut: $(<"$work/log")"
+  lab --numa --share "$work" -- "${python[@]}" -m pytest -p no:cacheprovider -v /src/tests/power </dev/null
+)
+
 run_checks() {
   local stage
-  (($#)) || set -- lint unit kernel nix scenarios
+  (($#)) || set -- lint unit alerts kernel nix scenarios power
   for stage; do declare -F "check_$stage" >/dev/null || die "test has no stage $stage"; done
   for stage; do "check_$stage"; done
   say "passed: $*"

@@ -79,13 +79,14 @@ need_lab() {
   need_data_disk
 }
 
-# lab [--icount] [--share DIR] [--] [COMMAND...]
+# lab [--icount|--numa] [--share DIR] [--] [COMMAND...]
+# With $lab_disk set, the data disk is that file in the cache, and keeps its changes.
 # With $lab_overlay set, that folder's files go over the lab's root, after brood's own.
 lab() (
   local options=() mounts=() share=
   while (($#)); do
     case $1 in
-    --icount) options+=(--icount) ;;
+    --icount | --numa) options+=("$1") ;;
     --share)
       [[ -d ${2:-} ]] || die "--share needs a folder, and '${2:-}' is not one"
       share=$(realpath "$2")
@@ -100,6 +101,11 @@ lab() (
   (($#)) || options+=(--shell)
 
   need_lab
+  if [[ ${lab_disk:-} ]]; then
+    [[ -e $lab_disk ]] || cp --sparse=always "$data_disk" "$lab_disk"
+    data_disk=$lab_disk
+    options+=(--lasting)
+  fi
   run=$(mktemp -d "$cache/run.XXXXXX")
   trap 'as_root rm -rf "$run"' EXIT
   umask 022

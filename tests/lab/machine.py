@@ -43,13 +43,20 @@ def qemu_command(options: argparse.Namespace, ports: dict[str, socket.socket]) -
     command = [
         *(str(options.qemu / "qemu-system-x86_64"), "-L", str(options.qemu), "-M", "q35", "-m", "6G"),
         *processor(options.icount),
+        *(("-smp", "sockets=2") if options.numa else ()),
         *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
         *("-kernel", str(options.root / "vmlinuz"), "-initrd", str(options.run / "initramfs")),
         *("-append", kernel_line, "-serial", f"file:{options.run / 'console'}"),
         *("-device", "virtio-rng-pci", "-device", "virtio-serial-pci"),
     ]
-    for disk in (options.root / "root.img", options.data):
-        command += ["-drive", f"file={escaped(disk)},format=raw,if=virtio,snapshot=on"]
+    for disk, snapshot in (
+        (options.root / "root.img", "on"),
+        (options.data, "off" if options.lasting else "on"),
+    ):
+        command += ["-drive", f"file={escaped(disk)},format=raw,if=virtio,snapshot={snapshot}"]
+    for node in (0, 1) if options.numa else ():
+        command += ["-object", f"memory-backend-ram,id=node{node},size=3G"]
+        command += ["-numa", f"node,cpus={node},memdev=node{node}"]
     for tag, folder in {"src": Path("/src"), "images": options.images, "share": options.share}.items():
         if folder:
             access = "" if tag == "share" else ",readonly=on"
@@ -84,7 +91,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("qemu", "root", "data", "images", "run", "share"):
         parser.add_argument(f"--{name}", type=Path)
-    for name in ("icount", "shell"):
+    for name in ("icount", "shell", "numa", "lasting"):
         parser.add_argument(f"--{name}", action="store_true")
     options = parser.parse_args()
 

@@ -1,0 +1,116 @@
+# For hosts that are scraped as the job `brood`, at least once a minute.
+#
+# Where a rule's `for` is longer than its window, that is so that a single burst cannot fire it.
+groups:
+  - name: brood
+    rules:
+      # A pool that scales to zero misses by design as it wakes, so it counts only while it stays awake.
+      - alert: BroodCreatesMissPool
+        expr: |
+          sum without (source) (rate(brood_creates_total{source=~"restore|cold"}[10m]))
+            / sum without (source) (rate(brood_creates_total[10m])) > 0.2
+          and sum without (tier) (brood_pool_minimum) > 0
+          and sum without (tier) (min_over_time(brood_pool_wanted[10m])) > 0
+        for: 20m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the creates of {{ $labels.template }} on {{ $labels.instance }}
+            miss its pool. See in `brood pool ls` why it is not full; if it is only drained, raise its size or
+            spawn_budget.
+
+      # It takes at least three cold boots, over 25 minutes or more.
+      - alert: BroodTemplateBootsCold
+        expr: increase(brood_creates_total{source="cold"}[20m]) > 0
+        for: 45m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.template }} keeps booting cold on {{ $labels.instance }}. See in `brood template ls`, or in
+            `brood inspect` of a new sandbox, why its snapshot is not used.
+
+      # A busy tier is always a member or two short, so one that is serving creates is left to the first rule.
+      - alert: BroodPoolNotFilling
+        expr: |
+          count without (tier) (
+            (brood_pool_failures > 0 and sum without (tier) (brood_pool_wanted) > 0)
+            or (
+              brood_pool_ready < brood_pool_wanted
+              unless ignoring (source)
+                label_replace(rate(brood_creates_total[5m]) > 0, "tier", "$1", "source", "(.+)")
+            )
+          )
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The pool of {{ $labels.template }} on {{ $labels.instance }} is failing, or stays short of members.
+            `brood pool ls` says why.
+
+      - alert: BroodMembersDying
+        expr: sum without (cause) (increase(brood_member_reaps_total{cause=~"died|unresponsive"}[15m])) > 2
+        for: 20m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Members of the pool of {{ $labels.template }} on {{ $labels.instance }} keep dying or hanging. Read why
+            in `journalctl BROOD_EVENT=member_reaped`, and check the host's load and memory.
+
+      - alert: BroodSeccompViolation
+        expr: increase(brood_sandbox_ends_total{cause="seccomp"}[1h]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            A worker of {{ $labels.template }} on {{ $labels.instance }} made a forbidden system call, which is a
+            bug or an attempt to escape. Find it with `journalctl BROOD_CAUSE=seccomp`, and keep what
+            `brood inspect` and `brood logs` say of it.
+
+      # The other codes are a client's own doing.
+      - alert: BroodCreatesFailing
+        expr: |
+          rate(brood_create_failures_total{code=~"at_capacity|bad_image|bad_snapshot|guest_failed|internal|kvm_unusable"}[5m])
+            > ignoring (code) group_left 0.05 * sum without (source) (rate(brood_creates_total[5m]))
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            Creates of {{ $labels.template }} on {{ $labels.instance }}
+            {{ if eq $labels.code "at_capacity" }}are refused for lack of room. Remove sandboxes, raise the host's
+            limits or add a host.{{ else }}fail with {{ $labels.code }}. Run `brood doctor`, and read
+            `journalctl BROOD_EVENT=create_failed`.{{ end }}
+
+      - alert: BroodDiskNearReserve
+        expr: brood_disk_free_bytes < brood_disk_reserve_bytes + 2 * 1024 ^ 3
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.instance }} has {{ $value | humanize1024 }}B of disk left, and refuses creates below its
+            reserve. Remove sandboxes or templates, or grow the disk.
+
+      - alert: BroodConfigurationNotInForce
+        expr: brood_config_errors > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Part of the configuration of {{ $labels.instance }} is not in force. Correct what `brood doctor` names,
+            and run `systemctl reload brood`.
+
+      - alert: BroodDown
+        expr: up{job="brood"} == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            The daemon on {{ $labels.instance }} does not answer. Check the host, then `systemctl status brood` and
+            `journalctl -u brood`.

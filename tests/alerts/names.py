@@ -1,0 +1,40 @@
+"""Checks that the rules and their tests use only metrics, and counters' labels, that the daemon has.
+
+Prometheus takes a misspelt name for a metric with no samples, and the alert then never fires.
+"""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+REPO = Path(__file__).resolve().parents[2]
+SOURCE = (REPO / "pkgs/brood/crates/daemon/src/metrics.rs").read_text()
+FILES = ["pkgs/brood/prometheus/alerts.yml", "tests/alerts/rules.yml"]
+
+LISTS = dict(re.findall(r'const (\w+): &str =\s*"([^"]*)"', SOURCE))
+# A name stands before its help, which is a sentence. A counter's row goes on with its label and values.
+GAUGES = {f"brood_{name}" for name in re.findall(r'\(\s*"(\w+)",\s*"[A-Z]', SOURCE)}
+COUNTERS = {
+    f"brood_{name}_total": (label, LISTS.get(values, values).split())
+    for name, label, values in re.findall(r'\[\s*"(\w+)",\s*"[A-Z][^"]*",\s*"(\w+)",\s*"?([\w ]+)', SOURCE)
+}
+
+
+def mistakes(text: str) -> Iterator[str]:
+    for name, selector in re.findall(r"\b(brood_\w+)(\{[^}]*\})?", text):
+        if name in COUNTERS:
+            own_label, known = COUNTERS[name]
+            for label, values in re.findall(r'(\w+)[=!]~?=?"([^"]*)"', selector):
+                for value in values.split("|"):
+                    if label not in ("instance", "template") and (label != own_label or value not in known):
+                        yield f'{name} with {label}="{value}"'
+        elif name not in GAUGES:
+            yield name
+
+
+if __name__ == "__main__":
+    found = [
+        f"{path}: metrics.rs has no {it}" for path in FILES for it in mistakes((REPO / path).read_text())
+    ]
+    sys.exit("\n".join(found) or None)

@@ -1,0 +1,31 @@
+"""Gives the host some state, then cuts its power in the middle of work. test_after.py has the next boot."""
+
+import json
+import os
+import threading
+from pathlib import Path
+
+from host import IMAGES, attempt, brood, build, full_pool, get, repeatedly, until
+
+template = build("tiny", f"oci:{IMAGES}/tiny", "-e", "KEPT=yes")["template"]
+brood("pool", "set", "tiny", "--hot", 1, "--parked", 1)
+ended = brood("create", "--timeout", "1s", "tiny")
+running = [
+    brood("create", "-m", f"name={name}", "--idempotency-key", name, name) for name in ("base", "tiny")
+]
+until(lambda: get(f"/v1/sandboxes/{ended}")["console_tail"] is not None)
+full_pool("tiny")
+
+half_built = ("template", "build", "half", "--image", f"oci:{IMAGES}/layered")
+with repeatedly(lambda: attempt("run", "base", "true")) as load:
+    load.advance(2)
+    threading.Thread(target=attempt, args=half_built).start()
+    until(lambda: os.listdir("/var/lib/brood/tmp") or len(get("/v1/templates")) == 3)
+    with open("/share/before.json", "w") as file:
+        json.dump(
+            {"host": get("/v1/host")["id"], "template": template, "ended": ended, "running": running}, file
+        )
+        file.flush()
+        os.fsync(file.fileno())
+    # A reset with no sync, at which QEMU exits.
+    Path("/proc/sysrq-trigger").write_text("b")
