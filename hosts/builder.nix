@@ -13,6 +13,7 @@
       # For FUSE and containers.
       kernel = (import ../pkgs pkgs).guest-kernel-full;
       settings.max_sandboxes = 32;
+      metrics.openFirewall = true;
 
       templates.build = {
         packages = [
@@ -26,6 +27,8 @@
         diskMiB = 16384;
         hot = 1;
         parked = 3;
+        # Its pool stands empty overnight.
+        idleTimeout = "2h";
       };
     };
 

@@ -15,6 +15,14 @@
         memoryMiB = 512;
         hot = 2;
         parked = 8;
+        maxHot = 16;
+        limits.cpus = 0.5;
+        # Each connection is a Python program, and gets its output back.
+        socket = {
+          listen = "/run/python.sock";
+          command = [ "python3" ];
+          timeout = "1m";
+        };
         env.PYTHONUNBUFFERED = "1";
         secretEnv.API_TOKEN = "/var/lib/secrets/api-token";
       };

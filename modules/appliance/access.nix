@@ -46,6 +46,12 @@ in
       authorizedKeysFiles = [ "/run/brood-ssh-keys/%u" ];
     };
 
+    # Like the node exporter's below, their port stays closed until openFirewall is set.
+    brood.metrics = {
+      enable = mkDefault true;
+      address = mkDefault "[::]";
+    };
+
     # It has no authentication, so its port stays closed until openFirewall is set.
     prometheus.exporters.node = {
       enable = mkDefault true;

@@ -35,7 +35,20 @@ let
         "packages"
         "registry"
       ];
-      members = lib.defaultTo 0 template.hot + lib.defaultTo 0 template.parked;
+      size = key: lib.defaultTo 0 template.${key};
+      members = lib.max (size "hot") (size "maxHot") + lib.max (size "parked") (size "maxParked");
+      checkMaximum =
+        minimum: maximum:
+        require (option ++ [ maximum ]) (
+          size maximum == 0 || size maximum >= size minimum
+        ) "is below ${minimum}";
+      checkSocket =
+        socket:
+        if lib.hasPrefix "/" socket.listen then
+          checkPath (option ++ [ "socket" ]) socket.listen socket.group
+        else
+          require (option ++ [ "socket" ]) (matches "([0-9.]+:|[[][0-9a-fA-F:.]+]:)?[0-9]{1,5}" socket.listen)
+            "listens on ${socket.listen}: give a path, a port, or ADDRESS:PORT";
       checkVariable =
         set: variable:
         require (option ++ [ set ] ++ [ variable ]) (matches "[A-Za-z_][A-Za-z0-9_]{0,127}" variable)
@@ -71,24 +84,49 @@ let
           (matches "[^@ ]+@sha256:[0-9a-f]{64}" template.registry.reference)
           "has the reference ${template.registry.reference}: pin it by digest, as HOST/NAME@sha256:DIGEST"
       ))
+      (checkMaximum "hot" "maxHot")
+      (checkMaximum "parked" "maxParked")
+      (lib.optional (template.socket != null) (checkSocket template.socket))
       (map (checkVariable "env") (lib.attrNames template.env))
       (each template.secretEnv checkSecret)
     ];
 
-  checkListener =
-    name:
-    { path, group, ... }:
+  templates = lib.filterAttrs (_: template: template.enable) cfg.templates;
+  # By what has it: a listener, or a template's socket.
+  paths =
+    lib.mapAttrsToList (name: it: {
+      inherit name;
+      inherit (it) path;
+      kind = "listeners";
+    }) cfg.listeners
+    ++ lib.mapAttrsToList (name: it: {
+      inherit name;
+      path = it.socket.listen or null;
+      kind = "templates";
+    }) templates;
+
+  checkListener = name: { path, group, ... }: [
+    (checkName [
+      "listeners"
+      name
+    ])
+    (checkPath [ "listeners" name ] path group)
+  ];
+
+  checkPath =
+    option: path: group:
     let
-      option = [
-        "listeners"
-        name
-      ];
-      rivals = lib.attrNames (
-        lib.filterAttrs (other: it: other != name && it.path == path) cfg.listeners
-      );
+      isRival =
+        it:
+        it.path == path
+        &&
+          [
+            it.kind
+            it.name
+          ] != lib.take 2 option;
+      rivals = map (it: it.name) (lib.filter isRival paths);
     in
     [
-      (checkName option)
       # The kernel's limit is 108 bytes with the terminator.
       (require option (matches "/[^[:space:]]{1,106}" path)
         "has the path ${path}: it must be absolute, without spaces, and at most 107 bytes"
@@ -114,14 +152,14 @@ let
       };
       milliseconds = lib.toInt (lib.head parts) * unit.${lib.last parts};
     in
-    lib.optional (lib.isString value) (
+    lib.optional (lib.isString value && name != "worker_cpus") (
       require [ "settings" name ] (milliseconds <= 24 * unit.h) "is ${value}: the most is 24h"
     );
 in
 {
   assertions = lib.mkIf cfg.enable (
     [ (require [ ] (system == "x86_64-linux") "runs on x86_64-linux, not on ${system}") ]
-    ++ each (lib.filterAttrs (_: template: template.enable) cfg.templates) checkTemplate
+    ++ each templates checkTemplate
     ++ each cfg.listeners checkListener
     ++ each cfg.settings checkSetting
   );

@@ -27,6 +27,17 @@ let
     memory_mib = template.memoryMiB;
     disk_mib = template.diskMiB;
     secret_env = lib.mapAttrs (variable: _: credential name variable) template.secretEnv;
+    max_hot = template.maxHot;
+    max_parked = template.maxParked;
+    max_age = template.maxAge;
+    idle_timeout = template.idleTimeout;
+    limits = {
+      inherit (template.limits) cpus processes;
+      disk_mib_per_second = template.limits.diskMiBPerSecond;
+      disk_iops = template.limits.diskIops;
+      console_kib = template.limits.consoleKiB;
+    };
+    socket = lib.mapNullable (socket: { inherit (socket) command user timeout; }) template.socket;
     inherit (template)
       vcpus
       hot
@@ -36,27 +47,7 @@ let
   };
   configFile = config.environment.etc."brood/config.toml".source;
 
-  # A switch ignores changes to a socket unit, so other settings make another unit.
-  listenerName =
-    name: listener:
-    "brood-listener-${name}-${
-      lib.substring 0 8 (builtins.hashString "sha256" (builtins.toJSON listener))
-    }";
-  listeners = lib.mapAttrs' (
-    name: listener:
-    lib.nameValuePair (listenerName name listener) {
-      description = "brood API socket ${name}";
-      wantedBy = [ "sockets.target" ];
-      socketConfig = {
-        ListenStream = escapeSpecifiers listener.path;
-        SocketGroup = listener.group;
-        SocketMode = listener.mode;
-        Service = "brood.service";
-        RemoveOnStop = true;
-        TriggerLimitIntervalSec = 0;
-      };
-    }
-  ) cfg.listeners;
+  listeners = import ./sockets.nix lib (cfg // { inherit templates; });
   listenerUnits = map (name: "${name}.socket") (lib.attrNames listeners);
 in
 {
@@ -85,6 +76,10 @@ in
       "kvm-amd"
       "kvm-intel"
     ];
+
+    networking.firewall.allowedTCPPorts = lib.optional (
+      cfg.metrics.enable && cfg.metrics.openFirewall
+    ) cfg.metrics.port;
 
     users = {
       users.brood = {
@@ -128,10 +123,12 @@ in
             );
           };
           reloadTriggers = [ configFile ];
+          restartTriggers = [ config.systemd.units."brood-zygote.service".text ];
           # A stop and a start would also stop the sockets, and drop the requests queued on them.
           stopIfChanged = false;
         };
-        brood-zygote.stopIfChanged = false;
+        # It exits with the daemon, and the next daemon starts the new one.
+        brood-zygote.restartIfChanged = false;
         # Restarting it would kill every sandbox.
         brood-workers.restartIfChanged = false;
       };

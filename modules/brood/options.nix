@@ -65,9 +65,29 @@ let
     diskMiB = setting (types.ints.between 16 1048576) "The size of each sandbox's writable disk.";
 
     hot = optional types.ints.unsigned ''
-      Pool members that wait running. With this and `parked` both null, the pool is left to the API.
+      The fewest pool members that wait running. With no pool option set, the pool is left to the API.
     '';
-    parked = optional types.ints.unsigned "Pool members that wait with their vCPUs stopped.";
+    parked = optional types.ints.unsigned "The fewest pool members that wait with their vCPUs stopped.";
+    maxHot = optional types.ints.unsigned "How far the hot tier grows when creates miss it.";
+    maxParked = optional types.ints.unsigned "How far the parked tier grows when creates miss it.";
+    maxAge = setting (types.either (types.enum [
+      "0s"
+    ]) duration) "No member gets older, unless it is `0s`.";
+    idleTimeout = optional duration ''
+      Scales the pool to zero: it is empty until a create, and again this long after the last.
+    '';
+
+    limits = {
+      cpus = optional (types.numbers.between 0.01 64) "Each sandbox's share of the host's CPUs.";
+      processes = optional (types.ints.between 1 4194304) "Each sandbox's processes and threads.";
+      diskMiBPerSecond = optional (types.ints.between 1 1048576) "Each sandbox's disk traffic.";
+      diskIops = optional (types.ints.between 1 10000000) "Each sandbox's disk requests a second.";
+      consoleKiB = setting (types.ints.between 1 256) "How much of each sandbox's console is kept.";
+    };
+
+    socket = optional (types.submodule poolSocket) ''
+      A socket on which each connection gets a fresh sandbox, as the stdin and stdout of a command.
+    '';
 
     env = mkOption {
       type = types.attrsOf types.str;
@@ -87,12 +107,29 @@ let
     };
   };
 
-  listener.options = {
+  poolSocket.options = access // {
+    listen = mkOption {
+      type = types.str;
+      example = "127.0.0.1:9000";
+      description = "A path, or a TCP address and port. It has no authentication, and the firewall is not opened.";
+    };
+    command = mkOption {
+      type = types.nonEmptyListOf types.str;
+      description = "The program and its arguments. Its standard error is dropped.";
+    };
+    user = optional types.str "Who runs the command in the sandbox. Null is the image's user.";
+    timeout = optional duration "Ends a connection's sandbox after this long.";
+  };
+
+  listener.options = access // {
     path = mkOption {
       type = types.str;
       example = "/run/ci/brood.sock";
       description = "Where the socket is. Missing folders are made.";
     };
+  };
+
+  access = {
     group = mkOption {
       type = types.str;
       default = "brood";
@@ -142,7 +179,33 @@ in
       '';
     };
 
+    metrics = {
+      enable = lib.mkEnableOption "Prometheus metrics at `/metrics`, over TCP and without authentication";
+      address = mkOption {
+        type = types.str;
+        default = "127.0.0.1";
+        example = "[::]";
+        description = "The address to listen on.";
+      };
+      port = mkOption {
+        type = types.port;
+        default = 7071;
+        description = "The port to listen on.";
+      };
+      openFirewall = lib.mkEnableOption "access to that port from other machines";
+    };
+
     settings = {
+      memory_overcommit = setting (types.numbers.between 0.01 100) ''
+        How many times over the host's memory is promised to sandboxes. Above 1, one may be killed for lack of it.
+      '';
+      memory_reserve_mib = setting types.ints.u32 "Memory that is left to the rest of the host.";
+      disk_reserve_mib = setting types.ints.u32 "With less room on the disk, creates and builds are refused.";
+      history = setting types.ints.u16 "How many ended sandboxes are remembered, and as many ended runs.";
+      worker_cpus = setting (
+        types.strMatching "[0-9]+([-,][0-9]+)*" // { description = "CPU list such as 2-7,10"; }
+      ) "The CPUs that VMs run on.";
+      shrink_interval = setting duration "How often a pool that has grown gives up half of its unused members.";
       max_sandboxes = setting types.ints.positive "The most sandboxes at once.";
       blank_workers = setting types.ints.u8 "How many jailed workers wait for each size of VM.";
       spawn_budget = setting types.ints.positive "The most pool members that start at once on the host.";

@@ -8,13 +8,19 @@ let
     value:
     lib.replaceStrings [ (builtins.fromJSON ''"\u007f"'') ] [ "\\u007f" ] (builtins.toJSON value);
 
-  inline = lib.concatMapAttrsStringSep ", " (name: value: "${scalar name} = ${scalar value}");
+  present = lib.filterAttrs (_: value: value != null && (lib.isAttrs value -> present value != { }));
 
-  lines = lib.concatMapAttrsStringSep "" (
-    key: value:
-    lib.optionalString (value != null && value != { })
-      "${key} = ${if lib.isAttrs value then "{ ${inline value} }" else scalar value}\n"
-  );
+  render =
+    value:
+    if lib.isAttrs value then
+      "{ ${
+        lib.concatMapAttrsStringSep ", " (name: it: "${scalar name} = ${scalar it}") (present value)
+      } }"
+    else
+      scalar value;
+
+  lines =
+    keys: lib.concatMapAttrsStringSep "" (key: value: "${key} = ${render value}\n") (present keys);
 in
 lines settings
 + lib.concatMapAttrsStringSep "" (

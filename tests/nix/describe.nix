@@ -21,12 +21,32 @@ let
       {
         services.brood = {
           appliance.healthTemplate = "declared";
+          settings.worker_cpus = "0-1";
           templates = {
             base.enable = false;
             declared = {
               packages = [ pkgs.busybox ];
               memoryMiB = 128;
               hot = 1;
+              maxHot = 2;
+              maxAge = "0s";
+              limits = {
+                cpus = 1.5;
+                processes = 99;
+                diskMiBPerSecond = 100;
+                diskIops = 5000;
+                consoleKiB = 8;
+              };
+              socket = {
+                listen = "127.0.0.1:9000";
+                command = [
+                  "tr"
+                  "a-z"
+                  "A-Z"
+                ];
+                user = "root";
+                timeout = "5m";
+              };
               env.PLAIN = "\"ü\" \\ 100%";
               secretEnv.TOKEN = "/etc/secrets/100%token";
             };

@@ -30,6 +30,24 @@ let
       hot = 1000;
       parked = 25;
     };
+    "templates.shrunk.maxHot is below hot" = template "shrunk" {
+      hot = 2;
+      maxHot = 1;
+    };
+    "templates.named.socket listens on localhost:80: give a path" = template "named" {
+      socket = {
+        listen = "localhost:80";
+        command = [ "cat" ];
+      };
+    };
+    "templates.greedy.socket has the path /run/brood/api.sock, which brood itself uses" =
+      template "greedy"
+        {
+          socket = {
+            listen = "/run/brood/api.sock";
+            command = [ "cat" ];
+          };
+        };
     "templates.tagged.registry has the reference docker.io/python:3: pin it by digest" = {
       templates.tagged.registry = {
         reference = "docker.io/python:3";

@@ -52,17 +52,19 @@ let
     "disabled, it adds no unit" =
       !(exampleWith { enable = lib.mkForce false; }).systemd.services ? brood;
 
-    "a switch keeps the sockets" =
-      lib.all (name: lib.hasInfix "X-StopIfChanged=false" (unit example.config name))
-        [
-          "brood.service"
-          "brood-zygote.service"
-        ];
+    "a switch keeps the sockets" = lib.hasInfix "X-StopIfChanged=false" daemon;
+    "a changed zygote restarts through the daemon" =
+      lib.hasInfix "X-RestartIfChanged=false" (unit example.config "brood-zygote.service")
+      &&
+        unit (extended example { systemd.services.brood-zygote.serviceConfig.Nice = 1; }) "brood.service"
+        != daemon;
     "a switch keeps the workers" = lib.hasInfix "X-RestartIfChanged=false" (
       unit example.config "brood-workers.service"
     );
     "a new pool size is a reload" = switchTo { templates.tiny.hot = 1; } == "reload";
     "a new guest kernel is a reload" = switchTo fullKernel == "reload";
+    "a pool socket's new command is a reload" =
+      switchTo { templates.python.socket.command = [ "-I" ]; } == "reload";
     "a new secret is a restart" = switchTo { templates.tiny.secretEnv.A = "/a"; } == "restart";
     "a changed listener is a restart" = switchTo { listeners.ci.mode = "0600"; } == "restart";
     "a new guest kernel is another GC root" =

@@ -62,5 +62,7 @@ in
   services.brood.settings = {
     ready_timeout = "2m";
     probe_timeout = "1m";
+    # Its guests use little of their memory.
+    memory_overcommit = 8;
   };
 }

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import tomllib
 from pathlib import Path
@@ -38,6 +39,19 @@ def test_a_declared_template_runs_with_its_secret_through_a_declared_listener():
     assert seen.splitlines() == ['"ü" \\ 100%', SECRET.read_text().strip()]
     assert attempt(*command, **client).returncode == 125
     assert attempt("--socket", "/run/ci/brood.sock", "ls", **{**client, "group": "nogroup"}).returncode == 125
+
+
+def test_the_pools_socket_the_limits_and_the_metrics_are_as_declared():
+    with socket.create_connection(("127.0.0.1", 9000)) as client:
+        client.sendall(b"quiet")
+        client.shutdown(socket.SHUT_WR)
+        assert client.makefile().read() == "QUIET"
+    limits = {"cpus": 1.5, "processes": 99, "disk_mib_per_second": 100, "disk_iops": 5000, "console_kib": 8}
+    assert get("/v1/sandboxes?all=true")[-1]["limits"] == limits
+    assert (warm("declared")["max_hot"], warm("declared")["max_age_ms"]) == (2, None)
+    assert 'brood_pool_minimum{template="declared",tier="hot"} 1' in output(
+        "curl", "-sS", "127.0.0.1:7071/metrics"
+    )
 
 
 def test_a_sandbox_is_a_gc_root_while_it_lives():
@@ -88,10 +102,13 @@ def test_a_switch_to_the_stock_template_and_another_listener_disturbs_no_command
         assert client.stdout.readline() == b"before\n"
 
         # The steps of switch-to-configuration, in its order.
-        (gone,) = Path("/etc/systemd/system").glob("brood-listener-*")
-        systemctl("stop", gone.name)
-        for file in list(Path("/etc/systemd/system").rglob(gone.name)):
-            file.unlink()
+        for gone in [
+            *Path("/etc/systemd/system").glob("brood-listener-*"),
+            *Path("/etc/systemd/system").glob("brood-pool-*"),
+        ]:
+            systemctl("stop", gone.name)
+            for file in list(Path("/etc/systemd/system").rglob(gone.name)):
+                file.unlink()
         output("cp", "-a", "--remove-destination", "/hosts/lab-next/.", "/etc")
         systemctl("daemon-reload")
         systemctl("restart", "brood.service")
