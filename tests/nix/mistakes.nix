@@ -40,11 +40,11 @@ let
         command = [ "cat" ];
       };
     };
-    "templates.greedy.socket has the path /run/brood/api.sock, which brood itself uses" =
+    "templates.greedy.socket has the path /run/brood/zygote.sock, which brood itself uses" =
       template "greedy"
         {
           socket = {
-            listen = "/run/brood/api.sock";
+            listen = "/run/brood/zygote.sock";
             command = [ "cat" ];
           };
         };
