@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
-from host import IMAGES, STATE, attempt, brood, build, full_pool, inspect, sh
+from host import IMAGES, STATE, attempt, brood, build, full_pool, get, inspect, sh, until
 
 RUNGS = ("hot", "parked", "restore", "cold")
 RANDOMNESS = "od -An -N16 -tx8 /dev/urandom; od -An -N16 -tx8 /dev/hwrng; cat /proc/sys/kernel/random/boot_id"
@@ -75,6 +75,21 @@ def test_a_restored_sleep_wakes_on_every_vcpu(vcpus):
             # A lost timer fires at the next unrelated interrupt, such as a minute later.
             assert 0.99 <= after - before <= min(time.monotonic() - began + 0.01, 10)
         assert (sh(sandbox, "nproc"), brood("logs", sandbox)) == (str(vcpus), "")
+
+
+def test_time_never_runs_backwards_between_restored_vcpus_and_an_idle_guest_rests():
+    build("pair", get("/v1/templates/base")["image"], "--vcpus", 2)
+    sandbox = brood("create", "pair", "--source", "restore")
+    hops = "[(os.sched_setaffinity(0, [n % 2]), time.monotonic_ns())[1] for n in range(200)]"
+    code = f"import os, time; times = {hops}; print(times == sorted(times))"
+    assert brood("exec", sandbox, "python3", "-Sc", code) == "True"
+
+    def cpu_ms_in_a_second():
+        before = get(f"/v1/sandboxes/{sandbox}/usage")["cpu_ms"]
+        time.sleep(1)
+        return get(f"/v1/sandboxes/{sandbox}/usage")["cpu_ms"] - before
+
+    until(lambda: cpu_ms_in_a_second() < 100)
 
 
 def test_32_vcpus_each_have_a_thread_and_run_after_a_restore():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from host import (
     STATE,
+    WORKER_FILES,
     brood,
     full_pool,
     get,
@@ -74,6 +75,18 @@ def test_a_kill_that_the_zygote_dies_with_is_sent_again(sandbox):
     assert get("/v1/sandboxes") == []
     os.kill(zygote, signal.SIGKILL)
     until(lambda: not Path(f"/proc/{worker}").exists())
+
+
+def test_a_kill_that_both_die_with_is_sent_by_the_next_daemon():
+    workers = {member["id"]: member["worker_pid"] for member in full_pool()["members"]}
+    daemon, zygote = main_pid("brood.service"), main_pid("brood-zygote.service")
+    os.kill(zygote, signal.SIGSTOP)
+    used = brood("run", "base", "hostname")
+    until(lambda: not (WORKER_FILES / f"{used}.sock").exists())
+    for pid in (daemon, zygote):
+        os.kill(pid, signal.SIGKILL)
+    until(lambda: not Path(f"/proc/{workers[used]}").exists())
+    assert inspect(used)["end_cause"] == "exited"
 
 
 def test_a_sandbox_that_ends_while_the_daemon_is_away_says_so(sandbox):

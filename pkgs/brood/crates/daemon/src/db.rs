@@ -208,6 +208,8 @@ fn store(db: &Connection, writes: &[Write]) -> rusqlite::Result<()> {
 
 fn connect(path: &Path) -> Result<Connection> {
     let mut db = Connection::open(path)?;
+    // SQLite then needs no index file, which it would have to write at each start, even to a full disk.
+    db.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
     let version = db.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))? as usize;
     ensure!(version <= MIGRATIONS.len(), "it has version {version}, from a later release of brood");
     db.pragma_update(None, "journal_mode", "WAL")?;

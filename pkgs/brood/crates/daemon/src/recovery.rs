@@ -19,7 +19,7 @@ pub async fn recover(daemon: &Daemon, config: &Config) -> Result<()> {
         let id = record.sandbox.id.clone();
         if record.sandbox.state != SandboxState::Running {
             // The last daemon may have died before it had killed the worker.
-            living.remove(&id);
+            drop(living.remove(&id).map(|_| workers.claim(&id)));
             sandboxes.adopt(record, Err(None));
             continue;
         }

@@ -56,7 +56,10 @@ impl Store {
                 released: Notify::new(),
                 _exclusive: exclusive,
             };
-            let _ = fs::remove_dir_all(store.scratch());
+            // The folder itself stays, since a full disk would not let us make it again.
+            for entry in fs::read_dir(store.scratch()).into_iter().flatten() {
+                let _ = remove(&entry?.path());
+            }
             for folder in FOLDERS.iter().chain(&["tmp"]) {
                 fs::create_dir_all(root.join(folder))?;
             }
@@ -119,11 +122,13 @@ impl Store {
     fn delete(&self, path: &Path) -> Result<()> {
         let doomed = self.scratch().join(crate::random_hex::<8>());
         fs::rename(path, &doomed)?;
-        tokio::task::spawn_blocking(move || {
-            fs::remove_file(&doomed).or_else(|_| fs::remove_dir_all(&doomed))
-        });
+        tokio::task::spawn_blocking(move || remove(&doomed));
         Ok(())
     }
+}
+
+fn remove(path: &Path) -> std::io::Result<()> {
+    fs::remove_file(path).or_else(|_| fs::remove_dir_all(path))
 }
 
 impl Artifact {
@@ -159,7 +164,8 @@ impl Artifact {
     /// Moves a damaged artifact to `damaged`, for the operator to examine, in place of the last one. It
     /// says no if the one that the caller saw has gone already.
     pub fn set_aside(&self, generation: u64, why: String) -> bool {
-        let (is_current, aside) = (self.generation() == generation, self.store.root.join("damaged"));
+        let (is_current, aside) =
+            (self.generation() == generation && self.exists(), self.store.root.join("damaged"));
         if is_current {
             *lock(&self.last_error) = Some(why);
             let _ = self.store.delete(&aside);
