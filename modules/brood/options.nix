@@ -197,7 +197,7 @@ in
 
     settings = {
       memory_overcommit = setting (types.numbers.between 0.01 100) ''
-        How many times over the host's memory is promised to sandboxes. Above 1, one may be killed for lack of it.
+        How many times over the host's memory is promised to sandboxes. Above 1, one may stall or be killed for lack of it.
       '';
       memory_reserve_mib = setting types.ints.u32 "Memory that is left to the rest of the host.";
       disk_reserve_mib = setting types.ints.u32 "With less room on the disk, creates and builds are refused.";

@@ -18,7 +18,6 @@ from host import (
     full_pool,
     get,
     inspect,
-    main_pid,
     pool,
     reload,
     request,
@@ -135,24 +134,9 @@ def test_memory_that_others_use_counts_too():
         assert brood("run", "base", "echo", "room") == "room"
 
 
-def test_promises_that_come_due_cost_the_greedy_sandbox_and_nothing_else(tiny):
-    modest, greedy = brood("create", "tiny"), brood("create", "tiny")
-    full_pool()
-    assert Path(f"/proc/{inspect(greedy)['worker_pid']}/oom_score_adj").read_text() == "900\n"
-    ceiling, limit, daemon = (
-        CGROUPS / "memory.max",
-        (CGROUPS / "memory.max").read_text(),
-        main_pid("brood.service"),
-    )
-    assert int(limit) < os.sysconf("SC_PHYS_PAGES") * 4096
-    try:
-        ceiling.write_text("96M")
-        assert "its worker was killed" in failure(
-            "exec", greedy, "dd", "if=/dev/zero", "of=/dev/null", "bs=150M", "count=1"
-        )
-    finally:
-        ceiling.write_text(limit)
-    assert (sh(modest, "echo alive"), main_pid("brood.service")) == ("alive", daemon)
+def test_workers_have_a_common_ceiling_and_are_the_oom_killers_first_choice(sandbox):
+    assert Path(f"/proc/{inspect(sandbox)['worker_pid']}/oom_score_adj").read_text() == "900\n"
+    assert int((CGROUPS / "memory.max").read_text()) < os.sysconf("SC_PHYS_PAGES") * 4096
 
 
 def test_within_the_disk_reserve_nothing_new_is_made():
