@@ -36,6 +36,7 @@ build_kernel() {
 lab_packages=(
   systemd systemd-sysv dbus kmod nftables iproute2 procps curl jq strace
   e2fsprogs erofs-utils python3 python3-pytest
+  dnsmasq-base conntrack openssl python3-websockets
 )
 
 need_lab_root() {
@@ -65,7 +66,7 @@ need_base_image() {
 
 build_base_image() {
   # shellcheck disable=SC2016
-  bootstrap "$1/root.tar" --variant=apt --include='python3 curl ca-certificates passwd' \
+  bootstrap "$1/root.tar" --variant=apt --include='python3 python3-pip curl ca-certificates passwd' \
     --customize-hook='chroot "$1" useradd --create-home --shell /bin/bash user'
   # shellcheck disable=SC2016
   in_tools --chdir "$1" sh -ec 'umoci init --layout oci

@@ -3,8 +3,9 @@
 //! Values are checked while they are parsed, so that an error shows its line.
 
 use anyhow::{Context, Result, anyhow, ensure};
-use brood_proto::api::{BuildTemplate, Env, Limits, SetPool};
+use brood_proto::api::{BuildTemplate, Env, Limits, Network, SetPool};
 use brood_proto::limits;
+use brood_proto::policy::Policy;
 use brood_proto::reference::Reference;
 use serde::{Deserialize, Deserializer, de::Error};
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,6 +30,14 @@ pub struct Config {
     pub workers_dir: PathBuf,
     #[serde(deserialize_with = "path")]
     pub zygote_socket: PathBuf,
+    #[serde(deserialize_with = "path")]
+    pub net_socket: PathBuf,
+    /// PEM files, for the sockets named `tls`. A relative path is a systemd credential.
+    pub tls_certificate: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    /// Preview URLs are this with `PORT-ID.` before the name.
+    #[serde(deserialize_with = "origin")]
+    pub preview_url: String,
     #[serde(deserialize_with = "path")]
     pub gc_roots_dir: PathBuf,
     #[serde(deserialize_with = "path")]
@@ -80,6 +89,8 @@ pub struct Template {
     idle_timeout: Option<u64>,
     #[serde(default, deserialize_with = "sandbox_limits")]
     pub limits: Limits,
+    #[serde(default, deserialize_with = "network")]
+    network: Network,
     pub socket: Option<Socket>,
     #[serde(default, deserialize_with = "env")]
     env: Env,
@@ -108,6 +119,10 @@ impl Default for Config {
             state_dir: "/var/lib/brood".into(),
             workers_dir: "/run/brood/workers".into(),
             zygote_socket: "/run/brood/zygote.sock".into(),
+            net_socket: "/run/brood/net.sock".into(),
+            tls_certificate: None,
+            tls_key: None,
+            preview_url: "http://localhost:7070".into(),
             gc_roots_dir: "/nix/var/nix/gcroots/brood".into(),
             gc_root: None,
             max_sandboxes: const { NonZeroUsize::new(1024).unwrap() },
@@ -161,6 +176,7 @@ impl Template {
             memory_mib,
             disk_mib,
             env: self.env.clone(),
+            network: self.network.clone(),
         }
     }
 
@@ -276,6 +292,24 @@ fn sandbox_limits<'de, D: Deserializer<'de>>(from: D) -> Result<Limits, D::Error
     checked(from, limits::sandbox)
 }
 
+fn network<'de, D: Deserializer<'de>>(from: D) -> Result<Network, D::Error> {
+    checked(from, |network: &Network| Policy::parse(network).map(drop))
+}
+
+fn origin<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    checked(from, |url: &String| {
+        let authority = url.strip_prefix("https://").or(url.strip_prefix("http://")).unwrap_or_default();
+        let (host, port) = authority.split_once(':').unwrap_or((authority, "1"));
+        let is_plain = |c: u8| c.is_ascii_lowercase() || c.is_ascii_digit() || b".-".contains(&c);
+        let is_name = host.bytes().all(is_plain) && host.ends_with(|c: char| c.is_ascii_lowercase());
+        (is_name && port.parse::<u16>().is_ok()).then_some(()).ok_or_else(|| {
+            format!(
+                "{url:?} is not a URL with a lower-case name and no path, such as https://example.com:7443"
+            )
+        })
+    })
+}
+
 fn command<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     checked(from, |argv: &Vec<String>| match argv.is_empty() || argv.iter().any(|it| it.contains('\0')) {
         true => Err("the command is empty, or has a NUL in it".into()),
@@ -335,6 +369,8 @@ mod tests {
             (good, "limits = { cpus = 0 }", "cpus is 0"),
             (good, "socket = { command = [] }", "the command is empty"),
             (good, "[templates.b]\nimage = 'oci:/a'\nhot = 3\nmax_hot = 2", "below its minimum"),
+            (good, "network = { allow = ['a b'] }", "\"a b\" in `allow`"),
+            ("\n\n", "preview_url = 'http://192.0.2.1'", "not a URL with a lower-case name"),
             (good, "vcpus = 33", "must be 1 to 32"),
             (good, "memory_mib = 1", "must be 64 to"),
             (good, "env = { 'A=B' = '' }", "\"A=B\""),

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`api`], [`stream`] | clients and the daemon |
 //! | [`zygote`] | the daemon and the zygote |
+//! | [`net`] | the daemon and `brood-net` |
 //! | [`worker`] | the daemon and a worker |
 //! | [`agent`] | a worker and its guest's agent |
 //!
@@ -17,6 +18,8 @@ pub mod command;
 pub mod fds;
 pub mod frame;
 pub mod limits;
+pub mod net;
+pub mod policy;
 pub mod reference;
 pub mod stream;
 pub mod worker;

@@ -9,7 +9,7 @@ pub const MAX_CONSOLE_KIB: u32 = 256;
 /// one variable.
 pub const MAX_ENV_BYTES: usize = 128 << 10;
 
-fn within(what: &str, value: u32, unit: &str, range: RangeInclusive<u32>) -> Result<(), String> {
+pub(crate) fn within(what: &str, value: u32, unit: &str, range: RangeInclusive<u32>) -> Result<(), String> {
     let complaint =
         || format!("{what} is {value}{unit}, and must be {} to {}{unit}", range.start(), range.end());
     range.contains(&value).then_some(()).ok_or_else(complaint)

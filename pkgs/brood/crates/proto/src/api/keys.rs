@@ -1,0 +1,46 @@
+//! API keys.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreateKey {
+    /// What a key makes belongs to its name, so a later key of the same name takes it over.
+    pub name: String,
+    /// It may do all that a client of the unix socket may, and has no quotas.
+    #[serde(default)]
+    pub admin: bool,
+    #[serde(default)]
+    pub quotas: Quotas,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Quotas {
+    /// Running at once.
+    pub sandboxes: u32,
+    /// Of those together.
+    pub vcpus: u32,
+    pub memory_mib: u32,
+    /// The full size of its volumes, paused sandboxes and templates together.
+    pub storage_mib: u32,
+    pub templates: u32,
+}
+
+impl Default for Quotas {
+    fn default() -> Self {
+        Self { sandboxes: 100, vcpus: 200, memory_mib: 64 << 10, storage_mib: 256 << 10, templates: 32 }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ApiKey {
+    pub name: String,
+    pub admin: bool,
+    pub quotas: Quotas,
+    pub created_at: String,
+    /// The key itself, in the answer that creates it and never again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
+}

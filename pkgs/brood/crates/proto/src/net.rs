@@ -1,0 +1,40 @@
+//! Between the daemon and `brood-net`, on a sequenced-packet socket. A connection carries one frame of
+//! `(VERSION, Request)`, and then one `Reply`.
+
+use crate::api::Network;
+use serde::{Deserialize, Serialize};
+use std::net::Ipv4Addr;
+
+pub const VERSION: u32 = 1;
+/// Fits two full lists of the longest names.
+pub const MAX_PACKET: usize = 160 << 10;
+
+/// Every guest's router and name server.
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+/// Each link has just two ends, so all use the same pair, and no clone has a stale neighbour entry.
+pub const GUEST_MAC: [u8; 6] = [2, 0xb0, 0x0d, 0, 0, 2];
+pub const TAP_MAC: [u8; 6] = [2, 0xb0, 0x0d, 0, 0, 1];
+
+/// How a guest is to set up its `eth0`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Interface {
+    pub address: Ipv4Addr,
+    pub mtu: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// A tap for the worker, under the default policy. It is taken back once its last descriptor has closed.
+    Attach { id: String },
+    /// Answered once the policy is in force, for open connections too. It fails if the worker has no tap.
+    SetPolicy { id: String, network: Network },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    /// Descriptor: the tap. It does not block, has a 12-byte virtio header, and offloads checksums and TCP
+    /// segmentation.
+    Attached(Interface),
+    Done,
+    Failed(String),
+}
