@@ -26,19 +26,22 @@ need_next_build() {
   need_full_kernel
   next_build=$cache/next
   cargo_in_workspace build --quiet --locked
-  install -D -s -t "$next_build/bin" "$cache"/target/debug/brood-{daemon,zygote}
+  install -D -s -t "$next_build/bin" "$cache"/target/debug/brood-{daemon,net,zygote}
   install -m 644 -t "$next_build" "$full_kernel/vmlinux"
 }
 
 # The lab's /var/lib/brood: XFS with reflinks. `base` is imported here, outside the emulator, where
 # that takes seconds instead of minutes.
 need_data_disk() {
-  local crates=$repo/pkgs/brood/crates
+  # Keyed by the program that writes it, since no list of its source files stays complete.
   data_disk=$(cached data-disk "$(digest "$(basename "$base_image")" "$(declare -f build_data_disk)" \
-    "$crates/image/src" "$crates/daemon/src/"{build,db,disks,store,template}.rs)" "the lab's data disk" build_data_disk)/data.img
+    "$binaries/brood-daemon")" "the lab's data disk" build_data_disk)/data.img
 }
 
 build_data_disk() {
+  # Each build of the daemon makes one. The newest few stay, for labs that are about to boot.
+  find "$cache" -maxdepth 1 -name 'data-disk-*' -printf '%T@ %p\0' | sort -zrn | tail -zn +5 | cut -zd ' ' -f 2- |
+    as_root xargs -0 rm -rf
   # shellcheck disable=SC2016
   in_tools --ro-bind "$base_image/oci" /images/base --chdir "$1" bash -euc '
     mkdir state
@@ -57,14 +60,16 @@ build_data_disk() {
 stage() {
   local to=$1 guest=$repo/tests/lab/guest
   shift
-  install -D -t "$to/usr/bin" "$binaries"/brood{,-daemon,-zygote}
+  install -D -t "$to/usr/bin" "$binaries"/brood{,-daemon,-net,-zygote}
   install -D -t "$to/usr/lib/brood" "$binaries/brood-agent" "$kernel/vmlinux"
   install -D -t "$to/usr/lib/lab" "$guest/run-command"
-  install -D -m 644 -t "$to/usr/lib/systemd/system" "$repo"/pkgs/brood/units/* "$guest/lab.service"
+  install -D -m 644 -t "$to/usr/lib/systemd/system" "$repo"/pkgs/brood/units/* "$guest"/*.{service,socket}
   install -D -m 644 -t "$to/etc/brood" "$guest/config.toml"
-  mkdir -p "$to"/etc/{lab,sysusers.d,systemd/system/{sockets,multi-user}.target.wants}
+  mkdir -p "$to"/etc/{lab,sysusers.d,systemd/system/{sockets.target,multi-user.target,brood.service}.wants}
   echo 'u brood -' >"$to/etc/sysusers.d/brood.conf"
-  ln -s /usr/lib/systemd/system/brood{,-zygote}.socket "$to/etc/systemd/system/sockets.target.wants"
+  ln -s /usr/lib/systemd/system/brood{,-net,-tcp,-zygote}.socket "$to/etc/systemd/system/sockets.target.wants"
+  # A socket cannot start while its service runs, so one that was stopped comes back with the daemon.
+  ln -s /usr/lib/systemd/system/brood-tcp.socket "$to/etc/systemd/system/brood.service.wants"
   ln -s /usr/lib/systemd/system/lab.service "$to/etc/systemd/system/multi-user.target.wants"
   if (($#)); then printf '%s\0' "$@"; fi >"$to/etc/lab/command"
 }
