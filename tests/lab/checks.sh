@@ -89,10 +89,37 @@ check_kernel() {
   say 'two builds of the guest kernel are identical'
 }
 
-check_scenarios() {
+# scenarios PART/PARTS: runs that share of them in a lab, and marks each line of output with it.
+scenarios() {
+  lab -- env PYTHONPATH=/src/tests/lab timeout 40m python3 -m pytest -p no:cacheprovider -p part --part "$1" \
+    -v --durations=5 /src/tests/scenarios </dev/null 2>&1 | sed -u "s|^|[lab $1] |"
+}
+
+check_scenarios() (
   need_next_build
-  say 'scenarios, in the lab'
-  lab -- timeout 40m python3 -m pytest -p no:cacheprovider -v --durations=5 /src/tests/scenarios </dev/null
+  need_lab
+  # One lab's failure may be far above the other's last lines.
+  trap '(($? == 0)) || say "the scenarios failed; each lab has its own summary above"' EXIT
+  # A lab keeps only about 1.3 cores busy, but may use 6 GiB.
+  if (($(awk '$1 == "MemAvailable:" { print $2 }' /proc/meminfo) < 13 << 20)); then
+    say 'scenarios, in one lab for lack of memory'
+    scenarios 1/1
+  else
+    say 'scenarios, in two labs side by side'
+    # As a pipeline, both stay in the foreground, where Ctrl-C reaches them.
+    { scenarios 1/2 >&3 | scenarios 2/2; } 3>&1
+  fi
+)
+
+install_schemathesis() { python3 -m venv "$1" && "$1/bin/python" -m pip install -r "$repo/tests/api/requirements.txt"; }
+
+check_api() {
+  install_host_packages
+  local python
+  python=$(cached schemathesis "$(digest "$repo/tests/api/requirements.txt" "$(python3 -V)")" schemathesis install_schemathesis)
+  need_lab
+  say 'the API against its OpenAPI file, by schemathesis'
+  beside_lab timeout 15m "$python/bin/python" -B -m pytest -p no:cacheprovider -q --tb=short --durations=5 "$repo/tests/api"
 }
 
 check_power() (
@@ -110,7 +137,7 @@ check_power() (
 
 run_checks() {
   local stage
-  (($#)) || set -- lint unit alerts kernel nix scenarios power
+  (($#)) || set -- lint unit alerts kernel nix api scenarios power
   for stage; do declare -F "check_$stage" >/dev/null || die "test has no stage $stage"; done
   for stage; do "check_$stage"; done
   say "passed: $*"

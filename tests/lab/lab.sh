@@ -132,3 +132,23 @@ lab() (
     python3 tests/lab/machine.py --qemu "$qemu" --root "$lab_root" --data "$data_disk" \
     --images /images --run "$run" "${options[@]}"
 )
+
+# beside_lab COMMAND...: runs it on this machine, at full speed and in an empty folder, with no network but a
+# fresh lab's API. That is at $BROOD_TEST_URL, and takes $BROOD_TEST_KEY and $BROOD_TEST_ADMIN_KEY.
+beside_lab() (
+  need_lab
+  link=$(mktemp -d "$cache/link.XXXXXX")
+  trap 'as_root rm -rf "$link"' EXIT
+  mkfifo "$link"/{to,from}-lab
+  mkdir "$link/client"
+  lab -- python3 /src/tests/lab/link.py inside <"$link/to-lab" >"$link/from-lab" 2>"$link/log" &
+  local status=0
+  as_root bwrap --die-with-parent --unshare-net --unshare-pid --dev-bind / / --proc /proc --chdir "$link/client" \
+    --clearenv --setenv PATH "$PATH" --setenv HOME "$link/client" --setenv LANG C.UTF-8 \
+    /usr/bin/python3 "$repo/tests/lab/link.py" outside "$link"/{from,to}-lab "$@" || status=$?
+  # Were the link never opened, the lab would wait for it for ever.
+  : <>"$link/to-lab" 3<>"$link/from-lab"
+  wait $! || status=$?
+  ((status == 0)) || cat "$link/log" >&2
+  return "$status"
+)

@@ -1,0 +1,206 @@
+"""Every operation of the OpenAPI file, under requests that schemathesis makes from it. Runs beside the lab."""
+
+import collections
+import copy
+import itertools
+import json
+import re
+from pathlib import Path
+
+import pytest
+import requests
+import schemathesis
+from schemathesis.specs.openapi import checks
+from world import FOLDER, PATIENCE, URL, World
+
+DESCRIPTION = json.loads((Path(__file__).parents[2] / "pkgs/brood/openapi.json").read_text())
+OPERATIONS = {
+    f"{method.upper()} {path}": operation
+    for path, methods in DESCRIPTION["paths"].items()
+    for method, operation in methods.items()
+}
+SANDBOX = "/v1/sandboxes/{id}"
+
+# These never end, or take long whatever is sent.
+NOT_GENERATED = ["GET /v1/events", f"GET {SANDBOX}/files/watch", "POST /v1/host/checks"]
+# Generated names reach nothing of value here. The other operations get a key with small quotas.
+FOR_ADMIN = ("/v1/host", "/v1/keys", "/v1/metrics", "/v1/pools")
+# How often a valid request is carried out on real things. A whole VM's memory takes seconds to write.
+SUCCESSES = collections.defaultdict(
+    lambda: 5, {f"POST {SANDBOX}/{it}": 1 for it in ("fork", "pause", "save")}
+)
+# The only 5xx answers that a working host gives.
+UNAVAILABLE = {(502, "port_closed"), (503, "not_ready")}
+
+schemathesis.serializer.alias("application/x-tar", "application/octet-stream")
+schema = schemathesis.openapi.from_dict(
+    DESCRIPTION,
+    config=schemathesis.Config.from_dict(
+        {
+            "base-url": URL,
+            "seed": 1,
+            "suppress-health-check": ["all"],
+            "generation": {
+                "max-examples": 5,
+                "database": "none",
+                # The host's state moves on, so a smaller request would not fail in the same way.
+                "no-shrink": True,
+                "allow-extra-parameters": False,
+                "with-security-parameters": False,
+            },
+            "phases": {"coverage": {"unexpected-methods": ["PATCH"]}},
+        }
+    ),
+)
+successes = collections.Counter()
+turns = itertools.count()
+
+
+@pytest.fixture(scope="session")
+def world():
+    return World()
+
+
+def error_of(response):
+    """The status and the code, of an answer that has to be an error of ours."""
+    body = json.loads(response.content)
+    assert body.keys() == {"code", "message"} and body["message"], body
+    assert body["code"] in DESCRIPTION["components"]["schemas"]["ErrorCode"]["enum"], body
+    return response.status_code, body["code"]
+
+
+def failures_name_their_cause(_context, response, _case):
+    if response.status_code >= 400:
+        status, code = error_of(response)
+        assert (status, code) in UNAVAILABLE or (status < 500 and code != "internal"), "the host failed"
+        assert status != 401, "the key was refused"
+
+
+CHECKS = [
+    failures_name_their_cause,
+    checks.status_code_conformance,
+    checks.content_type_conformance,
+    checks.response_schema_conformance,
+    checks.negative_data_rejection,
+]
+
+
+def real_name(world, path):
+    match path.split("/")[2]:
+        case "templates":
+            return "base"
+        case "volumes":
+            return world.volume
+        case "keys":
+            return world.key
+    # The pool of `base` is the only one, and an admin could make it huge.
+    return "absent"
+
+
+def name_real_things(case, world):
+    """Changes only the parts that are valid, and keeps them so."""
+    invalid = {place.value for place, part in case.meta.components.items() if part.mode.is_negative}
+    if "path" not in invalid:
+        real = {
+            "id": lambda: world.sandbox,
+            "name": lambda: real_name(world, case.path),
+            # The output of a command is followed to its end.
+            "command": lambda: world.short_command
+            if case.path.endswith("/output")
+            else world.running_command,
+        }
+        case.path_parameters.update({name: real[name]() for name in real if name in case.path_parameters})
+    if "/files" in case.path and isinstance(case.query.get("path"), str):
+        # Within a small folder, since an archive of `/` would take minutes.
+        paths = (world.file, FOLDER, f"{FOLDER}/{case.query['path']}")
+        case.query["path"] = paths[next(turns) % len(paths)]
+    if "body" in invalid or not isinstance(case.body, dict):
+        return
+
+    label = case.operation.label
+    if label in ("POST /v1/sandboxes", "POST /v1/run"):
+        sandbox = case.body.get("sandbox", case.body)
+        sandbox["template"] = "base"
+        # Another size or rung means a cold boot, and a low limit makes a command crawl.
+        for slow in ("vcpus", "memory_mib", "source", "limits"):
+            sandbox.pop(slow, None)
+    if label in ("POST /v1/run", f"POST {SANDBOX}/exec"):
+        # A shell on a terminal would wait for ever.
+        command = case.body.setdefault("command", {}) if label == "POST /v1/run" else case.body
+        command["timeout_ms"] = 2000
+    # Few generated names are valid, and a default size is over the quota.
+    plausible = {
+        f"POST {SANDBOX}/exec": {"argv": ["true"]},
+        f"POST {SANDBOX}/commands": {"argv": ["true"]},
+        f"POST {SANDBOX}/save": {"name": "saved"},
+        "POST /v1/volumes": {"name": "made", "size_mib": 16},
+    }
+    if label in plausible and not successes[label]:
+        case.body.update(plausible[label])
+    if label == f"POST {SANDBOX}/files/move":
+        case.body.update({"from": world.file, "to": f"{FOLDER}/to{case.body['to']}"})
+
+
+def send(case, world):
+    client = world.admin if case.path.startswith(FOR_ADMIN) else world.tenant
+    response = case.call(session=client.session, headers=client.headers, timeout=PATIENCE)
+    try:
+        case.validate_response(response, checks=CHECKS)
+    finally:
+        if response.status_code < 300:
+            successes[case.operation.label] += 1
+            if case.method != "GET":
+                world.recover(case.path)
+
+
+@schema.exclude(name=NOT_GENERATED).parametrize()
+def test_generated_requests(case, world):
+    is_valid, label = case.meta.generation.mode.is_positive, case.operation.label
+    real = case.derive()
+    real.body = copy.deepcopy(case.body) if isinstance(case.body, dict) else case.body
+    real.freeze_metadata()
+    if is_valid:
+        send(case, world)
+    # An invalid request for something that is missing would be refused whether it was checked or not.
+    if not is_valid or successes[label] < SUCCESSES[label]:
+        name_real_things(real, world)
+        send(real, world)
+
+
+def request(label, world, headers, **options):
+    method, path = label.split(" ")
+    path = re.sub("{.*?}", "1", path.replace("{id}", world.sandbox).replace("{name}", "base"))
+    return requests.request(method, URL + path, headers=headers, timeout=PATIENCE, **options)
+
+
+@pytest.fixture(scope="session")
+def revoked(world):
+    secret = world.admin("POST", "/v1/keys", json={"name": "revoked", "admin": True})["secret"]
+    world.admin("DELETE", "/v1/keys/revoked")
+    return secret
+
+
+@pytest.mark.parametrize("label", OPERATIONS)
+def test_a_missing_wrong_or_revoked_key_is_refused(label, world, revoked):
+    wrong = "e2b_" + "0" * (len(revoked) - 4)
+    for headers in ({}, {"Authorization": f"Bearer {wrong}"}, {"X-API-Key": wrong}, {"X-API-Key": revoked}):
+        # A stream that was wrongly let in would never end.
+        with request(label, world, headers, stream=True) as response:
+            assert response.status_code == 401, headers
+            assert error_of(response) == (401, "unauthorized")
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        it
+        for it in OPERATIONS
+        if "application/json" in OPERATIONS[it].get("requestBody", {}).get("content", {})
+    ],
+)
+def test_a_body_that_is_cut_short_or_too_large_is_refused(label, world):
+    def answer(body):
+        return error_of(request(label, world, world.admin.headers, data=body))
+
+    assert answer(b'{"name": ') == (400, "bad_request")
+    assert answer(b" " * (1 << 20) + b"{}") == (413, "too_large")
