@@ -17,6 +17,14 @@
         parked = 8;
         maxHot = 16;
         limits.cpus = 0.5;
+        # It reaches these names, and nothing else.
+        network = {
+          allow = [
+            "example.com"
+            "*.example.com"
+          ];
+          mbitPerSecond = 100;
+        };
         # Each connection is a Python program, and gets its output back.
         socket = {
           listen = "/run/python.sock";
@@ -33,6 +41,19 @@
         contents = [ pkgs.busybox ];
       };
     };
+
+    # For clients with a key. The certificate is for the host's name, and with a wildcard for previews.
+    api = {
+      enable = true;
+      address = "[::]";
+      port = 7443;
+      openFirewall = true;
+      tls = {
+        certificateFile = "/var/lib/secrets/brood.crt";
+        keyFile = "/var/lib/secrets/brood.key";
+      };
+    };
+    previewUrl = "https://sandboxes.example.com:7443";
 
     listeners.ci = {
       path = "/run/ci/brood.sock";

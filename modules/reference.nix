@@ -59,6 +59,6 @@ in
   ```
 ''
 + section "General" groups.general
-+ lib.concatMapAttrsStringSep "" (name: section (lib.toSentenceCase name)) (
-  removeAttrs groups [ "general" ]
-)
++ lib.concatMapAttrsStringSep "" (
+  name: section (if name == "api" then "API" else lib.toSentenceCase name)
+) (removeAttrs groups [ "general" ])

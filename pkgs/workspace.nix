@@ -7,6 +7,7 @@ lib: {
       ./brood/Cargo.lock
       ./brood/Cargo.toml
       ./brood/crates
+      ./brood/nftables
       ./brood/openapi.json
     ];
   };

@@ -15,6 +15,7 @@ let
     message = "${lib.showOption (lib.splitString "." "services.brood" ++ option)} ${complaint}.";
   };
   matches = pattern: text: builtins.match pattern text != null;
+  ipAddress = "([0-9.]+|[[][0-9a-fA-F:.]+])";
   each = set: check: lib.flatten (lib.mapAttrsToList check set);
 
   checkName =
@@ -22,6 +23,51 @@ let
     require option (matches "[a-z0-9][a-z0-9._-]{0,63}" (
       lib.last option
     )) "has a bad name: use 1 to 64 of a-z, 0-9, '.', '_' and '-', starting with a letter or digit";
+
+  checkCredential = option: file: [
+    # The value is not shown, since it may be the secret itself.
+    (require option (lib.hasPrefix "/" file) "must be the absolute path of a file on the host")
+    # systemd takes such a path for a credential, and then fails to start the service.
+    (require option (matches "[^[:space:]\\]*" file)
+      "has a space or a backslash in its path: rename the file"
+    )
+  ];
+
+  checkSecretFile = option: file: [
+    (checkCredential option file)
+    (require option (
+      !lib.hasPrefix "${builtins.storeDir}/" file
+    ) "is in the Nix store, which all users can read: name a file outside it")
+  ];
+
+  checkApi =
+    {
+      address,
+      port,
+      tls,
+      allowPlainHttp,
+      ...
+    }:
+    [
+      (require [
+        "api"
+        "address"
+      ] (matches ipAddress address) "is ${address}: give an IPv4 address, or an IPv6 one in brackets")
+      (require [ "api" ]
+        (tls.certificateFile != null || allowPlainHttp || import ./is-loopback.nix address)
+        "would take keys in the clear on ${address}: set tls.certificateFile and tls.keyFile, or allowPlainHttp"
+      )
+      (require [ "api" "port" ] (
+        cfg.metrics.enable -> port != cfg.metrics.port
+      ) "is ${toString port}, as is metrics.port")
+      (require [ "api" "tls" ] (
+        (tls.certificateFile == null) == (tls.keyFile == null)
+      ) "needs both certificateFile and keyFile")
+      (lib.optional (tls.certificateFile != null) (
+        checkCredential [ "api" "tls" "certificateFile" ] tls.certificateFile
+      ))
+      (lib.optional (tls.keyFile != null) (checkSecretFile [ "api" "tls" "keyFile" ] tls.keyFile))
+    ];
 
   checkTemplate =
     name: template:
@@ -47,7 +93,7 @@ let
         if lib.hasPrefix "/" socket.listen then
           checkPath (option ++ [ "socket" ]) socket.listen socket.group
         else
-          require (option ++ [ "socket" ]) (matches "([0-9.]+:|[[][0-9a-fA-F:.]+]:)?[0-9]{1,5}" socket.listen)
+          require (option ++ [ "socket" ]) (matches "(${ipAddress}:)?[0-9]{1,5}" socket.listen)
             "listens on ${socket.listen}: give a path, a port, or ADDRESS:PORT";
       checkVariable =
         set: variable:
@@ -56,19 +102,22 @@ let
       checkSecret =
         variable: file:
         let
-          secret = require (option ++ [ "secretEnv" ] ++ [ variable ]);
+          secret = option ++ [ "secretEnv" ] ++ [ variable ];
         in
         [
           (checkVariable "secretEnv" variable)
-          # The value is not shown, since it may be the secret itself.
-          (secret (lib.hasPrefix "/" file) "must be the absolute path of a file on the host")
-          # systemd takes such a path for a credential, and then fails to start the service.
-          (secret (matches "[^[:space:]\\]*" file) "has a space or a backslash in its path: rename the file")
-          (secret (
-            !lib.hasPrefix "${builtins.storeDir}/" file
-          ) "is in the Nix store, which all users can read: name a file outside it")
-          (secret (!template.env ? ${variable}) "is also in env: remove one of them")
+          (checkSecretFile secret file)
+          (require secret (!template.env ? ${variable}) "is also in env: remove one of them")
         ];
+      # The form alone. `brood config check` knows the rest, and fails the build.
+      checkDestinations =
+        list:
+        map (
+          entry:
+          require (option ++ [ "network" ] ++ [ list ])
+            (matches "[0-9.]+/[0-9]{1,2}|([*][.])?[A-Za-z0-9_.-]+" entry)
+            "has ${entry}: give an IPv4 address, a range, a name, or *.NAME"
+        ) template.network.${list};
     in
     [
       (checkName option)
@@ -87,6 +136,8 @@ let
       (checkMaximum "hot" "maxHot")
       (checkMaximum "parked" "maxParked")
       (lib.optional (template.socket != null) (checkSocket template.socket))
+      (checkDestinations "allow")
+      (checkDestinations "deny")
       (map (checkVariable "env") (lib.attrNames template.env))
       (each template.secretEnv checkSecret)
     ];
@@ -132,7 +183,7 @@ let
         "has the path ${path}: it must be absolute, without spaces, and at most 107 bytes"
       )
       (require option (
-        !matches "(/var)?/run/brood/(api\\.sock|zygote\\.sock|workers(/.*)?)" path
+        !matches "(/var)?/run/brood/((api|net|zygote)\\.sock|workers(/.*)?)" path
       ) "has the path ${path}, which brood itself uses")
       (require option (rivals == [ ]) "shares the path ${path} with ${lib.concatStringsSep ", " rivals}")
       (require option (lib.any (it: it.name == group) (
@@ -159,6 +210,7 @@ in
 {
   assertions = lib.mkIf cfg.enable (
     [ (require [ ] (system == "x86_64-linux") "runs on x86_64-linux, not on ${system}") ]
+    ++ lib.optionals cfg.api.enable (lib.flatten (checkApi cfg.api))
     ++ each templates checkTemplate
     ++ each cfg.listeners checkListener
     ++ each cfg.settings checkSetting

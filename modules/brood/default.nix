@@ -13,6 +13,22 @@ let
   credential = template: variable: "${template}.${variable}";
   escapeSpecifiers = lib.replaceStrings [ "%" ] [ "%%" ];
 
+  # Each setting names a credential of its own name. With no dot in it, that is no template's.
+  tlsFiles = lib.filterAttrs (_: file: cfg.api.enable && file != null) {
+    tls_certificate = cfg.api.tls.certificateFile;
+    tls_key = cfg.api.tls.keyFile;
+  };
+  remote = lib.mapAttrs (name: _: name) tlsFiles // {
+    preview_url = cfg.previewUrl;
+  };
+
+  credentials =
+    tlsFiles
+    // lib.concatMapAttrs (
+      name: template:
+      lib.mapAttrs' (variable: lib.nameValuePair (credential name variable)) template.secretEnv
+    ) templates;
+
   gcRoots = "/nix/var/nix/gcroots/brood";
   paths = {
     kernel = "${cfg.kernel}/vmlinux";
@@ -37,6 +53,11 @@ let
       disk_iops = template.limits.diskIops;
       console_kib = template.limits.consoleKiB;
     };
+    network = {
+      enabled = template.network.enable;
+      mbit_per_second = template.network.mbitPerSecond;
+      inherit (template.network) allow deny connections;
+    };
     socket = lib.mapNullable (socket: { inherit (socket) command user timeout; }) template.socket;
     inherit (template)
       vcpus
@@ -53,13 +74,14 @@ in
 {
   imports = [
     ./assertions.nix
+    ./network.nix
     ./options.nix
   ];
 
   config = lib.mkIf cfg.enable {
     environment = {
       systemPackages = [ cfg.package ];
-      etc."brood/config.toml".text = import ./toml.nix lib (cfg.settings // paths) (
+      etc."brood/config.toml".text = import ./toml.nix lib (cfg.settings // paths // remote) (
         lib.mapAttrs table templates
       );
     };
@@ -77,9 +99,12 @@ in
       "kvm-intel"
     ];
 
-    networking.firewall.allowedTCPPorts = lib.optional (
-      cfg.metrics.enable && cfg.metrics.openFirewall
-    ) cfg.metrics.port;
+    networking.firewall.allowedTCPPorts =
+      lib.concatMap (it: lib.optional (it.enable && it.openFirewall) it.port)
+        [
+          cfg.api
+          cfg.metrics
+        ];
 
     users = {
       users.brood = {
@@ -113,14 +138,7 @@ in
           serviceConfig = {
             Sockets = [ "brood.socket" ] ++ listenerUnits;
             ReadWritePaths = [ gcRoots ];
-            LoadCredential = lib.flatten (
-              lib.mapAttrsToList (
-                name: template:
-                lib.mapAttrsToList (
-                  variable: file: "${credential name variable}:${escapeSpecifiers file}"
-                ) template.secretEnv
-              ) templates
-            );
+            LoadCredential = lib.mapAttrsToList (name: file: "${name}:${escapeSpecifiers file}") credentials;
           };
           reloadTriggers = [ configFile ];
           restartTriggers = [ config.systemd.units."brood-zygote.service".text ];

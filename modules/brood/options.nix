@@ -1,4 +1,9 @@
-{ lib, pkgs, ... }:
+{
+  config,
+  lib,
+  pkgs,
+  ...
+}:
 
 let
   inherit (lib) mkOption types;
@@ -27,6 +32,31 @@ let
   duration = types.strMatching "[1-9][0-9]{0,7}(ms|s|m|h)" // {
     description = "duration such as 500ms, 30s, 5m or 1h";
   };
+
+  origin = types.strMatching "https?://[a-z0-9.-]*[a-z](:[0-9]{1,5})?" // {
+    description = "URL with a lower-case name and no path";
+  };
+
+  listenerUrl =
+    let
+      inherit (config.services.brood) api;
+      scheme = if api.tls.certificateFile == null then "http" else "https";
+      name = lib.toLower config.networking.fqdnOrHostName;
+      # No resolver knows the names below a bare host name, whereas clients know those below localhost.
+      isNamed =
+        !import ./is-loopback.nix api.address
+        && builtins.match "[a-z0-9-]+[.][a-z0-9.-]*[a-z]" name != null;
+    in
+    "${scheme}://${if isNamed then name else "localhost"}:${toString api.port}";
+
+  destinations =
+    example: description:
+    mkOption {
+      type = types.listOf types.str;
+      default = [ ];
+      example = [ example ];
+      inherit description;
+    };
 
   registry.options = {
     reference = mkOption {
@@ -83,6 +113,21 @@ let
       diskMiBPerSecond = optional (types.ints.between 1 1048576) "Each sandbox's disk traffic.";
       diskIops = optional (types.ints.between 1 10000000) "Each sandbox's disk requests a second.";
       consoleKiB = setting (types.ints.between 1 256) "How much of each sandbox's console is kept.";
+    };
+
+    network = {
+      enable = mkOption {
+        type = types.bool;
+        default = true;
+        description = "Whether its sandboxes have a network. A create can ask for another policy than this one.";
+      };
+      allow = destinations "*.example.com" ''
+        Addresses, ranges and names. Unless it is empty, only these are reached. `0.0.0.0/0` is the internet,
+        and a private range is reached only by an entry that lies within it.
+      '';
+      deny = destinations "203.0.113.0/24" "These are never reached, whatever `allow` says.";
+      mbitPerSecond = optional (types.ints.between 1 1000000) "Each sandbox's traffic, in each direction.";
+      connections = setting (types.ints.between 1 4096) "How many each sandbox has open at once.";
     };
 
     socket = optional (types.submodule poolSocket) ''
@@ -148,7 +193,7 @@ in
   options.services.brood = {
     enable = lib.mkEnableOption "brood, which runs commands in fresh microVMs";
 
-    package = package "brood" "The CLI, daemon, zygote and units.";
+    package = package "brood" "The CLI, daemon, zygote, `brood-net` and units.";
     agent = package "brood-agent" "The guests' PID 1, linked statically.";
     kernel = package "guest-kernel-minimal" ''
       The guests' kernel: a package with an uncompressed `vmlinux`. `guest-kernel-full` adds what Docker,
@@ -176,6 +221,51 @@ in
       description = ''
         Unix sockets that serve the API beside `/run/brood/api.sock`. Whoever can connect to one can do
         everything.
+      '';
+    };
+
+    api = {
+      enable = lib.mkEnableOption "the API and preview URLs on TCP, for clients with a key from `brood key create`";
+      address = mkOption {
+        type = types.str;
+        default = "127.0.0.1";
+        example = "[::]";
+        description = "The address to listen on. Any but the loopback needs `tls`, or `allowPlainHttp`.";
+      };
+      port = mkOption {
+        type = types.port;
+        default = 7070;
+        description = "The port to listen on.";
+      };
+      openFirewall = lib.mkEnableOption "access to that port from other machines";
+      allowPlainHttp = mkOption {
+        type = types.bool;
+        default = false;
+        description = "Whether keys may cross the network without TLS, as they safely can within a VPN.";
+      };
+      # Not Nix paths, which would be copied into the store.
+      tls = {
+        certificateFile = optional types.str ''
+          A PEM file on the host, with the certificate and then its chain. With it, the port speaks only TLS.
+          It must exist when `brood.service` starts; restart that after a renewal.
+        '';
+        keyFile = optional types.str ''
+          Its private key, in PEM. Both files reach the daemon as systemd credentials, so only root needs to
+          read them.
+        '';
+      };
+    };
+
+    previewUrl = mkOption {
+      type = origin;
+      default = listenerUrl;
+      defaultText = lib.literalMD ''
+        the scheme and port of `api`, at `networking.fqdn`; at `localhost` on the loopback or with no domain
+      '';
+      example = "https://sandboxes.example.com";
+      description = ''
+        A preview's URL is this with `PORT-ID.` before the name, so DNS and the certificate need a wildcard
+        below that name.
       '';
     };
 

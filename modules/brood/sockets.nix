@@ -46,6 +46,11 @@ let
       }
     );
 
+  remote = unit "api" "brood API socket on TCP" (
+    tcp "${cfg.api.address}:${toString cfg.api.port}"
+    // lib.optionalAttrs (cfg.api.tls.certificateFile != null) { FileDescriptorName = "tls"; }
+  );
+
   metrics = unit "metrics" "brood metrics socket" (
     tcp "${cfg.metrics.address}:${toString cfg.metrics.port}" // { FileDescriptorName = "metrics"; }
   );
@@ -53,5 +58,6 @@ in
 lib.listToAttrs (
   lib.mapAttrsToList api cfg.listeners
   ++ lib.mapAttrsToList pool (lib.filterAttrs (_: template: template.socket != null) cfg.templates)
+  ++ lib.optional cfg.api.enable remote
   ++ lib.optional cfg.metrics.enable metrics
 )

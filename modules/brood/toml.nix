@@ -3,8 +3,8 @@
 lib: settings: templates:
 
 let
-  # A JSON string is a TOML string, except that TOML forbids a bare DEL.
-  scalar =
+  # Strings, numbers, booleans and lists of them are the same in JSON, except that TOML forbids a bare DEL.
+  literal =
     value:
     lib.replaceStrings [ (builtins.fromJSON ''"\u007f"'') ] [ "\\u007f" ] (builtins.toJSON value);
 
@@ -14,15 +14,15 @@ let
     value:
     if lib.isAttrs value then
       "{ ${
-        lib.concatMapAttrsStringSep ", " (name: it: "${scalar name} = ${scalar it}") (present value)
+        lib.concatMapAttrsStringSep ", " (name: it: "${literal name} = ${literal it}") (present value)
       } }"
     else
-      scalar value;
+      literal value;
 
   lines =
     keys: lib.concatMapAttrsStringSep "" (key: value: "${key} = ${render value}\n") (present keys);
 in
 lines settings
 + lib.concatMapAttrsStringSep "" (
-  name: keys: "\n[templates.${scalar name}]\n${lines keys}"
+  name: keys: "\n[templates.${literal name}]\n${lines keys}"
 ) templates

@@ -130,6 +130,10 @@ boot_rendered_files() {
     umask 077
     echo "s3cret \$x" >"etc/secrets/100%token"
     chown -hR "$1" .' - "$EUID"
+  # shellcheck disable=SC2016
+  quietly in_tools --chdir "$work/root/etc/secrets" sh -ec 'openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 \
+      -noenc -subj /CN=localhost -addext subjectAltName=DNS:localhost -keyout tls.key -out tls.crt
+    chown "$1" tls.*' - "$EUID"
   lab_overlay=$work/root lab -- env PYTHONPATH=/src/tests/scenarios \
     "${pytest[@]}" /src/tests/nix/rendered/test_booted.py </dev/null
 }

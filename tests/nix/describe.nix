@@ -19,7 +19,16 @@ let
     lab-first = inLab (
       { pkgs, ... }:
       {
+        networking.firewall.filterForward = true;
         services.brood = {
+          api = {
+            enable = true;
+            port = 7443;
+            tls = {
+              certificateFile = "/etc/secrets/tls.crt";
+              keyFile = "/etc/secrets/tls.key";
+            };
+          };
           appliance.healthTemplate = "declared";
           settings.worker_cpus = "0-1";
           templates = {
@@ -36,6 +45,15 @@ let
                 diskMiBPerSecond = 100;
                 diskIops = 5000;
                 consoleKiB = 8;
+              };
+              network = {
+                allow = [
+                  "203.0.113.0/24"
+                  "*.example.com"
+                ];
+                deny = [ "203.0.113.3" ];
+                mbitPerSecond = 100;
+                connections = 50;
               };
               socket = {
                 listen = "127.0.0.1:9000";
@@ -58,7 +76,16 @@ let
         };
       }
     );
-    lab-next = inLab { services.brood.listeners.ci.path = "/run/ci/moved.sock"; };
+    lab-next = inLab {
+      services.brood = {
+        listeners.ci.path = "/run/ci/moved.sock";
+        # The same port without TLS, which the old daemon holds until it has stopped.
+        api = {
+          enable = true;
+          port = 7443;
+        };
+      };
+    };
   };
 
   describe =

@@ -67,6 +67,39 @@ let
       env.A = "";
       secretEnv.A = "/a";
     };
+    "templates.g.network.allow has https://example.com: give an IPv4 address" = template "g" {
+      network.allow = [
+        "example.com"
+        "https://example.com"
+      ];
+    };
+    "templates.h.network.deny has 2001:db8::/32: give an IPv4 address" = template "h" {
+      network.deny = [
+        "203.0.113.0/24"
+        "2001:db8::/32"
+      ];
+    };
+    "api.address is localhost: give an IPv4 address" = {
+      api = {
+        enable = true;
+        address = "localhost";
+      };
+    };
+    "api would take keys in the clear on localhost" = {
+      api.openFirewall = true;
+    };
+    "api.port is 7071, as is metrics.port" = {
+      api.port = 7071;
+    };
+    "api.tls needs both certificateFile and keyFile" = {
+      api.tls.certificateFile = null;
+    };
+    "api.tls.keyFile is in the Nix store" = {
+      api.tls.keyFile = builtins.toFile "key" "";
+    };
+    "listeners.net has the path /run/brood/net.sock, which brood itself uses" = {
+      listeners.net.path = "/run/brood/net.sock";
+    };
     "listeners.Upper has a bad name" = {
       listeners.Upper.path = "/run/upper.sock";
     };
@@ -110,6 +143,9 @@ let
     "templates.base.hot" = -1;
     # A Nix path would be copied into the store.
     "templates.base.secretEnv.A" = ./mistakes.nix;
+    "api.tls.keyFile" = ./mistakes.nix;
+    "templates.base.network.connections" = 4097;
+    "previewUrl" = "https://192.0.2.1";
     "listeners.a.mode" = "rw";
     "appliance.generations" = 1;
   };

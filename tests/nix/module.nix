@@ -9,6 +9,7 @@ let
 
   unit = config: name: config.systemd.units.${name}.text;
   daemon = unit example.config "brood.service";
+  net = unit example.config "brood-net.service";
   toml =
     config:
     fromTOML (builtins.unsafeDiscardStringContext config.environment.etc."brood/config.toml".text);
@@ -28,6 +29,26 @@ let
     else
       "restart";
 
+  apiSocket =
+    config:
+    (lib.findSingle (it: it.description == "brood API socket on TCP") null null (
+      lib.attrValues config.systemd.sockets
+    )).socketConfig;
+  local = extended appliance { services.brood.api.enable = true; };
+  # On a private network, and with a firewall that filters what it forwards.
+  routed = extended appliance {
+    services.brood.api = {
+      enable = true;
+      address = "[::]";
+      allowPlainHttp = true;
+    };
+    networking = {
+      hostName = "One";
+      domain = "example.com";
+      firewall.filterForward = true;
+    };
+  };
+
   fullKernel.kernel = flake.packages.x86_64-linux.guest-kernel-full;
   awkward = "\"quoted\" \\ \${x} ü\t\n" + builtins.fromJSON ''"\u0001\u007f"'';
   digest = "sha256:${lib.strings.replicate 64 "a"}";
@@ -39,10 +60,11 @@ let
   };
 
   expectations = {
-    "both sockets listen from boot" =
+    "the three sockets listen from boot" =
       lib.all (name: example.config.systemd.sockets.${name}.wantedBy == [ "sockets.target" ])
         [
           "brood"
+          "brood-net"
           "brood-zygote"
         ];
     "the daemon finds mkfs.erofs and mkfs.ext4" =
@@ -52,6 +74,54 @@ let
     "disabled, it adds no unit" =
       !(exampleWith { enable = lib.mkForce false; }).systemd.services ? brood;
 
+    "brood-net finds ip and nft" = lib.all (tool: lib.hasInfix tool net) [
+      "-iproute2-"
+      "-nftables-"
+    ];
+    "its rules are in the filtered source" =
+      lib.pathExists "${example.config.services.brood.package.src}/nftables";
+    "no manager takes brood0" =
+      lib.elem "brood0" example.config.networking.dhcpcd.denyInterfaces
+      && lib.elem "interface-name:brood0" example.config.networking.networkmanager.unmanaged
+      && lib.hasInfix "Unmanaged=true" appliance.config.systemd.network.units."10-brood.network".text;
+    "a filter on forwarding lets sandboxes out" =
+      lib.hasInfix ''iifname "brood0" accept'' routed.networking.nftables.tables.nixos-fw.content;
+    "a template's network keeps its booleans and lists" =
+      (toml (exampleWith {
+        templates.python.network.enable = false;
+      })).templates.python.network == {
+        enabled = false;
+        allow = [
+          "example.com"
+          "*.example.com"
+        ];
+        deny = [ ];
+        mbit_per_second = 100;
+      };
+
+    "TCP is off unless asked for" =
+      !lib.any (lib.hasPrefix "brood-api-") (lib.attrNames appliance.config.systemd.sockets);
+    "TCP is plain on the loopback, with no open port" =
+      (apiSocket local).ListenStream == "127.0.0.1:7070"
+      && !apiSocket local ? FileDescriptorName
+      && local.networking.firewall.allowedTCPPorts == [ 22 ];
+    "plain TCP can be allowed elsewhere" = lib.all (it: it.assertion) routed.assertions;
+    "TLS takes its files as credentials" =
+      (apiSocket example.config).FileDescriptorName == "tls"
+      && lib.hasInfix "LoadCredential=${(toml example.config).tls_certificate}:/var/lib/secrets/brood.crt\n" daemon
+      && lib.hasInfix "LoadCredential=${(toml example.config).tls_key}:/var/lib/secrets/brood.key\n" daemon;
+    "the API's port can be opened" = example.config.networking.firewall.allowedTCPPorts == [ 7443 ];
+    "previews follow the listener" =
+      map (config: (toml config).preview_url) [
+        local
+        routed
+      ] == [
+        "http://localhost:7070"
+        "http://one.example.com:7070"
+      ];
+
+    "a switch restarts brood-net, and keeps its socket" =
+      lib.hasInfix "X-StopIfChanged=false" net && !lib.hasInfix "X-RestartIfChanged=false" net;
     "a switch keeps the sockets" = lib.hasInfix "X-StopIfChanged=false" daemon;
     "a changed zygote restarts through the daemon" =
       lib.hasInfix "X-RestartIfChanged=false" (unit example.config "brood-zygote.service")
@@ -65,6 +135,8 @@ let
     "a new guest kernel is a reload" = switchTo fullKernel == "reload";
     "a pool socket's new command is a reload" =
       switchTo { templates.python.socket.command = [ "-I" ]; } == "reload";
+    "a new network policy is a reload" =
+      switchTo { templates.tiny.network.enable = false; } == "reload";
     "a new secret is a restart" = switchTo { templates.tiny.secretEnv.A = "/a"; } == "restart";
     "a changed listener is a restart" = switchTo { listeners.ci.mode = "0600"; } == "restart";
     "a new guest kernel is another GC root" =

@@ -42,7 +42,7 @@ class Store:
     def place_package(self, path: str, binaries: Path, units: Path) -> None:
         out = self.claim(path)
         (out / "bin").mkdir(parents=True, exist_ok=True)
-        for program in ("brood", "brood-daemon", "brood-zygote"):
+        for program in ("brood", "brood-daemon", "brood-net", "brood-zygote"):
             shutil.copy(binaries / program, out / "bin")
         for unit in units.iterdir():
             text = unit.read_text().replace("/usr/bin/", f"{path}/bin/")

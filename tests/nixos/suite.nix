@@ -16,7 +16,7 @@ let
 
   # The scenarios tell two builds apart by size, and bytes at the end of a program are ignored.
   next = pkgs.runCommand "brood-test-next" { } ''
-    install -D -t $out/bin ${ours.brood}/bin/brood-{daemon,zygote}
+    install -D -t $out/bin ${ours.brood}/bin/brood-{daemon,net,zygote}
     echo next | tee -a $out/bin/*
     ln -s ${ours.guest-kernel-full}/vmlinux $out
   '';
@@ -29,7 +29,7 @@ let
       pkgs.getent
       pkgs.gnugrep
       pkgs.hostname
-      pkgs.python3
+      (pkgs.python3.withPackages (python: [ python.pip ]))
       pkgs.util-linux
       # The file that a scenario deletes from the image.
       (pkgs.writeTextDir "etc/debian_version" "none\n")
@@ -42,11 +42,19 @@ in
     (pkgs.writeShellApplication {
       name = "brood-with-base";
       runtimeInputs = [
+        pkgs.conntrack-tools
         pkgs.curl
+        pkgs.dnsmasq
+        pkgs.iproute2
         pkgs.jq
+        pkgs.nftables
+        pkgs.openssl
         pkgs.procps
         pkgs.strace
-        (pkgs.python3.withPackages (python: [ python.pytest ]))
+        (pkgs.python3.withPackages (python: [
+          python.pytest
+          python.websockets
+        ]))
       ];
       runtimeEnv = {
         BROOD_TEST_BASE = "docker-archive:${base}";
@@ -58,11 +66,15 @@ in
     })
   ];
 
-  # A burst of nested guests shares two cores with whatever else the builder runs.
-  services.brood.settings = {
-    ready_timeout = "2m";
-    probe_timeout = "1m";
-    # Its guests use little of their memory.
-    memory_overcommit = 8;
+  services.brood = {
+    # At 127.0.0.1:7070, as in the lab.
+    api.enable = true;
+    # A burst of nested guests shares two cores with whatever else the builder runs.
+    settings = {
+      ready_timeout = "2m";
+      probe_timeout = "1m";
+      # Its guests use little of their memory.
+      memory_overcommit = 8;
+    };
   };
 }

@@ -8,6 +8,7 @@ import subprocess
 import tomllib
 from pathlib import Path
 
+import pytest
 from host import CONFIG, attempt, background, brood, full_pool, get, inspect, main_pid, sh, systemctl, until
 
 GC_ROOTS = Path("/nix/var/nix/gcroots/brood")
@@ -54,6 +55,72 @@ def test_the_pools_socket_the_limits_and_the_metrics_are_as_declared():
     )
 
 
+def status_over_tcp(scheme, *options):
+    curl = ("curl", "-sS", "--cacert", "/etc/secrets/tls.crt", "-o", "/dev/null", "-w", "%{http_code}")
+    return int(output(*curl, *options, f"{scheme}://localhost:7443/v1/sandboxes"))
+
+
+def test_the_api_speaks_tls_with_files_that_only_root_can_read():
+    assert Path("/etc/secrets/tls.key").stat().st_mode & 0o077 == 0
+    key = brood("key", "create", "remote")
+    assert (status_over_tcp("https"), status_over_tcp("https", "-H", f"X-API-Key: {key}")) == (401, 200)
+
+
+@pytest.fixture
+def outside():
+    """A neighbour of the host at 203.0.113.2 and .3, which greets one caller after another on port 80."""
+    output(
+        "sh",
+        "-ec",
+        """ip netns add outside
+        ip link add uplink type veth peer name eth0 netns outside
+        ip address add 203.0.113.1/24 dev uplink
+        ip link set uplink up
+        ip -n outside address add 203.0.113.2/24 dev eth0
+        ip -n outside address add 203.0.113.3/24 dev eth0
+        ip -n outside link set eth0 up""",
+    )
+    code = (
+        "import socket; server = socket.create_server(('', 80)); print(flush=True)\n"
+        "while True:\n"
+        "    with server.accept()[0] as caller: caller.sendall(b'hello')"
+    )
+    with subprocess.Popen(
+        ["ip", "netns", "exec", "outside", "python3", "-Sc", code], stdout=subprocess.PIPE
+    ) as server:
+        server.stdout.readline()
+        yield
+        server.kill()
+    output("sh", "-ec", "ip link delete uplink; ip netns delete outside")
+
+
+def test_a_declared_policy_holds_behind_the_hosts_firewall_and_across_its_reload(outside):
+    warm("declared")
+    sandbox = brood("create", "declared")
+    assert inspect(sandbox)["network"] == {
+        "enabled": True,
+        "allow": ["203.0.113.0/24", "*.example.com"],
+        "deny": ["203.0.113.3"],
+        "mbit_per_second": 100,
+        "connections": 50,
+    }
+
+    def greetings():
+        return [
+            attempt("exec", sandbox, "busybox", "nc", "-w", "5", f"203.0.113.{it}", "80").stdout
+            for it in (2, 3)
+        ]
+
+    assert {"forward", "rpfilter"} <= set(
+        re.findall(r"chain (\S+)", output("nft", "list table inet nixos-fw"))
+    )
+    assert greetings() == [b"hello", b""]
+    systemctl("reload", "nftables.service")
+    systemctl("restart", "brood-net.service")
+    assert greetings() == [b"hello", b""]
+    brood("rm", sandbox)
+
+
 def test_a_sandbox_is_a_gc_root_while_it_lives():
     sandbox = brood("create", "declared")
     assert os.readlink(GC_ROOTS / sandbox) == tomllib.loads(CONFIG.read_text())["gc_root"]
@@ -68,7 +135,7 @@ def test_the_ruleset_loads_and_a_reload_spares_other_tables():
     output("nft", "add table inet operators; delete table inet brood")
     systemctl("reload", "nftables.service")
     tables = {it["table"]["name"] for it in json.loads(output("nft", "-j", "list", "tables"))["nftables"][1:]}
-    assert tables == {"brood", "nixos-fw", "operators"}
+    assert tables == {"brood", "brood-net", "nixos-fw", "operators"}
 
 
 def test_a_workers_uid_can_send_nothing():
@@ -103,6 +170,7 @@ def test_a_switch_to_the_stock_template_and_another_listener_disturbs_no_command
 
         # The steps of switch-to-configuration, in its order.
         for gone in [
+            *Path("/etc/systemd/system").glob("brood-api-*"),
             *Path("/etc/systemd/system").glob("brood-listener-*"),
             *Path("/etc/systemd/system").glob("brood-pool-*"),
         ]:
@@ -111,7 +179,7 @@ def test_a_switch_to_the_stock_template_and_another_listener_disturbs_no_command
                 file.unlink()
         output("cp", "-a", "--remove-destination", "/hosts/lab-next/.", "/etc")
         systemctl("daemon-reload")
-        systemctl("restart", "brood.service")
+        systemctl("restart", "brood.service", "brood-net.service")
         systemctl("start", "sockets.target")
 
         sh(sandbox, "touch /go")
@@ -119,5 +187,6 @@ def test_a_switch_to_the_stock_template_and_another_listener_disturbs_no_command
 
     assert (inspect(sandbox)["worker_pid"], os.listdir("/run/ci")) == (worker, ["moved.sock"])
     assert brood("--socket", "/run/ci/moved.sock", "run", "base", "echo", "stock") == "stock"
+    assert status_over_tcp("http") == 401
     assert warm("base")["hot"] == 4
     until(lambda: [template["name"] for template in get("/v1/templates")] == ["base"])

@@ -29,7 +29,7 @@
     host = Host(machine.succeed)
 
     with subtest("after the boot there are only sockets"):
-        for unit in ("brood", "brood-zygote", "brood-workers"):
+        for unit in ("brood", "brood-net", "brood-zygote", "brood-workers"):
             assert host.pid(f"{unit}.service") == 0, unit
 
     with subtest("a listener starts the daemon, for its group alone"):

@@ -36,7 +36,7 @@
                 eventually(lambda: not host.full_pool("idle", hot=2) & old_members, "the pool has rolled over")
 
                 package = host.sh("dirname $(realpath /run/current-system/sw/bin/brood)")
-                for unit, program in (("brood", "brood-daemon"), ("brood-zygote", "brood-zygote")):
+                for unit, program in (("brood", "brood-daemon"), ("brood-net", "brood-net"), ("brood-zygote", "brood-zygote")):
                     assert host.sh(f"readlink /proc/{host.pid(unit)}/exe") == f"{package}/{program}"
                 assert host.pid("brood-workers.service") == holder
 
