@@ -1,0 +1,111 @@
+//! Guests' connections, as the kernel tracks them: once in the namespace, and again on the host.
+
+use crate::netlink::{ACK, Attributes, DUMP, Netlink, attribute, message, nested};
+use anyhow::{Context, Result};
+use rustix::io::Errno;
+use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+pub const TCP: u8 = 6;
+const IPV4: u8 = 2;
+const GET: u16 = 1 << 8 | 1;
+const DELETE: u16 = 1 << 8 | 2;
+
+const ORIGINAL: u16 = 1;
+const REPLY: u16 = 2;
+const FILTER: u16 = 25;
+const FILTER_ORIGINAL: u16 = 1;
+const BY_SOURCE: u32 = 1;
+const ADDRESSES: u16 = 1;
+const SOURCE: u16 = 1;
+const DESTINATION: u16 = 2;
+const TRANSPORT: u16 = 2;
+const PROTOCOL: u16 = 1;
+const SOURCE_PORT: u16 = 2;
+const DESTINATION_PORT: u16 = 3;
+
+/// A ping's ports are 0.
+pub struct Connection {
+    pub protocol: u8,
+    pub guest: SocketAddrV4,
+    pub remote: SocketAddrV4,
+    /// The guest, as the host sees it.
+    masqueraded: SocketAddrV4,
+    original: Vec<u8>,
+}
+
+impl Connection {
+    fn parse(entry: Attributes) -> Option<Self> {
+        let end = |tuple: Attributes, address, port| {
+            let port = tuple.get(TRANSPORT)?.array(port).map_or(0, u16::from_be_bytes);
+            Some(SocketAddrV4::new(tuple.get(ADDRESSES)?.array::<4>(address)?.into(), port))
+        };
+        let original = entry.get(ORIGINAL)?;
+        Some(Self {
+            protocol: u8::from_be_bytes(original.get(TRANSPORT)?.array(PROTOCOL)?),
+            guest: end(original, SOURCE, SOURCE_PORT)?,
+            remote: end(original, DESTINATION, DESTINATION_PORT)?,
+            masqueraded: end(entry.get(REPLY)?, DESTINATION, DESTINATION_PORT)?,
+            original: original.0.to_vec(),
+        })
+    }
+}
+
+pub struct Conntrack {
+    host: Netlink,
+    namespace: Netlink,
+}
+
+impl Conntrack {
+    /// To be called in the namespace.
+    pub fn new(host: Netlink) -> Result<Self> {
+        Ok(Self { host, namespace: Netlink::open()? })
+    }
+
+    /// It walks the kernel's whole table, so ask for many guests at once.
+    pub fn of_guests(&mut self, guests: &BTreeSet<Ipv4Addr>) -> Result<Vec<Connection>> {
+        // The kernel can pick out one address, but not several.
+        let filter = guests.first().filter(|_| guests.len() == 1).map_or_else(Vec::new, |guest| {
+            vec![
+                nested(ORIGINAL, &[nested(ADDRESSES, &[attribute(SOURCE, &guest.octets())])]),
+                nested(FILTER, &[attribute(FILTER_ORIGINAL, &BY_SOURCE.to_ne_bytes())]),
+            ]
+        });
+        let mut found = Vec::new();
+        self.namespace
+            .ask(&message(GET, DUMP, IPV4, 0, &filter), |entry| {
+                found.extend(
+                    Connection::parse(entry.attributes()).filter(|it| guests.contains(it.guest.ip())),
+                );
+            })
+            .context("cannot list guests' connections; is the module nf_conntrack_netlink there?")?;
+        Ok(found)
+    }
+
+    /// The host would otherwise keep an idle one for days. It forgets a ping by itself within seconds.
+    pub fn forget_on_host(&mut self, connection: &Connection) -> Result<()> {
+        let Connection { protocol, masqueraded: from, remote: to, .. } = connection;
+        if to.port() == 0 {
+            return Ok(());
+        }
+        let addresses = [attribute(SOURCE, &from.ip().octets()), attribute(DESTINATION, &to.ip().octets())];
+        let transport = [
+            attribute(PROTOCOL, &[*protocol]),
+            attribute(SOURCE_PORT, &from.port().to_be_bytes()),
+            attribute(DESTINATION_PORT, &to.port().to_be_bytes()),
+        ];
+        delete(&mut self.host, &[nested(ADDRESSES, &addresses), nested(TRANSPORT, &transport)])
+    }
+
+    /// This frees its port for other guests, so the host's entry has to go first.
+    pub fn forget_in_namespace(&mut self, connection: &Connection) -> Result<()> {
+        delete(&mut self.namespace, std::slice::from_ref(&connection.original))
+    }
+}
+
+fn delete(netlink: &mut Netlink, tuple: &[Vec<u8>]) -> Result<()> {
+    match netlink.ask(&message(DELETE, ACK, IPV4, 0, &[nested(ORIGINAL, tuple)]), |_| {}) {
+        Ok(()) | Err(Errno::NOENT) => Ok(()),
+        Err(error) => Err(error).context("cannot remove a guest's connection from conntrack"),
+    }
+}

@@ -1,0 +1,163 @@
+//! What is known of one guest, and the file that keeps it across a restart.
+
+use crate::layout::Slot;
+use crate::reach::Reach;
+use anyhow::{Context, Result};
+use brood_proto::api::Network;
+use brood_proto::policy::Policy;
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+use std::io::ErrorKind;
+use std::net::Ipv4Addr;
+use std::path::Path;
+
+const MAX_LEARNED: usize = 1024;
+
+/// An address that the guest was given for a name. Programs keep those past any TTL, so it has none.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Learned {
+    pub name: String,
+    pub address: Ipv4Addr,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Record", into = "Record")]
+pub struct Guest {
+    pub id: String,
+    /// When it got its tap, in nanoseconds since boot. This tells it from others of the same slot or id.
+    pub since: i64,
+    network: Network,
+    policy: Policy,
+    /// The latest is last.
+    learned: Vec<Learned>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    id: String,
+    since: i64,
+    network: Network,
+    learned: Vec<Learned>,
+}
+
+impl TryFrom<Record> for Guest {
+    type Error = String;
+
+    fn try_from(Record { id, since, network, learned }: Record) -> Result<Self, String> {
+        Ok(Self { id, since, policy: Policy::parse(&network)?, network, learned })
+    }
+}
+
+impl From<Guest> for Record {
+    fn from(Guest { id, since, network, learned, .. }: Guest) -> Self {
+        Self { id, since, network, learned }
+    }
+}
+
+impl Guest {
+    pub fn new(id: String) -> Self {
+        Self::with(id, Network::default())
+    }
+
+    /// For a tap that is in use, but whose file is lost. Its policy may have been strict.
+    pub fn unknown() -> Self {
+        Self::with(String::new(), Network { enabled: false, ..Network::default() })
+    }
+
+    fn with(id: String, network: Network) -> Self {
+        let now = clock_gettime(ClockId::Monotonic);
+        let since = now.tv_sec * 1_000_000_000 + now.tv_nsec;
+        Record { id, since, network, learned: Vec::new() }.try_into().expect("it has no lists or limits")
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    pub fn set_network(&mut self, network: Network) -> Result<(), String> {
+        self.policy = Policy::parse(&network)?;
+        self.network = network;
+        Ok(())
+    }
+
+    pub fn reach(&self) -> Reach {
+        Reach::new(&self.policy, &self.learned)
+    }
+
+    /// Says whether it is news.
+    pub fn learn(&mut self, name: &str, address: Ipv4Addr) -> bool {
+        let known = self.learned.iter().position(|it| it.address == address && it.name == name);
+        if let Some(at) = known {
+            self.learned.remove(at);
+        } else if self.learned.len() >= MAX_LEARNED {
+            // Or a guest could open a denied name's address by resolving many others.
+            let oldest = self.learned.iter().position(|it| !self.policy.deny.has_name(&it.name));
+            let Some(at) = oldest else { return false };
+            self.learned.remove(at);
+        }
+        self.learned.push(Learned { name: name.to_owned(), address });
+        known.is_none()
+    }
+
+    pub fn save(&self, folder: &Path, slot: Slot) -> Result<()> {
+        let path = folder.join(slot.name());
+        let new = path.with_extension("new");
+        std::fs::write(&new, serde_json::to_vec(self)?)
+            .and_then(|()| std::fs::rename(&new, &path))
+            .with_context(|| format!("cannot write {}; is /run full?", path.display()))
+    }
+
+    pub fn load(folder: &Path, slot: Slot) -> Result<Self> {
+        let path = folder.join(slot.name());
+        let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(&path)?)?);
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn remove(folder: &Path, slot: Slot) -> Result<()> {
+        let path = folder.join(slot.name());
+        match std::fs::remove_file(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            outcome => outcome.with_context(|| format!("cannot remove {}", path.display())),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ADDRESS: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
+
+    fn flood(guest: &mut Guest) {
+        for index in 0..2 * MAX_LEARNED {
+            assert!(guest.learn(&format!("{index}.b.test"), Ipv4Addr::new(198, 51, 100, 1)));
+        }
+        assert_eq!(guest.learned.len(), MAX_LEARNED);
+    }
+
+    #[test]
+    fn the_oldest_address_is_forgotten_unless_its_name_is_denied() {
+        let names = vec!["a.test".to_owned()];
+        let allowing = Network { allow: names.clone(), ..Network::default() };
+        for (network, at_first) in [(allowing, true), (Network { deny: names, ..Network::default() }, false)]
+        {
+            let mut guest = Guest::new("a".into());
+            assert_eq!([(); 2].map(|()| guest.learn("a.test", ADDRESS)), [true, false]);
+            guest.set_network(network).unwrap();
+            assert_eq!(guest.reach().contains(ADDRESS), at_first);
+            flood(&mut guest);
+            assert!(!guest.reach().contains(ADDRESS));
+        }
+    }
+
+    #[test]
+    fn a_guest_comes_back_from_its_file() {
+        let (folder, mut guest) = (tempfile::tempdir().unwrap(), Guest::new("a".into()));
+        guest.set_network(Network { allow: vec!["a.test".into()], ..Network::default() }).unwrap();
+        guest.learn("a.test", ADDRESS);
+        guest.save(folder.path(), Slot(3)).unwrap();
+        assert_eq!(Guest::load(folder.path(), Slot(3)).unwrap(), guest);
+        Guest::remove(folder.path(), Slot(3)).unwrap();
+        assert!(Guest::load(folder.path(), Slot(3)).is_err());
+    }
+}

@@ -1,0 +1,54 @@
+//! The host's side of guests' networks: taps, the filter, NAT and DNS.
+//!
+//! Packets never pass through this program, so guests keep their traffic while it is away.
+//!
+//! | part | namespace | does |
+//! |---|---|---|
+//! | [`server`] | host | answers the daemon |
+//! | [`keeper`] | `brood` | takes taps back, cleans them and makes more |
+//! | [`filter`] | `brood` | puts policies in force |
+//! | [`watch`] | one in each | notices when our tables are removed or changed |
+//! | [`names`] | host | answers the resolver |
+//! | [`dns`] | host | the resolver: a process with no privileges, which alone parses what guests send |
+
+mod conntrack;
+mod dns;
+mod filter;
+mod guest;
+mod keeper;
+mod layout;
+mod meters;
+mod names;
+mod netlink;
+mod prepare;
+mod reach;
+mod reset;
+mod rules;
+mod server;
+mod start;
+mod state;
+mod tap;
+mod tools;
+mod watch;
+
+use anyhow::{Result, bail};
+use std::process::ExitCode;
+
+const USAGE: &str = "usage: brood-net prepare | serve (started by brood-net.socket)";
+
+fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    eprintln!("brood-net: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["prepare"] => prepare::prepare(),
+        ["serve"] => start::serve(),
+        // How `serve` starts its resolver.
+        ["resolve"] => dns::resolve(),
+        _ => bail!(USAGE),
+    }
+}

@@ -1,0 +1,133 @@
+//! Starts the resolver, tells it which names a guest may resolve, and hears what they resolved to. The resolver
+//! reads guests' packets, so what it sends is checked.
+
+use crate::dns::{MAX_ADDRESSES, Question, Verdict};
+use crate::layout::{Slot, in_namespace};
+use crate::reach::DEFAULT;
+use crate::state::Shared;
+use anyhow::{Context, Result, ensure};
+use brood_proto::fds;
+use brood_proto::frame::{self, Decoder};
+use brood_proto::net::GATEWAY;
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+const MAX_NAME: usize = 253;
+/// A resolver that reads nothing for this long is replaced, since it holds up the filter.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// All guests share the socket, and each may send a burst.
+const UDP_QUEUE: usize = 4 << 20;
+
+pub struct Resolver {
+    process: Child,
+    link: UnixStream,
+}
+
+impl Resolver {
+    pub fn start() -> Result<Self> {
+        let (udp, tcp) = in_namespace(|| {
+            let bind = || anyhow::Ok((UdpSocket::bind((GATEWAY, 53))?, TcpListener::bind((GATEWAY, 53))?));
+            bind().with_context(|| format!("cannot listen on {GATEWAY}:53; is another brood-net running?"))
+        })?;
+        rustix::net::sockopt::set_socket_recv_buffer_size_force(&udp, UDP_QUEUE)?;
+        let (link, theirs) = UnixStream::pair()?;
+        link.set_write_timeout(Some(PATIENCE))?;
+        fds::send(&link, &[0], &[udp.as_fd(), tcp.as_fd()])?;
+        let process = Command::new("/proc/self/exe")
+            .arg0("brood-net")
+            .arg("resolve")
+            .env_clear()
+            .stdin(OwnedFd::from(theirs))
+            .spawn()
+            .context("cannot start the resolver")?;
+        Ok(Self { process, link })
+    }
+
+    pub fn answer(mut self, shared: &Shared) -> Result<()> {
+        let writer = Arc::new(Mutex::new(self.link.try_clone()?));
+        let (mut decoder, mut buffer) = (Decoder::default(), [0; 4096]);
+        loop {
+            let length = self.link.read(&mut buffer).context("cannot hear the resolver")?;
+            ensure!(length > 0, "the resolver has ended or hung ({:?})", self.process.try_wait());
+            decoder.push(&buffer[..length]);
+            while let Some((ticket, question)) = decoder.pop::<(u64, Question)>()? {
+                let writer = writer.clone();
+                judge(&question, shared, move |verdict| {
+                    let mut link = writer.lock().expect("a panic ends the process");
+                    if link.write_all(&frame::encode(&(ticket, verdict))).is_err() {
+                        // The reader then reports it.
+                        let _ = link.shutdown(Shutdown::Both);
+                    }
+                })?;
+            }
+        }
+    }
+}
+
+fn judge(question: &Question, shared: &Shared, tell: impl FnOnce(Verdict) + Send + 'static) -> Result<()> {
+    let Question { guest, since, name, addresses } = question;
+    ensure!(name.len() <= MAX_NAME && addresses.len() <= MAX_ADDRESSES, "the resolver broke its limits");
+    let mut guard = shared.lock();
+    let state = &mut *guard;
+    let found = Slot::of_address(*guest).and_then(|slot| Some((slot, state.guests.get_mut(&slot)?)));
+    let verdict = match found.filter(|(_, guest)| since.is_none_or(|since| since == guest.since)) {
+        None => Verdict::Gone,
+        Some((_, guest)) if !guest.policy().resolves(name) => Verdict::Forbidden,
+        Some((slot, guest)) => {
+            let verdict = Verdict::Allowed { since: guest.since };
+            let is_news = addresses.iter().filter(|&&address| guest.learn(name, address)).count() > 0;
+            let in_force = state.in_force.get(&slot).unwrap_or(&DEFAULT);
+            let is_closed = |&address| DEFAULT.contains(address) && !in_force.contains(address);
+            let must_open = guest.policy().allow.has_name(name) && addresses.iter().any(is_closed);
+            if is_news || must_open {
+                state.changed.insert(slot);
+                shared.for_filter.notify_one();
+            }
+            // The guest connects as soon as it has the answer.
+            if must_open {
+                state.waiters.push(Box::new(move |_| tell(verdict)));
+                return Ok(());
+            }
+            verdict
+        }
+    };
+    drop(guard);
+    tell(verdict);
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guest::Guest;
+    use brood_proto::api::Network;
+
+    #[test]
+    fn an_answer_waits_for_its_address_and_never_reaches_a_later_guest() {
+        let (shared, mut guest) = (Shared::default(), Guest::new("a".into()));
+        guest.set_network(Network { allow: vec!["a.test".into()], ..Network::default() }).unwrap();
+        let since = guest.since;
+        shared.lock().in_force.insert(Slot(0), guest.reach());
+        shared.lock().guests.insert(Slot(0), guest);
+        let (told, verdicts) = std::sync::mpsc::channel();
+        let ask = |since, name: &str, addresses: &[[u8; 4]]| {
+            let (told, addresses) = (told.clone(), addresses.iter().map(|&it| it.into()).collect());
+            let question = Question { guest: Slot(0).address(), since, name: name.into(), addresses };
+            judge(&question, &shared, move |verdict| told.send(verdict).unwrap()).unwrap();
+            verdicts.try_recv().ok()
+        };
+        assert_eq!(ask(None, "b.test", &[]), Some(Verdict::Forbidden));
+        assert_eq!(ask(None, "a.test", &[]), Some(Verdict::Allowed { since }));
+        assert_eq!(ask(Some(since - 1), "a.test", &[[203, 0, 113, 1]]), Some(Verdict::Gone));
+        assert!(shared.lock().changed.is_empty());
+        assert_eq!(ask(Some(since), "a.test", &[[203, 0, 113, 1]]), None);
+        shared.lock().waiters.pop().unwrap()(&Ok(()));
+        assert_eq!(verdicts.try_recv(), Ok(Verdict::Allowed { since }));
+    }
+}

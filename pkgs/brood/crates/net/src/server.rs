@@ -1,0 +1,119 @@
+//! Answers the daemon. Nothing here waits for `nft`.
+
+use crate::guest::Guest;
+use crate::keeper::LOW_SPARES;
+use crate::layout::{LINK_MTU, STATE_FOLDER};
+use crate::state::Shared;
+use anyhow::{Context, Result, bail, ensure};
+use brood_proto::api::Network;
+use brood_proto::fds;
+use brood_proto::frame::{self, Decoder};
+use brood_proto::net::{Interface, MAX_PACKET, Reply, Request, VERSION};
+use brood_proto::zygote::is_worker_id;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::{SocketFlags, accept_with, sockopt};
+use std::net::{Ipv4Addr, UdpSocket};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+/// Connections whose request has not come yet. Further ones wait in the socket's queue.
+const MAX_SILENT: usize = 256;
+const SPARE_PATIENCE: Duration = Duration::from_secs(30);
+/// Set aside for documentation, so only a default route leads to it.
+const FAR_AWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const MTU_WITH_NO_ROUTE: u32 = 1500;
+
+pub fn serve(listener: &OwnedFd, shared: &Shared) -> Result<()> {
+    let (mut clients, mut packet) = (Vec::<OwnedFd>::new(), vec![0; MAX_PACKET]);
+    loop {
+        let watched = clients.iter().chain((clients.len() < MAX_SILENT).then_some(listener));
+        let mut fds = Vec::from_iter(watched.map(|fd| PollFd::new(fd, PollFlags::IN)));
+        match poll(&mut fds, None) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => bail!("poll: {error}"),
+        }
+        let mut ready = Vec::from_iter(fds.iter().map(|fd| !fd.revents().is_empty())).into_iter();
+        for client in clients.extract_if(.., |_| ready.next() == Some(true)) {
+            if let Err(error) = answer(&client, &mut packet, shared) {
+                reply(&client, &Reply::Failed(format!("{error:#}")), &[]);
+            }
+        }
+        if ready.next() == Some(true) {
+            clients.push(accept_with(listener, SocketFlags::CLOEXEC).context("cannot accept a connection")?);
+        }
+    }
+}
+
+fn answer(client: &OwnedFd, packet: &mut [u8], shared: &Shared) -> Result<()> {
+    let length = fds::receive(client, packet, &mut Vec::new())?;
+    if length == 0 {
+        return Ok(());
+    }
+    let mut decoder = Decoder::default();
+    decoder.push(&packet[..length]);
+    let (version, request): (u32, Request) = decoder.pop()?.context("a short request")?;
+    ensure!(
+        version == VERSION,
+        "the daemon speaks version {version}, and brood-net {VERSION}; restart brood-net.service"
+    );
+    let (Request::Attach { id } | Request::SetPolicy { id, .. }) = &request;
+    ensure!(is_worker_id(id), "the request's id is not a worker's");
+    match request {
+        Request::Attach { id } => attach(client, id, shared),
+        Request::SetPolicy { id, network } => set_policy(client.try_clone()?, &id, network, shared),
+    }
+}
+
+fn reply(client: &OwnedFd, reply: &Reply, fds: &[BorrowedFd]) {
+    if let Err(error) = fds::send(client, &frame::encode(reply), fds) {
+        eprintln!("cannot answer the daemon with {reply:?}: {error}");
+    }
+}
+
+fn attach(client: &OwnedFd, id: String, shared: &Shared) -> Result<()> {
+    let (guest, mtu) = (Guest::new(id), uplink_mtu().map_or(MTU_WITH_NO_ROUTE, |mtu| mtu.min(LINK_MTU)));
+    let mut state = shared.lock();
+    if state.spares.len() <= LOW_SPARES {
+        state.wants_spares = true;
+        shared.for_keeper.notify_one();
+        drop(state);
+        state = shared.lock_when(&shared.for_server, SPARE_PATIENCE, |state| !state.spares.is_empty());
+    }
+    let taken = state.guests.len();
+    let slot = state
+        .spares
+        .front()
+        .with_context(|| format!("no tap came free, with {taken} in use; remove some sandboxes"))?
+        .slot;
+    guest.save(STATE_FOLDER.as_ref(), slot)?;
+    state.guests.insert(slot, guest);
+    let tap = state.spares.pop_front().expect("it was there just now");
+    drop(state);
+    reply(client, &Reply::Attached(Interface { address: slot.address(), mtu }), &[tap.fd.as_fd()]);
+    Ok(())
+}
+
+/// Connecting a UDP socket looks up the route, and sends nothing.
+fn uplink_mtu() -> Option<u32> {
+    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).ok()?;
+    socket.connect((FAR_AWAY, 9)).ok()?;
+    sockopt::ip_mtu(&socket).ok()
+}
+
+fn set_policy(client: OwnedFd, id: &str, network: Network, shared: &Shared) -> Result<()> {
+    let mut state = shared.lock();
+    // A resumed sandbox has its old id, and its old tap may not have been taken back yet.
+    let (&slot, guest) = (state.guests.iter_mut().filter(|(_, guest)| guest.id == id))
+        .max_by_key(|(_, guest)| guest.since)
+        .with_context(|| format!("worker {id} has no tap"))?;
+    guest.set_network(network).map_err(anyhow::Error::msg)?;
+    state.changed.insert(slot);
+    state.is_urgent = true;
+    state.waiters.push(Box::new(move |outcome| match outcome {
+        Ok(()) => reply(&client, &Reply::Done, &[]),
+        Err(error) => reply(&client, &Reply::Failed(format!("{error:#}")), &[]),
+    }));
+    shared.for_filter.notify_one();
+    Ok(())
+}
