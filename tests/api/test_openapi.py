@@ -13,7 +13,17 @@ import schemathesis
 from schemathesis.specs.openapi import checks
 from world import FOLDER, PATIENCE, URL, World
 
-DESCRIPTION = json.loads((Path(__file__).parents[2] / "pkgs/brood/openapi.json").read_text())
+
+def without_signed_format(schema):
+    """OpenAPI's formats are signed, so the upper half of an unsigned field's range would count as invalid."""
+    if schema.get("minimum") == 0 and schema.get("format") in ("int32", "int64"):
+        schema.setdefault("maximum", 2 ** int(schema.pop("format")[3:]) - 1)
+    return schema
+
+
+DESCRIPTION = json.loads(
+    (Path(__file__).parents[2] / "pkgs/brood/openapi.json").read_text(), object_hook=without_signed_format
+)
 OPERATIONS = {
     f"{method.upper()} {path}": operation
     for path, methods in DESCRIPTION["paths"].items()
@@ -29,6 +39,25 @@ FOR_ADMIN = ("/v1/host", "/v1/keys", "/v1/metrics", "/v1/pools")
 SUCCESSES = collections.defaultdict(
     lambda: 5, {f"POST {SANDBOX}/{it}": 1 for it in ("fork", "pause", "save")}
 )
+# The schema lets these be 0 and the daemon does not, which would hide whatever else is in the request.
+IN_PLACE_OF_ZERO = {
+    "columns": 80,
+    "connections": 100,
+    "console_kib": 64,
+    "count": 1,
+    "disk_iops": 10_000,
+    "disk_mib_per_second": 100,
+    "mbit_per_second": 100,
+    "memory_mib": 256,
+    "port": 80,
+    "processes": 100,
+    "rows": 24,
+    "signal": 15,
+    "size_mib": 16,
+    "timeout_ms": 60_000,
+    "ttl_ms": 60_000,
+    "vcpus": 1,
+}
 # The only 5xx answers that a working host gives.
 UNAVAILABLE = {(502, "port_closed"), (503, "not_ready")}
 
@@ -110,35 +139,59 @@ def name_real_things(case, world):
             else world.running_command,
         }
         case.path_parameters.update({name: real[name]() for name in real if name in case.path_parameters})
+    if "header" not in invalid:
+        # Generated keys repeat, and a used one is refused whatever else the request says.
+        case.headers.pop("Idempotency-Key", None)
     if "/files" in case.path and isinstance(case.query.get("path"), str):
         # Within a small folder, since an archive of `/` would take minutes.
         paths = (world.file, FOLDER, f"{FOLDER}/{case.query['path']}")
         case.query["path"] = paths[next(turns) % len(paths)]
-    if "body" in invalid or not isinstance(case.body, dict):
-        return
+    if isinstance(case.body, dict):
+        replace_zeros(case.body)
+        make_plausible(case.operation.label, case.body, world)
+        if "body" not in invalid:
+            make_quick(case.operation.label, case.body)
 
-    label = case.operation.label
+
+def replace_zeros(body):
+    for field, value in body.items():
+        if isinstance(value, dict):
+            replace_zeros(value)
+        elif type(value) is int and value == 0:
+            body[field] = IN_PLACE_OF_ZERO.get(field, 0)
+
+
+def make_plausible(label, body, world):
+    """Few generated names are usable. A string only replaces a string, so a malformed body stays so."""
+    names = {
+        "POST /v1/run": {"template": "base"},
+        "POST /v1/sandboxes": {"template": "base"},
+        "POST /v1/volumes": {"name": "made"},
+        f"POST {SANDBOX}/save": {"name": "saved"},
+    }.get(label, {})
+    if label == f"POST {SANDBOX}/files/move":
+        names = {"from": world.file, "to": f"{FOLDER}/moved"}
+    holder = body.get("sandbox") if label == "POST /v1/run" else body
+    if isinstance(holder, dict):
+        holder.update({field: name for field, name in names.items() if isinstance(holder.get(field), str)})
+    if label in ("POST /v1/run", f"POST {SANDBOX}/exec", f"POST {SANDBOX}/commands"):
+        command = body.get("command") if label == "POST /v1/run" else body
+        if isinstance(command, dict) and command.get("argv", []) == []:
+            command["argv"] = ["true"]
+    if label == "POST /v1/volumes":
+        # The default is over the quota.
+        body.setdefault("size_mib", 16)
+
+
+def make_quick(label, body):
     if label in ("POST /v1/sandboxes", "POST /v1/run"):
-        sandbox = case.body.get("sandbox", case.body)
-        sandbox["template"] = "base"
         # Another size or rung means a cold boot, and a low limit makes a command crawl.
         for slow in ("vcpus", "memory_mib", "source", "limits"):
-            sandbox.pop(slow, None)
+            body.get("sandbox", body).pop(slow, None)
     if label in ("POST /v1/run", f"POST {SANDBOX}/exec"):
         # A shell on a terminal would wait for ever.
-        command = case.body.setdefault("command", {}) if label == "POST /v1/run" else case.body
+        command = body.setdefault("command", {}) if label == "POST /v1/run" else body
         command["timeout_ms"] = 2000
-    # Few generated names are valid, and a default size is over the quota.
-    plausible = {
-        f"POST {SANDBOX}/exec": {"argv": ["true"]},
-        f"POST {SANDBOX}/commands": {"argv": ["true"]},
-        f"POST {SANDBOX}/save": {"name": "saved"},
-        "POST /v1/volumes": {"name": "made", "size_mib": 16},
-    }
-    if label in plausible and not successes[label]:
-        case.body.update(plausible[label])
-    if label == f"POST {SANDBOX}/files/move":
-        case.body.update({"from": world.file, "to": f"{FOLDER}/to{case.body['to']}"})
 
 
 def send(case, world):
