@@ -5,10 +5,15 @@ use brood_proto::api::Check;
 use hyper::Method;
 
 pub async fn examine(client: &Client) -> Vec<Check> {
-    let mut checks = examine_kernel(|path| std::fs::read_to_string(path).unwrap_or_default());
+    let mut checks = Vec::new();
+    let mut fix = "check --host and the API key, which must be an admin's";
+    if !client.is_remote() {
+        checks = examine_kernel(|path| std::fs::read_to_string(path).unwrap_or_default());
+        fix = "see `systemctl status 'brood*'`";
+    }
     match client.exchange::<Vec<Check>>(Method::POST, "/v1/host/checks", Body::empty()).await {
         Ok(more) => checks.extend(more),
-        Err(error) => checks.push(Check::failed("daemon", error, "see `systemctl status 'brood*'`")),
+        Err(error) => checks.push(Check::failed("daemon", error, fix)),
     }
     checks
 }

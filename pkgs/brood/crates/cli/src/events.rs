@@ -1,16 +1,15 @@
 //! `brood events`.
 
-use crate::client::{Body, Client, MAX_HANG_UPS, hung_up};
+use crate::client::{Body, Client, Lines, MAX_HANG_UPS, hung_up};
 use crate::show;
 use anyhow::{Result, bail};
-use http_body_util::BodyExt;
 use hyper::Method;
 
 /// Goes on with the next daemon when one stops. What happens in between is missed.
 pub async fn follow(client: &Client, json: bool) -> Result<u8> {
     let mut hang_ups = 0;
     while hang_ups <= MAX_HANG_UPS {
-        let mut body = match client.send(Method::GET, "/v1/events", "*/*", Body::empty()).await {
+        let body = match client.send(Method::GET, "/v1/events", "*/*", Body::empty()).await {
             Err(error) if hung_up(&error) => {
                 hang_ups += 1;
                 continue;
@@ -18,14 +17,10 @@ pub async fn follow(client: &Client, json: bool) -> Result<u8> {
             body => body?,
         };
         hang_ups = 0;
-        let mut buffer = Vec::new();
-        while let Some(Ok(frame)) = body.frame().await {
-            buffer.extend(frame.into_data().unwrap_or_default());
-            while let Some(end) = buffer.iter().position(|byte| *byte == b'\n') {
-                let line: Vec<_> = buffer.drain(..=end).collect();
-                let line = if json { line } else { show::event(&serde_json::from_slice(&line)?).into() };
-                show::pass_on(std::io::stdout(), &line)?;
-            }
+        let mut lines = Lines::new(body);
+        while let Ok(Some(line)) = lines.next().await {
+            let line = if json { line.to_vec() } else { show::event(&serde_json::from_slice(&line)?).into() };
+            show::pass_on(std::io::stdout(), &line)?;
         }
     }
     bail!("the daemon keeps hanging up; see `journalctl -u brood`")

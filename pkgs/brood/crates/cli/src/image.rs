@@ -9,7 +9,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-/// The daemon reads the image itself if it can, which costs nothing when it has it already. It runs
+/// A local daemon reads the image itself if it can, which costs nothing when it has it already. It runs
 /// as its own user in a sandbox, so often it cannot, and then the image is sent to it.
 pub async fn build(client: &Client, mut request: BuildTemplate) -> Result<Built> {
     let given = request.image.clone();
@@ -19,11 +19,15 @@ pub async fn build(client: &Client, mut request: BuildTemplate) -> Result<Built>
     let path = reference.path.clone();
     let about = path.metadata().with_context(|| format!("cannot open the image {path:?}"))?;
     // A pipe is ours alone, and a reference cannot spell every path.
-    let absolute = fs::canonicalize(&path).ok().filter(|_| about.is_dir() || about.is_file());
+    let absolute =
+        fs::canonicalize(&path).ok().filter(|_| !client.is_remote() && (about.is_dir() || about.is_file()));
     if let Some(path) = absolute.filter(|path| path.to_str().is_some_and(|text| !text.contains(':'))) {
         request.image = Reference { path, ..reference.clone() }.to_string();
         let built = client.call(Method::POST, "/v1/templates", &request).await;
-        if built.as_ref().err().and_then(code_of) != Some(ErrorCode::ImageUnreadable) {
+        if !matches!(
+            built.as_ref().err().and_then(code_of),
+            Some(ErrorCode::ImageUnreadable | ErrorCode::Forbidden)
+        ) {
             return built;
         }
     }

@@ -3,41 +3,47 @@
 mod arguments;
 mod client;
 mod command;
+mod copy;
 mod doctor;
 mod events;
+mod files;
 mod image;
+mod manual;
+mod ports;
+mod resources;
+mod sandboxes;
 mod show;
-mod stdin;
+mod signals;
+mod terminal;
 
 use anyhow::Result;
-use arguments::{Action, Arguments, ConfigAction, PoolAction, TemplateAction};
-use brood_proto::api::{
-    BuildTemplate, CheckStatus, CreateSandbox, ErrorCode, Pool, Run, Sandbox, SetPool, SetTimeout, Template,
-};
-use clap::Parser;
-use client::{Body, Client, MAX_HANG_UPS, code_of, hung_up, idempotency_key, segment};
-use hyper::Method;
-use std::process::ExitCode;
+use arguments::{Action, Arguments, ConfigAction};
+use brood_proto::api::{CheckStatus, CreatePreview, ForkSandbox, ResumeSandbox};
+use client::{Client, sandbox_route};
 
 /// brood's own failure, as opposed to the command's.
 const FAILURE: u8 = 125;
 
-fn main() -> ExitCode {
-    let arguments = match Arguments::try_parse() {
-        Ok(arguments) => arguments,
-        Err(error) => {
-            let _ = error.print();
-            return if error.use_stderr() { FAILURE.into() } else { ExitCode::SUCCESS };
-        }
-    };
-
-    let client = Client::new(arguments.socket);
-    let outcome = runtime().and_then(|runtime| runtime.block_on(act(&client, arguments.action)));
-    outcome.unwrap_or_else(|error| complain(&error)).into()
+fn main() {
+    let arguments = Arguments::read(std::env::args_os()).unwrap_or_else(|error| {
+        let _ = error.print();
+        exit(Ok(if error.use_stderr() { FAILURE } else { 0 }))
+    });
+    // The runtime is never dropped, which would wait for a name lookup that has timed out.
+    match runtime() {
+        Ok(runtime) => exit(runtime.block_on(act(arguments))),
+        Err(error) => exit(Err(error)),
+    }
 }
 
 fn runtime() -> Result<tokio::runtime::Runtime> {
-    Ok(tokio::runtime::Builder::new_current_thread().enable_io().build()?)
+    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
+}
+
+/// The one way out, from any thread.
+fn exit(outcome: Result<u8>) -> ! {
+    terminal::restore();
+    std::process::exit(outcome.unwrap_or_else(|error| complain(&error)).into())
 }
 
 fn complain(error: &anyhow::Error) -> u8 {
@@ -49,127 +55,92 @@ fn complain(error: &anyhow::Error) -> u8 {
     FAILURE
 }
 
-async fn act(client: &Client, action: Action) -> Result<u8> {
+/// Goes on past a failure, as `rm` does, and returns the exit status.
+async fn each(names: &[String], act: impl AsyncFn(&str) -> Result<()>) -> Result<u8> {
+    let mut status = 0;
+    for name in names {
+        match act(name).await {
+            Ok(()) => {}
+            Err(error) if error.is::<show::ReaderLeft>() => return Err(error),
+            Err(error) => status = complain(&error),
+        }
+    }
+    Ok(status)
+}
+
+async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
+    // What needs no daemon must not fail over a remote one's settings.
+    let client = || Client::new(&connection);
     match action {
-        Action::Run { creation, options, entrypoint, keep, sandbox_timeout, rm: _, argv } => {
-            let (mut command, key) =
-                (options.command(argv)?, idempotency_key(creation.idempotency_key.clone())?);
-            let sandbox =
-                with_template(client, creation.request(std::mem::take(&mut command.env), sandbox_timeout))
-                    .await?;
-            let entrypoint = entrypoint.map(|program| vec![program]);
-            let run = Run { sandbox, command, entrypoint, keep };
-            return command::attach(client, "/v1/run", &run, Some(key), options.interactive, keep).await;
+        Action::Run(options) => return command::run(&client()?, options).await,
+        Action::Exec { options, id, argv } => return command::exec(&client()?, &id, options, argv).await,
+        Action::Ps { id, json } => {
+            show::either(json, &command::list(&client()?, &id).await?, |all| show::commands(all))?
         }
-        Action::Exec { options, id, argv } => {
-            let path = format!("/v1/sandboxes/{}/exec", segment(&id));
-            return command::attach(client, &path, &options.command(argv)?, None, options.interactive, false)
-                .await;
+        Action::Attach { interactive, id, command } => {
+            return command::attach(&client()?, &id, command, interactive).await;
         }
+        Action::Kill { signal, id, command } => command::kill(&client()?, &id, command, signal).await?,
+        Action::Logs { id, command: Some(command) } => command::print_log(&client()?, &id, command).await?,
+        Action::Logs { id, command: None } => sandboxes::print_console(&client()?, &id).await?,
+
+        Action::Cp(options) => copy::copy(&client()?, options).await?,
+        Action::File(options) => return files::act(&client()?, options).await,
+        Action::PortForward { id, ports } => ports::forward(&client()?, &id, &ports).await?,
+        Action::Preview { id, port, ttl, json } => {
+            ports::preview(&client()?, &id, CreatePreview { port, ttl_ms: ttl }, json).await?
+        }
+
         Action::Create { creation, env, timeout, json } => {
-            let key = idempotency_key(creation.idempotency_key.clone())?;
-            let request = with_template(client, creation.request(env.resolve()?, timeout)).await?;
-            let body = || Ok(Body::json(&request)?.with_key(Some(key.clone())));
-            let sandbox: Sandbox = client.insist(Method::POST, "/v1/sandboxes", body).await?;
-            show::warning(&sandbox);
-            show::either(json, &sandbox, |sandbox| format!("{}\n", sandbox.id))?;
+            sandboxes::create(&client()?, creation, env.resolve()?, timeout, json).await?
         }
-        Action::Extend { id, time, json } => {
-            let path = format!("/v1/sandboxes/{}/timeout", segment(&id));
-            let sandbox: Sandbox =
-                client.insist(Method::PUT, &path, || Body::json(&SetTimeout { timeout_ms: time })).await?;
-            show::either(json, &sandbox, |it| format!("{}\n", it.expires_at.as_deref().unwrap_or_default()))?;
+        Action::Extend { id, time, json } => sandboxes::extend(&client()?, &id, time, json).await?,
+        Action::Network { id, options, reset, json } => {
+            let policy = options.policy().or(reset.then(Default::default));
+            sandboxes::network(&client()?, &id, policy, json).await?
         }
-        Action::Stats { id, json } => {
-            show::either(
-                json,
-                &client.get(&format!("/v1/sandboxes/{}/usage", segment(&id))).await?,
-                show::usage,
-            )?;
+        Action::Pause { ids } => {
+            let client = client()?;
+            return each(&ids, async |id| sandboxes::pause(&client, id).await).await;
         }
-        Action::Events { json } => return events::follow(client, json).await,
+        Action::Resume { ids, boot, timeout } => {
+            let (client, request) = (client()?, ResumeSandbox { timeout_ms: timeout, boot });
+            return each(&ids, async |id| sandboxes::resume(&client, id, &request).await).await;
+        }
+        Action::Fork { id, count, timeout, metadata, json } => {
+            let request =
+                ForkSandbox { count, timeout_ms: timeout, metadata: metadata.into_iter().collect() };
+            sandboxes::fork(&client()?, &id, request, json).await?
+        }
+        Action::Save { id, name, json } => sandboxes::save(&client()?, &id, name, json).await?,
         Action::Ls { all, metadata, json, quiet } => {
-            let filter = metadata.map(|entry| format!("&metadata={}", segment(&entry))).unwrap_or_default();
-            let sandboxes: Vec<Sandbox> = client.get(&format!("/v1/sandboxes?all={all}{filter}")).await?;
-            show::either(json, &sandboxes, |all| if quiet { show::ids(all) } else { show::sandboxes(all) })?;
+            sandboxes::list(&client()?, all, metadata, json, quiet).await?
         }
         Action::Inspect { id, json } => {
-            show::either(
-                json,
-                &client.get(&format!("/v1/sandboxes/{}", segment(&id))).await?,
-                show::sandbox,
-            )?;
+            show::either(json, &client()?.get(&sandbox_route(&id)).await?, show::sandbox)?
         }
-        Action::Logs { id } => {
-            let console = client.bytes(Method::GET, &format!("/v1/sandboxes/{}/logs", segment(&id))).await?;
-            show::pass_on(std::io::stdout(), &console)?;
+        Action::Stats { id, json } => {
+            show::either(json, &client()?.get(&(sandbox_route(&id) + "/usage")).await?, show::usage)?
         }
-        Action::Rm { ids, force } => return Ok(remove_each(client, "sandboxes", ids, force).await),
-        Action::Template(TemplateAction::Build { name, image, vcpus, memory, disk, env, json }) => {
-            let request = BuildTemplate {
-                name: Some(name),
-                image,
-                vcpus,
-                memory_mib: memory,
-                disk_mib: disk,
-                env: env.resolve()?,
-            };
-            show::either(json, &image::build(client, request).await?, show::built)?;
-        }
-        Action::Template(TemplateAction::Ls { json }) => {
-            show::either(json, &client.get::<Vec<Template>>("/v1/templates").await?, |all| {
-                show::templates(all)
-            })?;
-        }
-        Action::Template(TemplateAction::Rm { names }) => {
-            return Ok(remove_each(client, "templates", names, false).await);
-        }
-        Action::Pool(PoolAction::Set { name, sizes, json }) => {
-            let pool: Pool = client
-                .call(Method::PUT, &format!("/v1/pools/{}", segment(&name)), &SetPool::from(sizes))
-                .await?;
-            show::either(json, &pool, |pool| show::pools(std::slice::from_ref(pool)))?;
-        }
-        Action::Pool(PoolAction::Ls { json }) => {
-            show::either(json, &client.get::<Vec<Pool>>("/v1/pools").await?, |all| show::pools(all))?;
-        }
+        Action::Rm { ids, force } => return resources::remove(&client()?, "sandboxes", &ids, force).await,
+
+        Action::Template(action) => return resources::template(&client()?, action).await,
+        Action::Pool(action) => resources::pool(&client()?, action).await?,
+        Action::Volume(action) => return resources::volume(&client()?, action).await,
+        Action::Key(action) => return resources::key(&client()?, action).await,
+
+        Action::Events { json } => return events::follow(&client()?, json).await,
         Action::Doctor { json } => {
-            let checks = doctor::examine(client).await;
+            let checks = doctor::examine(&client()?).await;
             show::either(json, &checks, |all| show::checks(all))?;
             return Ok(checks.iter().any(|check| check.status == CheckStatus::Failed).into());
         }
         Action::Config(ConfigAction::Check { file }) => {
             brood_config::Config::load(&file)?;
-            show::pass_on(std::io::stdout(), format!("{} is valid\n", file.display()).as_bytes())?;
+            show::print_line(&format!("{} is valid", file.display()))?
         }
+        Action::Completions { shell } => manual::completions(shell)?,
+        Action::Man { dir } => manual::pages(dir.as_deref())?,
     }
     Ok(0)
-}
-
-/// An image becomes a template first, under a name that follows from its content.
-async fn with_template(client: &Client, mut request: CreateSandbox) -> Result<CreateSandbox> {
-    if request.template.contains([':', '/']) {
-        let build = BuildTemplate { image: request.template, ..Default::default() };
-        request.template = image::build(client, build).await?.template.name;
-    }
-    Ok(request)
-}
-
-/// Goes on past a failure, as `rm` does.
-async fn remove_each(client: &Client, collection: &str, names: Vec<String>, force: bool) -> u8 {
-    let mut status = 0;
-    for name in names {
-        let path = format!("/v1/{collection}/{}", segment(&name));
-        let (mut outcome, mut tries) = (client.bytes(Method::DELETE, &path).await, 0);
-        while tries < MAX_HANG_UPS && outcome.as_ref().is_err_and(hung_up) {
-            (outcome, tries) = (client.bytes(Method::DELETE, &path).await, tries + 1);
-        }
-        // A daemon that hung up may have done it first.
-        if let Err(error) = outcome
-            && !((force || tries > 0) && code_of(&error) == Some(ErrorCode::NotFound))
-        {
-            status = complain(&error);
-        }
-    }
-    status
 }

@@ -1,14 +1,15 @@
 //! Standard input on its way to a command. What was sent last is kept, because a daemon that stops
 //! takes with it what it had not yet passed on.
 
-use crate::client::{Body, Client, produced};
+use super::detach::UntilDetach;
+use crate::client::{Body, Client, read_from};
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use hyper::Method;
 use std::collections::VecDeque;
-use std::convert::Infallible;
-use std::io::{self, BufReader};
+use std::io::{self, Read};
+use std::time::Duration;
 use tokio::sync::{mpsc, watch};
 
 /// Several times what all the buffers between here and the worker hold.
@@ -36,20 +37,55 @@ impl History {
     }
 }
 
-/// Starts again at each new offset. Only our own failures count: the command may well end before it
-/// has read everything, and what else can go wrong shows on the output stream.
-pub async fn send(client: &Client, route: &str, mut offsets: watch::Receiver<u64>) -> Result<Infallible> {
-    let read = |out: &mut dyn io::Write| io::copy(&mut BufReader::with_capacity(64 << 10, io::stdin()), out);
-    let (mut input, mut history) = (produced(move |out| read(out).map(drop)), History::default());
+/// How long what was typed before a detach may take to arrive.
+const PARTING: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Feeding {
+    /// We are the command's only writer, from its first byte.
+    Own,
+    /// Others may have written before us, and may write beside us.
+    Shared,
+    /// The same, from a raw terminal. The detach keys or a hang-up end our input, and not the command's.
+    Detachable,
+}
+
+/// Returns when the user detaches, and starts again at each new offset. Only our own failures count: the
+/// command may well end before it has read everything, and what else can go wrong shows on the output stream.
+pub async fn send(
+    client: &Client,
+    route: &str,
+    feeding: Feeding,
+    mut offsets: watch::Receiver<u64>,
+) -> Result<()> {
+    let detachable = feeding == Feeding::Detachable;
+    let stdin: Box<dyn Read + Send> =
+        if detachable { Box::new(UntilDetach::new(io::stdin())) } else { Box::new(io::stdin()) };
+    let start = if feeding == Feeding::Own { 0 } else { *offsets.borrow() };
+    let (mut input, mut history) = (read_from(stdin), History { start, end: start, ..History::default() });
+    // With an offset, the daemon would take another writer's bytes for ours, and drop as many.
+    let mut append = feeding != Feeding::Own;
     loop {
         let offset = *offsets.borrow_and_update();
         let (chunks, body) = body();
-        let (client, path) = (client.clone(), format!("{route}/stdin?offset={offset}"));
-        tokio::spawn(async move { client.send(Method::POST, &path, "*/*", body).await.map(drop) });
+        let position = if std::mem::take(&mut append) { String::new() } else { format!("&offset={offset}") };
+        let (client, path) = (client.clone(), format!("{route}/stdin?close={}{position}", !detachable));
+        let request = tokio::spawn(async move { client.tell(Method::POST, &path, body).await });
+        let pass_on = async {
+            feed(&mut input, &mut history, offset, chunks).await?;
+            if !detachable {
+                return std::future::pending().await;
+            }
+            // The request may have failed. The detach keys must work still, and what comes before them is kept.
+            while let Some(chunk) = input.next().await {
+                history.push(chunk.context("cannot read standard input")?);
+            }
+            let _ = tokio::time::timeout(PARTING, request).await;
+            Ok(())
+        };
         tokio::select! {
-            Err(error) = feed(&mut input, &mut history, offset, chunks) => return Err(error),
+            outcome = pass_on => return outcome,
             Ok(()) = offsets.changed() => {}
-            else => std::future::pending().await,
         }
     }
 }

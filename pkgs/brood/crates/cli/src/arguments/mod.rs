@@ -1,0 +1,335 @@
+//! The command line. The comments here are its help.
+
+mod commands;
+mod files;
+mod resources;
+mod sandboxes;
+mod values;
+
+pub use {commands::*, files::*, resources::*, sandboxes::*, values::Forward};
+
+use brood_proto::api::DEFAULT_SOCKET;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use values::milliseconds;
+
+/// Run untrusted code in fresh microVMs
+#[derive(Parser)]
+#[command(name = "brood", version)]
+pub struct Arguments {
+    #[command(flatten)]
+    pub connection: ConnectionOptions,
+    #[command(subcommand)]
+    pub action: Action,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Connection")]
+pub struct ConnectionOptions {
+    /// The daemon's socket
+    #[arg(long, global = true, env = "BROOD_SOCKET", default_value = DEFAULT_SOCKET, value_name = "PATH")]
+    pub socket: PathBuf,
+    /// A remote daemon, at an http:// or https:// address; its API key is taken from BROOD_API_KEY
+    #[arg(long, global = true, env = "BROOD_HOST", hide_env_values = true, value_name = "URL")]
+    pub host: Option<String>,
+    /// Read the remote daemon's API key from this file
+    #[arg(long, global = true, value_name = "FILE")]
+    pub api_key_file: Option<PathBuf>,
+    /// Trust these PEM certificates, in place of the system's
+    // Not a `PathBuf`, for which an empty variable would fail every command.
+    #[arg(long, global = true, env = "BROOD_CA_FILE", value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
+    pub ca_file: Option<OsString>,
+}
+
+impl Arguments {
+    /// Leaves `host` set only if it is to be used.
+    pub fn read(words: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> Result<Self, clap::Error> {
+        let mut command = Self::command();
+        let matches = command.try_get_matches_from_mut(words)?;
+        let mut arguments = Self::from_arg_matches(&matches)?;
+        let [socket, host] =
+            ["socket", "host"].map(|id| matches.value_source(id) == Some(ValueSource::CommandLine));
+        if socket && host {
+            return Err(command.error(ErrorKind::ArgumentConflict, "give --socket or --host, not both"));
+        }
+        arguments.connection.host.take_if(|url| socket || (url.is_empty() && !host));
+        arguments.connection.ca_file.take_if(|path| path.is_empty());
+        Ok(arguments)
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Run a command in a fresh sandbox, which ends with it
+    Run(RunOptions),
+    /// Create a sandbox and print its id
+    Create {
+        #[command(flatten)]
+        creation: Creation,
+        #[command(flatten)]
+        env: EnvOptions,
+        /// End the sandbox after this long, such as 30 or 10m, unless it is extended
+        #[arg(long, value_parser = milliseconds, value_name = "TIME")]
+        timeout: Option<u64>,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Run a command in a sandbox
+    Exec {
+        #[command(flatten)]
+        options: CommandOptions,
+        id: String,
+        #[arg(trailing_var_arg = true, required = true, value_name = "COMMAND")]
+        argv: Vec<String>,
+    },
+    /// List a sandbox's commands
+    Ps {
+        id: String,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Replay and follow a background command's output, and exit with its status
+    ///
+    /// Ctrl-C detaches and leaves it running. With -i and a terminal, Ctrl-P Ctrl-Q does.
+    Attach {
+        /// Pass standard input to the command, whose own ends with it
+        #[arg(short, long)]
+        interactive: bool,
+        id: String,
+        #[arg(value_name = "N", help = NUMBER)]
+        command: u64,
+    },
+    /// Send a signal to a command
+    Kill {
+        /// A name or a number; KILL also takes all that the command started
+        #[arg(short, long, default_value = "KILL", value_parser = values::signal)]
+        signal: i32,
+        id: String,
+        #[arg(value_name = "N", help = NUMBER)]
+        command: u64,
+    },
+    /// Copy a file or folder into or out of a sandbox
+    Cp(CopyOptions),
+    /// Work with a sandbox's files
+    File(FileOptions),
+    /// Pass local connections to ports on a sandbox's loopback, until interrupted
+    PortForward {
+        id: String,
+        /// By default ADDRESS is 127.0.0.1 and LOCAL is PORT; a LOCAL of 0 picks a free port
+        #[arg(required = true, value_parser = values::forward, value_name = "[[ADDRESS:]LOCAL:]PORT")]
+        ports: Vec<Forward>,
+    },
+    /// Print a URL that reaches an HTTP server in a sandbox
+    Preview {
+        id: String,
+        #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+        port: u16,
+        /// How long it works [default: 1h]
+        #[arg(long, value_parser = milliseconds, value_name = "TIME")]
+        ttl: Option<u64>,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Show a sandbox's network policy, or replace the whole of it
+    Network {
+        id: String,
+        #[command(flatten)]
+        options: NetworkOptions,
+        /// Reach the internet and nothing else, whatever the template says
+        #[arg(long, conflicts_with = "NetworkOptions")]
+        reset: bool,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Save sandboxes to disk, with their processes, and free their memory
+    Pause {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+    },
+    /// Let paused sandboxes run on
+    Resume {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+        /// Boot from the disk: files stay, and processes are lost
+        #[arg(long)]
+        boot: bool,
+        /// The new timeout, from now [default: the last that it was given]
+        #[arg(long, value_parser = milliseconds, value_name = "TIME")]
+        timeout: Option<u64>,
+    },
+    /// Copy a running sandbox, with its processes, and print the new ids
+    Fork {
+        id: String,
+        /// How many, 1 to 64 [default: 1]
+        #[arg(short = 'n', long, value_name = "N")]
+        count: Option<u32>,
+        /// Each one's timeout, from now [default: the last that the parent was given]
+        #[arg(long, value_parser = milliseconds, value_name = "TIME")]
+        timeout: Option<u64>,
+        /// Attach a note to each, over the parent's
+        #[arg(short, long, value_parser = values::pair, value_name = "NAME=VALUE")]
+        metadata: Vec<(String, String)>,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Save a sandbox as a template, and print its name
+    Save {
+        id: String,
+        name: String,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Make a sandbox end this long from now
+    Extend {
+        id: String,
+        #[arg(value_parser = milliseconds)]
+        time: u64,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Show what a sandbox uses of the host's CPU, memory, disk and network
+    Stats {
+        id: String,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Print what happens on the host, until interrupted
+    Events {
+        /// Print one JSON object to a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// List running and paused sandboxes
+    Ls {
+        /// Also the latest of those that have ended
+        #[arg(short, long)]
+        all: bool,
+        /// Only those with this metadata
+        #[arg(short, long, value_name = "NAME[=VALUE]")]
+        metadata: Option<String>,
+        #[arg(long, help = JSON)]
+        json: bool,
+        /// Print only their ids
+        #[arg(short, long, conflicts_with = "json")]
+        quiet: bool,
+    },
+    /// Describe a sandbox: its rung, how long each phase of its creation took, and why it ended
+    Inspect {
+        id: String,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Print the end of a sandbox's serial console, or of a background command's output
+    Logs {
+        id: String,
+        #[arg(value_name = "N", help = NUMBER)]
+        command: Option<u64>,
+    },
+    /// Kill and delete sandboxes
+    Rm {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+        /// Ignore sandboxes that do not exist
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// Manage templates
+    #[command(subcommand)]
+    Template(TemplateAction),
+    /// Manage warm pools
+    #[command(subcommand)]
+    Pool(PoolAction),
+    /// Manage volumes, which outlive sandboxes
+    #[command(subcommand)]
+    Volume(VolumeAction),
+    /// Manage API keys
+    #[command(subcommand)]
+    Key(KeyAction),
+    /// Check this host, boot a guest on it, and name each fix; exit 1 if a check fails
+    Doctor {
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Work with the daemon's configuration file
+    #[command(subcommand)]
+    Config(ConfigAction),
+    /// Print a script that completes brood's command lines
+    Completions {
+        #[arg(value_parser = PossibleValuesParser::new(["bash", "zsh", "fish"]).try_map(|name| name.parse::<Shell>()))]
+        shell: Shell,
+    },
+    /// Write the manual pages into a folder, or print brood.1
+    Man { dir: Option<PathBuf> },
+}
+
+#[derive(Subcommand)]
+pub enum ConfigAction {
+    /// Validate a file and name the line of a mistake; it needs no daemon, and opens no other file
+    Check {
+        #[arg(default_value = brood_config::DEFAULT_PATH)]
+        file: PathBuf,
+    },
+}
+
+const JSON: &str = "Print JSON";
+const NUMBER: &str = "The command's number, from `exec -d` or `ps`";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use brood_proto::api::Network;
+
+    fn action(line: &str) -> Result<Action, clap::Error> {
+        Ok(Arguments::read(line.split(' '))?.action)
+    }
+
+    #[test]
+    fn the_command_keeps_its_own_flags_with_or_without_a_separator() {
+        for line in [
+            "brood run -i base -- sh -e -t --host x",
+            "brood run -i base sh -e -t --host x",
+            "brood run base -i -- sh -e -t --host x",
+        ] {
+            let Ok(Action::Run(RunOptions { argv, options, .. })) = action(line) else { panic!("{line}") };
+            assert_eq!((argv.join(" ").as_str(), options.interactive), ("sh -e -t --host x", true), "{line}");
+        }
+    }
+
+    #[test]
+    fn a_create_has_a_policy_only_if_it_asks_for_one() {
+        let policy = |line| {
+            let Ok(Action::Create { creation, .. }) = action(line) else { panic!("{line}") };
+            creation.request(Default::default(), None).network
+        };
+        assert_eq!(policy("brood create base"), None);
+        assert_eq!(
+            policy("brood create --no-network base"),
+            Some(Network { enabled: false, ..Network::default() })
+        );
+        assert_eq!(policy("brood create --allow a,b --allow c base").unwrap().allow, ["a", "b", "c"]);
+    }
+
+    #[test]
+    fn options_that_contradict_each_other_are_refused() {
+        Arguments::command().debug_assert();
+        assert!(action("brood key create ci --admin").is_ok());
+        for line in [
+            "brood --socket /a ls --host http://b",
+            "brood run -d --rm base",
+            "brood create --no-network --allow a base",
+            "brood network id --reset --deny a",
+            "brood key create ci --admin --max-vcpus 1",
+        ] {
+            assert_eq!(
+                action(line).err().map(|error| error.kind()),
+                Some(ErrorKind::ArgumentConflict),
+                "{line}"
+            );
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! All that the CLI prints.
+
+mod objects;
+mod table;
+
+pub use objects::*;
+
+use crate::terminal;
+use anyhow::Result;
+use brood_proto::api::Sandbox;
+use serde::Serialize;
+use std::fmt;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::os::fd::AsFd;
+
+/// Our standard output or error is a pipe that nobody reads any more.
+#[derive(Debug)]
+pub struct ReaderLeft;
+
+impl fmt::Display for ReaderLeft {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("the reader left")
+    }
+}
+
+impl std::error::Error for ReaderLeft {}
+
+/// Writes bytes as they are, unbuffered. It waits even if somebody made the descriptor non-blocking.
+pub fn pass_on(out: impl AsFd, mut bytes: &[u8]) -> Result<()> {
+    use rustix::event::{PollFd, PollFlags, poll};
+    while !bytes.is_empty() {
+        match rustix::io::write(&out, bytes).map_err(io::Error::from) {
+            Ok(length) => bytes = &bytes[length..],
+            Err(error) => match error.kind() {
+                ErrorKind::WouldBlock | ErrorKind::Interrupted => {
+                    _ = poll(&mut [PollFd::new(&out, PollFlags::OUT)], None)
+                }
+                ErrorKind::BrokenPipe => return Err(ReaderLeft.into()),
+                _ => return Err(anyhow::Error::new(error).context("cannot write the output")),
+            },
+        }
+    }
+    Ok(())
+}
+
+/// Parts of a message can come from a guest or an image, and must not steer the terminal.
+fn inert(text: &str) -> String {
+    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.replace(|c: char| c.is_control() || reorders(c), " ")
+}
+
+pub fn notice(message: &str) {
+    let end = if terminal::is_raw() && io::stderr().is_terminal() { "\r\n" } else { "\n" };
+    let _ = write!(io::stderr(), "brood: {}{end}", inert(message));
+}
+
+pub fn warning(sandbox: &Sandbox) {
+    if let Some(warning) = &sandbox.warning {
+        notice(&format!("booted cold, because {warning}"));
+    }
+}
+
+pub fn either<T: Serialize>(json: bool, value: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {
+    let text = if json { serde_json::to_string_pretty(value)? + "\n" } else { for_people(value) };
+    pass_on(io::stdout(), text.as_bytes())
+}
+
+pub fn line(text: &str) -> String {
+    inert(text) + "\n"
+}
+
+pub fn print_line(text: &str) -> Result<()> {
+    pass_on(io::stdout(), line(text).as_bytes())
+}
