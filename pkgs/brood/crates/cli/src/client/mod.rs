@@ -98,7 +98,7 @@ impl Client {
         }
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection.with_upgrades());
-        let response = sender.send_request(request).await.map_err(explain)?;
+        let response = sender.send_request(request).await.map_err(|error| self.explain(error))?;
         let status = response.status();
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
@@ -109,6 +109,23 @@ impl Client {
             refusal.message += "; give a valid key in BROOD_API_KEY or --api-key-file";
         }
         Err(refusal.into())
+    }
+
+    fn explain(&self, error: hyper::Error) -> anyhow::Error {
+        if error.is_user() {
+            return anyhow!("cannot send the request: {}", error.source().unwrap_or(&error));
+        }
+        if error.is_parse() {
+            return anyhow!(
+                "the answer is not HTTP ({error}); check the address, and whether it needs https://"
+            );
+        }
+        anyhow::Error::new(error).context(match self.is_remote() {
+            true => {
+                "the daemon hung up; see whether it needs https://, and `journalctl -u brood` on its host"
+            }
+            false => "the daemon hung up; see `journalctl -u brood`",
+        })
     }
 
     /// For a request whose answer says nothing.
@@ -171,14 +188,4 @@ impl Client {
 
 async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T> {
     serde_json::from_slice(&body.collect().await?.to_bytes()).context("cannot read the daemon's answer")
-}
-
-fn explain(error: hyper::Error) -> anyhow::Error {
-    if error.is_user() {
-        anyhow!("cannot send the request: {}", error.source().unwrap_or(&error))
-    } else if error.is_parse() {
-        anyhow!("the answer is not HTTP ({error}); check the address, and whether it needs https://")
-    } else {
-        anyhow::Error::new(error).context("the daemon hung up; see `journalctl -u brood`")
-    }
 }

@@ -44,7 +44,7 @@ impl Address {
     /// No message repeats the URL, which may have a key in it by mistake.
     fn parse(url: &str) -> Result<Self> {
         const FORM: &str =
-            "--host or BROOD_HOST must be a URL such as https://example.com:7443 or http://127.0.0.1:7070";
+            "--host or BROOD_HOST must be a URL such as https://example.com:7070 or http://127.0.0.1:7070";
         ensure!(
             !url.contains(['@', '?', '#']),
             "--host or BROOD_HOST takes no user or query; give the key in BROOD_API_KEY or --api-key-file"
@@ -114,6 +114,9 @@ impl Remote {
         let name = ServerName::try_from(host.clone()).with_context(|| format!("{host:?} is no host name"))?;
         let stream = within(HANDSHAKE_TIMEOUT, tls.connect(name, stream)).await.map_err(|error| {
             let advice = match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                Some(rustls::Error::InvalidCertificate(_)) if error.to_string().contains("CaUsedAsEndEntity") => {
+                    "make its certificate with `-addext basicConstraints=critical,CA:FALSE`"
+                }
                 Some(rustls::Error::InvalidCertificate(_)) => {
                     "its certificate must name it, and come from an authority in --ca-file or the system's roots"
                 }

@@ -1,0 +1,163 @@
+"""Terminals and background commands, through the CLI on a real pty."""
+
+import contextlib
+import fcntl
+import json
+import os
+import select
+import signal
+import subprocess
+import termios
+
+import pytest
+from host import PATIENCE, attempt, background, brood, failure, until
+
+
+@pytest.fixture
+def box(tiny):
+    return brood("create", "tiny")
+
+
+class Terminal:
+    """The user's side of a pty."""
+
+    def __init__(self, keyboard, line, client, settings):
+        self.keyboard, self.line, self.client, self.settings = keyboard, line, client, settings
+        self.screen = b""
+
+    def type(self, keys):
+        os.write(self.keyboard, keys.encode())
+
+    def expect(self, text):
+        """Reads up to the end of `text`."""
+        while text.encode() not in self.screen:
+            assert select.select([self.keyboard], [], [], PATIENCE)[0], (text, self.screen)
+            self.screen += os.read(self.keyboard, 4096)
+        self.screen = self.screen.partition(text.encode())[2]
+
+    def is_raw(self):
+        return not termios.tcgetattr(self.line)[3] & (termios.ICANON | termios.ISIG | termios.ECHO)
+
+    def status(self):
+        """The client's exit status. However it ended, the terminal is as it was."""
+        status = self.client.wait(PATIENCE)
+        assert termios.tcgetattr(self.line) == self.settings
+        return status
+
+
+@contextlib.contextmanager
+def on_terminal(*arguments, size=(31, 101)):
+    keyboard, line = os.openpty()
+    termios.tcsetwinsize(line, size)
+    settings = termios.tcgetattr(line)
+    client = subprocess.Popen(
+        ["brood", *arguments],
+        stdin=line,
+        stdout=line,
+        stderr=line,
+        env={**os.environ, "TERM": "vt220"},
+        start_new_session=True,
+        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+    )
+    try:
+        yield Terminal(keyboard, line, client, settings)
+    finally:
+        client.kill()
+        client.wait()
+        os.close(line)
+        os.close(keyboard)
+
+
+def commands(sandbox):
+    return {str(each["command"]): each for each in json.loads(brood("ps", sandbox, "--json"))}
+
+
+def test_a_terminal_has_our_size_and_keys_and_gives_the_status(box):
+    script = """
+        trap 'stty size' WINCH
+        trap 'echo interrupted; exit 7' INT
+        echo "$TERM $(stty size)"
+        read line; echo "got $line" >&2
+        while :; do sleep 0.2; done
+    """
+    with on_terminal("exec", "-it", box, "sh", "-c", script) as terminal:
+        terminal.expect("vt220 31 101\r\n")
+        assert terminal.is_raw()
+        terminal.type("tyo\x7fped\r")
+        terminal.expect("got typed\r\n")
+        termios.tcsetwinsize(terminal.keyboard, (40, 132))
+        terminal.expect("40 132\r\n")
+        terminal.type("\x03")
+        terminal.expect("interrupted\r\n")
+        assert terminal.status() == 7
+
+
+def test_the_terminal_is_restored_after_a_signal_or_a_failure(box):
+    command = ("exec", "-it", box, "sh", "-c", "echo started; sleep 999")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        with on_terminal(*command) as terminal:
+            terminal.expect("started")
+            assert terminal.is_raw()
+            terminal.client.send_signal(number)
+            assert terminal.status() == 128 + number
+    until(lambda: commands(box) == {})
+    with on_terminal(*command) as terminal:
+        terminal.expect("started")
+        brood("rm", box)
+        terminal.expect("brood: ")
+        assert terminal.status() == 125
+
+
+def test_with_no_terminal_of_ours_a_command_gets_a_usual_one_but_no_keys(tiny):
+    assert "not a TTY" in failure("run", "-it", "tiny", "true")
+    result = attempt("run", "-t", "tiny", "sh", "-c", "stty size >&2; exit 3")
+    assert (result.stdout, result.stderr, result.returncode) == (b"24 80\r\n", b"", 3)
+
+
+def test_a_detached_terminal_waits_for_the_next_client(box):
+    script = 'echo started; while read line; do echo "got $line at $(stty size)"; done; exit 5'
+    number = brood("exec", "-dit", box, "sh", "-c", script)
+    with on_terminal("attach", "-i", box, number) as terminal:
+        terminal.expect("started")
+        terminal.type("one\r\x10\x11")
+        terminal.expect("detached")
+        assert terminal.status() == 0
+    with on_terminal("attach", "-i", box, number, size=(50, 90)) as terminal:
+        terminal.expect("got one")
+
+        # The new size travels beside the keys, which may overtake it.
+        def is_resized():
+            terminal.type("two\r")
+            terminal.expect("got two at ")
+            return "50 90" in brood("logs", box, number)
+
+        until(is_resized)
+        terminal.type("\x04")
+        assert terminal.status() == 5
+
+
+def test_a_background_command_outlives_a_reader_and_takes_input_from_the_next(box):
+    number = brood("exec", "-di", box, "sh", "-c", "echo started; cat; echo ended >&2; exit 4")
+    with background("attach", box, number) as reader:
+        assert reader.stdout.readline() == b"started\n"
+        reader.send_signal(signal.SIGINT)
+        assert reader.wait() == 130
+    assert commands(box)[number]["exit"] is None
+    result = attempt("attach", "-i", box, number, input=b"\xffinput\n")
+    assert (result.stdout, result.stderr, result.returncode) == (b"started\n\xffinput\n", b"ended\n", 4)
+    log = attempt("logs", box, number)
+    assert (log.stdout, log.stderr, log.returncode) == (result.stdout, result.stderr, 0)
+    assert "no command 999" in failure("attach", box, 999)
+
+
+def test_a_detached_run_is_listed_and_can_be_signalled(tiny):
+    script = "trap 'echo heard' USR1; echo started; while :; do sleep 0.2; done"
+    box = brood("run", "-d", "tiny", "sh", "-c", script)
+    ((number, command),) = commands(box).items()
+    assert (command["argv"], command["background"]) == (["sh", "-c", script], True)
+    until(lambda: brood("logs", box, number) == "started")
+    brood("kill", "-s", "USR1", box, number)
+    until(lambda: brood("logs", box, number) == "started\nheard")
+    brood("kill", box, number)
+    assert attempt("attach", box, number).returncode == 137
+    assert "signalled (137)" in brood("ps", box)
