@@ -52,9 +52,9 @@ pub fn mac(bytes: [u8; 6]) -> String {
 pub fn in_namespace<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let enter = |file: &File| move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network));
     let home = File::open("/proc/thread-self/ns/net").context("cannot open the host's network namespace")?;
-    File::open(NAMESPACE).and_then(|file| Ok(enter(&file)?)).with_context(|| {
-        format!("cannot enter {NAMESPACE}; run `ip netns delete brood` and restart brood-net.service")
-    })?;
+    File::open(NAMESPACE)
+        .and_then(|file| Ok(enter(&file)?))
+        .with_context(|| format!("cannot enter {NAMESPACE}; restart brood-net.service, which makes it"))?;
     let outcome = work();
     enter(&home).context("cannot return to the host's network namespace")?;
     outcome

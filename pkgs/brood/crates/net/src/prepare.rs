@@ -4,6 +4,9 @@ use crate::layout::{HOST_ADDRESS, LINK_MTU, NAMESPACE, UPLINK_ADDRESS, in_namesp
 use crate::tools::ip;
 use anyhow::{Context, Result};
 use brood_proto::net::GATEWAY;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::path::Path;
 
 /// Stated, because udev would replace a random one.
@@ -25,8 +28,15 @@ const EACH_INTERFACE: [(&str, &str); 8] = [
 ];
 
 pub fn prepare() -> Result<()> {
-    if !Path::new(NAMESPACE).exists() {
-        ip("netns add brood\n").context("cannot make the guests' network namespace")?;
+    join_parents_mounts().context("cannot enter systemd's mount namespace")?;
+    match rustix::fs::statfs(NAMESPACE) {
+        Ok(found) if found.f_type == libc::NSFS_MAGIC => {}
+        found => {
+            // An interrupted `ip` leaves a plain file.
+            let remove_old = if found.is_ok() { "netns delete brood\n" } else { "" };
+            ip(&format!("{remove_old}netns add brood\n"))
+                .context("cannot make the guests' network namespace")?;
+        }
     }
     // Forwarding is turned on last, so it marks the work as finished.
     if !in_namespace(|| Ok(has_interface("uplink")? && is_on(FORWARDING)?))? {
@@ -37,6 +47,12 @@ pub fn prepare() -> Result<()> {
         set(FORWARDING, "1")?;
     }
     Ok(())
+}
+
+/// systemd gives even a privileged command of a sandboxed unit a mount namespace, and ours would end with it.
+fn join_parents_mounts() -> Result<()> {
+    let mounts = File::open(format!("/proc/{}/ns/mnt", std::os::unix::process::parent_id()))?;
+    Ok(move_into_link_name_space(mounts.as_fd(), Some(LinkNameSpaceType::Mount))?)
 }
 
 fn build() -> Result<()> {
