@@ -2,23 +2,23 @@
 
 use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, mount_move};
-use rustix::net::{AddressFamily, SocketType, socket};
+
 use rustix::process::{Resource, Rlimit, chroot, setrlimit};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use std::ffi::CStr;
-use std::fs;
-use std::os::fd::AsRawFd;
+use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 
-pub fn prepare() -> Result<()> {
-    enter_root()?;
+/// Returns the root folder of the writable disk, to which no path leads any more.
+pub fn prepare() -> Result<File> {
+    let disk = enter_root()?;
     mount_kernel_file_systems()?;
-    raise_loopback().context("cannot bring up loopback")?;
     // Without ACPI, powering off only halts the vCPUs, and the sandbox would hang unnoticed.
     remove_capability_from_bounding_set(CapabilitySet::SYS_BOOT)?;
     outrank_commands().context("cannot raise the agent's priority")?;
     // The kernel's 1024 is too few for servers, and for the agent's own pipes.
-    Ok(setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) })?)
+    setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) })?;
+    Ok(disk)
 }
 
 /// A timeout has to strike even when thousands of processes want the CPU. Children start at nice 0.
@@ -42,20 +42,22 @@ fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CS
         .with_context(|| format!("cannot mount {source} ({kind}) on {target}"))
 }
 
-fn enter_root() -> Result<()> {
+fn enter_root() -> Result<File> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::empty(), c"")?;
     mount("/dev/vda", "/image", "erofs", MountFlags::RDONLY, c"")?;
     // Both options stop background writes, which would run again in every clone.
     mount("/dev/vdb", "/disk", "ext4", MountFlags::NOATIME, c"noinit_itable,no_prefetch_block_bitmaps")?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
+    let disk = File::open("/disk")?;
 
     let layers = c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,index=on";
     mount("overlay", "/root", "overlay", MountFlags::NOATIME, layers)?;
     std::env::set_current_dir("/root")?;
     mount_move(".", "/")?;
     chroot(".")?;
-    Ok(std::env::set_current_dir("/")?)
+    std::env::set_current_dir("/")?;
+    Ok(disk)
 }
 
 fn mount_kernel_file_systems() -> Result<()> {
@@ -75,18 +77,6 @@ fn mount_kernel_file_systems() -> Result<()> {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }
     Ok(())
-}
-
-fn raise_loopback() -> Result<()> {
-    let socket = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP.try_into()? },
-    };
-    request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
-    // SAFETY: this request reads one `ifreq`, which outlives the call.
-    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) };
-    if result < 0 { Err(std::io::Error::last_os_error().into()) } else { Ok(()) }
 }
 
 /// Waits until the serial port has sent what was written to it.

@@ -1,7 +1,7 @@
 //! One running command: its pipes, its window and its end.
 
 use crate::cgroups::Cgroup;
-use crate::launch::{Failure, Launched};
+use crate::launch::{Failure, Launched, resize};
 use brood_proto::command::{End, Event, Input, Stream, WINDOW, cost};
 use brood_proto::frame::Decoder;
 use rustix::event::{PollFd, PollFlags};
@@ -17,6 +17,8 @@ const DRAIN: Duration = Duration::from_millis(100);
 /// The most that it passes on meanwhile, beyond what its pipes held at the exit.
 const DRAIN_BYTES: usize = 1 << 20;
 
+const TERMINAL_BUFFER: u64 = 128 << 10;
+
 struct Output {
     stream: Stream,
     pipe: OwnedFd,
@@ -28,6 +30,7 @@ pub struct Command {
     pub pid: Pid,
     cgroup: Cgroup,
     report: OwnedFd,
+    is_terminal: bool,
     outputs: Vec<Output>,
     /// The cost of the output that the reader has yet to take.
     in_flight: u32,
@@ -51,6 +54,7 @@ impl Command {
             pid: launched.pid,
             cgroup,
             report: launched.report,
+            is_terminal: launched.is_terminal,
             outputs: outputs.map(|(stream, pipe)| Output { stream, pipe, owed: 0 }).collect(),
             in_flight: 0,
             stdin: launched.stdin,
@@ -69,12 +73,21 @@ impl Command {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.deadline
+        // Only a read shows that a terminal has run dry.
+        let must_look =
+            self.is_terminal && self.room() > 0 && self.outputs.iter().any(|output| output.owed > 0);
+        if must_look { Some(Instant::now()) } else { self.deadline }
     }
 
     pub fn accept(&mut self, input: Input) {
         match input {
             Input::Start(_) => {}
+            Input::Resize(size) => {
+                self.outputs
+                    .iter()
+                    .filter(|_| self.is_terminal)
+                    .for_each(|output| _ = resize(&output.pipe, size));
+            }
             Input::Stdin(bytes) => self.stdin_queue.push_back(Some(bytes)),
             Input::CloseStdin => self.stdin_queue.push_back(None),
             Input::OutputTaken(cost) => self.in_flight = self.in_flight.saturating_sub(cost),
@@ -112,7 +125,9 @@ impl Command {
         });
         self.deadline = Some(Instant::now() + DRAIN);
         for output in &mut self.outputs {
-            output.owed = ioctl_fionread(&output.pipe).unwrap_or(0);
+            // A terminal counts only a part of what it holds. What is owed beyond that lapses when it runs dry.
+            output.owed =
+                if self.is_terminal { TERMINAL_BUFFER } else { ioctl_fionread(&output.pipe).unwrap_or(0) };
         }
     }
 
@@ -192,8 +207,12 @@ impl Command {
                     Some(Ok(_)) | None => {}
                 }
                 emit(Event::StdinTaken(cost(chunk)));
-            } else {
-                self.stdin = None;
+            } else if let Some(pipe) = self.stdin.take().filter(|_| self.is_terminal) {
+                // A terminal has no end but Ctrl-D.
+                if write(&pipe, b"\x04") == Err(Errno::AGAIN) {
+                    self.stdin = Some(pipe);
+                    return;
+                }
             }
             self.stdin_offset = 0;
             self.stdin_queue.pop_front();

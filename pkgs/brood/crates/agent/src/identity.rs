@@ -13,6 +13,8 @@ const RNDRESEEDCRNG: libc::Ioctl = libc::_IO(b'R' as u32, 7);
 
 /// The files are opened at boot, so that a clone only has to write them.
 pub struct Identity {
+    /// The last that it was given.
+    name: Option<String>,
     hostname: File,
     hosts: File,
     random: File,
@@ -24,26 +26,42 @@ impl Identity {
         // As in Docker, the image's own versions of these files give way.
         let replace = |path: &str| {
             let _ = fs::remove_file(path);
-            File::create(path).with_context(|| format!("cannot create {path}"))
+            File::options()
+                .read(true)
+                .write(true)
+                .create_new(true)
+                .open(path)
+                .with_context(|| format!("cannot create {path}"))
         };
         fs::create_dir_all("/etc").context("the image's /etc is not a folder")?;
         let random = File::open("/dev/urandom")?;
         let hwrng = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/hwrng").ok();
-        Ok(Self { hostname: replace("/etc/hostname")?, hosts: replace("/etc/hosts")?, random, hwrng })
+        Ok(Self {
+            name: None,
+            hostname: replace("/etc/hostname")?,
+            hosts: replace("/etc/hosts")?,
+            random,
+            hwrng,
+        })
     }
 
-    pub fn assume(&self, name: &str, seed: [u8; 32]) -> Result<()> {
+    pub fn assume(&mut self, name: &str, seed: [u8; 32]) -> Result<()> {
         self.reseed(seed).context("cannot reseed the kernel's generator")?;
         // The entropy device's driver keeps 64 bytes in hand, which every clone would hand out.
         if let Some(hwrng) = &self.hwrng {
             let _ = rustix::io::read(hwrng, &mut [0; 64]);
         }
+        let old = self.name.replace(name.into());
+        if old.as_deref() == Some(name) {
+            return Ok(());
+        }
         rustix::system::sethostname(name.as_bytes())?;
         let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{name}\n");
         for (file, text) in [(&self.hostname, format!("{name}\n")), (&self.hosts, hosts)] {
-            file.write_all_at(text.as_bytes(), 0)?;
-            if file.metadata()?.len() > text.len() as u64 {
-                file.set_len(text.len() as u64)?;
+            match &old {
+                None => file.write_all_at(text.as_bytes(), 0)?,
+                // What a tenant has made of these files is no reason to fail its fork.
+                Some(old) => _ = rename_in(file, old, name),
             }
         }
         Ok(())
@@ -63,6 +81,14 @@ impl Identity {
             unsafe { libc::ioctl(fd, RNDADDENTROPY, &info) < 0 || libc::ioctl(fd, RNDRESEEDCRNG) < 0 };
         if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
+}
+
+/// Keeps whatever else the file has come to hold, up to 1 MiB.
+fn rename_in(file: &File, old: &str, new: &str) -> Result<()> {
+    let mut bytes = vec![0; usize::try_from(file.metadata()?.len())?.min(1 << 20)];
+    file.read_exact_at(&mut bytes, 0)?;
+    anyhow::ensure!(old.len() == new.len(), "ids have one length");
+    Ok(file.write_all_at(str::from_utf8(&bytes)?.replace(old, new).as_bytes(), 0)?)
 }
 
 pub fn set_clock(unix_nanos: u64) -> Result<()> {

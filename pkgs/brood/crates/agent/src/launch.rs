@@ -2,12 +2,15 @@
 
 use crate::cgroups::Cgroup;
 use crate::user;
+use brood_proto::api::TerminalSize;
 use brood_proto::command::{Obstacle, Spec};
 use brood_proto::frame;
 use rustix::fs::{Gid, OFlags, Uid, fchown, fcntl_setfl};
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Pid, setsid};
+use rustix::process::{Pid, ioctl_tiocsctty, setsid};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+use rustix::termios::{Winsize, tcsetwinsize};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use std::convert::Infallible;
 use std::fs::File;
@@ -24,7 +27,9 @@ pub type Failure = (Obstacle, String);
 pub struct Launched {
     pub pid: Pid,
     pub stdin: Option<OwnedFd>,
-    pub outputs: [OwnedFd; 2],
+    /// Standard output and error, or the terminal.
+    pub outputs: Vec<OwnedFd>,
+    pub is_terminal: bool,
     /// Holds a [`Failure`] frame if the process exited without running the program.
     pub report: OwnedFd,
 }
@@ -32,25 +37,50 @@ pub struct Launched {
 /// Forks and returns. All that depends on the sandbox's files happens in the child, so that a FIFO
 /// in place of `/etc/passwd` cannot hang the agent.
 pub fn launch(spec: &Spec, cgroup: &Cgroup, null: &File) -> io::Result<Launched> {
-    let (child_stdin, stdin) = match spec.stdin {
-        true => pipe_with(PipeFlags::CLOEXEC).map(|(read, write)| (read, Some(write)))?,
-        false => (null.try_clone()?.into(), None),
+    let (stdin, outputs, stdio) = match spec.tty {
+        Some(size) => terminal(size, spec.stdin)?,
+        None => pipes(spec.stdin, null)?,
     };
-    let (stdout, child_stdout) = pipe_with(PipeFlags::CLOEXEC)?;
-    let (stderr, child_stderr) = pipe_with(PipeFlags::CLOEXEC)?;
     let (report, child_report) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-    for ours in stdin.iter().chain([&stdout, &stderr]) {
+    for ours in stdin.iter().chain(&outputs) {
         fcntl_setfl(ours, OFlags::NONBLOCK)?;
     }
     if let Some(pid) = fork_into(cgroup)? {
-        return Ok(Launched { pid, stdin, outputs: [stdout, stderr], report });
+        return Ok(Launched { pid, stdin, outputs, is_terminal: spec.tty.is_some(), report });
     }
-    let Err((obstacle, mut message)) = become_command(spec, [child_stdin, child_stdout, child_stderr]);
+    let Err((obstacle, mut message)) = become_command(spec, stdio);
     // It has to fit the pipe in one write.
     message.truncate(message.floor_char_boundary(1024));
     let _ = rustix::io::write(child_report, &frame::encode(&(obstacle, message)));
     // SAFETY: this ends the child without running the parent's clean-up.
     unsafe { libc::_exit(127) }
+}
+
+/// Our standard input and outputs, and the child's three.
+type Ends = (Option<OwnedFd>, Vec<OwnedFd>, [OwnedFd; 3]);
+
+fn pipes(has_stdin: bool, null: &File) -> io::Result<Ends> {
+    let (child_stdin, stdin) = match has_stdin {
+        true => pipe_with(PipeFlags::CLOEXEC).map(|(read, write)| (read, Some(write)))?,
+        false => (null.try_clone()?.into(), None),
+    };
+    let (stdout, child_stdout) = pipe_with(PipeFlags::CLOEXEC)?;
+    let (stderr, child_stderr) = pipe_with(PipeFlags::CLOEXEC)?;
+    Ok((stdin, vec![stdout, stderr], [child_stdin, child_stdout, child_stderr]))
+}
+
+fn terminal(size: TerminalSize, has_stdin: bool) -> io::Result<Ends> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = openpt(flags)?;
+    unlockpt(&ours)?;
+    resize(&ours, size)?;
+    let (theirs, stdin) =
+        (ioctl_tiocgptpeer(&ours, flags)?, has_stdin.then(|| ours.try_clone()).transpose()?);
+    Ok((stdin, vec![ours], [theirs.try_clone()?, theirs.try_clone()?, theirs]))
+}
+
+pub fn resize(terminal: &OwnedFd, TerminalSize { rows, columns }: TerminalSize) -> rustix::io::Result<()> {
+    tcsetwinsize(terminal, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })
 }
 
 /// `None` in the child. Being born in the cgroup avoids a move, which waits for an RCU grace period.
@@ -70,7 +100,6 @@ fn fork_into(cgroup: &Cgroup) -> io::Result<Option<Pid>> {
 
 fn become_command(spec: &Spec, stdio: [OwnedFd; 3]) -> Result<Infallible, Failure> {
     let setup = |message: String| (Obstacle::Setup, message);
-    let (program, arguments) = spec.argv.split_first().ok_or_else(|| setup("the command is empty".into()))?;
     let user = user::look_up(&spec.user).map_err(setup)?;
     if spec.create_workdir {
         // If this fails, so does entering it, with the better message.
@@ -78,14 +107,18 @@ fn become_command(spec: &Spec, stdio: [OwnedFd; 3]) -> Result<Infallible, Failur
     }
     std::env::set_current_dir(&spec.workdir)
         .map_err(|error| setup(format!("cannot enter the working directory {:?}: {error}", spec.workdir)))?;
-    assume(&user, &stdio, spec.stdin)
-        .map_err(|error| setup(format!("cannot become {:?}: {error}", spec.user)))?;
+    assume(&user, &stdio, spec).map_err(|error| setup(format!("cannot become {:?}: {error}", spec.user)))?;
 
+    if let Some(task) = &spec.task {
+        crate::tasks::perform(task);
+    }
+    let (program, arguments) = spec.argv.split_first().ok_or_else(|| setup("the command is empty".into()))?;
     let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let error = std::process::Command::new(program)
         .args(arguments)
         .env_clear()
         .envs([("PATH", DEFAULT_PATH), ("HOME", &user.home), ("HOSTNAME", &hostname)])
+        .envs(spec.tty.map(|_| ("TERM", "xterm")))
         .envs(spec.env.iter().map(|(name, value)| (name, value)))
         .exec();
     Err(match error.kind() {
@@ -97,16 +130,19 @@ fn become_command(spec: &Spec, stdio: [OwnedFd; 3]) -> Result<Infallible, Failur
     })
 }
 
-fn assume(user: &user::User, stdio: &[OwnedFd; 3], piped_stdin: bool) -> io::Result<()> {
+fn assume(user: &user::User, stdio: &[OwnedFd; 3], spec: &Spec) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     setsid()?;
+    if spec.tty.is_some() {
+        ioctl_tiocsctty(&stdio[0])?;
+    }
     crate::server::mask_sigchld(libc::SIG_UNBLOCK);
     dup2_stdin(&stdio[0])?;
     dup2_stdout(&stdio[1])?;
     dup2_stderr(&stdio[2])?;
     if user.uid != 0 {
         // Otherwise the user could not open /dev/stdout.
-        for pipe in &stdio[usize::from(!piped_stdin)..] {
+        for pipe in &stdio[usize::from(!spec.stdin)..] {
             fchown(pipe, Some(uid), Some(gid))?;
         }
     }

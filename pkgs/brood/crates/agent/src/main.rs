@@ -10,8 +10,11 @@ mod command;
 mod fuzz;
 mod identity;
 mod launch;
+mod network;
 mod server;
+mod tasks;
 mod user;
+mod volumes;
 
 use anyhow::{Result, ensure};
 use std::convert::Infallible;
@@ -27,6 +30,5 @@ fn main() -> ExitCode {
 
 fn run() -> Result<Infallible> {
     ensure!(std::process::id() == 1, "this program only runs as PID 1 of a guest");
-    boot::prepare()?;
-    server::Server::new()?.run()
+    server::Server::new(boot::prepare()?)?.run()
 }

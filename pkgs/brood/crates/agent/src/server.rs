@@ -4,6 +4,8 @@ use crate::cgroups::Cgroups;
 use crate::command::Command;
 use crate::identity::{self, Identity};
 use crate::launch::launch;
+use crate::network::Network;
+use crate::volumes::FileSystems;
 use anyhow::{Context, Result};
 use brood_proto::agent::{FromAgent, PORT, ToAgent, VERSION};
 use brood_proto::command::{CHUNK, CommandId, End, Event, Input, Obstacle, Spec};
@@ -20,6 +22,8 @@ use std::time::Instant;
 
 pub struct Server {
     identity: Identity,
+    network: Network,
+    file_systems: FileSystems,
     cgroups: Cgroups,
     /// Opened once, since root in the sandbox can replace it.
     null: File,
@@ -33,13 +37,15 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new() -> Result<Self> {
+    pub fn new(disk: File) -> Result<Self> {
         let signals = mask_sigchld(libc::SIG_BLOCK);
         // SAFETY: the call reads a signal set that outlives it.
         let fd = unsafe { libc::signalfd(-1, &signals, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) };
         anyhow::ensure!(fd >= 0, "signalfd: {}", io::Error::last_os_error());
         Ok(Self {
             identity: Identity::open()?,
+            network: Network::open()?,
+            file_systems: FileSystems::new(disk),
             cgroups: Cgroups::open()?,
             null: File::open("/dev/null")?,
             // SAFETY: the descriptor is new, and nothing else owns it.
@@ -100,7 +106,20 @@ impl Server {
     fn handle(&mut self, message: ToAgent) -> Result<()> {
         match message {
             ToAgent::Ping => frame::encode_into(&mut self.outbox, &FromAgent::Pong),
-            ToAgent::Identify { hostname, seed } => self.identity.assume(&hostname, seed)?,
+            ToAgent::Identify { hostname, seed, interface } => {
+                self.identity.assume(&hostname, seed)?;
+                // Root in the sandbox may have changed the interface before a pause or a fork.
+                if let Err(error) = self.network.assume(interface) {
+                    eprintln!("cannot give eth0 the address {}: {error}", interface.address);
+                }
+            }
+            ToAgent::Mount(volumes) => {
+                if let Err(error) = self.file_systems.mount(volumes) {
+                    frame::encode_into(&mut self.outbox, &FromAgent::CannotMount(format!("{error:#}")));
+                }
+            }
+            ToAgent::Freeze { disk } => self.file_systems.freeze(disk),
+            ToAgent::Thaw => self.file_systems.thaw(),
             ToAgent::SetClock { unix_nanos } => identity::set_clock(unix_nanos)?,
             ToAgent::LimitProcesses(count) => {
                 self.cgroups.limit_processes(count).context("cannot limit processes")?

@@ -4,12 +4,14 @@ use crate::db::{Db, TemplateRow};
 use crate::defaults::Defaults;
 use crate::disks;
 use crate::error::{bad_request, blocking, coded, refuse};
+use crate::keys::check_name;
 use crate::store::{Artifact, Store};
 use crate::template::Spec;
 use anyhow::{Context, Result};
 use brood_image::{Image, Unavailable, Unreadable};
 use brood_proto::api::{BuildTemplate, ErrorCode};
 use brood_proto::limits;
+use brood_proto::policy::Policy;
 use brood_proto::reference::Reference;
 use brood_proto::zygote::Shape;
 use std::fs::File;
@@ -35,6 +37,7 @@ pub async fn import_offline(state_dir: &Path, request: BuildTemplate) -> Result<
         pool,
         declared: false,
         pool_declared: false,
+        sizes: Vec::new(),
     })
     .await?;
     db.run(|db| Ok(db.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)).await
@@ -45,8 +48,10 @@ pub fn spec_for(request: &BuildTemplate, image_id: &str, config: &brood_image::C
     let shape = Shape { vcpus: request.vcpus.unwrap_or(1), memory_mib: request.memory_mib.unwrap_or(256) };
     let disk_mib = request.disk_mib.unwrap_or(1024);
     shape.check().and(limits::disk(disk_mib)).map_err(bad_request)?;
-    Defaults::of_template(config, &request.env).check()?;
-    Ok(Spec { image_id: image_id.into(), config: config.clone(), shape, disk_mib, env: request.env.clone() })
+    Policy::parse(&request.network).map_err(bad_request)?;
+    Defaults::of_template(config, &request.env, &request.network).check()?;
+    let (env, network) = (request.env.clone(), request.network.clone());
+    Ok(Spec { image_id: image_id.into(), config: config.clone(), shape, disk_mib, env, network, saved: None })
 }
 
 /// Checks the request and reads its image's manifest. Returns the template's name first.
@@ -55,7 +60,7 @@ pub async fn read_request(
     upload: Option<Uploaded>,
     store: &Store,
 ) -> Result<(String, Image, Spec)> {
-    request.name.as_deref().map_or(Ok(()), limits::template_name).map_err(bad_request)?;
+    request.name.as_deref().map_or(Ok(()), |name| check_name("template", name))?;
     let scratch = store.scratch();
     let image = if let Some((file, tag)) = upload {
         blocking(move || Image::open_archive(file, tag.as_deref(), &scratch)).await
@@ -89,7 +94,8 @@ pub async fn make_disks(image: Image, spec: &Spec, store: &Arc<Store>) -> Result
     let convert = move |path: &Path| image.write_disk(path, &scratch).map_err(blame_image);
     let root = make(&spec.image(store), store, is_whole, convert).await?;
     let is_whole = |disk: &File| disk.metadata().is_ok_and(|about| about.len() == u64::from(mib) << 20);
-    let empty = make(&spec.empty_disk(store), store, is_whole, move |path| disks::format(path, mib)).await;
+    let empty =
+        make(&spec.empty_disk(store), store, is_whole, move |path| disks::format(path, mib, false)).await;
     Ok(empty.context("cannot make the writable disk")? || root)
 }
 

@@ -73,6 +73,14 @@ impl Capacity {
         check_disk(&self.describe()?)
     }
 
+    /// Before up to `mib` are written in one go.
+    pub fn check_disk_for(&self, mib: u64) -> Result<()> {
+        let now = self.describe()?;
+        let check =
+            check_disk(&api::Capacity { disk_free_mib: now.disk_free_mib.saturating_sub(mib), ..now });
+        check.with_context(|| format!("after writing up to {mib} MiB"))
+    }
+
     pub fn admit_sandbox(self: &Arc<Self>, shape: Shape) -> Result<Promise> {
         let now = self.describe()?;
         if now.sandboxes >= now.max_sandboxes {

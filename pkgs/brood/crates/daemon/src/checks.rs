@@ -51,7 +51,7 @@ async fn try_a_guest(daemon: &Daemon) -> Result<()> {
     make_disks(image, &template.spec, &launcher.store).await?;
     snapshots::ensure(launcher, &template).await?;
     let (worker, _) = launcher.blank(template.spec.shape, Urgency::Request).await?;
-    launcher.restore(&worker, &template, true).await.map(drop)
+    launcher.restore(&worker, &template, &template.spec.network, true).await.map(drop)
 }
 
 fn room(Capacity { disk_free_mib: free, disk_reserve_mib: reserve, .. }: &Capacity) -> Check {

@@ -1,8 +1,8 @@
 //! A command as a client sees it: output, then an exit status.
 
-use crate::error::{coded, refuse};
-use crate::worker::{Line, Progress, Running};
-use anyhow::{Context, Result};
+use crate::error::{code_of, coded, refuse};
+use crate::worker::{Following, Line, Progress, Running};
+use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use brood_proto::api::{Command, Encoding, ErrorCode, Exit, ExitReason};
 use brood_proto::command::{End, Input, Obstacle, Spec, Stream};
@@ -14,8 +14,22 @@ use tokio::time::Instant;
 /// daemon waits for it afterwards. Time spent on a slow client does not count.
 const GRACE: Duration = Duration::from_secs(10);
 
+enum Reader {
+    Owner(Running),
+    Follower(Following),
+}
+
+impl Reader {
+    async fn next(&mut self) -> Result<Progress> {
+        match self {
+            Self::Owner(running) => running.next().await,
+            Self::Follower(following) => following.next().await,
+        }
+    }
+}
+
 pub struct Execution {
-    running: Running,
+    running: Reader,
     deadline: Option<Instant>,
     grace: Duration,
     feeder: Option<JoinHandle<Result<()>>>,
@@ -51,7 +65,7 @@ impl Execution {
         let deadline = spec.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
         let running = line.start(spec).await?;
         let feeder = input.map(|input| feed(line, running.id, input));
-        Ok(Self { running, deadline, grace: GRACE, feeder })
+        Ok(Self { running: Reader::Owner(running), deadline, grace: GRACE, feeder })
     }
 
     /// Also says how much stdin the command has had. Its timeout is now the agent's alone to enforce.
@@ -60,7 +74,11 @@ impl Execution {
         let theirs = line.clone();
         let (running, stdin_offset) = tokio::spawn(async move { theirs.attach(id, offset).await }).await??;
         let feeder = input.map(|input| feed(line, id, input));
-        Ok((Self { running, deadline: None, grace: GRACE, feeder }, stdin_offset))
+        Ok((Self { running: Reader::Owner(running), deadline: None, grace: GRACE, feeder }, stdin_offset))
+    }
+
+    pub fn follow(following: Following) -> Self {
+        Self { running: Reader::Follower(following), deadline: None, grace: GRACE, feeder: None }
     }
 
     /// Whether `input` is still being fed, which no other daemon could take over.
@@ -69,7 +87,10 @@ impl Execution {
     }
 
     pub fn id(&self) -> u64 {
-        self.running.id
+        match &self.running {
+            Reader::Owner(running) => running.id,
+            Reader::Follower(following) => following.id,
+        }
     }
 
     pub async fn next(&mut self) -> Result<Step> {
@@ -85,7 +106,14 @@ impl Execution {
                 progress
             }
         };
-        Ok(match progress.context("the sandbox ended during the command")? {
+        let explain = |error| match code_of(&error) {
+            ErrorCode::Paused => {
+                error.context(format!("the command {} goes on in the background once resumed", self.id()))
+            }
+            ErrorCode::GuestFailed => error.context("the sandbox ended during the command"),
+            _ => error,
+        };
+        Ok(match progress.map_err(explain)? {
             Progress::Output(stream, chunk) => Step::Output(stream, chunk),
             Progress::Ended(end) => Step::Ended(end),
         })
@@ -107,7 +135,7 @@ pub fn exit(end: End) -> Exit {
         End::OutOfMemory => (137, ExitReason::OutOfMemory, Some("the command ran out of memory".into())),
         End::NotStarted(obstacle, message) => {
             let code = match obstacle {
-                Obstacle::Setup => 125,
+                Obstacle::Setup | Obstacle::Limit => 125,
                 Obstacle::NotExecutable => 126,
                 Obstacle::NotFound => 127,
             };

@@ -1,8 +1,9 @@
 //! A declared pool's own socket: each connection gets a fresh VM, as a command's stdin and stdout.
 
+use crate::create::Created;
 use crate::daemon::Daemon;
+use crate::keys::Caller;
 use crate::label::Purpose;
-use crate::sandboxes::Created;
 use crate::worker::Ending;
 use anyhow::{Context, Result};
 use brood_proto::api::{Command, CreateSandbox};
@@ -16,7 +17,7 @@ pub async fn serve(daemon: &Daemon, template: &str, connection: OwnedFd) -> Resu
     let socket = socket.context("the configuration gives it no socket.command")?;
     let request =
         CreateSandbox { template: template.into(), timeout_ms: socket.timeout, ..CreateSandbox::default() };
-    let order = daemon.declared.order(request, Purpose::Connection, None, arrival).await?;
+    let order = daemon.order(&Caller::Local, request, Purpose::Connection, None, arrival).await?;
     let command = Command {
         argv: socket.command.clone(),
         user: socket.user.clone(),
@@ -24,7 +25,7 @@ pub async fn serve(daemon: &Daemon, template: &str, connection: OwnedFd) -> Resu
         ..Command::default()
     };
     let spec = order.template.defaults.with_env(&order.request.env).resolve(&command, true)?;
-    if let Created::New(sandbox, _afterwards) = daemon.sandboxes.create(order).await? {
+    if let Created::New(sandbox, _afterwards) = daemon.create(order).await? {
         let line = daemon.sandboxes.line(&sandbox.id)?;
         let served =
             daemon.launcher.in_time("handing over the connection", line.serve(spec, connection)).await;

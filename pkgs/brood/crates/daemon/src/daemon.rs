@@ -4,7 +4,9 @@ use crate::capacity::Capacity;
 use crate::db::Db;
 use crate::declared::Declared;
 use crate::events::Events;
+use crate::keys::Keys;
 use crate::launcher::Launcher;
+use crate::ledger::Ledger;
 use crate::pools::Pools;
 use crate::recovery;
 use crate::sandboxes::Sandboxes;
@@ -13,6 +15,7 @@ use crate::settings::{Live, Settings};
 use crate::store::Store;
 use crate::templates::Templates;
 use crate::uploads::Uploads;
+use crate::volumes::Volumes;
 use crate::worker::Workers;
 use anyhow::{Context, Result, ensure};
 use brood_config::Config;
@@ -21,12 +24,16 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{OnceCell, Semaphore, watch};
 
 pub struct Daemon {
     pub host_id: String,
     pub db: Db,
-
+    pub keys: Keys,
+    pub ledger: Ledger,
+    pub volumes: Volumes,
+    /// Signs preview tokens. It is read when the first is made or checked.
+    pub preview_secret: OnceCell<String>,
     pub uploads: Uploads,
     pub templates: Arc<Templates>,
     pub declared: Arc<Declared>,
@@ -101,7 +108,11 @@ async fn start(config: &Path) -> Result<Arc<Daemon>> {
     let daemon = Arc::new(Daemon {
         uploads: Uploads::new(store.scratch()),
         declared: Arc::new(Declared::new(live.clone(), templates.clone())),
-        sandboxes: Arc::new(Sandboxes::new(db.clone(), launcher.clone(), pools.clone())),
+        sandboxes: Arc::new(Sandboxes::new(db.clone(), launcher.clone())),
+        keys: Keys::load(db.clone()).await?,
+        ledger: Ledger::default(),
+        volumes: Volumes::new(&live.now().config.state_dir),
+        preview_secret: OnceCell::new(),
         stopping: Stopping::default(),
         host_id,
         db,
@@ -112,6 +123,7 @@ async fn start(config: &Path) -> Result<Arc<Daemon>> {
     });
     recovery::recover(&daemon, &live.now().config).await.context("cannot take over the running workers")?;
     tokio::spawn(store.collect_forever());
+    tokio::spawn(daemon.clone().pause_at_timeouts());
     tokio::spawn(daemon.pools.clone().reconcile_forever());
     tokio::spawn(daemon.declared.clone().reconcile_forever());
     Ok(daemon)

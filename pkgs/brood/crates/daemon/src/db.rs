@@ -3,7 +3,8 @@
 use crate::label::Record;
 use crate::template::Spec;
 use anyhow::{Context, Result, ensure};
-use brood_proto::api::SetPool;
+use brood_proto::api::{ApiKey, SetPool};
+use brood_proto::zygote::Shape;
 use rusqlite::{Connection, params};
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -11,7 +12,8 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 /// Entry N takes `user_version` from N to N + 1. Released entries never change.
-const MIGRATIONS: &[&str] = &["
+const MIGRATIONS: &[&str] = &[
+    "
     CREATE TABLE host (only INTEGER PRIMARY KEY CHECK (only = 1), id TEXT NOT NULL) STRICT;
     CREATE TABLE templates (
         name TEXT PRIMARY KEY,
@@ -22,7 +24,13 @@ const MIGRATIONS: &[&str] = &["
         pool_declared INTEGER NOT NULL
     ) STRICT;
     CREATE TABLE sandboxes (id TEXT PRIMARY KEY, record TEXT NOT NULL, console BLOB NOT NULL) STRICT;
-"];
+",
+    "
+    ALTER TABLE templates ADD COLUMN sizes TEXT NOT NULL DEFAULT '[]';
+    ALTER TABLE host ADD COLUMN preview_secret TEXT;
+    CREATE TABLE keys (name TEXT PRIMARY KEY, hash TEXT NOT NULL UNIQUE, about TEXT NOT NULL) STRICT;
+",
+];
 
 /// A write that nobody waits for gives others this long to join it in one sync to disk. That also keeps
 /// its work out of the way of the reply that caused it.
@@ -54,6 +62,8 @@ pub struct TemplateRow {
     pub pool: Option<SetPool>,
     pub declared: bool,
     pub pool_declared: bool,
+    /// The other sizes whose snapshots are kept, oldest first.
+    pub sizes: Vec<Shape>,
 }
 
 impl Db {
@@ -90,16 +100,48 @@ impl Db {
 
     pub async fn host_id(&self) -> Result<String> {
         self.run(|db| {
-            db.execute("INSERT OR IGNORE INTO host VALUES (1, ?)", [crate::random_hex::<3>()])?;
+            db.execute("INSERT OR IGNORE INTO host (only, id) VALUES (1, ?)", [crate::random_hex::<3>()])?;
             Ok(db.query_row("SELECT id FROM host", [], |row| row.get(0))?)
         })
         .await
     }
 
+    /// Made on first use.
+    pub async fn preview_secret(&self) -> Result<String> {
+        self.run(|db| {
+            db.execute(
+                "UPDATE host SET preview_secret = ? WHERE preview_secret IS NULL",
+                [crate::random_hex::<32>()],
+            )?;
+            Ok(db.query_row("SELECT preview_secret FROM host", [], |row| row.get(0))?)
+        })
+        .await
+    }
+
+    /// Each with the hash of its secret.
+    pub async fn keys(&self) -> Result<Vec<(String, ApiKey)>> {
+        self.run(|db| {
+            let mut query = db.prepare("SELECT hash, about FROM keys")?;
+            let key =
+                |row: &rusqlite::Row| Ok((row.get(0)?, serde_json::from_str(&row.get::<_, String>(1)?)?));
+            query.query_and_then([], key)?.collect()
+        })
+        .await
+    }
+
+    pub async fn put_key(&self, hash: String, about: &ApiKey) -> Result<()> {
+        let values = [about.name.clone(), hash, serde_json::to_string(about)?];
+        self.run(move |db| Ok(db.execute("INSERT INTO keys VALUES (?, ?, ?)", values).map(drop)?)).await
+    }
+
+    pub async fn delete_key(&self, name: String) -> Result<()> {
+        self.run(move |db| Ok(db.execute("DELETE FROM keys WHERE name = ?", [name]).map(drop)?)).await
+    }
+
     pub async fn templates(&self) -> Result<Vec<TemplateRow>> {
         self.run(|db| {
             let mut query =
-                db.prepare("SELECT name, image, spec, pool, declared, pool_declared FROM templates")?;
+                db.prepare("SELECT name, image, spec, pool, declared, pool_declared, sizes FROM templates")?;
             let rows = query.query_and_then([], |row| {
                 Ok(TemplateRow {
                     name: row.get(0)?,
@@ -112,6 +154,7 @@ impl Db {
                         .transpose()?,
                     declared: row.get(4)?,
                     pool_declared: row.get(5)?,
+                    sizes: serde_json::from_str(&row.get::<_, String>(6)?)?,
                 })
             })?;
             rows.collect()
@@ -128,9 +171,10 @@ impl Db {
                 serde_json::to_string(&row.spec)?,
                 pool,
                 row.declared,
-                row.pool_declared
+                row.pool_declared,
+                serde_json::to_string(&row.sizes)?
             ];
-            Ok(db.execute("REPLACE INTO templates VALUES (?, ?, ?, ?, ?, ?)", values).map(drop)?)
+            Ok(db.execute("REPLACE INTO templates VALUES (?, ?, ?, ?, ?, ?, ?)", values).map(drop)?)
         })
         .await
     }
@@ -139,14 +183,17 @@ impl Db {
         self.run(move |db| Ok(db.execute("DELETE FROM templates WHERE name = ?", [name]).map(drop)?)).await
     }
 
-    /// In the order of their last change.
-    pub async fn sandboxes(&self) -> Result<Vec<Record>> {
+    /// In the order of their last change, and whether any could not be read.
+    pub async fn sandboxes(&self) -> Result<(Vec<Record>, bool)> {
         self.run(|db| {
             let mut query = db.prepare("SELECT record FROM sandboxes ORDER BY rowid")?;
             let rows: Vec<String> = query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
             // One bad row must not put every running sandbox out of reach.
             let complain = |error: &serde_json::Error| tracing::warn!("skipping a sandbox's record: {error}");
-            Ok(rows.iter().filter_map(|row| serde_json::from_str(row).inspect_err(complain).ok()).collect())
+            let records: Vec<_> =
+                rows.iter().filter_map(|row| serde_json::from_str(row).inspect_err(complain).ok()).collect();
+            let skipped = records.len() < rows.len();
+            Ok((records, skipped))
         })
         .await
     }
@@ -161,6 +208,22 @@ impl Db {
 
     pub fn put_sandbox(&self, record: &Record, console: Vec<u8>) -> impl Future + use<> {
         self.write_behind(record.sandbox.id.clone(), Some((record.encode(), console)))
+    }
+
+    /// Queued at once, like any write. If it fails, it is tried again until another for the sandbox replaces it.
+    pub fn commit_sandbox(
+        &self,
+        record: &Record,
+        console: Vec<u8>,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let (mut stored, db) =
+            (self.write_behind(record.sandbox.id.clone(), Some((record.encode(), console))), self.clone());
+        async move {
+            db.flush().await;
+            let is_stored = stored.try_recv() == Err(oneshot::error::TryRecvError::Closed);
+            ensure!(is_stored, "cannot write to the state database; see `journalctl -u brood`");
+            Ok(())
+        }
     }
 
     pub fn delete_sandbox(&self, id: String) {
@@ -238,7 +301,7 @@ mod tests {
         let template = db.templates().await.unwrap().remove(0);
         assert_eq!(template.pool, Some(SetPool { hot: Some(4), max_parked: Some(9), ..SetPool::default() }));
         assert_eq!((template.spec.config.cmd, template.spec.disk_mib), (vec!["bash".to_owned()], 1024));
-        let Record { sandbox, key, .. } = db.sandboxes().await.unwrap().remove(0);
+        let Record { sandbox, key, .. } = db.sandboxes().await.unwrap().0.remove(0);
         assert_eq!(
             (&*key.unwrap().name, sandbox.limits.cpus, &*sandbox.metadata["job"]),
             ("once", Some(0.5), "7")
@@ -258,7 +321,7 @@ mod tests {
         let freeze = async |frozen: bool| {
             db.run(move |db| Ok(db.pragma_update(None, "query_only", frozen)?)).await.unwrap()
         };
-        let record = db.sandboxes().await.unwrap().remove(0);
+        let record = db.sandboxes().await.unwrap().0.remove(0);
         freeze(true).await;
         db.delete_sandbox(record.sandbox.id.clone());
         let stored = db.put_sandbox(&record, b"later".into());

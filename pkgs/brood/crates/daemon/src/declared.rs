@@ -2,16 +2,16 @@
 //! the background. Those made through the API are never touched.
 
 use crate::error::{flatten, refuse};
-use crate::label::{Key, Purpose};
-use crate::ladder::Order;
+
 use crate::lock;
 use crate::settings::Live;
+use crate::template::Template;
 use crate::templates::Templates;
 use anyhow::{Context, Result};
 use brood_proto::api::{CreateSandbox, Error};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use tokio::sync::watch;
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -93,15 +93,9 @@ impl Declared {
             .collect()
     }
 
-    /// A create with its template, and that template's secrets and limits. If the template is declared
-    /// and has never been built, this waits for the build.
-    pub async fn order(
-        &self,
-        mut request: CreateSandbox,
-        purpose: Purpose,
-        key: Option<Key>,
-        arrival: Instant,
-    ) -> Result<Order> {
+    /// A create's template, whose secrets and limits it adds to the request. If the template is declared and has never
+    /// been built, this waits for the build.
+    pub async fn complete(&self, request: &mut CreateSandbox) -> Result<Arc<Template>> {
         let (name, mut attempts) = (&request.template, self.failures.subscribe());
         loop {
             let settings = self.settings.now();
@@ -109,9 +103,10 @@ impl Declared {
                 (Ok(entry), wanted) => {
                     if let Some(wanted) = wanted.filter(|_| entry.declared) {
                         request.limits = request.limits.or(wanted.limits);
-                        request.env = settings.secrets[name].clone().into_iter().chain(request.env).collect();
+                        let own = std::mem::take(&mut request.env);
+                        request.env = settings.secrets[name].clone().into_iter().chain(own).collect();
                     }
-                    return Ok(Order { template: entry.template, request, purpose, key, arrival });
+                    return Ok(entry.template);
                 }
                 (Err(unknown), None) => return Err(unknown),
                 (Err(_), Some(_)) => {}

@@ -3,9 +3,10 @@
 use crate::error::{coded, refuse};
 use anyhow::Result;
 use brood_image::Config;
-use brood_proto::api::{Command, Env, ErrorCode};
+use brood_proto::api::{Command, Env, ErrorCode, Network};
 use brood_proto::command::Spec;
 use brood_proto::limits;
+use brood_proto::task::Task;
 use serde::{Deserialize, Serialize};
 
 const MAX_ARGV_BYTES: usize = 1 << 20;
@@ -16,6 +17,16 @@ pub struct Defaults {
     env: Env,
     user: String,
     workdir: String,
+    #[serde(default)]
+    pub origin: Origin,
+}
+
+/// What its template said, which may be gone by the time that a sandbox is saved or given another policy.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Origin {
+    pub config: Config,
+    pub env: Env,
+    pub network: Network,
 }
 
 pub fn check_env(env: &Env) -> Result<()> {
@@ -28,11 +39,12 @@ pub fn check_env(env: &Env) -> Result<()> {
 }
 
 impl Defaults {
-    pub fn of_template(image: &Config, env: &Env) -> Self {
+    pub fn of_template(image: &Config, env: &Env, network: &Network) -> Self {
+        let origin = Origin { config: image.clone(), env: env.clone(), network: network.clone() };
         let pairs = image.env.iter().filter_map(|entry| entry.split_once('='));
         let workdir = format!("/{}", image.working_dir.trim_start_matches('/'));
         let from_image = pairs.map(|(name, value)| (name.into(), value.into())).collect();
-        Self { env: from_image, user: image.user.clone(), workdir }.with_env(env)
+        Self { env: from_image, user: image.user.clone(), workdir, origin }.with_env(env)
     }
 
     pub fn with_env(&self, env: &Env) -> Self {
@@ -60,6 +72,9 @@ impl Defaults {
         if command.timeout_ms == Some(0) {
             refuse!(BadRequest, "the timeout is 0; leave it out for no timeout");
         }
+        if command.tty.is_some_and(|size| size.rows == 0 || size.columns == 0) {
+            refuse!(BadRequest, "a terminal has at least one row and one column");
+        }
         check_env(&command.env)?;
         let user = command.user.as_ref().filter(|user| !user.is_empty()).unwrap_or(&self.user).clone();
         let workdir = command.workdir.as_ref().unwrap_or(&self.workdir).clone();
@@ -77,7 +92,23 @@ impl Defaults {
             workdir,
             stdin: command.stdin || command.input.is_some(),
             timeout_ms: command.timeout_ms,
+            tty: command.tty,
+            task: None,
         })
+    }
+
+    /// As for a command, but a connection depends on no user or folder.
+    pub fn task(&self, task: Task, user: Option<String>) -> Result<Spec> {
+        let (user, workdir) = match task {
+            Task::Connect(_) => (String::new(), "/".into()),
+            _ => (
+                user.filter(|user| !user.is_empty()).unwrap_or_else(|| self.user.clone()),
+                self.workdir.clone(),
+            ),
+        };
+        check_names(&user, &workdir)?;
+        let (stdin, create_workdir) = (task.takes_input(), workdir != "/");
+        Ok(Spec { user, workdir, create_workdir, stdin, task: Some(task), ..Spec::default() })
     }
 }
 

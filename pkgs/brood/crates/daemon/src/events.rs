@@ -43,10 +43,28 @@ impl Events {
         .boxed()
     }
 
+    fn send(&self, kind: &str, template: &str, event: Event) {
+        let (time, template) = (crate::timestamp(Duration::ZERO), Some(template.into()));
+        let _ = self.sender.send(Arc::new(Event { time, kind: kind.into(), template, ..event }));
+    }
+
     fn tell(&self, kind: &str, template: &str, id: Option<&str>, cause: Option<String>, message: String) {
-        let (time, template, id) =
-            (crate::timestamp(Duration::ZERO), Some(template.into()), id.map(Into::into));
-        let _ = self.sender.send(Arc::new(Event { time, kind: kind.into(), template, id, cause, message }));
+        self.send(kind, template, Event { id: id.map(Into::into), cause, message, ..Event::default() });
+    }
+
+    fn tell_of(&self, kind: &str, sandbox: &Sandbox, cause: Option<String>, message: String) {
+        let (id, owner) = (Some(sandbox.id.clone()), sandbox.owner.clone());
+        self.send(kind, &sandbox.template, Event { id, owner, cause, message, ..Event::default() });
+    }
+
+    /// `what` is `paused` or `resumed`.
+    pub fn changed(&self, sandbox: &Sandbox, what: &str) {
+        self.tell_of(
+            &format!("sandbox_{what}"),
+            sandbox,
+            None,
+            format!("{what} {} of {}", sandbox.id, sandbox.template),
+        );
     }
 
     pub fn created(&self, sandbox: &Sandbox) {
@@ -54,7 +72,7 @@ impl Events {
         self.metrics.count(Counter::Creates, template, &source.to_string());
         self.metrics.time(*source, timings);
         let message = format!("created {id} of {template}, from {source} in {:.3} ms", timings.total_ms);
-        self.tell("sandbox_created", template, Some(id), Some(source.to_string()), message);
+        self.tell_of("sandbox_created", sandbox, Some(source.to_string()), message);
     }
 
     pub fn create_failed(&self, template: &str, error: &anyhow::Error) {
@@ -63,12 +81,12 @@ impl Events {
         self.tell("create_failed", template, None, Some(error.code.to_string()), error.message);
     }
 
-    pub fn ended(&self, Sandbox { id, template, .. }: &Sandbox, cause: EndCause, reason: &str) {
+    pub fn ended(&self, sandbox: &Sandbox, cause: EndCause, reason: &str) {
+        let Sandbox { id, template, .. } = sandbox;
         self.metrics.count(Counter::Ends, template, &cause.to_string());
-        self.tell(
+        self.tell_of(
             "sandbox_ended",
-            template,
-            Some(id),
+            sandbox,
             Some(cause.to_string()),
             format!("{id} of {template} ended: {reason}"),
         );
@@ -115,8 +133,10 @@ async fn next(receiver: &mut broadcast::Receiver<Arc<Event>>) -> Option<Arc<Even
 
 fn log(Event { kind, template, id, cause, message, .. }: &Event) {
     let (template, id, cause) = (template.as_deref(), id.as_deref(), cause.as_deref());
-    let is_trouble = !matches!(&**kind, "sandbox_created" | "sandbox_ended" | "member_reaped")
-        || matches!(cause, Some("died" | "unresponsive" | "seccomp" | "killed" | "failed"));
+    let is_trouble = !matches!(
+        &**kind,
+        "sandbox_created" | "sandbox_paused" | "sandbox_resumed" | "sandbox_ended" | "member_reaped"
+    ) || matches!(cause, Some("died" | "unresponsive" | "seccomp" | "killed" | "failed"));
     if is_trouble {
         tracing::warn!(event = kind, template, id, cause, "{message}");
     } else {

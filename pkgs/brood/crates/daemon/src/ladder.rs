@@ -1,30 +1,39 @@
 //! One create, from admission down the ladder to a leased VM.
 
-use crate::capacity::{Promise, scale};
-use crate::defaults::{Defaults, check_env};
-use crate::error::{bad_request, code_of, refuse};
-use crate::label::{Key, Label, Purpose, Record};
+use crate::capacity::Promise;
+use crate::defaults::Defaults;
+use crate::error::{code_of, refuse};
+use crate::label::{Key, Purpose, Record};
 use crate::launcher::Launcher;
 use crate::pools::{Pools, Refill};
-use crate::snapshots;
 use crate::template::Template;
+use crate::volumes::Opened;
 use crate::worker::Worker;
 use crate::zygote::Urgency;
+use crate::{network, snapshots};
 use anyhow::{Context, Result};
 use brood_pool::Reap;
-use brood_proto::api::{CreateSandbox, ErrorCode, Sandbox, SandboxState, Source, Timings};
-use brood_proto::limits;
-use brood_proto::worker::{Call, Lease, Phases};
-use std::num::NonZeroU64;
+use brood_proto::api::{CreateSandbox, ErrorCode, Network, Sandbox, SandboxState, Source, Timings};
+use brood_proto::worker::{Call, Phases};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+/// A request that has been checked, and whose names are the host's own.
 pub struct Order {
     pub template: Arc<Template>,
+    /// Whether the template has another size than its own.
+    pub resized: bool,
     pub request: CreateSandbox,
+    pub owner: Option<String>,
     pub purpose: Purpose,
     pub key: Option<Key>,
     pub arrival: Instant,
+}
+
+impl Order {
+    fn network(&self) -> &Network {
+        self.request.network.as_ref().unwrap_or(&self.template.spec.network)
+    }
 }
 
 pub struct Leased {
@@ -53,6 +62,7 @@ struct Descent<'a> {
     pools: &'a Arc<Pools>,
     order: &'a Order,
     defaults: &'a Defaults,
+    volumes: &'a [Opened],
     warning: Option<String>,
 }
 
@@ -60,14 +70,9 @@ pub async fn lease(
     launcher: &Arc<Launcher>,
     pools: &Arc<Pools>,
     order: &Order,
+    volumes: &[Opened],
 ) -> Result<(Leased, Afterwards)> {
     let Order { template, request, .. } = order;
-    check_env(&request.env)?;
-    let timeout = request.timeout_ms.map_or(Ok(()), limits::timeout);
-    timeout
-        .and(limits::metadata(&request.metadata))
-        .and(limits::sandbox(&request.limits))
-        .map_err(bad_request)?;
     let defaults = template.defaults.with_env(&request.env);
     let descend = async {
         let promise = launcher.capacity.admit_sandbox(template.spec.shape)?;
@@ -75,7 +80,7 @@ pub async fn lease(
         anyhow::Ok((
             promise,
             refill,
-            Descent { launcher, pools, order, defaults: &defaults, warning: None }.run().await?,
+            Descent { launcher, pools, order, defaults: &defaults, volumes, warning: None }.run().await?,
         ))
     };
     let (promise, _refill, (worker, record)) = (descend.await)
@@ -98,6 +103,8 @@ impl Descent<'_> {
             match self.try_rung(source).await {
                 Ok(Some(leased)) => return Ok(leased),
                 Ok(None) => {}
+                // A volume that cannot be mounted fares no better on a lower rung.
+                Err(error) if code_of(&error) == ErrorCode::BadRequest => return Err(error),
                 Err(_) if source != Source::Restore => {}
                 // A boot needs these as much as a restore does.
                 Err(error) if matches!(code_of(&error), ErrorCode::KvmUnusable | ErrorCode::BadImage) => {
@@ -114,6 +121,8 @@ impl Descent<'_> {
         let (launcher, template) = (self.launcher, &*self.order.template);
         if let Source::Hot | Source::Parked = source {
             let Some(worker) = self.pools.take(template, source) else { return Ok(None) };
+            self.prepare(&worker, network::filters_differ(self.order.network(), &template.spec.network))
+                .await?;
             let record = launcher
                 .in_probe_time(self.hand_over(&worker, source, Duration::ZERO, Phases::default()))
                 .await;
@@ -135,9 +144,10 @@ impl Descent<'_> {
         let _ahead = self.pools.go_ahead_of_refills();
         let (worker, setup) = self.blank(source).await?;
         let launch = match source {
-            Source::Restore => launcher.restore(&worker, template, false).await?,
-            _ => launcher.boot(&worker, template).await?.0,
+            Source::Restore => launcher.restore(&worker, template, self.order.network(), false).await?,
+            _ => launcher.boot(&worker, template, self.order.network()).await?.0,
         };
+        self.prepare(&worker, false).await?;
         let record = launcher
             .in_time("handing over the guest", self.hand_over(&worker, source, setup, launch))
             .await?;
@@ -154,6 +164,20 @@ impl Descent<'_> {
         self.launcher.blank(self.order.template.spec.shape, Urgency::Request).await
     }
 
+    /// What only some sandboxes need. With none of it, the worker is not called.
+    async fn prepare(&self, worker: &Worker, refilter: bool) -> Result<()> {
+        let (launcher, limits) = (self.launcher, &self.order.request.limits);
+        if limits.cpus.is_some() || refilter || !self.volumes.is_empty() {
+            // If we die now, the next daemon must not take it for a member.
+            launcher.in_probe_time(worker.call(Call::Label(String::new()), Vec::new())).await?;
+        }
+        if refilter {
+            launcher.workers.net.set_policy(&worker.id, self.order.network()).await?;
+        }
+        launcher.mount(worker, self.volumes).await?;
+        launcher.limit_cpu(worker, limits).await
+    }
+
     /// The worker has the lease before the client hears of it, so a daemon that dies now neither loses
     /// the sandbox nor hands it out again.
     async fn hand_over(
@@ -163,13 +187,7 @@ impl Descent<'_> {
         setup: Duration,
         launch: Phases,
     ) -> Result<Record> {
-        let Order { template, request, purpose, key, arrival } = self.order;
-        let (limits, timeout) = (request.limits, request.timeout_ms.map(Duration::from_millis));
-        if let Some(cpus) = limits.cpus {
-            // If we die now, the next daemon must not take it for a member.
-            worker.call(Call::Label(String::new()), Vec::new()).await?;
-            self.launcher.workers.zygote.limit_cpu(&worker.id, scale(1000, cpus).try_into()?).await?;
-        }
+        let Order { template, request, owner, purpose, key, arrival, .. } = self.order;
         let sandbox = Sandbox {
             id: worker.id.clone(),
             template: template.name.clone(),
@@ -179,36 +197,37 @@ impl Descent<'_> {
             vcpus: template.spec.shape.vcpus,
             memory_mib: template.spec.shape.memory_mib,
             disk_mib: template.spec.disk_mib,
-            limits,
+            limits: request.limits,
             metadata: request.metadata.clone(),
             created_at: crate::timestamp(Duration::ZERO),
-            expires_at: timeout.map(crate::timestamp),
+            expires_at: None,
             timings: timings(*arrival, setup, &[launch]),
             warning: self.warning.clone(),
             ended_at: None,
             end_cause: None,
             end_reason: None,
             console_tail: None,
+            owner: owner.clone(),
+            parent: None,
+            address: worker.address(),
+            network: self.order.network().clone(),
+            volumes: request.volumes.clone(),
+            on_timeout: request.on_timeout,
+            wake: request.wake,
+            paused_at: None,
         };
-        let mut record = Record { sandbox, purpose: *purpose, key: key.clone() };
-        let lease = Lease {
-            label: Label::Lease(record.clone().into(), self.defaults.clone()).encode(),
-            timeout,
-            processes: limits.processes,
-            disk_bytes_per_second: limits
-                .disk_mib_per_second
-                .and_then(|mib| NonZeroU64::new(u64::from(mib) << 20)),
-            disk_requests_per_second: limits.disk_iops.and_then(|count| NonZeroU64::new(count.into())),
-            console_bytes: limits.console_kib.map(|kib| kib << 10),
-        };
-        let wake = worker.call_until_ready(Call::Lease(lease), Vec::new()).await?;
+        let image_id = template.spec.image_id.clone();
+        let mut record =
+            Record { sandbox, purpose: *purpose, key: key.clone(), image_id, timeout_ms: None, saved: None };
+        record.set_timeout(request.timeout_ms);
+        let wake = self.launcher.lease(worker, &record, self.defaults).await?;
         record.sandbox.timings = timings(*arrival, setup, &[launch, wake]);
         Ok(record)
     }
 }
 
 /// Orchestration is whatever the worker does not account for.
-fn timings(arrival: Instant, blank_setup: Duration, steps: &[Phases]) -> Timings {
+pub fn timings(arrival: Instant, blank_setup: Duration, steps: &[Phases]) -> Timings {
     let micros = |duration: Duration| duration.as_micros() as f64;
     let sum =
         |phase: fn(&Phases) -> Duration| steps.iter().map(|step| micros(phase(step))).fold(0.0, |a, b| a + b);

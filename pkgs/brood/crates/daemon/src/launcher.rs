@@ -1,19 +1,24 @@
 //! From nothing to a ready guest: a blank worker, then a boot or a restore.
 
-use crate::capacity::Capacity;
+use crate::capacity::{Capacity, scale};
+use crate::defaults::Defaults;
 use crate::error::{blocking, code_of, coded, refuse};
 use crate::events::Events;
+use crate::label::Record;
 use crate::settings::Live;
-use crate::store::Store;
-use crate::template::Template;
+use crate::store::{Artifact, Store};
+use crate::template::{Guest, Template};
+use crate::volumes::{self, Opened};
 use crate::worker::{Line, Progress, Worker, Workers};
 use crate::zygote::Urgency;
-use crate::{disks, snapshots};
+use crate::{network, saved, snapshots};
 use anyhow::{Context, Result};
-use brood_proto::api::{Command, EndCause, ErrorCode};
-use brood_proto::worker::{Call, Phases};
+use brood_proto::api::{Command, EndCause, ErrorCode, Limits, Network};
+use brood_proto::files::clone_into;
+use brood_proto::worker::{Call, Lease, Phases};
 use brood_proto::zygote::Shape;
 use std::fs::File;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -58,30 +63,70 @@ impl Launcher {
     }
 
     /// A private copy with no name, so that it goes when its worker does.
-    async fn private_copy(&self, disk: File) -> Result<File> {
+    pub async fn private_copy(&self, disk: File) -> Result<File> {
         let scratch = self.store.scratch();
         let copy = blocking(move || {
             let copy = tempfile::tempfile_in(scratch)?;
-            disks::clone_into(&disk, &copy).map(|()| copy)
+            Ok(clone_into(&disk, &copy).map(|()| copy)?)
         });
         copy.await.context("cannot clone the writable disk")
     }
 
+    /// For a worker whose guest has yet to run.
+    pub async fn filter(&self, worker: &Worker, network: &Network) -> Result<()> {
+        match network::filters_differ(network, &Network::default()) {
+            true => self.workers.net.set_policy(&worker.id, network).await,
+            false => Ok(()),
+        }
+    }
+
     /// Also returns the guest's disk.
-    pub async fn boot(&self, worker: &Worker, template: &Template) -> Result<(Phases, File)> {
-        let kernel = File::open(&template.guest.kernel).context("cannot open the guest kernel")?;
-        let image = template.open_image()?;
-        let empty =
-            File::open(&template.empty_disk.path).context("its empty disk is missing; build it again")?;
-        let disk = self.private_copy(empty).await?;
-        let files = vec![kernel, template.guest.open_initramfs()?, image, disk.try_clone()?];
+    pub async fn boot(
+        &self,
+        worker: &Worker,
+        template: &Template,
+        network: &Network,
+    ) -> Result<(Phases, File)> {
+        self.filter(worker, network).await?;
+        let disk = match template.spec.saved {
+            Some(_) => saved::open_disk(&template.snapshot.path)?,
+            None => {
+                File::open(&template.empty_disk.path).context("its empty disk is missing; build it again")?
+            }
+        };
+        self.boot_from(worker, &template.guest, &template.image, disk).await
+    }
+
+    /// From a copy of `disk`, which it returns.
+    pub async fn boot_from(
+        &self,
+        worker: &Worker,
+        guest: &Guest,
+        image: &Artifact,
+        disk: File,
+    ) -> Result<(Phases, File)> {
+        let kernel = File::open(&guest.kernel).context("cannot open the guest kernel")?;
+        let (image, disk) = (image.open_image()?, self.private_copy(disk).await?);
+        let files = vec![kernel, guest.open_initramfs()?, image, disk.try_clone()?];
         let boot = worker.call_until_ready(Call::Boot { hostname: worker.id.clone() }, files);
         Ok((self.in_time("booting the guest", boot).await?, disk))
     }
 
     /// A snapshot that turns out to be unusable is set aside, so that the next attempt rebuilds it.
-    pub async fn restore(&self, worker: &Worker, template: &Template, rehearse: bool) -> Result<Phases> {
-        let (image, snapshot) = (template.open_image()?, &template.snapshot);
+    pub async fn restore(
+        &self,
+        worker: &Worker,
+        template: &Template,
+        network: &Network,
+        rehearse: bool,
+    ) -> Result<Phases> {
+        self.filter(worker, network).await?;
+        if template.spec.saved.is_some() {
+            let loaded = saved::load(self, worker, &template.snapshot.path, &template.image, &[]).await;
+            let loaded = loaded.context("the template's saved memory is unusable")?;
+            return Ok(Phases { vmm_setup: loaded.vmm_setup, ..self.go_on(worker).await? });
+        }
+        let (image, snapshot) = (template.image.open_image()?, &template.snapshot);
         let generation = snapshot.generation();
         let restore = async {
             let [state, memory, disk] = snapshots::open(template)?;
@@ -113,6 +158,41 @@ impl Launcher {
             }
             error
         })
+    }
+
+    /// For a guest that was loaded from saved files.
+    pub async fn go_on(&self, worker: &Line) -> Result<Phases> {
+        self.in_time("resuming the guest", worker.call_until_ready(Call::Continue, Vec::new())).await
+    }
+
+    pub async fn mount(&self, worker: &Line, opened: &[Opened]) -> Result<()> {
+        if opened.is_empty() {
+            return Ok(());
+        }
+        let (volumes, files) = volumes::for_worker(opened)?;
+        self.in_time("mounting the volumes", worker.call(Call::Mount(volumes), files)).await.map(drop)
+    }
+
+    pub async fn limit_cpu(&self, worker: &Worker, limits: &Limits) -> Result<()> {
+        let Some(cpus) = limits.cpus else { return Ok(()) };
+        self.workers.zygote.limit_cpu(&worker.id, scale(1000, cpus).try_into()?).await
+    }
+
+    /// Gives the worker the record and the limits that it enforces.
+    pub async fn lease(&self, worker: &Line, record: &Record, defaults: &Defaults) -> Result<Phases> {
+        let limits = &record.sandbox.limits;
+        let lease = Lease {
+            label: record.label(defaults),
+            timeout: record.worker_timeout(),
+            processes: limits.processes,
+            disk_bytes_per_second: limits
+                .disk_mib_per_second
+                .and_then(|mib| NonZeroU64::new(u64::from(mib) << 20)),
+            disk_requests_per_second: limits.disk_iops.and_then(|count| NonZeroU64::new(count.into())),
+            console_bytes: limits.console_kib.map(|kib| kib << 10),
+            network_bytes_per_second: network::bytes_per_second(&record.sandbox.network),
+        };
+        worker.call_until_ready(Call::Lease(lease), Vec::new()).await
     }
 
     /// Takes a guest once through starting a process. Before a snapshot, that brings the shell and

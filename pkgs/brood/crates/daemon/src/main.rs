@@ -1,6 +1,6 @@
 //! The daemon: the API, templates, pools and leases. It is not root and does not link the VMM.
 //!
-//! To follow a request, read down: [`api`], [`sandboxes`], [`ladder`], [`pools`], [`launcher`],
+//! To follow a request, read down: [`api`], [`create`], [`ladder`], [`pools`], [`launcher`],
 //! [`worker`], [`zygote`]. All tasks share one thread, so a hand-out wakes no other; whatever can block on the
 //! disk goes to tokio's blocking threads.
 
@@ -10,6 +10,7 @@ mod capacity;
 mod checks;
 mod commands;
 mod connections;
+mod create;
 mod daemon;
 mod db;
 mod declared;
@@ -19,21 +20,29 @@ mod error;
 mod events;
 #[cfg(test)]
 mod fuzz;
+mod keys;
 mod label;
 mod ladder;
 mod launcher;
+mod ledger;
+mod lifecycle;
 mod metrics;
+mod network;
 mod placement;
 mod pools;
+mod previews;
 mod recovery;
 mod sandboxes;
+mod saved;
 mod server;
 mod settings;
 mod snapshots;
 mod store;
+mod tasks;
 mod template;
 mod templates;
 mod uploads;
+mod volumes;
 mod worker;
 mod zygote;
 

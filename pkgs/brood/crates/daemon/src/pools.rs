@@ -306,7 +306,7 @@ impl Pools {
         let holding = Some((template.name.clone(), self.launcher.capacity.admit_member()?));
         snapshots::ensure(&self.launcher, template).await?;
         let (worker, _) = self.launcher.blank(template.spec.shape, Urgency::Refill).await?;
-        self.launcher.restore(&worker, template, true).await?;
+        self.launcher.restore(&worker, template, &template.spec.network, true).await?;
         let parked = tier == Tier::Parked;
         let membership = Membership {
             template: template.name.clone(),

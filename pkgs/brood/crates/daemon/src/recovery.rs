@@ -3,6 +3,7 @@
 
 use crate::daemon::Daemon;
 use crate::label::Label;
+use crate::store::Kind;
 use anyhow::Result;
 use brood_config::Config;
 use brood_proto::api::SandboxState;
@@ -11,7 +12,11 @@ use std::collections::{HashMap, HashSet};
 pub async fn recover(daemon: &Daemon, config: &Config) -> Result<()> {
     let (Daemon { sandboxes, db, .. }, workers) = (daemon, &daemon.launcher.workers);
     let mut living: HashMap<_, _> = workers.zygote.list().await?.into_iter().collect();
-    let (mut on_file, mut records) = (workers.ids_on_file()?, db.sandboxes().await?);
+    let (mut on_file, (mut records, skipped)) = (workers.ids_on_file()?, db.sandboxes().await?);
+    if skipped {
+        // It may be that of a paused sandbox.
+        [Kind::Saved, Kind::Image].into_iter().try_for_each(|kind| daemon.launcher.store.keep_all(kind))?;
+    }
     let stored: HashSet<_> = records.iter().map(|record| record.sandbox.id.clone()).collect();
     records
         .extend(on_file.iter().filter(|id| !stored.contains(*id)).filter_map(|id| workers.lease_on_file(id)));

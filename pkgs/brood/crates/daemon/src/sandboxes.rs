@@ -1,32 +1,32 @@
-//! The leased sandboxes, and the latest of those that have ended.
+//! The sandboxes that run or are paused, and the latest of those that have ended.
 
 use crate::capacity::Promise;
 use crate::db::Db;
 use crate::defaults::Defaults;
-use crate::error::{bad_request, refuse};
+use crate::error::{coded, refuse};
 use crate::label::{Key, Label, Purpose, Record};
-use crate::ladder::{self, Afterwards, Leased, Order};
+use crate::ladder::Leased;
 use crate::launcher::Launcher;
 use crate::lock;
-use crate::pools::Pools;
+use crate::store::{Artifact, Kind};
 use crate::worker::{Claim, Ending, Line, Worker};
 use anyhow::Result;
-use brood_proto::api::{EndCause, Sandbox, SandboxState};
-use brood_proto::limits;
+use brood_proto::api::{EndCause, ErrorCode, OnTimeout, Sandbox, SandboxState};
 use brood_proto::worker::Call;
-use brood_proto::zygote::Shape;
 use futures_util::future::OptionFuture;
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
-use tokio::sync::SetOnce;
+use tokio::sync::{Notify, OwnedMutexGuard, SetOnce};
 
 const CONSOLE_TAIL: usize = 2 << 10;
 
 struct Entry {
     record: Record,
-    /// `None` once it has ended.
+    /// While it runs.
     vm: Option<(Worker, Promise)>,
+    /// Its root disk until it has ended, and its saved files while it is paused.
+    pins: Vec<Arc<Artifact>>,
     /// `None` in an adopted sandbox, whose worker's label has them.
     defaults: Option<Arc<Defaults>>,
     /// A `run` of an earlier daemon, whose client has yet to come back.
@@ -46,17 +46,12 @@ struct Registry {
 
 pub struct Sandboxes {
     registry: Mutex<Registry>,
-    /// Creates with one key take turns.
+    /// Creates with one key take turns, and so do changes to one sandbox.
     turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
     db: Db,
     launcher: Arc<Launcher>,
-    pools: Arc<Pools>,
-}
-
-pub enum Created {
-    New(Sandbox, Afterwards),
-    /// An earlier request had the same key.
-    Before(Sandbox),
+    /// A sandbox that pauses at its timeout has a new one.
+    pub rescheduled: Notify,
 }
 
 /// Ends the sandbox of a `run` when its command's request does.
@@ -86,23 +81,20 @@ impl Registry {
 }
 
 impl Sandboxes {
-    pub fn new(db: Db, launcher: Arc<Launcher>, pools: Arc<Pools>) -> Self {
-        Self { registry: Mutex::default(), turns: Mutex::default(), db, launcher, pools }
+    pub fn new(db: Db, launcher: Arc<Launcher>) -> Self {
+        Self { registry: Mutex::default(), turns: Mutex::default(), db, launcher, rescheduled: Notify::new() }
     }
 
-    pub async fn create(self: &Arc<Self>, order: Order) -> Result<Created> {
-        let turn = order.key.as_ref().map(|key| self.turn(key));
-        let _turn = OptionFuture::from(turn.as_ref().map(|turn| turn.lock())).await;
-        if let Some(before) = order.key.as_ref().map(|key| self.find(key)).transpose()?.flatten() {
-            return Ok(Created::Before(before));
-        }
-        let (Leased { worker, record, defaults, promise }, afterwards) =
-            ladder::lease(&self.launcher, &self.pools, &order).await?;
-        let sandbox = record.sandbox.clone();
-        self.store(&record, &worker);
+    /// A new sandbox, or one that was paused.
+    pub fn insert(self: &Arc<Self>, Leased { worker, record, defaults, promise }: Leased) {
         self.track(record, Some((worker, promise)), Some(defaults.into()));
-        self.launcher.events.created(&sandbox);
-        Ok(Created::New(sandbox, afterwards))
+    }
+
+    /// Gives it a record that says that it is paused, and returns its worker. `None` if it has ended meanwhile.
+    pub fn put_to_sleep(self: &Arc<Self>, record: Record) -> Option<Worker> {
+        let (worker, _) = self.with(&record.sandbox.id, |entry| entry.vm.take()).ok()??;
+        self.track(record, None, None);
+        Some(worker)
     }
 
     /// For a sandbox that runs.
@@ -113,15 +105,21 @@ impl Sandboxes {
         }
     }
 
-    fn turn(&self, key: &Key) -> Arc<tokio::sync::Mutex<()>> {
+    /// For a sandbox's id, or any other subject.
+    pub fn turn(&self, subject: &str) -> impl Future<Output = OwnedMutexGuard<()>> + use<> {
         let mut turns = lock(&self.turns);
         turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(&key.name).and_then(Weak::upgrade).unwrap_or_default();
-        turns.insert(key.name.clone(), Arc::downgrade(&turn));
-        turn
+        let turn = turns.get(subject).and_then(Weak::upgrade).unwrap_or_default();
+        turns.insert(subject.into(), Arc::downgrade(&turn));
+        turn.lock_owned()
     }
 
-    fn find(&self, key: &Key) -> Result<Option<Sandbox>> {
+    /// Whether a change to the sandbox is under way.
+    pub fn is_changing(&self, id: &str) -> bool {
+        lock(&self.turns).get(id).is_some_and(|turn| turn.strong_count() > 0)
+    }
+
+    pub fn find(&self, key: &Key) -> Result<Option<Sandbox>> {
         let registry = lock(&self.registry);
         let Some(Entry { record, .. }) = registry.keys.get(&key.name).and_then(|id| registry.entries.get(id))
         else {
@@ -137,17 +135,19 @@ impl Sandboxes {
         Ok(Some(record.sandbox.clone()))
     }
 
-    /// Takes in a sandbox that an earlier daemon created. `Err(None)` if that one saw it end.
+    /// Takes in a sandbox that an earlier daemon created. `Err(None)` if that one saw it end or pause.
     pub fn adopt(self: &Arc<Self>, record: Record, worker: Result<Worker, Option<Claim>>) {
-        let Sandbox { id, vcpus, memory_mib, .. } = record.sandbox.clone();
-        let promise = || self.launcher.capacity.hold_sandbox(Shape { vcpus, memory_mib });
+        let (id, state, shape) = (record.sandbox.id.clone(), record.sandbox.state, record.shape());
+        // That daemon may have died while it held the guest to save it.
+        worker.iter().for_each(|worker| worker.tell(Call::Continue, Vec::new()));
+        let promise = || self.launcher.capacity.hold_sandbox(shape);
         let (vm, ended) =
             worker.map_or_else(|claim| (None, Some(claim)), |worker| (Some((worker, promise())), None));
         self.track(record, vm, None);
         match ended {
             Some(Some(claim)) => self.end_holding(&id, claim.ending(), Some(claim)),
-            Some(None) => self.remember(&mut lock(&self.registry), &id),
-            None => {}
+            Some(None) if state != SandboxState::Paused => self.remember(&mut lock(&self.registry), &id),
+            _ => {}
         }
     }
 
@@ -164,7 +164,16 @@ impl Sandboxes {
         }
         registry.keys.extend(record.key.as_ref().map(|key| (key.name.clone(), id.clone())));
         let orphan = record.purpose == Purpose::Run && defaults.is_none() && vm.is_some();
-        registry.entries.insert(id, Entry { record, vm, defaults, orphan, closing: None });
+        let store = &self.launcher.store;
+        let image = record.sandbox.state.is_alive().then(|| store.image(&record.image_id));
+        let pins = image
+            .into_iter()
+            .chain(record.saved.as_ref().map(|name| store.hold(Kind::Saved, name)))
+            .collect();
+        if record.sandbox.on_timeout == OnTimeout::Pause {
+            self.rescheduled.notify_one();
+        }
+        registry.entries.insert(id, Entry { record, vm, pins, defaults, orphan, closing: None });
     }
 
     /// `None` unless the sandbox was made for one command, and is new or has lost its client.
@@ -211,20 +220,25 @@ impl Sandboxes {
         let running = |entry: &&mut Entry| entry.record.sandbox.state == SandboxState::Running;
         let Some(entry) = registry.entries.get_mut(id).filter(running) else { return };
         let worker = entry.vm.take().map(|(worker, _)| worker);
-        let Ending { cause, reason, console } =
+        let (pins, must_seal) = (std::mem::take(&mut entry.pins), entry.record.writes_to_volumes());
+        let Ending { cause, reason, console, .. } =
             worker.as_ref().and_then(|it| it.ending().cloned()).unwrap_or(ending);
         let sandbox = &mut entry.record.sandbox;
         self.launcher.events.ended(sandbox, cause, &reason);
         sandbox.state =
             if cause == EndCause::HostRestarted { SandboxState::Lost } else { SandboxState::Ended };
         (sandbox.worker_pid, sandbox.ended_at) = (None, Some(crate::timestamp(Duration::ZERO)));
-        (sandbox.end_cause, sandbox.end_reason) = (Some(cause), Some(reason));
+        (sandbox.end_cause, sandbox.end_reason, sandbox.address) = (Some(cause), Some(reason), None);
         (entry.defaults, entry.orphan) = (None, false);
 
         let (sandboxes, closed) = (self.clone(), entry.closing.insert(Arc::default()).clone());
         self.remember(&mut registry, id);
         let id = id.to_owned();
         tokio::spawn(async move {
+            OptionFuture::from(
+                worker.as_ref().filter(|_| must_seal).map(|worker| sandboxes.seal(&id, worker)),
+            )
+            .await;
             let console = match worker.as_ref().filter(|worker| worker.ending().is_none()) {
                 Some(worker) => sandboxes.launcher.in_probe_time(worker.console()).await.unwrap_or_default(),
                 None => console,
@@ -238,8 +252,18 @@ impl Sandboxes {
             let _ = closed.set(());
             // Until then, the worker's files are all that could tell the next daemon.
             OptionFuture::from(stored.ok()).await;
-            drop((worker, claim));
+            drop((worker, claim, pins));
         });
+    }
+
+    /// Has a guest that is about to be killed write out its volumes.
+    async fn seal(&self, id: &str, line: &Line) {
+        if line.ending().is_none()
+            && let Err(error) =
+                self.launcher.in_time("writing out its volumes", line.call(Call::Seal, Vec::new())).await
+        {
+            tracing::warn!(id, "the last writes of {id} to its volumes may be lost: {error:#}");
+        }
     }
 
     /// Adds an ended sandbox to the history, and forgets those that it crowds out.
@@ -257,13 +281,42 @@ impl Sandboxes {
 
     fn with<T>(&self, id: &str, action: impl FnOnce(&mut Entry) -> T) -> Result<T> {
         let Some(value) = lock(&self.registry).entries.get_mut(id).map(action) else {
-            refuse!(NotFound, "there is no sandbox {id:?}; `brood ls -a` lists them");
+            return Err(unknown(id));
         };
         Ok(value)
     }
 
     pub fn get(&self, id: &str) -> Result<Sandbox> {
         self.with(id, |entry| entry.record.sandbox.clone())
+    }
+
+    pub fn record(&self, id: &str) -> Result<Record> {
+        self.with(id, |entry| entry.record.clone())
+    }
+
+    pub fn look<T>(&self, id: &str, question: impl FnOnce(&Sandbox) -> T) -> Result<T> {
+        self.with(id, |entry| question(&entry.record.sandbox))
+    }
+
+    pub fn each(&self, visit: impl FnMut(&Sandbox)) {
+        lock(&self.registry).entries.values().map(|entry| &entry.record.sandbox).for_each(visit);
+    }
+
+    /// Changes the record of a sandbox that runs or is paused, and waits until it is stored.
+    pub async fn update(&self, id: &str, change: impl FnOnce(&mut Record)) -> Result<Sandbox> {
+        let is_paused = self.look(id, |it| it.state == SandboxState::Paused)?;
+        let console = if is_paused { self.db.console(id.into()).await? } else { Vec::new() };
+        self.with(id, |Entry { record, vm, .. }| {
+            change(record);
+            match vm {
+                Some((worker, _)) => self.store(record, worker),
+                None if is_paused => drop(self.db.put_sandbox(record, console)),
+                None => {}
+            }
+        })?;
+        self.rescheduled.notify_one();
+        self.db.flush().await;
+        self.get(id)
     }
 
     /// If it has just ended, this waits for its console.
@@ -298,17 +351,11 @@ impl Sandboxes {
     }
 
     pub fn line(&self, id: &str) -> Result<Line> {
-        let line = |entry: &mut Entry| {
-            entry
-                .vm
-                .as_ref()
-                .map(|(worker, _)| worker.line())
-                .ok_or_else(|| entry.record.sandbox.end_reason.clone())
-        };
-        match self.with(id, line)? {
-            Ok(line) => Ok(line),
-            Err(reason) => refuse!(GuestFailed, "the sandbox {id} has ended: {}", reason.unwrap_or_default()),
-        }
+        self.with(id, |Entry { vm, record, .. }| match (vm, &record.sandbox.end_reason) {
+            (Some((worker, _)), _) => Ok(worker.line()),
+            (None, Some(reason)) => refuse!(GuestFailed, "the sandbox {id} has ended: {reason}"),
+            (None, None) => refuse!(Paused, "the sandbox {id} is paused; `brood resume {id}` resumes it"),
+        })?
     }
 
     pub async fn defaults(&self, id: &str) -> Result<Arc<Defaults>> {
@@ -316,27 +363,9 @@ impl Sandboxes {
             return Ok(defaults);
         }
         match Label::of(self.launcher.in_time("reaching the worker", self.line(id)?.hello()).await?) {
-            Some(Label::Lease(_, defaults)) => Ok(Arc::new(defaults)),
+            Some(Label::Lease(_, defaults)) => Ok(defaults.into()),
             _ => anyhow::bail!("the worker of {id} holds no lease"),
         }
-    }
-
-    pub async fn set_timeout(&self, id: &str, ms: u64) -> Result<Sandbox> {
-        limits::timeout(ms).map_err(bad_request)?;
-        let (defaults, timeout) = (self.defaults(id).await?, Duration::from_millis(ms));
-        let (mut record, expires_at) =
-            (self.with(id, |entry| entry.record.clone())?, Some(crate::timestamp(timeout)));
-        record.sandbox.expires_at = expires_at.clone();
-        let label = Label::Lease(record.into(), (*defaults).clone()).encode();
-        self.launcher
-            .in_time("reaching the worker", self.line(id)?.call(Call::Extend { label, timeout }, Vec::new()))
-            .await?;
-        self.with(id, |Entry { record, vm, .. }| {
-            record.sandbox.expires_at = expires_at;
-            vm.iter().for_each(|(worker, _)| self.store(record, worker));
-        })?;
-        self.db.flush().await;
-        self.get(id)
     }
 
     pub async fn console(&self, id: &str) -> Result<Vec<u8>> {
@@ -350,15 +379,28 @@ impl Sandboxes {
 
     /// Works in any state. By the time that it returns, no later daemon can adopt the VM.
     pub async fn remove(&self, id: &str) -> Result<()> {
-        let sandbox = self.get(id)?;
-        if sandbox.state == SandboxState::Running {
+        if let Some(line) = self
+            .line(id)
+            .ok()
+            .filter(|_| self.with(id, |it| it.record.writes_to_volumes()).is_ok_and(|it| it))
+        {
+            self.seal(id, &line).await;
+        }
+        // One that has just ended may still be writing out its volumes.
+        let sandbox = self.inspect(id).await?;
+        if sandbox.state.is_alive() {
             self.launcher.events.ended(&sandbox, EndCause::Deleted, "it was deleted");
         } else {
             lock(&self.registry).ended.iter_mut().for_each(|list| list.retain(|other| other != id));
         }
-        lock(&self.registry).remove(id);
+        // Its files outlast its row.
+        let _pins = lock(&self.registry).remove(id).map(|entry| entry.pins);
         self.db.delete_sandbox(id.into());
         self.db.flush().await;
         Ok(())
     }
+}
+
+pub fn unknown(id: &str) -> anyhow::Error {
+    coded(ErrorCode::NotFound, format!("there is no sandbox {id:?}; `brood ls -a` lists them"))
 }

@@ -4,20 +4,24 @@
 //! we have accepted gets its answer, even if its request is still on the way.
 
 use crate::daemon::Daemon;
+use crate::keys::Caller;
 use crate::{api, connections, lock};
 use anyhow::{Result, ensure};
 use axum::Router;
+use axum::response::Response;
 use futures_util::FutureExt;
 use hyper::service::{Service, service_fn};
-use hyper_util::{rt::TokioIo, service::TowerToHyperService};
-use rustix::net::{AddressFamily, SocketFlags, accept_with, sockopt::socket_domain};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use rustix::net::{AddressFamily, SocketFlags, accept_with, sockopt};
+use std::convert::Infallible;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use tokio::io::{Interest, unix::AsyncFd};
-use tokio::net::UnixStream;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, unix::AsyncFd};
+use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::{Semaphore, SetOnce, mpsc, watch};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 /// How long requests in progress get to finish in this daemon.
 const GRACE: Duration = Duration::from_secs(5);
@@ -29,6 +33,11 @@ const FLUSH: Duration = Duration::from_secs(2);
 /// Anybody may be able to reach the metrics, so their connections are few and short.
 const MAX_SCRAPES: usize = 64;
 const SCRAPE_TIME: Duration = Duration::from_secs(10);
+
+/// The same goes for the API on TCP, until a request shows a key.
+const MAX_REMOTE: usize = 8192;
+/// For a TLS handshake, and for the head of each request, idle time included.
+const HEAD_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Default)]
 pub struct Stopping(Arc<SetOnce<Instant>>);
@@ -64,7 +73,10 @@ impl Undelivered {
 
 /// What a socket is for, by its `FileDescriptorName=`.
 enum Role {
+    /// Any other name, on a unix socket.
     Api,
+    /// Any other name on TCP, or `tls`. Requests need a key.
+    Remote { tls: bool },
     /// `metrics`
     Metrics,
     /// `pool.TEMPLATE`
@@ -80,11 +92,9 @@ pub fn take_listeners() -> Result<Vec<Listener>> {
         let role = match name.strip_prefix("pool.") {
             Some(template) => Role::Pool(template.into()),
             None if name == "metrics" => Role::Metrics,
-            None => Role::Api,
+            None if sockopt::socket_domain(&socket)? == AddressFamily::UNIX => Role::Api,
+            None => Role::Remote { tls: name == "tls" },
         };
-        // The API has no authentication but a socket file's mode.
-        let is_local = socket_domain(&socket)? == AddressFamily::UNIX;
-        ensure!(is_local || !matches!(role, Role::Api), "{name} is not a unix socket, as the API's must be");
         rustix::io::ioctl_fionbio(&socket, true)?;
         Ok(Listener(crate::watch_readable(socket)?, role))
     };
@@ -112,15 +122,22 @@ pub async fn serve(listeners: Vec<Listener>, daemon: Result<Arc<Daemon>, String>
     let (open, mut all_closed) = mpsc::channel::<()>(1);
     let [api, metrics] =
         [api::router, api::metrics_router].map(|router| daemon.clone().map_or_else(api::refuse_all, router));
-    let scrapes = Arc::new(Semaphore::new(MAX_SCRAPES));
+    let [scrapes, remotes] = [MAX_SCRAPES, MAX_REMOTE].map(|limit| Arc::new(Semaphore::new(limit)));
     let accept = async |listener: Listener| loop {
         let (connection, stopping, open) = (listener.accept().await, stopping.clone(), open.clone());
         match (&listener.1, &daemon) {
-            (Role::Api, _) => _ = tokio::spawn(converse(connection, api.clone(), stopping, open)),
+            (Role::Api, _) => _ = tokio::spawn(converse_locally(connection, api.clone(), stopping, open)),
+            (Role::Remote { tls }, Ok(daemon)) => {
+                let Ok(permit) = remotes.clone().try_acquire_owned() else { continue };
+                tokio::spawn(
+                    converse_remotely(connection, *tls, daemon.clone(), api.clone(), open)
+                        .map(|_| drop(permit)),
+                );
+            }
             (Role::Metrics, _) => {
                 let Ok(permit) = scrapes.clone().try_acquire_owned() else { continue };
                 let scrape =
-                    tokio::time::timeout(SCRAPE_TIME, converse(connection, metrics.clone(), stopping, open));
+                    timeout(SCRAPE_TIME, converse_locally(connection, metrics.clone(), stopping, open));
                 tokio::spawn(scrape.map(|_| drop(permit)));
             }
             (Role::Pool(template), Ok(daemon)) => {
@@ -135,7 +152,7 @@ pub async fn serve(listeners: Vec<Listener>, daemon: Result<Arc<Daemon>, String>
                     drop(open);
                 });
             }
-            (Role::Pool(_), Err(_)) => {}
+            (Role::Pool(_) | Role::Remote { .. }, Err(_)) => {}
         }
     };
     tokio::select! {
@@ -147,24 +164,89 @@ pub async fn serve(listeners: Vec<Listener>, daemon: Result<Arc<Daemon>, String>
     let _ = tokio::time::timeout(GRACE + LAST_CALL, all_closed.recv()).await;
 }
 
-async fn converse(socket: OwnedFd, router: Router, stopping: Stopping, _open: mpsc::Sender<()>) {
+async fn converse_locally(socket: OwnedFd, router: Router, stopping: Stopping, _open: mpsc::Sender<()>) {
     // It is only read, written and shut down, which works the same over TCP.
     let Ok(stream) = UnixStream::from_std(socket.into()) else { return };
-    let (asked, router) = (SetOnce::new(), TowerToHyperService::new(router));
-    let thinking = watch::Sender::new(false);
-    let undelivered = Mutex::new(None);
+    let router = TowerToHyperService::new(router);
+    let answer = |mut request: Request| {
+        request.extensions_mut().insert(Caller::Local);
+        router.call(request)
+    };
+    converse(stream, answer, None, &stopping).await;
+}
+
+async fn converse_remotely(
+    socket: OwnedFd,
+    tls: bool,
+    daemon: Arc<Daemon>,
+    router: Router,
+    _open: mpsc::Sender<()>,
+) -> Option<()> {
+    // A client that vanishes in silence would otherwise keep its command for ever.
+    sockopt::set_socket_keepalive(&socket, true)
+        .and(sockopt::set_tcp_keepidle(&socket, Duration::from_mins(1)))
+        .ok()?;
+    let stream = TcpStream::from_std(socket.into()).ok()?;
+    stream.set_nodelay(true).ok()?;
+    let caller = watch::Sender::new(Caller::Local);
+    let answer = |request: Request| {
+        api::admit(daemon.clone(), router.clone(), request.map(axum::body::Body::new), &caller).map(Ok)
+    };
+    let conversation = async {
+        if !tls {
+            converse(stream, answer, Some(HEAD_TIME), &daemon.stopping).await;
+            return Some(());
+        }
+        let Some(acceptor) = daemon.launcher.settings.now().tls.clone() else {
+            tracing::warn!(
+                "closed a connection to the socket named tls: tls_certificate and tls_key are not set"
+            );
+            return None;
+        };
+        let stream = timeout(HEAD_TIME, acceptor.accept(stream)).await.ok()?.ok()?;
+        converse(stream, answer, Some(HEAD_TIME), &daemon.stopping).await;
+        Some(())
+    };
+    // Its streams end with its key. The wait lets out the answer to a key that revokes itself.
+    let revoked = async {
+        let mut callers = caller.subscribe();
+        loop {
+            let last = callers.borrow_and_update().clone();
+            tokio::select! {
+                biased;
+                _ = callers.changed() => {}
+                () = last.revoked() => break sleep(FLUSH).await,
+            }
+        }
+    };
+    tokio::select! {
+        outcome = conversation => outcome,
+        () = revoked => None,
+    }
+}
+
+type Request = hyper::Request<hyper::body::Incoming>;
+
+async fn converse<F: Future<Output = Result<Response, Infallible>>>(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    answer: impl Fn(Request) -> F,
+    head_time: Option<Duration>,
+    stopping: &Stopping,
+) {
+    let (asked, thinking, undelivered) = (SetOnce::new(), watch::Sender::new(false), Mutex::new(None));
     let service = service_fn(|request| {
         let _ = asked.set(());
         thinking.send_replace(true);
-        router.call(request).inspect(|answer| {
+        answer(request).inspect(|answer| {
             thinking.send_replace(false);
             *lock(&undelivered) =
                 answer.as_ref().ok().and_then(|it| it.extensions().get::<Undelivered>().cloned());
         })
     });
-    let mut connection = std::pin::pin!(
-        hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service)
-    );
+    let mut builder = hyper::server::conn::http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(head_time);
+    let mut connection =
+        std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
     tokio::select! {
         _ = &mut connection => return,
         () = stopping.begun() => {}

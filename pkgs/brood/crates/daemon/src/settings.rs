@@ -7,11 +7,13 @@ use anyhow::{Context, Result, anyhow};
 use brood_config::Config;
 use brood_proto::api::Env;
 use brood_proto::limits::{self, MAX_ENV_BYTES};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use std::collections::BTreeMap;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use tokio::sync::watch;
+use tokio_rustls::TlsAcceptor;
 
 pub struct Settings {
     pub config: Config,
@@ -19,6 +21,7 @@ pub struct Settings {
     pub topology: Topology,
     /// By template.
     pub secrets: BTreeMap<String, Env>,
+    pub tls: Option<TlsAcceptor>,
 }
 
 /// The settings now in force.
@@ -43,6 +46,7 @@ impl Settings {
             Ok(Arc::new(Self {
                 guest: Arc::new(Guest::load(&config)?),
                 topology: Topology::read(&config.worker_cpus)?,
+                tls: load_tls(&config)?,
                 config,
                 secrets,
             }))
@@ -51,14 +55,37 @@ impl Settings {
     }
 }
 
-fn read_secrets(credentials: &Env) -> Result<Env> {
-    let read = |name: &str| -> Result<String> {
-        let folder = std::env::var_os("CREDENTIALS_DIRECTORY").context("the unit has no LoadCredential=")?;
-        let file = std::fs::File::open(PathBuf::from(folder).join(name))?;
-        let text = std::io::read_to_string(file.take(2 * MAX_ENV_BYTES as u64))?;
-        // Editors and `echo` add these, and they are never part of a secret.
-        Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
+/// A relative path is a systemd credential.
+fn read_text(name: &Path, limit: usize) -> Result<String> {
+    let folder = || std::env::var_os("CREDENTIALS_DIRECTORY").context("the unit has no LoadCredential=");
+    let path = if name.is_absolute() { name.into() } else { PathBuf::from(folder()?).join(name) };
+    let text = std::io::read_to_string(std::fs::File::open(path)?.take(limit as u64))?;
+    // Editors and `echo` add these, and they are never part of a secret.
+    Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
+}
+
+fn load_tls(config: &Config) -> Result<Option<TlsAcceptor>> {
+    let (certificate, key) = match (&config.tls_certificate, &config.tls_key) {
+        (Some(certificate), Some(key)) => (certificate, key),
+        (None, None) => return Ok(None),
+        _ => anyhow::bail!("tls_certificate and tls_key go together"),
     };
+    let read =
+        |path: &Path| read_text(path, 1 << 20).with_context(|| format!("cannot read {}", path.display()));
+    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(read(certificate)?.as_bytes()).collect();
+    let chain = chain.ok().filter(|chain| !chain.is_empty());
+    let chain = chain.with_context(|| format!("{} holds no certificate in PEM", certificate.display()))?;
+    let secret = PrivateKeyDer::from_pem_slice(read(key)?.as_bytes()).ok();
+    let secret =
+        secret.with_context(|| format!("{} holds no unencrypted private key in PEM", key.display()))?;
+    let server = rustls::ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let server =
+        server.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, secret);
+    Ok(Some(Arc::new(server.context("tls_key does not suit tls_certificate")?).into()))
+}
+
+fn read_secrets(credentials: &Env) -> Result<Env> {
+    let read = |name: &str| read_text(name.as_ref(), 2 * MAX_ENV_BYTES);
     let values = credentials.iter().map(|(variable, name)| {
         Ok((variable.clone(), read(name).with_context(|| format!("cannot read the credential {name}"))?))
     });

@@ -2,11 +2,12 @@
 
 use crate::error::{blocking, coded, refuse};
 use crate::launcher::Launcher;
+use crate::lock;
 use crate::template::Template;
 use crate::zygote::Urgency;
-use crate::{disks, lock};
 use anyhow::{Context, Result};
 use brood_proto::api::ErrorCode;
+use brood_proto::files::clone_into;
 use brood_proto::worker::{Call, SEALED};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -14,24 +15,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-const FILES: [&str; 3] = ["state", "memory", "disk"];
+pub const FILES: [&str; 3] = ["state", "memory", "disk"];
 /// Enough to scan and write the largest guest's memory.
-const WRITE_TIMEOUT: Duration = Duration::from_mins(10);
+pub const WRITE_TIMEOUT: Duration = Duration::from_mins(10);
 const ROOT_LINK: &str = "root";
 
 /// The state, memory and disk.
 pub fn open(template: &Template) -> Result<[File; 3]> {
-    let [state, memory, disk] = FILES.map(|name| {
-        File::open(template.snapshot.path.join(name)).map_err(|error| {
-            // Running out of descriptors, say, is no reason to discard a snapshot.
-            let missing = error.kind() == std::io::ErrorKind::NotFound;
-            coded(
-                if missing { ErrorCode::BadSnapshot } else { ErrorCode::Internal },
-                format!("its {name} file: {error}"),
-            )
-        })
-    });
-    let files = [state?, memory?, disk?];
+    let files = open_folder(&template.snapshot.path)?;
     for (name, file) in FILES.iter().zip(&files).skip(1) {
         if file.metadata()?.modified()? != SEALED {
             refuse!(BadSnapshot, "its {name} file has been truncated or overwritten");
@@ -43,6 +34,20 @@ pub fn open(template: &Template) -> Result<[File; 3]> {
     Ok(files)
 }
 
+pub fn open_folder(folder: &Path) -> Result<[File; 3]> {
+    let [state, memory, disk] = FILES.map(|name| {
+        File::open(folder.join(name)).map_err(|error| {
+            // Running out of descriptors, say, is no reason to discard a snapshot.
+            let missing = error.kind() == std::io::ErrorKind::NotFound;
+            coded(
+                if missing { ErrorCode::BadSnapshot } else { ErrorCode::Internal },
+                format!("its {name} file: {error}"),
+            )
+        })
+    });
+    Ok([state?, memory?, disk?])
+}
+
 /// The guest's page cache describes the very file that it booted from, which another version of
 /// `mkfs.erofs` may lay out differently. So a snapshot holds a hard link to that file.
 fn has_current_root(template: &Template) -> bool {
@@ -52,6 +57,9 @@ fn has_current_root(template: &Template) -> bool {
 
 /// Says whether it had to be made. Concurrent callers share one attempt if it succeeds.
 pub async fn ensure(launcher: &Launcher, template: &Template) -> Result<bool> {
+    if template.spec.saved.is_some() {
+        return Ok(false);
+    }
     let snapshot = &template.snapshot;
     let _making = snapshot.making.lock().await;
     if snapshot.exists() {
@@ -83,7 +91,7 @@ async fn make(launcher: &Launcher, template: &Template) -> Result<()> {
     let _turn = launcher.snapshot_turns.acquire().await?;
     let _promise = launcher.capacity.admit_snapshot()?;
     let (worker, _) = launcher.blank(template.spec.shape, Urgency::Refill).await?;
-    let (_, live_disk) = launcher.boot(&worker, template).await?;
+    let (_, live_disk) = launcher.boot(&worker, template, &template.spec.network).await?;
     launcher.rehearse(&worker, template).await?;
 
     let staging = launcher.store.staging()?;
@@ -94,7 +102,7 @@ async fn make(launcher: &Launcher, template: &Template) -> Result<()> {
     // Once the worker is gone, nobody can write to these files.
     worker.kill("its snapshot is made");
     worker.exited().await;
-    blocking(move || disks::clone_into(&live_disk, &disk?)).await?;
+    blocking(move || Ok(clone_into(&live_disk, &disk?)?)).await?;
     for name in &FILES[1..] {
         File::open(staging.path().join(name))?.set_modified(SEALED)?;
     }

@@ -4,9 +4,10 @@
 //! its handle, so a failed build or a removed template leaves nothing behind. VMs hold descriptors,
 //! and do not mind their files being deleted.
 
-use crate::error::blocking;
+use crate::error::{blocking, coded};
 use crate::lock;
 use anyhow::{Context, Result, anyhow};
+use brood_proto::api::ErrorCode;
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -23,9 +24,11 @@ pub enum Kind {
     Disk,
     /// A folder of `state`, `memory` and `disk`.
     Snapshot,
+    /// The same of a sandbox at work, which cannot be made again.
+    Saved,
 }
 
-const FOLDERS: [&str; 3] = ["images", "disks", "snapshots"];
+const FOLDERS: [&str; 4] = ["images", "disks", "snapshots", "saved"];
 
 pub struct Store {
     root: PathBuf,
@@ -94,7 +97,19 @@ impl Store {
         })
     }
 
-    /// Start it only once every template holds its artifacts.
+    /// For when we cannot tell which are in use: all that exist stay for as long as this daemon runs.
+    pub fn keep_all(self: &Arc<Self>, kind: Kind) -> Result<()> {
+        for entry in fs::read_dir(self.root.join(FOLDERS[kind as usize]))? {
+            std::mem::forget(self.hold(kind, &entry?.file_name().to_string_lossy()));
+        }
+        Ok(())
+    }
+
+    pub fn image(self: &Arc<Self>, id: &str) -> Arc<Artifact> {
+        self.hold(Kind::Image, &format!("{id}.erofs"))
+    }
+
+    /// Start it only once every template and sandbox holds its artifacts.
     pub async fn collect_forever(self: Arc<Self>) {
         loop {
             if let Err(error) = self.collect() {
@@ -119,7 +134,7 @@ impl Store {
     }
 
     /// The name is free at once, and the blocks soon after. It needs no free space.
-    fn delete(&self, path: &Path) -> Result<()> {
+    pub fn delete(&self, path: &Path) -> Result<()> {
         let doomed = self.scratch().join(crate::random_hex::<8>());
         fs::rename(path, &doomed)?;
         tokio::task::spawn_blocking(move || remove(&doomed));
@@ -134,6 +149,20 @@ fn remove(path: &Path) -> std::io::Result<()> {
 impl Artifact {
     pub fn exists(&self) -> bool {
         self.path.exists()
+    }
+
+    /// For a root disk.
+    pub fn open_image(&self) -> Result<File> {
+        let checked = File::open(&self.path).map_err(Into::into).and_then(|image| {
+            brood_image::check_disk(&image)?;
+            Ok(image)
+        });
+        checked.map_err(|error: anyhow::Error| {
+            coded(
+                ErrorCode::BadImage,
+                format!("its root disk is unusable: {error:#}; build the template again"),
+            )
+        })
     }
 
     /// Syncs a finished file or folder and gives it this artifact's name.

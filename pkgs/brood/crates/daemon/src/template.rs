@@ -1,12 +1,12 @@
 //! One template: its spec, the id that follows from it, and its files.
 
 use crate::defaults::Defaults;
-use crate::error::coded;
+
 use crate::lock;
 use crate::store::{Artifact, Kind, Store};
 use anyhow::{Context, Result};
 use brood_config::Config;
-use brood_proto::api::{self, Env, ErrorCode};
+use brood_proto::api::{self, Env, Network};
 use brood_proto::zygote::Shape;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 /// Goes up when the VMM's devices change, or what is done to a guest before its snapshot.
-const LAYOUT: u32 = 1;
+const LAYOUT: u32 = 2;
 
 /// What the user asked for. It is stored as JSON, so new fields need defaults.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,6 +28,11 @@ pub struct Spec {
     pub shape: Shape,
     pub disk_mib: u32,
     pub env: Env,
+    #[serde(default, skip_serializing_if = "Network::is_default")]
+    pub network: Network,
+    /// The name of the files of the sandbox that it was saved from, which are then its snapshot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub saved: Option<String>,
 }
 
 impl Spec {
@@ -37,7 +42,7 @@ impl Spec {
     }
 
     pub fn image(&self, store: &Arc<Store>) -> Arc<Artifact> {
-        store.hold(Kind::Image, &format!("{}.erofs", self.image_id))
+        store.image(&self.image_id)
     }
 
     pub fn empty_disk(&self, store: &Arc<Store>) -> Arc<Artifact> {
@@ -92,13 +97,15 @@ pub struct Template {
 
 impl Template {
     pub fn new(name: String, origin: String, spec: Spec, guest: Arc<Guest>, store: &Arc<Store>) -> Self {
-        let id = spec.hash(&guest.digest);
+        // A saved one has its kernel and agent inside.
+        let id = spec.hash(if spec.saved.is_some() { "saved" } else { &guest.digest });
+        let snapshot = spec.saved.as_ref().map_or((Kind::Snapshot, &id), |name| (Kind::Saved, name));
         Self {
             spec_hash: spec.hash(""),
-            defaults: Defaults::of_template(&spec.config, &spec.env),
+            defaults: Defaults::of_template(&spec.config, &spec.env, &spec.network),
             image: spec.image(store),
             empty_disk: spec.empty_disk(store),
-            snapshot: store.hold(Kind::Snapshot, &id),
+            snapshot: store.hold(snapshot.0, snapshot.1),
             name,
             origin,
             id,
@@ -107,17 +114,10 @@ impl Template {
         }
     }
 
-    pub fn open_image(&self) -> Result<File> {
-        let checked = File::open(&self.image.path).map_err(Into::into).and_then(|image| {
-            brood_image::check_disk(&image)?;
-            Ok(image)
-        });
-        checked.map_err(|error: anyhow::Error| {
-            coded(
-                ErrorCode::BadImage,
-                format!("its root disk is unusable: {error:#}; build the template again"),
-            )
-        })
+    /// The same with other vCPUs and memory, and so with a snapshot of its own.
+    pub fn resized(&self, shape: Shape, store: &Arc<Store>) -> Self {
+        let spec = Spec { shape, ..self.spec.clone() };
+        Self::new(self.name.clone(), self.origin.clone(), spec, self.guest.clone(), store)
     }
 
     pub fn describe(&self) -> api::Template {
@@ -132,6 +132,9 @@ impl Template {
             declared: false,
             snapshot: self.snapshot.exists(),
             last_error: lock(&self.snapshot.last_error).clone(),
+            network: self.spec.network.clone(),
+            saved: self.spec.saved.is_some(),
+            sizes: Vec::new(),
         }
     }
 }

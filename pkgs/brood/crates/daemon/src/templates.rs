@@ -2,11 +2,12 @@
 
 use crate::build::{Uploaded, make_disks, read_request, spec_for};
 use crate::db::{Db, TemplateRow};
-use crate::error::{bad_request, refuse};
+use crate::error::{bad_request, coded, refuse};
+use crate::keys::{Caller, owner_of};
 use crate::launcher::Launcher;
 use crate::pools::Pools;
 use crate::settings::Live;
-use crate::template::Template;
+use crate::template::{Spec, Template};
 use crate::{lock, snapshots};
 use anyhow::Result;
 
@@ -16,6 +17,9 @@ use brood_proto::reference::Reference;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+/// How many other sizes of a template keep their snapshots.
+const MAX_SIZES: usize = 8;
+
 #[derive(Clone)]
 pub struct Entry {
     pub template: Arc<Template>,
@@ -24,11 +28,29 @@ pub struct Entry {
     pub declared: bool,
     /// The same for its pool.
     pool_declared: bool,
+    sizes: Vec<Arc<Template>>,
 }
 
 impl Entry {
     pub fn describe(&self) -> api::Template {
-        api::Template { declared: self.declared, ..self.template.describe() }
+        let size = |it: &Arc<Template>| {
+            let api::Template { id, vcpus, memory_mib, snapshot, .. } = it.describe();
+            api::TemplateSize { id, vcpus, memory_mib, snapshot }
+        };
+        api::Template {
+            declared: self.declared,
+            sizes: self.sizes.iter().map(size).collect(),
+            ..self.template.describe()
+        }
+    }
+
+    /// What it counts for in a quota.
+    pub fn storage_mib(&self) -> u64 {
+        let Template { spec, image, .. } = &*self.template;
+        match spec.saved {
+            Some(_) => u64::from(spec.shape.memory_mib + spec.disk_mib),
+            None => image.path.metadata().map_or(0, |about| about.len().div_ceil(1 << 20)),
+        }
     }
 
     fn row(&self) -> TemplateRow {
@@ -40,6 +62,7 @@ impl Entry {
             pool: self.pool,
             declared: self.declared,
             pool_declared: self.pool_declared,
+            sizes: self.sizes.iter().map(|it| it.spec.shape).collect(),
         }
     }
 }
@@ -64,10 +87,15 @@ impl Templates {
     }
 
     /// With the kernel and agent now in force.
-    fn entry(&self, TemplateRow { name, image, spec, pool, declared, pool_declared }: TemplateRow) -> Entry {
+    fn entry(
+        &self,
+        TemplateRow { name, image, spec, pool, declared, pool_declared, sizes }: TemplateRow,
+    ) -> Entry {
         let template =
             Template::new(name, image, spec, self.settings.now().guest.clone(), &self.launcher.store);
-        Entry { template: Arc::new(template), pool, declared, pool_declared }
+        let sizes =
+            sizes.into_iter().map(|shape| template.resized(shape, &self.launcher.store).into()).collect();
+        Entry { template: Arc::new(template), pool, declared, pool_declared, sizes }
     }
 
     fn insert(&self, rows: Vec<TemplateRow>) {
@@ -86,9 +114,59 @@ impl Templates {
 
     pub fn get(&self, name: &str) -> Result<Entry> {
         let Some(entry) = lock(&self.entries).get(name).cloned() else {
-            refuse!(NotFound, "there is no template {name:?}; `brood template ls` lists them");
+            return Err(unknown(name));
         };
         Ok(entry)
+    }
+
+    /// A key's own template comes before one of that name that all keys share. Other keys' do not exist for it.
+    pub fn name_for(&self, caller: &Caller, name: &str) -> Result<String> {
+        let own = caller.qualify(name);
+        match owner_of(name) {
+            _ if caller.is_admin() || lock(&self.entries).contains_key(&own) => Ok(own),
+            None => Ok(name.into()),
+            Some(_) => Err(unknown(name)),
+        }
+    }
+
+    /// Keeps the snapshot of a size that a create has asked for.
+    pub async fn remember_size(self: Arc<Self>, resized: Arc<Template>) {
+        let (_writing, shape) = (self.writing.lock().await, resized.spec.shape);
+        let Ok(mut row) = self.get(&resized.name).map(|entry| entry.row()) else { return };
+        if row.sizes.contains(&shape) || (Spec { shape, ..row.spec.clone() }) != resized.spec {
+            return;
+        }
+        row.sizes.push(shape);
+        row.sizes.drain(..row.sizes.len().saturating_sub(MAX_SIZES));
+        if let Err(error) = self.put(row).await {
+            tracing::warn!(
+                template = resized.name,
+                "cannot keep another size of {}: {error:#}",
+                resized.name
+            );
+        }
+    }
+
+    pub fn check_free(&self, name: &str, declaring: bool) -> Result<()> {
+        self.check_owner(name, declaring).and(self.check_room(name))
+    }
+
+    /// For a spec whose files exist. A template that had the name is replaced, and its pool stays.
+    pub async fn add_saved(&self, name: &str, image: String, spec: Spec) -> Result<api::Template> {
+        let _writing = self.writing.lock().await;
+        self.check_free(name, false)?;
+        let (name, pool) = (name.to_owned(), self.get(name).ok().and_then(|old| old.pool));
+        self.put(TemplateRow {
+            name: name.clone(),
+            image,
+            spec,
+            pool,
+            declared: false,
+            pool_declared: false,
+            sizes: Vec::new(),
+        })
+        .await?;
+        Ok(self.get(&name)?.describe())
     }
 
     /// The configuration and the API each leave the other's templates alone.
@@ -119,11 +197,13 @@ impl Templates {
         &self,
         request: BuildTemplate,
         upload: Option<Uploaded>,
+        caller: &Caller,
         declared: bool,
     ) -> Result<Built> {
         let store = &self.launcher.store;
         let (name, image, spec) = read_request(&request, upload, store).await?;
-        let check = || self.check_owner(&name, declared).and(self.check_room(&name));
+        let name = caller.qualify(&name);
+        let check = || self.check_free(&name, declared);
         check().and(self.launcher.capacity.check_disk())?;
         let new = self.entry(TemplateRow {
             name: name.clone(),
@@ -132,6 +212,7 @@ impl Templates {
             pool: None,
             declared,
             pool_declared: false,
+            sizes: Vec::new(),
         });
         let converted = make_disks(image, &new.template.spec, store).await?;
         let snapshotted = snapshots::ensure(&self.launcher, &new.template).await?;
@@ -163,7 +244,7 @@ impl Templates {
                 snapshots::ensure(&self.launcher, &old.template).await.map(drop)
             }
             None => {
-                self.build(request, None, true).await?;
+                self.build(request, None, &Caller::Local, true).await?;
                 self.resize(name, wanted.pool(), true).await
             }
         }
@@ -222,10 +303,14 @@ impl Templates {
     }
 }
 
+fn unknown(name: &str) -> anyhow::Error {
+    coded(api::ErrorCode::NotFound, format!("there is no template {name:?}; `brood template ls` lists them"))
+}
+
 /// A path in the Nix store never changes, so its image need not be read again at every start.
 fn is_known_to_match(template: &Template, request: &BuildTemplate) -> bool {
     let immutable = request.image.parse().is_ok_and(|it: Reference| it.path.starts_with("/nix/store"));
     let spec = spec_for(request, &template.spec.image_id, &template.spec.config);
-    let whole = template.empty_disk.exists() && template.open_image().is_ok();
+    let whole = template.empty_disk.exists() && template.image.open_image().is_ok();
     immutable && whole && template.origin == request.image && spec.is_ok_and(|spec| spec == template.spec)
 }

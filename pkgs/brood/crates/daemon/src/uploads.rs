@@ -10,26 +10,46 @@ use futures_util::{Stream, StreamExt};
 use std::collections::HashMap;
 use std::fs::File;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use tokio::io::AsyncWriteExt;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 const PREFIX: &str = "upload:";
 const MAX_BYTES: u64 = 32 << 30;
 const MAX_WAITING: usize = 64;
+/// Of those, for one key that is not an admin's.
+const MAX_OF_A_KEY: usize = 4;
 const LIFETIME: Duration = Duration::from_mins(10);
+
+/// The file, and its place.
+type Waiting = (File, Arc<Option<String>>);
 
 pub struct Uploads {
     scratch: PathBuf,
-    room: Arc<Semaphore>,
+    /// Whose each upload is, from its first byte until it is taken.
+    places: Mutex<Vec<Weak<Option<String>>>>,
     /// The files have no names, so they vanish with their entries or with the daemon.
-    waiting: Arc<Mutex<HashMap<String, (File, OwnedSemaphorePermit)>>>,
+    waiting: Arc<Mutex<HashMap<String, Waiting>>>,
 }
 
 impl Uploads {
     pub fn new(scratch: PathBuf) -> Self {
-        Self { scratch, room: Arc::new(Semaphore::new(MAX_WAITING)), waiting: Arc::default() }
+        Self { scratch, places: Mutex::default(), waiting: Arc::default() }
+    }
+
+    fn take_place(&self, tenant: Option<&str>) -> Result<Arc<Option<String>>> {
+        let (mut places, place) = (lock(&self.places), Arc::new(tenant.map(String::from)));
+        places.retain(|other| other.strong_count() > 0);
+        if places.len() >= MAX_WAITING {
+            refuse!(AtCapacity, "{MAX_WAITING} uploads are waiting for their builds");
+        }
+        if tenant.is_some()
+            && places.iter().filter_map(Weak::upgrade).filter(|it| *it == place).count() >= MAX_OF_A_KEY
+        {
+            refuse!(OverQuota, "{MAX_OF_A_KEY} of the key's uploads are waiting for their builds");
+        }
+        places.push(Arc::downgrade(&place));
+        Ok(place)
     }
 
     /// Returns the reference by which a build names it.
@@ -37,10 +57,9 @@ impl Uploads {
         &self,
         mut body: impl Stream<Item = Result<Bytes>> + Unpin,
         capacity: &Capacity,
+        tenant: Option<&str>,
     ) -> Result<String> {
-        let Ok(permit) = self.room.clone().try_acquire_owned() else {
-            refuse!(AtCapacity, "{MAX_WAITING} uploads are waiting for their builds");
-        };
+        let place = self.take_place(tenant)?;
         let (mut file, mut length) = (tokio::fs::File::from_std(tempfile::tempfile_in(&self.scratch)?), 0);
         while let Some(chunk) = body.next().await.transpose()? {
             length += chunk.len() as u64;
@@ -52,7 +71,7 @@ impl Uploads {
         }
         file.flush().await.context("cannot store the upload")?;
         let (id, waiting, file) = (crate::random_hex::<16>(), self.waiting.clone(), file.into_std().await);
-        lock(&waiting).insert(id.clone(), (file, permit));
+        lock(&waiting).insert(id.clone(), (file, place));
         let reference = format!("{PREFIX}{id}");
         tokio::spawn(async move {
             tokio::time::sleep(LIFETIME).await;

@@ -1,11 +1,14 @@
 //! Between a worker and the agent, over one vsock connection that the agent dials.
 
 use crate::command::{CommandId, Event, Input};
+use crate::net::Interface;
 use serde::{Deserialize, Serialize};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// The host's vsock port.
 pub const PORT: u32 = 1;
+/// The guest's number for the first spare virtio-mmio slot.
+pub const FIRST_SPARE_SLOT: usize = 6;
 /// Starts the console line in which a failing agent says why.
 pub const LAST_WORDS: &str = "brood-agent: ";
 
@@ -17,6 +20,7 @@ pub enum ToAgent {
     Identify {
         hostname: String,
         seed: [u8; 32],
+        interface: Interface,
     },
     SetClock {
         unix_nanos: u64,
@@ -24,6 +28,19 @@ pub enum ToAgent {
     Command(CommandId, Input),
     /// For the processes and threads of all commands together.
     LimitProcesses(u32),
+    /// The spare slots, in order, have just been given these.
+    Mount(Vec<Volume>),
+    /// Writes out the volumes, and with `disk` the root too, and stops writes to them until `Thaw`.
+    Freeze {
+        disk: bool,
+    },
+    Thaw,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Volume {
+    pub path: String,
+    pub read_only: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -34,4 +51,6 @@ pub enum FromAgent {
     },
     Pong,
     Command(CommandId, Event),
+    /// Before the `Pong` that follows a `Mount`.
+    CannotMount(String),
 }

@@ -3,7 +3,8 @@
 //! Each direction has a window: chunks sent and not yet taken may [`cost`] at most [`WINDOW`]. So
 //! a slow reader stalls its own command, and no buffer on the way grows.
 
-use crate::api::EndCause;
+use crate::api::{EndCause, TerminalSize};
+use crate::task::Task;
 use serde::{Deserialize, Serialize};
 
 /// Numbers a command within its sandbox. Never reused.
@@ -17,6 +18,8 @@ pub const RESUMABLE: u32 = 1 << 20;
 pub const CHUNK: usize = 64 << 10;
 /// The most commands that run in one sandbox at once.
 pub const MAX_COMMANDS: usize = 128;
+/// The same for tasks, which are file requests and connections to ports.
+pub const MAX_TASKS: usize = 256;
 
 /// The share of a window that a chunk takes. The fixed part bounds the number of tiny chunks.
 pub fn cost(chunk: &[u8]) -> u32 {
@@ -35,11 +38,14 @@ pub struct Spec {
     /// Without it, the command reads `/dev/null`.
     pub stdin: bool,
     pub timeout_ms: Option<u64>,
+    pub tty: Option<TerminalSize>,
+    /// In place of a program.
+    pub task: Option<Task>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Input {
-    Start(Spec),
+    Start(Box<Spec>),
     Stdin(#[serde(with = "serde_bytes")] Vec<u8>),
     CloseStdin,
     /// The reader took output of this cost.
@@ -48,6 +54,7 @@ pub enum Input {
     Signal(i32),
     /// The reader is done. If the command has not ended, kill all that it started.
     Abandon,
+    Resize(TerminalSize),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -78,8 +85,10 @@ pub enum End {
 pub enum Obstacle {
     NotFound,
     NotExecutable,
-    /// An unknown user, a missing working directory, a limit.
+    /// An unknown user, a missing working directory.
     Setup,
+    /// The sandbox runs its most commands or tasks already.
+    Limit,
 }
 
 impl End {

@@ -49,6 +49,11 @@ impl Decoder {
         self.consumed == self.buffer.len()
     }
 
+    /// What has arrived of the next messages.
+    pub fn waiting(&self) -> &[u8] {
+        &self.buffer[self.consumed..]
+    }
+
     pub fn pop<T: DeserializeOwned>(&mut self) -> Result<Option<T>, FrameError> {
         let Some((header, rest)) = self.buffer[self.consumed..].split_first_chunk() else {
             return Ok(None);

@@ -1,7 +1,8 @@
 //! The rules for templates, pools and sandboxes that the API and the configuration file share. Each error is a sentence.
 
-use crate::api::{Env, Limits, SetPool};
+use crate::api::{Env, Limits, Mount, SetPool};
 use std::ops::RangeInclusive;
+use std::path::{Component, Path};
 
 pub const MAX_TEMPLATES: usize = 1024;
 pub const MAX_CONSOLE_KIB: u32 = 256;
@@ -96,4 +97,34 @@ pub fn env(env: &Env) -> Result<(), String> {
 
 pub fn env_bytes(env: &Env) -> usize {
     env.iter().map(|(name, value)| name.len() + value.len() + 2).sum()
+}
+
+pub const MAX_MOUNTS: usize = 8;
+
+/// The name of a volume or an API key.
+pub fn name(what: &str, name: &str) -> Result<(), String> {
+    template_name(name).map_err(|why| why.replace("is not a template name", &format!("is not a {what} name")))
+}
+
+pub fn mounts(mounts: &[Mount]) -> Result<(), String> {
+    if mounts.len() > MAX_MOUNTS {
+        return Err(format!("a sandbox has at most {MAX_MOUNTS} volumes"));
+    }
+    for (index, Mount { volume, path, .. }) in mounts.iter().enumerate() {
+        let (parts, is_short) = (Path::new(path).components(), path.len() <= 1024 && !path.contains('\0'));
+        if !(is_short && path.starts_with('/') && parts.clone().count() > 1)
+            || parts.clone().any(|part| part == Component::ParentDir)
+        {
+            return Err(format!(
+                "the path for the volume {volume:?} is not an absolute one below /, of up to 1024 bytes"
+            ));
+        }
+        if mounts[..index]
+            .iter()
+            .any(|other| other.volume == *volume || Path::new(&other.path) == Path::new(path))
+        {
+            return Err(format!("the volume {volume:?} or the path {path:?} is named twice"));
+        }
+    }
+    Ok(())
 }

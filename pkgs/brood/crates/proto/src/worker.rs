@@ -3,13 +3,15 @@
 //! The worker greets each connection with `Hello`, and a new connection replaces the old. Every
 //! `Call` gets one `Reply` with the same number, not necessarily in order.
 
+use crate::agent::Volume;
 use crate::api::EndCause;
-use crate::command::{CommandId, Event, Input, Spec};
+use crate::command::{CommandId, End, Event, Input, Spec, Stream};
+use crate::net::Interface;
 use serde::{Deserialize, Serialize};
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
@@ -41,11 +43,11 @@ pub enum Call {
     /// Replaces the lease's label, and its timeout with one from now.
     Extend {
         label: String,
-        timeout: Duration,
+        timeout: Option<Duration>,
     },
     /// Descriptor: a client's connection, to be this command's stdin and stdout. The worker ends when
     /// either does.
-    Serve(CommandId, Spec),
+    Serve(CommandId, Box<Spec>),
     Usage,
     Console,
     /// Takes over a command that an earlier daemon started. Its events follow, from `offset` bytes
@@ -56,6 +58,55 @@ pub enum Call {
     },
     /// Kills the commands of earlier daemons that nobody has taken over.
     AbandonDetached,
+    /// Descriptor: the tap. It comes before the guest is loaded.
+    Plug(Interface),
+    /// Descriptors: one for each. Answered when the guest has mounted them.
+    Mount(Vec<Volume>),
+    /// Answered when the guest has written out its volumes. It writes no more to them.
+    Seal,
+    /// Descriptors: state, memory and disk, all empty. It saves a guest at work, with its commands, and holds it until
+    /// `Continue`. The guest gets `patience` to write out its disks first.
+    Save {
+        patience: Duration,
+    },
+    /// Descriptors: as for `Restore`, then one for each of the volumes that the guest has mounted. It loads what `Save`
+    /// wrote, and holds the guest until `Continue`.
+    Load {
+        hostname: String,
+        volumes: Vec<Volume>,
+    },
+    /// Undoes a `Seal` or a hold, and is answered like `Probe`.
+    Continue,
+    /// Replaces the lease's label and its limit on the network.
+    Amend {
+        label: String,
+        network_bytes_per_second: Option<NonZeroU64>,
+    },
+    /// Starts a command whose output the worker keeps for `Read`.
+    Background(CommandId, Box<Spec>),
+    Commands,
+    /// Of a background command. For a `reader`, the answer waits until there is output or an end, and the command
+    /// stalls before it would overwrite what that reader has yet to ask for.
+    Read {
+        command: CommandId,
+        offset: u64,
+        reader: Option<u64>,
+    },
+    /// The reader is gone.
+    Leave {
+        command: CommandId,
+        reader: u64,
+    },
+    /// Standard input for a background command, answered when there is room for more. If `offset` says where it belongs,
+    /// bytes that the command has had are skipped.
+    Feed {
+        command: CommandId,
+        offset: Option<u64>,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    /// For any command that runs, whoever reads it. `Abandon` is for background commands alone, ended or not.
+    Steer(CommandId, Input),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,6 +118,7 @@ pub struct Lease {
     pub disk_bytes_per_second: Option<NonZeroU64>,
     pub disk_requests_per_second: Option<NonZeroU64>,
     pub console_bytes: Option<u32>,
+    pub network_bytes_per_second: Option<NonZeroU64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -87,6 +139,7 @@ pub struct Hello {
     pub next_command: CommandId,
     /// How long making the KVM objects and threads took.
     pub setup: Duration,
+    pub interface: Option<Interface>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -96,6 +149,30 @@ pub enum Reply {
     Console(#[serde(with = "serde_bytes")] Vec<u8>),
     Attached(Attached),
     Usage(Usage),
+    Commands(Vec<Summary>),
+    Output(Buffered),
+    Loaded { next_command: CommandId, vmm_setup: Duration },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Summary {
+    pub command: CommandId,
+    pub argv: Vec<String>,
+    pub background: bool,
+    pub tty: bool,
+    pub stdin: bool,
+    pub stdin_offset: u64,
+    /// The range of its output that the worker has.
+    pub output: std::ops::Range<u64>,
+    pub end: Option<End>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Buffered {
+    /// Where the chunks begin.
+    pub offset: u64,
+    pub chunks: Vec<(Stream, serde_bytes::ByteBuf)>,
+    pub end: Option<End>,
 }
 
 /// Since the lease began.
@@ -105,6 +182,8 @@ pub struct Usage {
     pub disk_requests: u64,
     pub disk_read: u64,
     pub disk_written: u64,
+    pub network_received: u64,
+    pub network_sent: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -119,6 +198,12 @@ pub enum Refusal {
     /// The snapshot is damaged, or comes from another CPU, host kernel or VMM.
     BadSnapshot(String),
     Other(String),
+    /// There is no such command, or it cannot take this.
+    NoCommand(String),
+    /// What the client asked for cannot be done.
+    BadRequest(String),
+    /// The sandbox runs its most commands already.
+    Full(String),
 }
 
 /// The worker's share of a create.

@@ -6,16 +6,25 @@ use crate::memory::Memory;
 use crate::serial::Console;
 use crate::snapshot::Sections;
 use crate::throttle::{Throttle, Traffic};
-use crate::virtio::{self, Port, Virtio, balloon::Balloon, block::Block, entropy::Entropy, vsock::Vsock};
+use crate::virtio::{
+    self, Port, Virtio, balloon::Balloon, block::Block, entropy::Entropy, net::Net, vsock::Vsock,
+};
+use crate::vm::Config;
 use anyhow::{Context, Result};
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use rustix::event::{PollFd, PollFlags, poll};
 use std::fmt::Write;
+use std::fs::File;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 const SLOT_BYTES: u64 = 0x1000;
+/// In slot order, which makes the image `vda` and the disk `vdb`.
+const DEVICES: [&str; 6] = ["image", "disk", "entropy", "vsock", "balloon", "net"];
+/// They follow, empty until they are given volumes. A guest cannot gain slots after its snapshot.
+const SPARE_SLOTS: usize = 8;
 
 pub struct Bus {
     pub console: Mutex<Console>,
@@ -24,11 +33,14 @@ pub struct Bus {
     entropy: Virtio<Entropy>,
     pub vsock: Virtio<Vsock>,
     balloon: Virtio<Balloon>,
+    pub net: Virtio<Net>,
+    spares: Vec<Virtio<Block>>,
+    volumes: AtomicUsize,
     pub throttle: Mutex<Option<Throttle>>,
 }
 
 impl Bus {
-    pub fn new(vm: &VmFd, memory: &'static Memory, vsock_port: u32) -> Result<Self> {
+    pub fn new(vm: &VmFd, memory: &'static Memory, config: &Config) -> Result<Self> {
         let serial_irq = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
         vm.register_irqfd(&serial_irq, SERIAL_IRQ)?;
         let bus = Self {
@@ -36,33 +48,54 @@ impl Bus {
             image: Virtio::new(Block::new(true), memory)?,
             disk: Virtio::new(Block::new(false), memory)?,
             entropy: Virtio::new(Entropy, memory)?,
-            vsock: Virtio::new(Vsock::new(vsock_port), memory)?,
+            vsock: Virtio::new(Vsock::new(config.vsock_port), memory)?,
             balloon: Virtio::new(Balloon, memory)?,
+            net: Virtio::new(Net::new(config.mac), memory)?,
+            spares: (0..SPARE_SLOTS)
+                .map(|_| Virtio::new(Block::volume(true), memory))
+                .collect::<Result<_>>()?,
+            volumes: AtomicUsize::new(0),
             throttle: Mutex::default(),
         };
-        for (address, irq, port) in bus.placed() {
-            let notify = IoEventAddress::Mmio(address + virtio::QUEUE_NOTIFY);
-            vm.register_ioevent(port.kick(), &notify, NoDatamatch)?;
-            vm.register_irqfd(port.irq(), irq)?;
-        }
+        (0..DEVICES.len()).try_for_each(|slot| bus.wire(vm, slot))?;
         Ok(bus)
     }
 
-    /// In slot order, which makes the image `vda` and the disk `vdb`.
-    fn ports(&self) -> [(&'static str, &dyn Port); 5] {
-        [
-            ("image", &self.image),
-            ("disk", &self.disk),
-            ("entropy", &self.entropy),
-            ("vsock", &self.vsock),
-            ("balloon", &self.balloon),
-        ]
+    fn port(&self, slot: usize) -> Option<&dyn Port> {
+        let fixed: [&dyn Port; DEVICES.len()] =
+            [&self.image, &self.disk, &self.entropy, &self.vsock, &self.balloon, &self.net];
+        fixed.get(slot).copied().or_else(|| Some(self.spares.get(slot - fixed.len())?))
     }
 
-    fn placed(&self) -> impl Iterator<Item = (u64, u32, &dyn Port)> {
-        (0..).zip(self.ports()).map(|(slot, (_, port))| {
-            (VIRTIO_BASE + u64::from(slot) * SLOT_BYTES, VIRTIO_FIRST_IRQ + slot, port)
-        })
+    fn volumes(&self) -> &[Virtio<Block>] {
+        &self.spares[..self.volumes.load(SeqCst)]
+    }
+
+    /// The slots that have a device, with their names in a snapshot.
+    fn ports(&self) -> impl Iterator<Item = (String, &dyn Port)> {
+        let volumes = (0..self.volumes().len()).map(|index| format!("volume{index}"));
+        DEVICES.map(String::from).into_iter().chain(volumes).zip((0..).map_while(|slot| self.port(slot)))
+    }
+
+    fn wire(&self, vm: &VmFd, slot: usize) -> Result<()> {
+        let ((address, irq), port) = (place(slot), self.port(slot).context("the guest has no free slot")?);
+        vm.register_ioevent(port.kick(), &IoEventAddress::Mmio(address + virtio::QUEUE_NOTIFY), NoDatamatch)?;
+        Ok(vm.register_irqfd(port.irq(), irq)?)
+    }
+
+    pub fn add_volume(&self, vm: &VmFd, file: File, read_only: bool) -> Result<()> {
+        let (index, mut block) = (self.volumes().len(), Block::volume(read_only));
+        block.attach(file)?;
+        self.wire(vm, DEVICES.len() + index)?;
+        self.spares[index].replace(block);
+        self.spares[index].set_running(self.disk.is_running());
+        self.volumes.fetch_add(1, SeqCst);
+        // The I/O thread has one more device to watch.
+        Ok(self.disk.kick().write(1)?)
+    }
+
+    pub fn flush_volumes(&self) -> std::io::Result<()> {
+        self.volumes().iter().try_for_each(|volume| volume.with_device(|block| block.flush()))
     }
 
     pub fn kernel_command_line(&self) -> String {
@@ -70,7 +103,7 @@ impl Bus {
         let mut line = format!("console=ttyS0 quiet panic=-1 {}", arch::KERNEL_PARAMETERS);
         // Freed memory is reported in runs of 1 MiB, where the default is 4.
         line += " page_reporting.page_reporting_order=8";
-        for (address, irq, _) in self.placed() {
+        for (address, irq) in (0..DEVICES.len() + SPARE_SLOTS).map(place) {
             let _ = write!(line, " virtio_mmio.device={SLOT_BYTES}@{address:#x}:{irq}");
         }
         line
@@ -78,7 +111,7 @@ impl Bus {
 
     fn port_at(&self, address: u64) -> Option<(&dyn Port, u64)> {
         let offset = address.checked_sub(VIRTIO_BASE)?;
-        let (_, port) = *self.ports().get(usize::try_from(offset / SLOT_BYTES).ok()?)?;
+        let port = self.port(usize::try_from(offset / SLOT_BYTES).ok()?)?;
         Some((port, offset % SLOT_BYTES))
     }
 
@@ -110,10 +143,13 @@ impl Bus {
 
     /// The I/O thread. It takes one request from each device in turn, so none starves another.
     pub fn serve_queues(&self) -> ! {
-        let ports: [&dyn Port; 4] = [&self.image, &self.disk, &self.entropy, &self.balloon];
         loop {
-            let mut kicks =
-                ports.map(|port| PollFd::from_borrowed_fd(virtio::borrow(port.kick()), PollFlags::IN));
+            let fixed: [&dyn Port; 4] = [&self.image, &self.disk, &self.entropy, &self.balloon];
+            let ports: Vec<_> =
+                fixed.into_iter().chain(self.volumes().iter().map(|it| it as &dyn Port)).collect();
+            let kicks =
+                ports.iter().map(|port| PollFd::from_borrowed_fd(virtio::borrow(port.kick()), PollFlags::IN));
+            let mut kicks: Vec<_> = kicks.collect();
             // After an interruption, no event is set and the loop comes round again.
             let _ = poll(&mut kicks, None);
             for (port, kick) in ports.iter().zip(&kicks) {
@@ -125,6 +161,7 @@ impl Bus {
                 | self.disk.serve_one()
                 | self.entropy.serve_one()
                 | self.balloon.serve_one()
+                | self.volumes().iter().fold(false, |served, volume| served | volume.serve_one())
             {
                 let delay = lock(&self.throttle).as_mut().map(|it| it.delay(self.traffic(), Instant::now()));
                 // No device is locked meanwhile, so a pause need not wait.
@@ -134,28 +171,34 @@ impl Bus {
     }
 
     pub fn traffic(&self) -> Traffic {
-        self.image.with_device(|block| block.traffic) + self.disk.with_device(|block| block.traffic)
+        let disks = [&self.image, &self.disk].into_iter().chain(self.volumes());
+        disks.fold(Traffic::default(), |sum, disk| sum + disk.with_device(|block| block.traffic))
     }
 
     /// After `false`, no device touches guest memory or raises an interrupt.
     pub fn set_running(&self, running: bool) {
-        for (_, port) in self.ports() {
-            port.set_running(running);
-        }
+        let slots = 0..DEVICES.len() + self.volumes().len();
+        slots.filter_map(|slot| self.port(slot)).for_each(|port| port.set_running(running));
     }
 
     pub fn save(&self, sections: &mut Sections) -> Result<()> {
         sections.put("serial", &lock(&self.console).save())?;
-        self.ports().iter().try_for_each(|(name, port)| port.save(name, sections))
+        self.ports().try_for_each(|(name, port)| port.save(&name, sections))
     }
 
     pub fn restore(&self, sections: &Sections) -> Result<()> {
         lock(&self.console).restore(&sections.get("serial")?)?;
         for (name, port) in self.ports() {
-            port.restore(name, sections).with_context(|| format!("its {name} device"))?;
+            port.restore(&name, sections).with_context(|| format!("its {name} device"))?;
         }
         Ok(())
     }
+}
+
+/// A slot's address and interrupt.
+fn place(slot: usize) -> (u64, u32) {
+    let slot = u32::try_from(slot).expect("there are few slots");
+    (VIRTIO_BASE + u64::from(slot) * SLOT_BYTES, VIRTIO_FIRST_IRQ + slot)
 }
 
 fn serial_register(port: u16) -> Option<u8> {

@@ -1,7 +1,7 @@
 //! The checks that property tests and fuzz targets share.
 
 use crate::serial::Console;
-use crate::snapshot::{Header, Sections};
+use crate::snapshot::{Header, Likeness, Sections};
 use crate::virtio::fuzz::with_any_device;
 use anyhow::Result;
 use brood_tape::{JSON_WORDS, Tape};
@@ -54,7 +54,15 @@ fn play_serial(tape: &mut Tape, mut console: Console) -> bool {
 }
 
 fn header() -> Header {
-    Header { vmm: "1".into(), host_kernel: "6.12".into(), cpu_features: "f".into(), vcpus: 1, memory_mib: 64 }
+    Header {
+        vmm: "1".into(),
+        host_kernel: "6.12".into(),
+        cpu_vendor: "v".into(),
+        cpu_features: [("1.0.ecx".into(), 1)].into(),
+        cpu_model: "f".into(),
+        vcpus: 1,
+        memory_mib: 64,
+    }
 }
 
 fn encode(sections: &Sections) -> Vec<u8> {
@@ -71,7 +79,9 @@ pub fn state_file(tape: &mut Tape) -> bool {
     let whole = encode(&sections);
     let (body, checksum) = whole.split_last_chunk::<4>().unwrap();
     let damaged = tape.damage(body, JSON_WORDS);
-    let read = |checksum: &[u8]| Sections::read(&file(&[&damaged, checksum].concat()), &header()).ok();
+    let read = |checksum: &[u8]| {
+        Sections::read(&file(&[&damaged, checksum].concat()), &header(), Likeness::Same).ok()
+    };
 
     let fitting = crc32fast::hash(&damaged).to_le_bytes();
     assert!(fitting == *checksum || read(checksum).is_none(), "the checksum let damage through");
@@ -82,7 +92,7 @@ pub fn state_file(tape: &mut Tape) -> bool {
     assert!(damaged != body || found == sections);
     let again = encode(&found);
     assert!(again.len() <= damaged.len() + 4, "it holds more than its file did");
-    assert_eq!(Sections::read(&file(&again), &header()).unwrap(), found);
+    assert_eq!(Sections::read(&file(&again), &header(), Likeness::Same).unwrap(), found);
     true
 }
 
@@ -93,7 +103,7 @@ fn damaged(tape: &mut Tape, save: impl FnOnce(&mut Sections) -> Result<()>) -> S
     let mut bodies: Vec<_> = sections.bodies().collect();
     let body = bodies.swap_remove(tape.below(bodies.len()));
     *body = tape.damage(&body[..], &[]);
-    Sections::read(&file(&encode(&sections)), &header()).unwrap()
+    Sections::read(&file(&encode(&sections)), &header(), Likeness::Same).unwrap()
 }
 
 /// A section is refused, or gives a device that is as safe against its guest as a new one.

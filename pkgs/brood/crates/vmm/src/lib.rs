@@ -6,7 +6,7 @@
 //!                                           └── snapshot
 //! ```
 //!
-//! Each vCPU has a thread, and one more serves the other devices. The owner's thread serves
+//! Each vCPU has a thread, one more serves the network, and one the other devices. The owner's thread serves
 //! vsock, so that bytes reach the guest without a hand-over between threads.
 
 mod arch;
@@ -23,6 +23,7 @@ mod virtio;
 mod vm;
 
 pub use arch::check_cpu;
+pub use snapshot::Likeness;
 pub use throttle::Traffic;
 pub use virtio::vsock::Link;
 pub use vm::{Config, ConsoleReader, Disks, Vm};

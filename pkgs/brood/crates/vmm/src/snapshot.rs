@@ -16,15 +16,28 @@ use std::os::unix::fs::FileExt;
 
 const MAGIC: &str = "brood-snapshot ";
 const FORMAT: &str = "1";
-/// 32 vCPUs take about 300 KiB.
-const MAX_BYTES: u64 = 16 << 20;
+/// 32 vCPUs take about 300 KiB. The rest is for what a guest at work has in flight.
+const MAX_BYTES: u64 = 128 << 20;
 
-/// What must be the same for a snapshot to be safe to load.
+/// How like its own a host must be to load a snapshot.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Likeness {
+    /// For one that can be made again.
+    Same,
+    /// Any VMM that reads its sections and any host kernel, on a CPU with all of its features.
+    Compatible,
+}
+
+/// Where a snapshot was made.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Header {
     pub vmm: String,
     pub host_kernel: String,
-    pub cpu_features: String,
+    pub cpu_vendor: String,
+    /// CPUID registers, by leaf, subleaf and name.
+    pub cpu_features: BTreeMap<String, u32>,
+    /// The model, and what else CPUID says that is the same on every core.
+    pub cpu_model: String,
     pub vcpus: u8,
     pub memory_mib: u32,
 }
@@ -59,11 +72,12 @@ impl Sections {
         let lines = format!("{MAGIC}{FORMAT}\n{}\n", serde_json::to_string(header)?);
         let mut bytes = postcard::to_extend(self, lines.into_bytes())?;
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        ensure!(bytes.len() as u64 <= MAX_BYTES, "it is over the limit of {MAX_BYTES} bytes");
         Ok(file.write_all_at(&bytes, 0)?)
     }
 
     /// Reads a state file that was made on a host like `ours`.
-    pub fn read(file: &File, ours: &Header) -> Result<Self> {
+    pub fn read(file: &File, ours: &Header, likeness: Likeness) -> Result<Self> {
         let length = file.metadata()?.len();
         ensure!(length <= MAX_BYTES, "its state file is over the limit of {MAX_BYTES} bytes");
         let mut bytes = vec![0; usize::try_from(length)?];
@@ -78,21 +92,31 @@ impl Sections {
         let format = first.strip_prefix(MAGIC.as_bytes()).context(DAMAGED)?;
         ensure!(format == FORMAT.as_bytes(), "it has format {}, not {FORMAT}", format.escape_ascii());
         ensure!(crc32fast::hash(body) == u32::from_le_bytes(*checksum), DAMAGED);
-        serde_json::from_slice::<Header>(header).context(DAMAGED)?.check(ours)?;
+        serde_json::from_slice::<Header>(header).context(DAMAGED)?.check(ours, likeness)?;
         postcard::from_bytes(payload).context(DAMAGED)
     }
 }
 
 impl Header {
-    fn check(&self, ours: &Self) -> Result<()> {
-        for (what, theirs, ours) in [
+    fn check(&self, ours: &Self, likeness: Likeness) -> Result<()> {
+        let parts = [
+            ("CPU vendor", &self.cpu_vendor, &ours.cpu_vendor),
             ("VMM", &self.vmm, &ours.vmm),
             ("host kernel", &self.host_kernel, &ours.host_kernel),
-            ("CPU", &self.cpu_features, &ours.cpu_features),
-        ] {
+            ("CPU", &self.cpu_model, &ours.cpu_model),
+        ];
+        for (what, theirs, ours) in if likeness == Likeness::Same { &parts[..] } else { &parts[..1] } {
             ensure!(theirs == ours, "it was made with another {what}: {theirs}, not {ours}");
         }
-        ensure!(self == ours, "it has {} vCPUs and {} MiB, unlike this VM", self.vcpus, self.memory_mib);
+        for (register, bits) in &self.cpu_features {
+            let missing = bits & !ours.cpu_features.get(register).unwrap_or(&0);
+            ensure!(
+                missing == 0,
+                "it was made with another CPU: this one lacks {missing:#x} in CPUID {register}"
+            );
+        }
+        let fits = (self.vcpus, self.memory_mib) == (ours.vcpus, ours.memory_mib);
+        ensure!(fits, "it has {} vCPUs and {} MiB, unlike this VM", self.vcpus, self.memory_mib);
         Ok(())
     }
 }
@@ -114,7 +138,9 @@ mod tests {
         let header = Header {
             vmm: text("1"),
             host_kernel: text("6.12"),
-            cpu_features: text("f"),
+            cpu_vendor: text("AuthenticAMD"),
+            cpu_features: [(text("7.0.ebx"), 0b101)].into(),
+            cpu_model: text("f"),
             vcpus: 1,
             memory_mib: 64,
         };
@@ -127,7 +153,7 @@ mod tests {
     #[test]
     fn sections_come_back_at_their_own_version_only() {
         let (header, file) = written();
-        let sections = Sections::read(&file, &header).unwrap();
+        let sections = Sections::read(&file, &header, Likeness::Same).unwrap();
         assert_eq!(sections.get::<u64>("answer").unwrap(), 42);
         assert!(sections.get::<u32>("answer").unwrap_err().to_string().contains("version 1, not 2"));
         assert!(sections.get::<u64>("other").is_err());
@@ -136,8 +162,22 @@ mod tests {
     #[test]
     fn another_host_is_named() {
         let (header, file) = written();
-        let error = Sections::read(&file, &Header { host_kernel: "6.18".into(), ..header }).unwrap_err();
+        let error = Sections::read(&file, &Header { host_kernel: "6.18".into(), ..header }, Likeness::Same)
+            .unwrap_err();
         assert_eq!(error.to_string(), "it was made with another host kernel: 6.12, not 6.18");
+    }
+
+    #[test]
+    fn a_compatible_host_needs_only_the_cpu_features() {
+        let (header, file) = written();
+        let read = |bits: u32| {
+            let cpu_features = [("7.0.ebx".into(), bits)].into();
+            let other =
+                Header { vmm: "2".into(), host_kernel: "7".into(), cpu_model: "g".into(), ..header.clone() };
+            Sections::read(&file, &Header { cpu_features, ..other }, Likeness::Compatible)
+        };
+        assert!(read(0b111).is_ok());
+        assert!(read(0b011).unwrap_err().to_string().ends_with("lacks 0x4 in CPUID 7.0.ebx"));
     }
 
     #[test]
@@ -145,9 +185,11 @@ mod tests {
         for at in 0..written().1.metadata().unwrap().len() {
             let (header, file) = written();
             file.write_all_at(&[0xa5], at).unwrap();
-            assert!(Sections::read(&file, &header).is_err());
+            assert!(Sections::read(&file, &header, Likeness::Same).is_err());
             file.set_len(at).unwrap();
-            assert!(Sections::read(&file, &header).unwrap_err().to_string().contains("truncated"));
+            assert!(
+                Sections::read(&file, &header, Likeness::Same).unwrap_err().to_string().contains("truncated")
+            );
         }
     }
 }

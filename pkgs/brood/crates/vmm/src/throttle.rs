@@ -1,4 +1,4 @@
-//! The limit on how fast a guest uses its disks.
+//! The limit on how fast a guest uses its disks or its network.
 
 use std::num::NonZeroU64;
 use std::time::{Duration, Instant};

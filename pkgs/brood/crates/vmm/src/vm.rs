@@ -2,16 +2,17 @@
 
 use crate::bus::Bus;
 use crate::memory::{self, Memory};
-use crate::snapshot::{Header, Sections};
+use crate::snapshot::{Header, Likeness, Section, Sections};
 use crate::throttle::{Throttle, Traffic};
 use crate::vcpu::Vcpus;
 use crate::virtio::{self, Port, vsock::Link};
 use crate::{arch, lock, thread};
 use anyhow::{Context, Result, ensure};
 use kvm_ioctls::{Kvm, VmFd};
+use serde_bytes::ByteBuf;
 use std::fs::File;
 use std::num::NonZeroU64;
-use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::time::Instant;
 
 pub struct Config {
@@ -19,6 +20,7 @@ pub struct Config {
     pub memory_mib: u32,
     /// The host's vsock port. It accepts the guest's first connection and no other.
     pub vsock_port: u32,
+    pub mac: [u8; 6],
 }
 
 pub type ConsoleReader = Box<dyn Fn(&dyn Fn(&[u8])) + Send + Sync>;
@@ -27,6 +29,11 @@ pub struct Disks {
     /// Read-only.
     pub image: File,
     pub disk: File,
+}
+
+/// The owner's notes, which have a version of their own inside.
+impl Section for ByteBuf {
+    const VERSION: u32 = 1;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,16 +66,11 @@ impl Vm {
         let memory = memory::create(&fd, config.memory_mib)?;
         let host = arch::Host::probe(&kvm)?;
         let vcpus = host.create_machine(&fd, config.vcpus).context("KVM cannot create the vCPUs")?;
-        let bus = Bus::new(&fd, memory, config.vsock_port).context("cannot create the devices")?;
+        let bus = Bus::new(&fd, memory, config).context("cannot create the devices")?;
         let bus: &'static Bus = Box::leak(Box::new(bus));
         thread::start("io".into(), || bus.serve_queues())?;
-        let header = Header {
-            vmm: env!("CARGO_PKG_VERSION").into(),
-            host_kernel: rustix::system::uname().release().to_string_lossy().into(),
-            cpu_features: host.cpu_features(),
-            vcpus: config.vcpus,
-            memory_mib: config.memory_mib,
-        };
+        thread::start("net".into(), || bus.net.serve())?;
+        let header = host.header(config.vcpus, config.memory_mib);
         let vcpus = Vcpus::start(vcpus, bus)?;
         Ok(Self { fd, host, header, memory, bus, vcpus, state: State::Blank })
     }
@@ -97,26 +99,65 @@ impl Vm {
         Ok(())
     }
 
-    /// Loads a snapshot and leaves the VM paused. `disks` must hold what they held when it was taken.
-    pub fn restore(&mut self, state: &File, memory: &File, disks: Disks) -> Result<()> {
+    /// Loads a snapshot, leaves the VM paused, and returns its notes. `disks` and the volumes, which are added first,
+    /// must hold what they held when it was taken.
+    pub fn restore(
+        &mut self,
+        state: &File,
+        memory: &File,
+        disks: Disks,
+        likeness: Likeness,
+    ) -> Result<Vec<u8>> {
         self.begin_loading(disks)?;
-        let sections = Sections::read(state, &self.header)?;
+        let sections = Sections::read(state, &self.header, likeness)?;
         memory::map_saved(self.memory, memory)?;
         self.host.restore(&self.fd, &self.vcpus.fds(), &sections)?;
         // Last, because devices raise their pending interrupts into the restored irqchip.
         self.bus.restore(&sections)?;
         self.state = State::Paused;
-        Ok(())
+        Ok(sections.get::<ByteBuf>("notes")?.into_vec())
     }
 
     /// Writes a paused VM into two empty files. Syncing and naming them is up to the caller.
-    pub fn snapshot(&self, state: &File, memory: &File) -> Result<()> {
+    pub fn snapshot(&self, state: &File, memory: &File, notes: Vec<u8>) -> Result<()> {
         self.expect(State::Paused)?;
+        self.bus.flush_volumes().context("cannot write out its volumes")?;
         let mut sections = Sections::default();
+        sections.put("notes", &ByteBuf::from(notes))?;
         self.host.save(&self.fd, &self.vcpus.fds(), &mut sections)?;
         self.bus.save(&mut sections)?;
-        sections.write(&self.header, state).context("cannot write the snapshot's state")?;
+        let header = self.host.header(self.header.vcpus, self.header.memory_mib);
+        sections.write(&header, state).context("cannot write the snapshot's state")?;
         memory::save(self.memory, memory).context("cannot write the snapshot's memory")
+    }
+
+    /// For copying the writable disk of a paused VM.
+    pub fn with_disk<T>(&self, action: impl FnOnce(&File) -> T) -> Result<T> {
+        self.expect(State::Paused)?;
+        self.bus.disk.with_device(|block| block.file().map(action)).context("the VM has no disk")
+    }
+
+    /// Fills the next spare slot. The guest finds the device when it next probes that.
+    pub fn add_volume(&self, file: File, read_only: bool) -> Result<()> {
+        self.bus.add_volume(&self.fd, file, read_only)
+    }
+
+    /// `tap` does not block, has a 12-byte virtio header, and offloads checksums and TCP segmentation.
+    pub fn plug(&self, tap: OwnedFd) -> Result<()> {
+        self.expect(State::Blank)?;
+        let tap: &'static OwnedFd = Box::leak(Box::new(tap));
+        self.bus.net.with_device(|net| net.plug(tap.as_fd()));
+        Ok(())
+    }
+
+    /// A second, in each direction.
+    pub fn limit_network(&self, bytes: Option<NonZeroU64>) {
+        self.bus.net.limit(bytes);
+    }
+
+    /// What the guest received counts as read, and what it sent as written.
+    pub fn network_traffic(&self) -> Traffic {
+        self.bus.net.with_device(|net| net.traffic())
     }
 
     pub fn is_running(&self) -> bool {
@@ -167,7 +208,7 @@ impl Vm {
         lock(&self.bus.console).keep(bytes);
     }
 
-    /// For both disks together, a second.
+    /// For all its disks together, a second.
     pub fn limit_disks(&self, bytes: Option<NonZeroU64>, requests: Option<NonZeroU64>) {
         let throttle = || Throttle::new([bytes, requests], self.bus.traffic(), Instant::now());
         *lock(&self.bus.throttle) = bytes.or(requests).map(|_| throttle());

@@ -84,6 +84,8 @@ impl Cgroups {
 
     pub fn reserve(&mut self, id: &str, shape: Shape) -> Result<Reserved> {
         ensure!(is_worker_id(id), "{id:?} is not a worker id");
+        // A resumed sandbox has its old id.
+        self.slot_of(id).into_iter().for_each(|slot| self.remove_if_empty(slot));
         ensure!(self.slot_of(id).is_none(), "the worker {id} exists already");
         let slot = (0..MAX_WORKERS).find(|slot| !self.slots.contains_key(slot));
         let slot = slot.with_context(|| format!("this host has its limit of {MAX_WORKERS} workers"))?;

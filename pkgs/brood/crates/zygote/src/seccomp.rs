@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 const ALWAYS: &[c_long] = &[
     // Descriptors that it was handed, and its own eventfds.
     SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_lseek, SYS_ftruncate,
-    SYS_fstat, SYS_statx, SYS_close, SYS_ppoll,
+    SYS_writev, SYS_fdatasync, SYS_copy_file_range, SYS_fstat, SYS_statx, SYS_close, SYS_ppoll,
     // The control socket.
     SYS_accept4, SYS_recvmsg, SYS_sendmsg, SYS_shutdown,
     // The allocator and guest memory.
@@ -34,7 +34,8 @@ pub fn compile() -> Result<BpfProgram> {
         Ok(SeccompRule::new(vec![SeccompCondition::new(argument, Dword, operation, value.into())?])?)
     };
     let mut rules: BTreeMap<_, _> = ALWAYS.iter().map(|call| (*call, Vec::new())).collect();
-    let requests = brood_vmm::IOCTLS.iter().map(|request| when(1, Eq, *request));
+    let clone_file = u32::try_from(FICLONE)?;
+    let requests = brood_vmm::IOCTLS.iter().chain([&clone_file]).map(|request| when(1, Eq, *request));
     rules.insert(SYS_ioctl, requests.collect::<Result<_>>()?);
     for call in [SYS_mmap, SYS_mprotect] {
         rules.insert(call, vec![when(2, MaskedEq(PROT_EXEC.cast_unsigned().into()), 0)?]);

@@ -136,7 +136,12 @@ impl Attachment {
 
     /// The next chunk is taken only when the client's socket has room, which is the back-pressure.
     fn stream(self, stdin_offset: u64) -> Response {
-        let started = Started { sandbox: self.sandbox.clone(), command: self.execution.id(), stdin_offset };
+        let started = Started {
+            sandbox: self.sandbox.clone(),
+            command: self.execution.id(),
+            stdin_offset,
+            output_offset: self.offset,
+        };
         let undelivered = Undelivered::default();
         let rest =
             futures_util::stream::unfold(Some(Leaving(Some(self), undelivered.clone())), async |state| {

@@ -2,17 +2,20 @@
 
 use super::answer::{Attachment, Format};
 use super::extract::{Body, KeyHeader, Path, Query, chunks};
-use super::{Answer, Shared};
+use super::{Answer, Shared, Who, background};
 use crate::commands::{Execution, decode_input};
+use crate::create::Created;
 use crate::daemon::Daemon;
 use crate::defaults::run_argv;
 use crate::error::{coded, refuse};
 use crate::label::Purpose;
-use crate::sandboxes::Created;
+use crate::worker::Following;
 
 use axum::http::{HeaderMap, StatusCode};
-use axum::response::Response;
-use brood_proto::api::{Command, Completed, Encoding, ErrorCode, Run, Sandbox, Signal};
+use axum::response::{IntoResponse, Response};
+use brood_proto::api::{
+    Command, Completed, Encoding, ErrorCode, Run, Sandbox, Signal, Started, TerminalSize,
+};
 use brood_proto::command::Input;
 use futures_util::StreamExt;
 use serde::Deserialize;
@@ -20,17 +23,35 @@ use serde::Deserialize;
 /// Create a sandbox, run a command in it, and delete it
 #[utoipa::path(post, path = "/v1/run", params(KeyHeader), request_body = Run, responses((status = 200,
     description = "The command's result, whatever its exit status",
-    content((Completed = "application/json"), ("application/vnd.brood.stream")))))]
-pub async fn run(daemon: Shared, headers: HeaderMap, Body(request, arrival): Body<Run>) -> Answer<Response> {
-    let key = KeyHeader::read(&headers, &request)?;
-    let Run { sandbox, mut command, entrypoint, keep } = request;
-    let order =
-        daemon.declared.order(sandbox, if keep { Purpose::Kept } else { Purpose::Run }, key, arrival).await?;
+    content((Completed = "application/json"), ("application/vnd.brood.stream"))),
+    (status = 201, description = "It has started in the background", body = Started)))]
+pub async fn run(
+    daemon: Shared,
+    caller: Who,
+    headers: HeaderMap,
+    Body(request, arrival): Body<Run>,
+) -> Answer<Response> {
+    let key = KeyHeader::read(&caller, &headers, &request)?;
+    let Run { sandbox, mut command, entrypoint, keep, background } = request;
+    let purpose = if keep || background { Purpose::Kept } else { Purpose::Run };
+    let order = daemon.order(&caller, sandbox, purpose, key, arrival).await?;
     command.argv = run_argv(&order.template.spec.config, entrypoint, command.argv);
     // All that can be refused is refused before a VM is spent on it.
     let spec = order.template.defaults.with_env(&order.request.env).resolve(&command, true)?;
+    if background {
+        background::check(&command)?;
+        let (sandbox, started) = match daemon.create(order).await? {
+            Created::New(sandbox, _) => (sandbox, None),
+            Created::Before(sandbox) => (sandbox.clone(), first_command(&daemon, &sandbox).await?),
+        };
+        let command = match started {
+            Some(command) => command,
+            None => daemon.sandboxes.line(&sandbox.id)?.start_in_background(spec).await?,
+        };
+        return Ok(background::started(sandbox, command).into_response());
+    }
     let (format, input) = (Format::choose(&headers, &command)?, decode_input(&command)?);
-    let (sandbox, afterwards) = match daemon.sandboxes.create(order).await? {
+    let (sandbox, afterwards) = match daemon.create(order).await? {
         Created::New(sandbox, afterwards) => (sandbox, Some(afterwards)),
         Created::Before(sandbox) => match first_command(&daemon, &sandbox).await? {
             None => (sandbox, None),
@@ -91,9 +112,10 @@ pub async fn exec(
     headers: HeaderMap,
     Body(command, _): Body<Command>,
 ) -> Answer<Response> {
+    let (format, input, line) =
+        (Format::choose(&headers, &command)?, decode_input(&command)?, daemon.awake(&id).await?);
     let spec = daemon.sandboxes.defaults(&id).await?.resolve(&command, false)?;
-    let (format, input) = (Format::choose(&headers, &command)?, decode_input(&command)?);
-    let execution = Execution::start(daemon.sandboxes.line(&id)?, spec, input).await?;
+    let execution = Execution::start(line, spec, input).await?;
     Attachment::new(&daemon, daemon.sandboxes.get(&id)?, execution).answer(format, 0).await
 }
 
@@ -103,12 +125,12 @@ pub async fn exec(
 pub struct Resume {
     /// How many bytes of output, of both streams together, the client has had.
     #[serde(default)]
-    offset: u64,
+    pub offset: u64,
     #[serde(default)]
-    encoding: Encoding,
+    pub encoding: Encoding,
 }
 
-/// Resume a command whose request was cut off by a restart of the daemon
+/// Follow a background command, or resume one whose request was cut off by a restart of the daemon
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/commands/{command}/output",
     params(("id" = String, Path), ("command" = u64, Path), Resume),
     responses((status = 200, description = "As for exec, from the offset on",
@@ -120,7 +142,15 @@ pub async fn resume(
     Query(Resume { offset, encoding }): Query<Resume>,
 ) -> Answer<Response> {
     let format = Format::choose(&headers, &Command { encoding, ..Command::default() })?;
-    join(&daemon, &id, command, offset, None, format).await
+    let line = daemon.awake(&id).await?;
+    let Some(summary) = line.commands().await?.into_iter().find(|it| it.command == command && it.background)
+    else {
+        return join(&daemon, &id, command, offset, None, format).await;
+    };
+    let (following, offset) = Following::begin(line, &summary, offset).await?;
+    let mut attachment = Attachment::new(&daemon, daemon.sandboxes.get(&id)?, Execution::follow(following));
+    attachment.offset = offset;
+    attachment.answer(format, summary.stdin_offset).await
 }
 
 #[derive(Deserialize, utoipa::IntoParams)]
@@ -129,6 +159,8 @@ pub async fn resume(
 pub struct Position {
     /// Where in standard input the body begins. Bytes that the command has had are then skipped.
     offset: Option<u64>,
+    /// Whether the end of the body closes standard input, as it does by default.
+    close: Option<bool>,
 }
 
 /// Stream a command's standard input, which is closed when the body ends
@@ -139,16 +171,16 @@ pub struct Position {
 pub async fn stdin(
     daemon: Shared,
     Path((id, command)): Path<(String, u64)>,
-    Query(Position { mut offset }): Query<Position>,
+    Query(Position { mut offset, close }): Query<Position>,
     body: axum::body::Body,
 ) -> Answer<StatusCode> {
-    let (line, mut body) = (daemon.sandboxes.line(&id)?, chunks(body));
+    let (line, mut body) = (daemon.awake(&id).await?, chunks(body));
     let feed = async {
         while let Some(chunk) = body.next().await.transpose()? {
             line.write_stdin(command, offset, &chunk).await?;
-            offset = offset.map(|at| at + chunk.len() as u64);
+            offset = offset.map(|at| at.saturating_add(chunk.len() as u64));
         }
-        line.input(command, Input::CloseStdin)
+        if close == Some(false) { Ok(()) } else { line.steer(command, Input::CloseStdin).await }
     };
     tokio::select! {
         fed = feed => fed?,
@@ -169,6 +201,19 @@ pub async fn signal(
     if !(1..=64).contains(&signal) {
         refuse!(BadRequest, "the signal is {signal}, and must be 1 to 64");
     }
-    daemon.sandboxes.line(&id)?.input(command, Input::Signal(signal))?;
+    daemon.awake(&id).await?.steer(command, Input::Signal(signal)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Resize a command's terminal
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/commands/{command}/resize",
+    params(("id" = String, Path), ("command" = u64, Path)), request_body = TerminalSize,
+    responses((status = 204, description = "The size is on its way. A command with no terminal ignores it")))]
+pub async fn resize(
+    daemon: Shared,
+    Path((id, command)): Path<(String, u64)>,
+    Body(size, _): Body<TerminalSize>,
+) -> Answer<StatusCode> {
+    daemon.awake(&id).await?.steer(command, Input::Resize(size)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -2,6 +2,7 @@
 
 use super::Failure;
 use crate::error::{coded, refuse};
+use crate::keys::Caller;
 use crate::label::Key;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::{HeaderMap, StatusCode, request::Parts};
@@ -12,7 +13,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use sha2::{Digest, Sha256};
 use std::time::Instant;
 
-/// A JSON body under any content type, and when its request's head arrived.
+/// A JSON body under any content type, and when its request's head arrived. An empty one is `{}`.
 pub struct Body<T>(pub T, pub Instant);
 
 impl<T: DeserializeOwned, S: Sync + Send> FromRequest<S> for Body<T> {
@@ -27,7 +28,12 @@ impl<T: DeserializeOwned, S: Sync + Send> FromRequest<S> for Body<T> {
             }
             Err(error) => refuse!(BadRequest, "{error}"),
         };
-        match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+        // serde would take an array as an object's fields in order.
+        if text.starts_with(b"[") {
+            refuse!(BadRequest, "the request's JSON is invalid: it is an array, not an object");
+        }
+        match serde_json::from_slice(if text.is_empty() { b"{}" } else { text }) {
             Ok(value) => Ok(Self(value, arrival)),
             Err(error) => refuse!(BadRequest, "the request's JSON is invalid: {error}"),
         }
@@ -70,13 +76,21 @@ pub struct KeyHeader {
 }
 
 impl KeyHeader {
-    pub fn read(headers: &HeaderMap, request: &impl Serialize) -> anyhow::Result<Option<Key>> {
+    pub fn read(
+        caller: &Caller,
+        headers: &HeaderMap,
+        request: &impl Serialize,
+    ) -> anyhow::Result<Option<Key>> {
         let Some(value) = headers.get(IDEMPOTENCY_KEY) else { return Ok(None) };
         let Some(name) = value.to_str().ok().filter(|name| (1..=255).contains(&name.len())) else {
             refuse!(BadRequest, "the idempotency key is not 1 to 255 visible ASCII characters");
         };
         let request = hex::encode(Sha256::digest(serde_json::to_vec(&(name, request))?));
-        Ok(Some(Key { name: name.into(), request }))
+        // Each API key has names of its own. No header holds a line break.
+        Ok(Some(Key {
+            name: caller.owner().map_or(name.into(), |owner| format!("{owner}\n{name}")),
+            request,
+        }))
     }
 }
 

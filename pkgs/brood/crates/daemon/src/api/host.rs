@@ -1,6 +1,6 @@
 //! The host as a whole: what it is, whether it is sound, and what happens on it.
 
-use super::{Answer, Shared};
+use super::{Answer, Shared, Who};
 use crate::metrics::MEDIA_TYPE;
 use axum::Json;
 use axum::body::Body;
@@ -8,6 +8,8 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use brood_proto::api::{Check, Event, Host};
 use futures_util::StreamExt;
+use std::future::ready;
+use std::sync::Arc;
 
 /// Describe the host
 #[utoipa::path(get, path = "/v1/host", operation_id = "get_host",
@@ -32,9 +34,11 @@ pub async fn check(daemon: Shared) -> Json<Vec<Check>> {
 /// Follow events, from now until the daemon stops
 #[utoipa::path(get, path = "/v1/events", operation_id = "follow_events",
     responses((status = 200, description = "One to a line", body = Event, content_type = "application/x-ndjson")))]
-pub async fn events(daemon: Shared) -> impl IntoResponse {
+pub async fn events(daemon: Shared, caller: Who) -> impl IntoResponse {
     let events = daemon.launcher.events.follow().take_until(async move { daemon.stopping.begun().await });
-    let lines = events.map(|event| serde_json::to_string(&*event).map(|line| line + "\n"));
+    let is_theirs =
+        move |event: &Arc<Event>| ready(caller.sees(event.owner.as_deref()) || event.template.is_none());
+    let lines = events.filter(is_theirs).map(|event| serde_json::to_string(&*event).map(|line| line + "\n"));
     ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines))
 }
 

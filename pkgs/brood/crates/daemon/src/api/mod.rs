@@ -1,47 +1,91 @@
-//! `/v1`: the routes, and the OpenAPI description that is generated from them.
+//! `/v1`: the routes, and who may use each.
 
+mod access;
 mod answer;
+mod background;
 mod commands;
+mod description;
 mod extract;
+mod failure;
+mod files;
 mod host;
+mod keys;
+mod lifecycle;
+mod network;
 mod sandboxes;
 mod templates;
+mod volumes;
+
+pub use access::admit;
+pub use description::description;
 
 use crate::daemon::Daemon;
-use crate::error::{coded, flatten};
+use crate::error::coded;
 use axum::extract::DefaultBodyLimit;
-use axum::http::{Method, StatusCode, Uri, header::RETRY_AFTER};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post, put};
+use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::routing::{delete, get, post, put};
 use axum::{Json, Router};
 use brood_proto::api::{self, ErrorCode};
+use failure::Failure;
 use std::sync::Arc;
-use utoipa::OpenApi;
 
 type Shared = axum::extract::State<Arc<Daemon>>;
+type Who = axum::Extension<crate::keys::Caller>;
 type Answer<T> = Result<T, Failure>;
 
+/// Each request must carry its [`crate::keys::Caller`].
 pub fn router(daemon: Arc<Daemon>) -> Router {
-    Router::new()
+    // These narrow what they show and do to the caller's own.
+    let for_all = Router::new()
         .route("/v1/run", post(commands::run))
         .route("/v1/sandboxes", post(sandboxes::create).get(sandboxes::list))
-        .route("/v1/sandboxes/{id}", get(sandboxes::inspect).delete(sandboxes::remove))
-        .route("/v1/sandboxes/{id}/logs", get(sandboxes::logs))
-        .route("/v1/sandboxes/{id}/timeout", put(sandboxes::set_timeout))
-        .route("/v1/sandboxes/{id}/usage", get(sandboxes::usage))
-        .route("/v1/sandboxes/{id}/exec", post(commands::exec))
-        .route("/v1/sandboxes/{id}/commands/{command}/output", get(commands::resume))
-        .route("/v1/sandboxes/{id}/commands/{command}/stdin", post(commands::stdin))
-        .route("/v1/sandboxes/{id}/commands/{command}/signal", post(commands::signal))
         .route("/v1/templates", post(templates::build).get(templates::list))
         .route("/v1/templates/{name}", get(templates::inspect).delete(templates::remove))
         .route("/v1/uploads", post(templates::upload))
+        .route("/v1/volumes", post(volumes::create).get(volumes::list))
+        .route("/v1/volumes/{name}", get(volumes::inspect).delete(volumes::remove))
+        .route("/v1/events", get(host::events));
+    let for_its_owner = Router::new()
+        .route("/v1/sandboxes/{id}", get(sandboxes::inspect).delete(sandboxes::remove))
+        .route("/v1/sandboxes/{id}/logs", get(sandboxes::logs))
+        .route("/v1/sandboxes/{id}/usage", get(sandboxes::usage))
+        .route("/v1/sandboxes/{id}/timeout", put(lifecycle::set_timeout))
+        .route("/v1/sandboxes/{id}/pause", post(lifecycle::pause))
+        .route("/v1/sandboxes/{id}/resume", post(lifecycle::resume))
+        .route("/v1/sandboxes/{id}/fork", post(lifecycle::fork))
+        .route("/v1/sandboxes/{id}/save", post(lifecycle::save))
+        .route("/v1/sandboxes/{id}/exec", post(commands::exec))
+        .route("/v1/sandboxes/{id}/commands", post(background::start).get(background::list))
+        .route("/v1/sandboxes/{id}/commands/{command}", delete(background::remove))
+        .route("/v1/sandboxes/{id}/commands/{command}/log", get(background::log))
+        .route("/v1/sandboxes/{id}/commands/{command}/output", get(commands::resume))
+        .route("/v1/sandboxes/{id}/commands/{command}/stdin", post(commands::stdin))
+        .route("/v1/sandboxes/{id}/commands/{command}/signal", post(commands::signal))
+        .route("/v1/sandboxes/{id}/commands/{command}/resize", post(commands::resize))
+        .route("/v1/sandboxes/{id}/files", get(files::read).put(files::write).delete(files::remove))
+        .route("/v1/sandboxes/{id}/files/stat", get(files::stat))
+        .route("/v1/sandboxes/{id}/files/list", get(files::list))
+        .route("/v1/sandboxes/{id}/files/mkdir", post(files::mkdir))
+        .route("/v1/sandboxes/{id}/files/move", post(files::rename))
+        .route("/v1/sandboxes/{id}/files/watch", get(files::watch))
+        .route("/v1/sandboxes/{id}/files/archive", get(files::pack).put(files::unpack))
+        .route("/v1/sandboxes/{id}/network", put(network::set))
+        .route("/v1/sandboxes/{id}/ports/{port}", get(network::connect))
+        .route("/v1/sandboxes/{id}/previews", post(network::preview))
+        .route_layer(from_fn_with_state(daemon.clone(), access::owner_only));
+    let for_admins = Router::new()
         .route("/v1/pools", get(templates::pools))
         .route("/v1/pools/{name}", put(templates::set_pool))
+        .route("/v1/keys", post(keys::create).get(keys::list))
+        .route("/v1/keys/{name}", delete(keys::revoke))
         .route("/v1/host", get(host::describe))
         .route("/v1/host/checks", post(host::check))
-        .route("/v1/events", get(host::events))
         .route("/v1/metrics", get(host::metrics))
+        .route_layer(from_fn(access::admins_only));
+    for_all
+        .merge(for_its_owner)
+        .merge(for_admins)
         .fallback(no_route)
         .method_not_allowed_fallback(async |method, uri| {
             (StatusCode::METHOD_NOT_ALLOWED, no_route(method, uri).await)
@@ -62,95 +106,6 @@ pub fn refuse_all(why: String) -> Router {
     Router::new().fallback(async move |_: bytes::Bytes| (StatusCode::SERVICE_UNAVAILABLE, Json(error)))
 }
 
-pub fn description() -> utoipa::openapi::OpenApi {
-    #[derive(OpenApi)]
-    #[openapi(
-        info(title = "brood", description = "Served on the unix socket /run/brood/api.sock."),
-        paths(
-            commands::run,
-            commands::exec,
-            commands::resume,
-            commands::stdin,
-            commands::signal,
-            sandboxes::create,
-            sandboxes::list,
-            sandboxes::inspect,
-            sandboxes::remove,
-            sandboxes::logs,
-            sandboxes::set_timeout,
-            sandboxes::usage,
-            templates::build,
-            templates::list,
-            templates::inspect,
-            templates::remove,
-            templates::upload,
-            templates::pools,
-            templates::set_pool,
-            host::describe,
-            host::check,
-            host::events,
-            host::metrics,
-        ),
-        components(schemas(api::Started, api::Error))
-    )]
-    struct Routes;
-
-    use utoipa::openapi::{Content, Ref, ResponseBuilder};
-    let error = Content::new(Some(Ref::from_schema_name("Error")));
-    let failure = ResponseBuilder::new().description("A failure").content("application/json", error).build();
-    let mut description = Routes::openapi();
-    description.info.license = None;
-    for path in description.paths.paths.values_mut() {
-        for operation in
-            [&mut path.get, &mut path.post, &mut path.put, &mut path.delete].into_iter().flatten()
-        {
-            operation.responses.responses.insert("default".into(), failure.clone().into());
-        }
-    }
-    description
-}
-
 async fn no_route(method: Method, uri: Uri) -> Failure {
-    Failure(coded(ErrorCode::NotFound, format!("there is no route {method} {}", uri.path())))
-}
-
-pub struct Failure(anyhow::Error);
-
-impl<E: Into<anyhow::Error>> From<E> for Failure {
-    fn from(error: E) -> Self {
-        Self(error.into())
-    }
-}
-
-impl IntoResponse for Failure {
-    fn into_response(self) -> Response {
-        let error = flatten(&self.0);
-        let status = match error.code {
-            ErrorCode::BadRequest => StatusCode::BAD_REQUEST,
-            ErrorCode::NotFound => StatusCode::NOT_FOUND,
-            ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            ErrorCode::ImageUnreadable | ErrorCode::BadImage => StatusCode::UNPROCESSABLE_ENTITY,
-            ErrorCode::GuestFailed | ErrorCode::Declared | ErrorCode::KeyInUse => StatusCode::CONFLICT,
-            ErrorCode::AtCapacity => {
-                return (StatusCode::TOO_MANY_REQUESTS, [(RETRY_AFTER, "1")], Json(error)).into_response();
-            }
-            ErrorCode::NotReady | ErrorCode::Restarting | ErrorCode::BadSnapshot | ErrorCode::KvmUnusable => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
-            ErrorCode::Internal => {
-                tracing::error!("{}", error.message);
-                StatusCode::INTERNAL_SERVER_ERROR
-            }
-        };
-        (status, Json(error)).into_response()
-    }
-}
-
-#[test]
-fn the_checked_in_description_is_current() {
-    let generated = description().to_pretty_json().unwrap() + "\n";
-    assert!(
-        generated == include_str!("../../../../openapi.json"),
-        "run: brood-daemon openapi > openapi.json"
-    );
+    coded(ErrorCode::NotFound, format!("there is no route {method} {}", uri.path())).into()
 }

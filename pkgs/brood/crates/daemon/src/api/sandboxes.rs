@@ -1,13 +1,13 @@
 //! `/v1/sandboxes`, apart from commands.
 
 use super::extract::{Body, KeyHeader, Path, Query};
-use super::{Answer, Shared};
+use super::{Answer, Shared, Who};
+use crate::create::Created;
 use crate::label::Purpose;
-use crate::sandboxes::Created;
 use anyhow::Context;
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
-use brood_proto::api::{CreateSandbox, Sandbox, SandboxState, SetTimeout, Usage};
+use brood_proto::api::{CreateSandbox, Sandbox, Usage};
 
 /// Create a sandbox, which runs until it is deleted or its timeout passes
 #[utoipa::path(post, path = "/v1/sandboxes", operation_id = "create_sandbox", params(KeyHeader),
@@ -15,12 +15,13 @@ use brood_proto::api::{CreateSandbox, Sandbox, SandboxState, SetTimeout, Usage};
     (status = 200, description = "An earlier request with this key made it, and it may have ended", body = Sandbox)))]
 pub async fn create(
     daemon: Shared,
+    caller: Who,
     headers: HeaderMap,
     Body(request, arrival): Body<CreateSandbox>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
-    let key = KeyHeader::read(&headers, &request)?;
-    let order = daemon.declared.order(request, Purpose::Kept, key, arrival).await?;
-    Ok(match daemon.sandboxes.create(order).await? {
+    let key = KeyHeader::read(&caller, &headers, &request)?;
+    let order = daemon.order(&caller, request, Purpose::Kept, key, arrival).await?;
+    Ok(match daemon.create(order).await? {
         Created::New(sandbox, _) => (StatusCode::CREATED, Json(sandbox)),
         Created::Before(sandbox) => (StatusCode::OK, Json(sandbox)),
     })
@@ -37,28 +38,23 @@ pub struct Filter {
     metadata: Option<String>,
 }
 
-/// List sandboxes
+/// List the sandboxes that run or are paused
 #[utoipa::path(get, path = "/v1/sandboxes", operation_id = "list_sandboxes", params(Filter),
     responses((status = 200, description = "Oldest first", body = [Sandbox])))]
-pub async fn list(daemon: Shared, Query(Filter { all, metadata }): Query<Filter>) -> Json<Vec<Sandbox>> {
+pub async fn list(
+    daemon: Shared,
+    caller: Who,
+    Query(Filter { all, metadata }): Query<Filter>,
+) -> Json<Vec<Sandbox>> {
     let has = |sandbox: &Sandbox, entry: &str| match entry.split_once('=') {
         Some((name, value)) => sandbox.metadata.get(name).is_some_and(|it| it == value),
         None => sandbox.metadata.contains_key(entry),
     };
     Json(daemon.sandboxes.list(|it| {
-        (all || it.state == SandboxState::Running) && metadata.as_ref().is_none_or(|entry| has(it, entry))
+        caller.sees(it.owner.as_deref())
+            && (all || it.state.is_alive())
+            && metadata.as_ref().is_none_or(|entry| has(it, entry))
     }))
-}
-
-/// Set when a sandbox ends, counting from now
-#[utoipa::path(put, path = "/v1/sandboxes/{id}/timeout", params(("id" = String, Path)), request_body = SetTimeout,
-    responses((status = 200, description = "The sandbox", body = Sandbox)))]
-pub async fn set_timeout(
-    daemon: Shared,
-    Path(id): Path<String>,
-    Body(request, _): Body<SetTimeout>,
-) -> Answer<Json<Sandbox>> {
-    Ok(Json(daemon.sandboxes.set_timeout(&id, request.timeout_ms).await?))
 }
 
 /// Measure what a running sandbox uses of the host
@@ -74,6 +70,8 @@ pub async fn usage(daemon: Shared, Path(id): Path<String>) -> Answer<Json<Usage>
         disk_requests: usage.disk_requests,
         disk_read_bytes: usage.disk_read,
         disk_written_bytes: usage.disk_written,
+        network_received_bytes: usage.network_received,
+        network_sent_bytes: usage.network_sent,
     }))
 }
 
@@ -88,7 +86,7 @@ pub async fn inspect(daemon: Shared, Path(id): Path<String>) -> Answer<Json<Sand
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", operation_id = "delete_sandbox", params(("id" = String, Path)),
     responses((status = 204, description = "It is being torn down")))]
 pub async fn remove(daemon: Shared, Path(id): Path<String>) -> Answer<StatusCode> {
-    daemon.sandboxes.remove(&id).await?;
+    tokio::spawn(async move { daemon.sandboxes.remove(&id).await }).await??;
     Ok(StatusCode::NO_CONTENT)
 }
 

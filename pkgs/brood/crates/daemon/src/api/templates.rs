@@ -3,19 +3,38 @@
 //! Changes run as tasks of their own, so a client that hangs up cannot leave one half-done.
 
 use super::extract::{Body, Path, chunks};
-use super::{Answer, Shared};
+use super::{Answer, Shared, Who};
 use crate::daemon::Daemon;
+use crate::error::refuse;
+use crate::keys::owner_of;
+use crate::ledger::Intent;
+use crate::network;
 use crate::templates::Entry;
 use axum::Json;
 use axum::http::StatusCode;
-use brood_proto::api::{BuildTemplate, Built, Pool, SetPool, Template, Upload};
+use brood_proto::api::{BuildTemplate, Built, Network, Pool, SetPool, Template, Upload};
 
 /// Build a template, or replace the one of that name
 #[utoipa::path(post, path = "/v1/templates", operation_id = "build_template", request_body = BuildTemplate,
     responses((status = 200, description = "Its snapshot exists", body = Built)))]
-pub async fn build(daemon: Shared, Body(request, _): Body<BuildTemplate>) -> Answer<Json<Built>> {
+pub async fn build(
+    daemon: Shared,
+    caller: Who,
+    Body(mut request, _): Body<BuildTemplate>,
+) -> Answer<Json<Built>> {
+    network::check(&request.network, &Network::default(), caller.is_admin())?;
+    request.name = request.name.map(|name| caller.qualify(&name));
     let upload = daemon.uploads.take(&request.image)?;
-    Ok(Json(tokio::spawn(async move { daemon.templates.build(request, upload, false).await }).await??))
+    if upload.is_none() && !caller.is_admin() {
+        refuse!(Forbidden, "only an admin key may name an image by a path on the host; upload it");
+    }
+    // The archive's size stands in for that of the root disk, which is not known yet.
+    let mib =
+        upload.as_ref().map(|(file, _)| file.metadata()).transpose()?.map_or(0, |it| it.len() >> 20) + 1;
+    let templates = request.name.as_ref().is_none_or(|name| daemon.templates.get(name).is_err()).into();
+    let reserved = daemon.reserve(Intent { templates, ..Intent::storage(caller.owner(), mib) })?;
+    let build = async move { (daemon.templates.build(request, upload, &caller, false).await, reserved).0 };
+    Ok(Json(tokio::spawn(build).await??))
 }
 
 /// A declared template goes on serving when its next version cannot be built.
@@ -27,21 +46,28 @@ fn describe(daemon: &Daemon, entry: &Entry) -> Template {
 /// List templates
 #[utoipa::path(get, path = "/v1/templates", operation_id = "list_templates",
     responses((status = 200, description = "By name", body = [Template])))]
-pub async fn list(daemon: Shared) -> Json<Vec<Template>> {
-    Json(daemon.templates.all().iter().map(|entry| describe(&daemon, entry)).collect())
+pub async fn list(daemon: Shared, caller: Who) -> Json<Vec<Template>> {
+    let is_visible =
+        |entry: &&Entry| owner_of(&entry.template.name).is_none_or(|owner| caller.sees(Some(owner)));
+    Json(daemon.templates.all().iter().filter(is_visible).map(|entry| describe(&daemon, entry)).collect())
 }
 
 /// Describe a template
 #[utoipa::path(get, path = "/v1/templates/{name}", operation_id = "get_template", params(("name" = String, Path)),
     responses((status = 200, description = "The template", body = Template)))]
-pub async fn inspect(daemon: Shared, Path(name): Path<String>) -> Answer<Json<Template>> {
-    Ok(Json(describe(&daemon, &daemon.templates.get(&name)?)))
+pub async fn inspect(daemon: Shared, caller: Who, Path(name): Path<String>) -> Answer<Json<Template>> {
+    Ok(Json(describe(&daemon, &daemon.templates.get(&daemon.templates.name_for(&caller, &name)?)?)))
 }
 
 /// Remove a template and its pool
 #[utoipa::path(delete, path = "/v1/templates/{name}", operation_id = "delete_template", params(("name" = String, Path)),
     responses((status = 204, description = "It is gone, and its sandboxes run on")))]
-pub async fn remove(daemon: Shared, Path(name): Path<String>) -> Answer<StatusCode> {
+pub async fn remove(daemon: Shared, caller: Who, Path(name): Path<String>) -> Answer<StatusCode> {
+    let name = daemon.templates.name_for(&caller, &name)?;
+    if !caller.sees(owner_of(&name)) {
+        daemon.templates.get(&name)?;
+        refuse!(Forbidden, "all keys share the template {name}, so removing it takes an admin key");
+    }
     tokio::spawn(async move { daemon.templates.remove(&name, false).await }).await??;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -50,10 +76,16 @@ pub async fn remove(daemon: Shared, Path(name): Path<String>) -> Answer<StatusCo
 #[utoipa::path(post, path = "/v1/uploads", operation_id = "upload_image",
     request_body(description = "The archive, up to 32 GiB", content(("application/octet-stream"))),
     responses((status = 201, description = "It is stored", body = Upload)))]
-pub async fn upload(daemon: Shared, body: axum::body::Body) -> Answer<(StatusCode, Json<Upload>)> {
+pub async fn upload(
+    daemon: Shared,
+    caller: Who,
+    body: axum::body::Body,
+) -> Answer<(StatusCode, Json<Upload>)> {
     Ok((
         StatusCode::CREATED,
-        Json(Upload { image: daemon.uploads.receive(chunks(body), &daemon.launcher.capacity).await? }),
+        Json(Upload {
+            image: daemon.uploads.receive(chunks(body), &daemon.launcher.capacity, caller.tenant()).await?,
+        }),
     ))
 }
 

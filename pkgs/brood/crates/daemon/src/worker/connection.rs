@@ -3,7 +3,7 @@
 use super::Claim;
 use crate::lock;
 use anyhow::{Result, ensure};
-use brood_proto::api::EndCause;
+use brood_proto::api::{EndCause, ErrorCode};
 use brood_proto::command::{CHUNK, CommandId, Event, WINDOW};
 use brood_proto::fds;
 use brood_proto::frame::Decoder;
@@ -22,11 +22,13 @@ pub struct Ending {
     pub cause: EndCause,
     pub reason: String,
     pub console: Vec<u8>,
+    /// For those who were waiting on the worker.
+    pub code: ErrorCode,
 }
 
 impl Ending {
     pub fn new(cause: EndCause, reason: impl std::fmt::Display) -> Self {
-        Self { cause, reason: reason.to_string(), console: Vec::new() }
+        Self { cause, reason: reason.to_string(), console: Vec::new(), code: ErrorCode::GuestFailed }
     }
 
     pub fn failed(reason: impl std::fmt::Display) -> Self {
@@ -80,12 +82,15 @@ impl Shared {
     fn route(&self, message: FromWorker) -> Result<()> {
         let mut routes = lock(&self.routes);
         match message {
-            FromWorker::Version(version) => ensure!(version <= VERSION, "it speaks version {version}"),
+            FromWorker::Version(version) => ensure!(version == VERSION, "it speaks version {version}"),
             FromWorker::Hello(hello) => {
                 routes.next_command = routes.next_command.max(hello.next_command);
                 let _ = self.hello.set(hello);
             }
             FromWorker::Reply(number, reply) => {
+                if let Ok(Reply::Loaded { next_command, .. }) = reply {
+                    routes.next_command = next_command;
+                }
                 _ = routes.calls.remove(&number).map(|caller| caller.send(reply))
             }
             FromWorker::Command(id, event) => match (event, routes.commands.get(&id)) {

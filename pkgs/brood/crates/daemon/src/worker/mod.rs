@@ -5,17 +5,20 @@
 
 mod connection;
 mod handle;
+mod output;
 
 pub use connection::Ending;
-pub use handle::{Line, Progress, Running, Worker};
+pub use handle::{Line, Worker};
+pub use output::{Following, Progress, Running};
 
 use crate::label::Record;
+use crate::network::Net;
 use crate::settings::Live;
 use crate::zygote::{self, Urgency, Zygote};
 use anyhow::{Context, Result};
 use brood_proto::api::EndCause;
 use brood_proto::limits::MAX_CONSOLE_KIB;
-use brood_proto::worker::parse_end_record;
+use brood_proto::worker::{Call, parse_end_record};
 use brood_proto::zygote::{Shape, Spawn};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::collections::BTreeSet;
@@ -30,6 +33,7 @@ const MAX_RECORD: u64 = (MAX_CONSOLE_KIB as u64 + 16) << 10;
 
 pub struct Workers {
     pub zygote: Zygote,
+    pub net: Net,
     settings: Live,
     host_id: String,
 }
@@ -47,7 +51,12 @@ pub struct Claim {
 
 impl Workers {
     pub fn new(settings: Live, host_id: &str) -> Self {
-        Self { zygote: Zygote::new(settings.clone()), settings, host_id: host_id.into() }
+        Self {
+            zygote: Zygote::new(settings.clone()),
+            net: Net(settings.clone()),
+            settings,
+            host_id: host_id.into(),
+        }
     }
 
     pub fn claim(&self, id: &str) -> Claim {
@@ -84,11 +93,23 @@ impl Workers {
 
     /// Returns as soon as the worker is forked. Its id becomes its sandbox's.
     pub async fn spawn(&self, shape: Shape, urgency: Urgency) -> Result<Worker> {
-        zygote::outlasting_restarts(|| self.spawn_once(shape, urgency)).await
+        let id = || format!("{}{}", self.host_id, crate::random_hex::<7>());
+        zygote::outlasting_restarts(|| self.spawn_once(id(), shape, urgency)).await
     }
 
-    async fn spawn_once(&self, shape: Shape, urgency: Urgency) -> Result<Worker> {
-        let claim = self.claim(&format!("{}{}", self.host_id, crate::random_hex::<7>()));
+    /// For a paused sandbox, whose last worker may still be on its way out.
+    pub async fn spawn_again(&self, id: &str, shape: Shape) -> Result<Worker> {
+        zygote::outlasting_restarts(|| async {
+            while self.zygote.list().await?.iter().any(|(living, _)| living == id) {
+                tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+            }
+            self.spawn_once(id.into(), shape, Urgency::Request).await
+        })
+        .await
+    }
+
+    async fn spawn_once(&self, id: String, shape: Shape, urgency: Urgency) -> Result<Worker> {
+        let claim = self.claim(&id);
         let listener = UnixListener::bind(&claim.socket)
             .with_context(|| format!("cannot bind {}", claim.socket.display()))?;
         if let Some(release) = &self.settings.now().config.gc_root {
@@ -99,8 +120,12 @@ impl Workers {
         let stream = UnixStream::connect(&claim.socket).await?;
         let spawn =
             Spawn { id: claim.id.clone(), shape, placement: self.settings.now().topology.place(shape) };
-        let (pid, pidfd) = self.zygote.spawn(spawn, [listener.into(), record.into()], urgency).await?;
-        Ok(Worker::new(claim, pid, crate::watch_readable(pidfd)?, stream))
+        let forked = self.zygote.spawn(spawn, [listener.into(), record.into()], urgency);
+        let (forked, attached) = tokio::join!(forked, self.net.attach(&id));
+        let ((pid, pidfd), (interface, tap)) = (forked?, attached?);
+        let worker = Worker::new(claim, pid, crate::watch_readable(pidfd)?, stream, Some(interface));
+        worker.tell(Call::Plug(interface), vec![tap.into()]);
+        Ok(worker)
     }
 
     /// Gives the claim back if the worker has just ended.
@@ -113,7 +138,7 @@ impl Workers {
             pidfd.and_then(|pidfd| crate::watch_readable(pidfd.ok()?).ok()),
             UnixStream::connect(&claim.socket).await,
         ) {
-            (Some(pidfd), Ok(stream)) => Ok(Worker::new(claim, pid, pidfd, stream)),
+            (Some(pidfd), Ok(stream)) => Ok(Worker::new(claim, pid, pidfd, stream, None)),
             _ => Err(claim),
         }
     }
@@ -128,7 +153,9 @@ impl Claim {
             return Ending::new(EndCause::HostRestarted, "the host restarted");
         }
         match parse_end_record(&bytes) {
-            Some((cause, reason, console)) => Ending { cause, reason, console: console.into() },
+            Some((cause, reason, console)) => {
+                Ending { console: console.into(), ..Ending::new(cause, reason) }
+            }
             None => Ending::new(EndCause::Killed, "its worker was killed"),
         }
     }

@@ -104,7 +104,7 @@ pub struct Limits {
     /// Processes and threads of its commands. Root in the sandbox can lift it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub processes: Option<u32>,
-    /// Read and written, on both its disks together.
+    /// Read and written, on all its disks together.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub disk_mib_per_second: Option<u32>,
     /// Disk requests a second.
@@ -167,7 +167,7 @@ pub struct Sandbox {
     /// When its timeout passes.
     pub expires_at: Option<String>,
     pub timings: Timings,
-    /// Why the snapshot could not be used, when that made this a cold boot.
+    /// Why the snapshot could not be used, when that made this a cold boot, or why it was not paused at its timeout.
     pub warning: Option<String>,
     /// When the daemon learned of its end.
     pub ended_at: Option<String>,
@@ -232,6 +232,12 @@ pub enum SandboxState {
     Lost,
     /// Saved to disk, until it is resumed or deleted.
     Paused,
+}
+
+impl SandboxState {
+    pub fn is_alive(self) -> bool {
+        matches!(self, Self::Running | Self::Paused)
+    }
 }
 
 impl fmt::Display for SandboxState {

@@ -3,6 +3,7 @@
 
 use anyhow::Result;
 use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2};
+use std::collections::BTreeMap;
 
 pub const VMX: u32 = 1 << 5;
 pub const SVM: u32 = 1 << 2;
@@ -98,4 +99,26 @@ pub fn fingerprint(cpuid: &CpuId) -> String {
         _ => vec![],
     });
     registers.map(|register| format!("{register:x}")).collect::<Vec<_>>().join(".")
+}
+
+pub fn vendor(cpuid: &CpuId) -> String {
+    let first = cpuid.as_slice().iter().filter(|leaf| leaf.function == 0);
+    let bytes: Vec<_> =
+        first.flat_map(|leaf| [leaf.ebx, leaf.edx, leaf.ecx]).flat_map(u32::to_le_bytes).collect();
+    String::from_utf8_lossy(&bytes).into()
+}
+
+/// The registers in which each bit is something that a guest may have come to rely on.
+pub fn features(cpuid: &CpuId) -> BTreeMap<String, u32> {
+    let registers = cpuid.as_slice().iter().flat_map(|leaf| {
+        let registers = match (leaf.function, leaf.index) {
+            (1 | 0x8000_0001, _) => vec![("ecx", leaf.ecx), ("edx", leaf.edx)],
+            (7, 0) => vec![("ebx", leaf.ebx), ("ecx", leaf.ecx), ("edx", leaf.edx)],
+            (7, 1) | (0xd, 0 | 1) | (0x4000_0001, _) => vec![("eax", leaf.eax)],
+            (0x8000_0008, _) => vec![("ebx", leaf.ebx)],
+            _ => vec![],
+        };
+        registers.into_iter().map(|(name, bits)| (format!("{:x}.{}.{name}", leaf.function, leaf.index), bits))
+    });
+    registers.collect()
 }

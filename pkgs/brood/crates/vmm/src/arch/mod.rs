@@ -9,6 +9,7 @@ pub use boot::{enter_long_mode, load_linux};
 #[cfg(any(test, feature = "fuzz"))]
 pub use state::fuzz;
 
+use crate::snapshot::Header;
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES};
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
@@ -57,6 +58,8 @@ pub fn announce_pause(vcpu: &VcpuFd) {
 
 /// What this host's KVM offers.
 pub struct Host {
+    kernel: String,
+    /// A restored guest keeps the one that it was saved with.
     cpuid: CpuId,
     msrs: Vec<u32>,
 }
@@ -71,11 +74,20 @@ impl Host {
         let mut cpuid =
             kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("KVM lists no CPU features")?;
         cpuid::restrict(&mut cpuid);
-        Ok(Self { cpuid, msrs: kvm.get_msr_index_list()?.as_slice().to_vec() })
+        let kernel = rustix::system::uname().release().to_string_lossy().into();
+        Ok(Self { kernel, cpuid, msrs: kvm.get_msr_index_list()?.as_slice().to_vec() })
     }
 
-    pub fn cpu_features(&self) -> String {
-        cpuid::fingerprint(&self.cpuid)
+    pub fn header(&self, vcpus: u8, memory_mib: u32) -> Header {
+        Header {
+            vmm: env!("CARGO_PKG_VERSION").into(),
+            host_kernel: self.kernel.clone(),
+            cpu_vendor: cpuid::vendor(&self.cpuid),
+            cpu_features: cpuid::features(&self.cpuid),
+            cpu_model: cpuid::fingerprint(&self.cpuid),
+            vcpus,
+            memory_mib,
+        }
     }
 
     /// Makes the interrupt controllers and the vCPUs.

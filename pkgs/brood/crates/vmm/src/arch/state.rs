@@ -1,6 +1,6 @@
 //! Saving and restoring what KVM holds: vCPUs, interrupt controllers and the clock.
 
-use super::Host;
+use super::{Host, cpuid};
 use crate::snapshot::{Section, Sections};
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::*;
@@ -27,6 +27,9 @@ pub const IOCTLS: &[u32] = &[
     request::<()>(0, 0xa3), // KVM_GET_TSC_KHZ
     request::<()>(0, 0xad), // KVM_KVMCLOCK_CTRL
     request::<kvm_irqchip>(GET | SET, 0x62),
+    request::<kvm_irqfd>(SET, 0x76),
+    request::<kvm_ioeventfd>(SET, 0x79),
+    request::<kvm_cpuid2>(SET, 0x90),
     request::<kvm_irqchip>(GET, 0x63), // KVM_SET_IRQCHIP, which Linux declares as a read
     request::<kvm_clock_data>(SET, 0x7b),
     request::<kvm_clock_data>(GET, 0x7c),
@@ -81,6 +84,10 @@ impl Section for Cpu {
     const VERSION: u32 = 1;
 }
 
+impl Section for CpuId {
+    const VERSION: u32 = 1;
+}
+
 impl Host {
     pub fn save(&self, vm: &VmFd, vcpus: &[MutexGuard<VcpuFd>], sections: &mut Sections) -> Result<()> {
         for (index, vcpu) in vcpus.iter().enumerate() {
@@ -98,6 +105,7 @@ impl Host {
             tsc: read_msr(&vcpus[0], MSR_TSC)?.context("KVM hides the TSC")?,
             tsc_khz: vcpus[0].get_tsc_khz()?,
         };
+        sections.put("cpuid", &self.cpuid)?;
         sections.put("machine", &machine)
     }
 
@@ -128,7 +136,15 @@ impl Host {
         })
     }
 
-    pub fn restore(&self, vm: &VmFd, vcpus: &[MutexGuard<VcpuFd>], sections: &Sections) -> Result<()> {
+    pub fn restore(&mut self, vm: &VmFd, vcpus: &[MutexGuard<VcpuFd>], sections: &Sections) -> Result<()> {
+        let saved: CpuId = sections.get("cpuid")?;
+        if cpuid::fingerprint(&saved) != cpuid::fingerprint(&self.cpuid) {
+            for (index, vcpu) in (0..).zip(vcpus) {
+                let cpuid = cpuid::for_vcpu(&saved, index, vcpus.len().try_into()?)?;
+                vcpu.set_cpuid2(&cpuid).context("KVM refused its CPU's features")?;
+            }
+            self.cpuid = saved;
+        }
         let machine: Machine = sections.get("machine")?;
         // Older kernels drop a TSC that is within a second of the vCPU's own, as a young guest's is.
         write_msrs(&vcpus[0], &[(MSR_TSC, machine.tsc.wrapping_add(1 << 40))])?;

@@ -1,7 +1,7 @@
 //! virtio-blk over a file of fixed size.
 //!
-//! It offers no flush: a sandbox's disk does not outlive a host crash, so a guest has nothing to
-//! gain from one, and could stall the host's disk with it.
+//! Only a volume offers a flush. A sandbox's own disk does not outlive a host crash, so a guest has nothing
+//! to gain from one, and could stall the host's disk with it.
 
 use super::chain::{Buffers, Chain, Fault};
 use super::{Device, Responder};
@@ -34,6 +34,7 @@ pub struct Block {
     file: Option<File>,
     sectors: u64,
     read_only: bool,
+    is_volume: bool,
     pub traffic: Traffic,
 }
 
@@ -48,7 +49,19 @@ impl Section for Saved {
 
 impl Block {
     pub fn new(read_only: bool) -> Self {
-        Self { file: None, sectors: 0, read_only, traffic: Traffic::default() }
+        Self { file: None, sectors: 0, read_only, is_volume: false, traffic: Traffic::default() }
+    }
+
+    pub fn volume(read_only: bool) -> Self {
+        Self { is_volume: true, ..Self::new(read_only) }
+    }
+
+    pub fn file(&self) -> Option<&File> {
+        self.file.as_ref()
+    }
+
+    pub fn flush(&self) -> io::Result<()> {
+        self.file.iter().filter(|_| self.is_volume && !self.read_only).try_for_each(File::sync_data)
     }
 
     pub fn attach(&mut self, file: File) -> Result<()> {
@@ -69,12 +82,7 @@ impl Block {
         };
         let mut done = 0;
         while done < length {
-            let vectors: Vec<_> = (buffers.slices())
-                .map(|slice| libc::iovec {
-                    iov_base: slice.ptr_guard_mut().as_ptr().cast(),
-                    iov_len: slice.len(),
-                })
-                .collect();
+            let vectors = buffers.vectors();
             let count = vectors.len().try_into().map_err(io::Error::other)?;
             let offset = (sector * SECTOR + done as u64).cast_signed();
             let call = if write { libc::pwritev } else { libc::preadv };
@@ -100,6 +108,7 @@ impl Responder for Block {
         let outcome = match header.kind.get() {
             VIRTIO_BLK_T_IN => Some(self.transfer(sector, &mut request.writable, false).map(|()| room)),
             VIRTIO_BLK_T_OUT => Some(self.transfer(sector, &mut request.readable, true).map(|()| 0)),
+            VIRTIO_BLK_T_FLUSH if self.is_volume => Some(self.flush().map(|()| 0)),
             _ => None,
         };
         self.traffic.requests += 1;
@@ -120,8 +129,15 @@ impl Device for Block {
     const QUEUES: usize = 1;
     type Saved = Saved;
 
+    fn is_present(&self) -> bool {
+        self.file.is_some()
+    }
+
     fn features(&self) -> u64 {
-        1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX | u64::from(self.read_only) << VIRTIO_BLK_F_RO
+        1 << VIRTIO_BLK_F_SIZE_MAX
+            | 1 << VIRTIO_BLK_F_SEG_MAX
+            | u64::from(self.read_only) << VIRTIO_BLK_F_RO
+            | u64::from(self.is_volume) << VIRTIO_BLK_F_FLUSH
     }
 
     fn config(&self) -> Vec<u8> {

@@ -3,8 +3,9 @@
 
 use crate::memory::Memory;
 use std::collections::VecDeque;
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
-use vm_memory::{GuestMemoryBackend, VolatileSlice};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, VolatileSlice};
 
 pub const QUEUE_SIZE: u16 = 256;
 
@@ -21,6 +22,8 @@ impl<E: std::error::Error> From<E> for Fault {
 pub struct Ring {
     pub queue: Queue,
     completed: bool,
+    /// The guest asked to hear of a request that `Queue` did not count.
+    awaited: bool,
 }
 
 pub struct Chain {
@@ -35,7 +38,7 @@ pub struct Buffers(VecDeque<VolatileSlice<'static>>);
 
 impl Ring {
     pub fn new(queue: Queue) -> Self {
-        Self { queue, completed: false }
+        Self { queue, completed: false, awaited: false }
     }
 
     /// After `None`, the guest will notify us of its next request.
@@ -69,8 +72,32 @@ impl Ring {
         Ok(self.queue.add_used(memory, chain.head, written.try_into()?)?)
     }
 
+    /// Shows the guest all of them in one step, as a frame that spans several needs.
+    pub fn complete_together(&mut self, memory: &Memory, chains: &[(Chain, usize)]) -> Result<(), Fault> {
+        let Some(((last, written), others)) = chains.split_last() else { return Ok(()) };
+        let (first, size) = (self.queue.next_used(), self.queue.size());
+        for (chain, written) in others {
+            let index = self.queue.next_used();
+            let place = GuestAddress(self.queue.used_ring() + 4 + 8 * u64::from(index % size));
+            memory.write_obj([u32::from(chain.head), u32::try_from(*written)?].map(u32::to_le), place)?;
+            self.queue.set_next_used(index.wrapping_add(1));
+        }
+        self.complete(memory, last, *written)?;
+        fence(SeqCst);
+        let wanted: u16 =
+            memory.load(GuestAddress(self.queue.avail_ring() + 4 + 2 * u64::from(size)), SeqCst)?;
+        self.awaited |= usize::from(u16::from_le(wanted).wrapping_sub(first)) < others.len();
+        Ok(())
+    }
+
+    /// Returns the last requests that were taken, untouched.
+    pub fn put_back(&mut self, count: usize) {
+        (0..count).for_each(|_| self.queue.go_to_previous_position());
+    }
+
     pub fn interrupt_due(&mut self, memory: &Memory) -> Result<bool, Fault> {
-        Ok(std::mem::take(&mut self.completed) && self.queue.needs_notification(memory)?)
+        let due = std::mem::take(&mut self.completed) && self.queue.needs_notification(memory)?;
+        Ok(due | std::mem::take(&mut self.awaited))
     }
 }
 
@@ -81,6 +108,14 @@ impl Buffers {
 
     pub fn slices(&self) -> impl Iterator<Item = &VolatileSlice<'static>> {
         self.0.iter()
+    }
+
+    pub fn vectors(&self) -> Vec<libc::iovec> {
+        let vector = |slice: &VolatileSlice| libc::iovec {
+            iov_base: slice.ptr_guard_mut().as_ptr().cast(),
+            iov_len: slice.len(),
+        };
+        self.0.iter().map(vector).collect()
     }
 
     /// Calls `each` with consecutive pieces of the first `count` bytes and their offsets.

@@ -1,9 +1,12 @@
 //! A stand-in for a guest's driver, for tests and fuzzing. No KVM is involved.
 
 use super::block::Block;
+use super::net::Net;
 use super::vsock::{Header, Link, Vsock};
 use super::*;
 use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixDatagram;
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -117,4 +120,18 @@ pub fn send_packet(
     driver.offer(1, &[(DATA, 44 + length, 0, 0)]);
     let mut received = Vec::new();
     (driver.device.receive(&mut received), received)
+}
+
+/// With the other end of its stand-in for a tap, which a thread's drivers share.
+pub fn network() -> (Driver<Net>, &'static UnixDatagram) {
+    thread_local! {
+        static ENDS: &'static (UnixDatagram, UnixDatagram) = Box::leak(Box::new(UnixDatagram::pair().unwrap()));
+    }
+    let ((tap, wire), mut net) = (ENDS.with(|ends| *ends), Net::new([2; 6]));
+    for end in [tap, wire] {
+        end.set_nonblocking(true).unwrap();
+        while end.recv(&mut []).is_ok() {}
+    }
+    net.plug(tap.as_fd());
+    (Driver::new(net), wire)
 }

@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 /// Lets `prepare` at a working device, which says whether to go on, and then plays the rest of the tape
 /// against it. Returns whether it went on, and whether the device still works.
 pub fn with_any_device(tape: &mut Tape, prepare: impl FnOnce(&mut Tape, &dyn Port) -> bool) -> Option<bool> {
-    match tape.below(5) {
+    match tape.below(6) {
         kind @ (0 | 1) => {
             let read_only = kind == 1;
             let (driver, file) = disk(read_only);
@@ -28,6 +28,13 @@ pub fn with_any_device(tape: &mut Tape, prepare: impl FnOnce(&mut Tape, &dyn Por
         3 => {
             let driver = Driver::new(Entropy);
             play(tape, &driver, prepare, || serve(&driver))
+        }
+        4 => {
+            let ((driver, wire), frame) = (network(), vec![7; tape.pick(&[60, 11, 1514, 9000])]);
+            play(tape, &driver, prepare, || {
+                let _ = wire.send(&frame);
+                driver.device.exchange();
+            })
         }
         _ => {
             let driver = Driver::new(Vsock::new(1));

@@ -12,6 +12,7 @@ mod driver;
 pub mod entropy;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+pub mod net;
 mod registers;
 #[cfg(test)]
 mod tests;
@@ -40,6 +41,11 @@ pub trait Device: Send {
     const ID: u32;
     const QUEUES: usize;
     type Saved: Section;
+
+    /// A slot without a device says so, and the guest can look again later.
+    fn is_present(&self) -> bool {
+        true
+    }
 
     /// Its own feature bits. The transport adds the common ones.
     fn features(&self) -> u64;
@@ -89,6 +95,15 @@ impl<D: Device> Virtio<D> {
             running: AtomicBool::new(false),
             inner: Mutex::new((Registers::new(D::ID, device.features(), D::QUEUES), device)),
         })
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.running.load(SeqCst)
+    }
+
+    /// Puts another device in the slot, as after a reset.
+    pub fn replace(&self, device: D) {
+        *lock(&self.inner) = (Registers::new(D::ID, device.features(), D::QUEUES), device);
     }
 
     pub fn with_device<T>(&self, action: impl FnOnce(&mut D) -> T) -> T {
@@ -159,6 +174,7 @@ impl<D: Device> Port for Virtio<D> {
         } else if let Ok(word) = <&mut [u8; 4]>::try_from(data) {
             *word = match offset {
                 VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt_status.load(SeqCst),
+                VIRTIO_MMIO_DEVICE_ID if !self.with_device(|device| device.is_present()) => 0,
                 _ => lock(&self.inner).0.read(offset),
             }
             .to_le_bytes();

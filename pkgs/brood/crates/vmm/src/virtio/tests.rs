@@ -84,3 +84,29 @@ fn vsock_keeps_one_stream_and_honours_its_credit() {
     assert_eq!(send_packet(&driver, 4, 50, b"", 3).0, Link::Closed);
     assert_eq!(send_packet(&driver, 1, 51, b"", 3).0, Link::Closed);
 }
+
+#[test]
+fn a_frame_waits_for_enough_buffers_and_then_arrives_whole() {
+    let (driver, wire) = network();
+    let used = || u16::from_le_bytes(driver.peek(u64::from(table(0)) + 0x2002));
+    wire.send(&[7; 100]).unwrap();
+    driver.offer(0, &[(DATA, 64, WRITE, 0)]);
+    driver.device.exchange();
+    assert_eq!(used(), 0);
+    // The second entry of the available ring names the second descriptor.
+    driver.poke(u64::from(table(0)) + 0x1006, &[1, 0]);
+    driver.offer(0, &[(DATA, 64, WRITE, 0), (DATA + 64, 64, WRITE, 0)]);
+    driver.device.exchange();
+    assert_eq!((used(), driver.peek(DATA + 10), driver.peek(DATA + 99)), (2, [2, 0, 7], [7, 0]));
+    assert_eq!(driver.peek::<16>(u64::from(table(0)) + 0x2004), [0u32, 64, 1, 36].as_bytes());
+}
+
+#[test]
+fn a_frame_leaves_in_one_piece_unless_it_is_too_long() {
+    let (driver, wire) = network();
+    driver.offer(1, &[(DATA, 0x1_1000, 0, 0)]);
+    driver.device.exchange();
+    driver.offer(1, &[(DATA, 12, NEXT, 1), (DATA + 100, 50, 0, 0)]);
+    driver.device.exchange();
+    assert_eq!(wire.recv(&mut [0; 100]).unwrap(), 62);
+}

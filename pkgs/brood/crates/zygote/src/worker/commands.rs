@@ -2,45 +2,122 @@
 //! client carries on after the daemon has restarted.
 
 use anyhow::{Context, Result, ensure};
-use brood_proto::command::{CommandId, End, Event, Input, MAX_COMMANDS, RESUMABLE, Stream, WINDOW, cost};
-use brood_proto::worker::Attached;
+use brood_proto::command::{
+    CommandId, End, Event, Input, MAX_COMMANDS, MAX_TASKS, RESUMABLE, Spec, Stream, WINDOW, cost,
+};
+use brood_proto::worker::{Attached, Summary};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 use std::collections::{BTreeMap, VecDeque};
 
-const HISTORY: u32 = WINDOW + RESUMABLE;
+pub const HISTORY: u32 = WINDOW + RESUMABLE;
+/// How much of a command's arguments is kept for listing it.
+const ARGV_BYTES: usize = 4 << 10;
 
-#[derive(Default)]
-struct Record {
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum Kind {
+    /// Its events go to the daemon, and it ends with its client.
+    #[default]
+    Foreground,
+    /// The worker takes its output, and clients read the history.
+    Background,
+    /// Like the first, but with no history, since nobody resumes one.
+    Task,
+}
+
+/// A paused sandbox holds these, so a change needs a new version of [`super::saving`]'s format.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Record {
+    pub kind: Kind,
+    argv: Vec<String>,
+    tty: bool,
+    pub stdin: bool,
     /// The cost of what was sent and not yet taken.
-    stdin_in_flight: u32,
-    output_in_flight: u32,
+    pub stdin_in_flight: u32,
+    pub output_in_flight: u32,
     /// The cost of output that was taken once, and has been sent again.
     replayed: u32,
-    stdin_offset: u64,
-    history: VecDeque<(Stream, Vec<u8>)>,
+    pub stdin_offset: u64,
+    pub history: VecDeque<(Stream, ByteBuf)>,
     history_cost: u32,
-    /// How many bytes, of both streams together, came before the history.
-    history_offset: u64,
-    end: Option<End>,
+    /// Where the history lies in the output, of both streams together.
+    pub held: std::ops::Range<u64>,
+    pub end: Option<End>,
     detached: bool,
 }
 
+impl Record {
+    fn new(spec: &Spec) -> Self {
+        let mut room = ARGV_BYTES;
+        let shorten = |argument: &String| {
+            let kept = &argument[..argument.floor_char_boundary(room.checked_sub(1)?)];
+            room = room.saturating_sub(argument.len() + 1);
+            Some(kept.to_owned())
+        };
+        let argv = spec.argv.iter().map_while(shorten).collect();
+        let kind = if spec.task.is_some() { Kind::Task } else { Kind::Foreground };
+        Self { kind, argv, tty: spec.tty.is_some(), stdin: spec.stdin, ..Self::default() }
+    }
+
+    pub fn trim(&mut self, limit: u32) {
+        while self.history_cost > limit
+            && let Some((_, oldest)) = self.history.pop_front()
+        {
+            self.history_cost -= cost(&oldest);
+            self.held.start += oldest.len() as u64;
+        }
+    }
+
+    pub fn move_to_background(&mut self) {
+        (self.kind, self.replayed, self.detached) = (Kind::Background, 0, false);
+    }
+}
+
 /// A record lasts from `Start` until `Abandon`, which the daemon also sends after the end.
-#[derive(Default)]
-pub struct Commands(BTreeMap<CommandId, Record>);
+#[derive(Default, Serialize, Deserialize)]
+pub struct Commands(pub BTreeMap<CommandId, Record>);
 
 impl Commands {
-    pub fn is_full(&self) -> bool {
-        self.0.len() >= MAX_COMMANDS
+    /// Forgets the oldest background command that has ended, if that is what it takes.
+    pub fn make_room(&mut self, is_task: bool) -> Result<(), String> {
+        let (limit, what) =
+            if is_task { (MAX_TASKS, "file requests and connections") } else { (MAX_COMMANDS, "commands") };
+        let mut alike = self.0.iter().filter(|(_, record)| (record.kind == Kind::Task) == is_task);
+        if alike.clone().count() >= limit {
+            let ended = alike.find(|(_, record)| record.kind == Kind::Background && record.end.is_some());
+            let id = *ended.ok_or_else(|| format!("the sandbox is running its limit of {limit} {what}"))?.0;
+            self.0.remove(&id);
+        }
+        Ok(())
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    pub fn summaries(&self) -> Vec<Summary> {
+        let commands = self.0.iter().filter(|(_, record)| record.kind != Kind::Task);
+        let summary = |(id, record): (&CommandId, &Record)| Summary {
+            command: *id,
+            argv: record.argv.clone(),
+            background: record.kind == Kind::Background,
+            tty: record.tty,
+            stdin: record.stdin,
+            stdin_offset: record.stdin_offset,
+            output: record.held.clone(),
+            end: record.end.clone(),
+        };
+        commands.map(summary).collect()
+    }
+
+    pub fn tasks(&self) -> Vec<CommandId> {
+        self.0.iter().filter(|(_, record)| record.kind == Kind::Task).map(|(id, _)| *id).collect()
+    }
+
     /// Returns what the agent should hear of it.
     pub fn note_input(&mut self, id: CommandId, mut input: Input) -> Option<Input> {
-        if let Input::Start(_) = input {
-            self.0.insert(id, Record::default());
+        if let Input::Start(spec) = &input {
+            self.0.insert(id, Record::new(spec));
         }
         let record = self.0.get_mut(&id)?;
         let running = record.end.is_none();
@@ -56,7 +133,7 @@ impl Commands {
                 record.output_in_flight = record.output_in_flight.saturating_sub(*taken);
             }
             Input::Abandon => _ = self.0.remove(&id),
-            Input::Start(_) | Input::CloseStdin | Input::Signal(_) => {}
+            Input::Start(_) | Input::CloseStdin | Input::Signal(_) | Input::Resize(_) => {}
         }
         running.then_some(input)
     }
@@ -70,13 +147,11 @@ impl Commands {
             Event::Output(stream, chunk) => {
                 record.output_in_flight += cost(chunk);
                 ensure!(record.output_in_flight <= WINDOW, "it sent output past its window");
-                record.history_cost += cost(chunk);
-                record.history.push_back((*stream, chunk.clone()));
-                while record.history_cost > HISTORY
-                    && let Some((_, oldest)) = record.history.pop_front()
-                {
-                    record.history_cost -= cost(&oldest);
-                    record.history_offset += oldest.len() as u64;
+                if record.kind != Kind::Task {
+                    record.history_cost += cost(chunk);
+                    record.held.end += chunk.len() as u64;
+                    record.history.push_back((*stream, chunk.clone().into()));
+                    record.trim(HISTORY);
                 }
             }
             Event::StdinTaken(taken) => {
@@ -91,12 +166,14 @@ impl Commands {
                 record.end = Some(end.clone());
             }
         }
-        Ok(!record.detached)
+        Ok(!record.detached && record.kind != Kind::Background)
     }
 
     /// Their daemon is gone. They run on until their windows are full.
     pub fn detach_all(&mut self, except: Option<CommandId>) {
-        self.0.iter_mut().for_each(|(id, record)| record.detached = Some(*id) != except);
+        self.0.iter_mut().for_each(|(id, record)| {
+            record.detached = record.kind == Kind::Foreground && Some(*id) != except
+        });
     }
 
     pub fn detached(&self) -> Vec<CommandId> {
@@ -108,7 +185,7 @@ impl Commands {
     pub fn attach(&mut self, id: CommandId, offset: u64) -> Result<(Attached, Vec<Event>, u32)> {
         let record = self.0.get_mut(&id).filter(|record| record.detached);
         let record = record.with_context(|| format!("the command {id} is not waiting for a client"))?;
-        let first = record.history_offset;
+        let first = record.held.start;
         let mut skip =
             offset.checked_sub(first).with_context(|| format!("its output before byte {first} is gone"))?;
         let (mut missed, mut missed_cost) = (Vec::new(), 0);
@@ -134,11 +211,9 @@ impl Commands {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use brood_proto::command::Spec;
-
     fn running() -> Commands {
         let mut commands = Commands::default();
-        commands.note_input(1, Input::Start(Spec::default()));
+        commands.note_input(1, Input::Start(Box::default()));
         commands
     }
 

@@ -4,7 +4,7 @@ use super::commands::Commands;
 use super::ending::{Finished, explain};
 use brood_proto::agent::{FromAgent, LAST_WORDS};
 use brood_proto::api::EndCause;
-use brood_proto::command::{CHUNK, End, Event, Input, Obstacle, Spec, Stream, WINDOW, cost};
+use brood_proto::command::{CHUNK, End, Event, Input, Obstacle, Stream, WINDOW, cost};
 use brood_proto::frame::{self, Decoder};
 use brood_proto::worker::{END_RECORD_HEADER, parse_end_record};
 use brood_tape::Tape;
@@ -85,7 +85,7 @@ fn event(tape: &mut Tape) -> Event {
 pub fn agent(tape: &mut Tape) -> bool {
     let (mut decoder, mut commands) = (Decoder::default(), Commands::default());
     let mut ledgers = [0, 1].map(|id| {
-        commands.note_input(id, Input::Start(Spec::default()));
+        commands.note_input(id, Input::Start(Box::default()));
         Ledger::default()
     });
     for _ in 0..tape.below(48) {

@@ -4,18 +4,19 @@
 use super::commands::Commands;
 use anyhow::{Result, bail, ensure};
 use brood_proto::agent::{FromAgent, ToAgent, VERSION};
-use brood_proto::command::{CommandId, Input, MAX_COMMANDS, WINDOW};
+use brood_proto::command::{CommandId, Input, MAX_COMMANDS, MAX_TASKS, WINDOW};
 use brood_proto::frame::{self, Decoder};
+use brood_proto::net::Interface;
 use brood_vmm::{Link, Vm};
 use rustix::rand::{GetRandomFlags, getrandom};
 use std::time::SystemTime;
 
-/// Twice what the windows of all commands allow an honest agent to leave unread.
-const MAX_BACKLOG: usize = 2 * MAX_COMMANDS * WINDOW as usize;
+/// More than the windows of all commands allow an honest agent to leave unread.
+const MAX_BACKLOG: usize = (2 * MAX_COMMANDS + MAX_TASKS) * WINDOW as usize;
 
 #[derive(Default)]
 pub struct Guest {
-    decoder: Decoder,
+    pub decoder: Decoder,
     received: Vec<u8>,
     outbox: Vec<u8>,
     pub commands: Commands,
@@ -26,10 +27,10 @@ impl Guest {
         frame::encode_into(&mut self.outbox, message);
     }
 
-    pub fn identify(&mut self, hostname: String) -> Result<()> {
+    pub fn identify(&mut self, hostname: String, interface: Interface) -> Result<()> {
         let mut seed = [0; 32];
         ensure!(getrandom(&mut seed, GetRandomFlags::empty())? == seed.len(), "the host is short of entropy");
-        self.queue(&ToAgent::Identify { hostname, seed });
+        self.queue(&ToAgent::Identify { hostname, seed, interface });
         self.set_clock()
     }
 
@@ -39,7 +40,7 @@ impl Guest {
         Ok(())
     }
 
-    /// A snapshot does not hold the worker's half of a conversation.
+    /// A template's snapshot does not hold the worker's half of a conversation.
     pub fn is_idle(&self) -> bool {
         self.commands.is_empty() && self.decoder.is_empty() && self.outbox.is_empty()
     }
@@ -72,6 +73,7 @@ impl Guest {
                 FromAgent::Hello { version } if *version != VERSION => {
                     bail!("it speaks version {version}, and the worker {VERSION}");
                 }
+                FromAgent::CannotMount(why) if why.len() > 4096 => bail!("its message is too long"),
                 FromAgent::Command(id, event) if !self.commands.note_event(*id, event)? => continue,
                 _ => {}
             }

@@ -1,10 +1,9 @@
 //! What a worker enforces and counts once it is leased.
 
-use super::ending::Finished;
 use super::guest::Guest;
-use anyhow::Result;
+
 use brood_proto::agent::ToAgent;
-use brood_proto::api::EndCause;
+
 use brood_proto::worker::{Lease, Usage};
 use brood_vmm::{Traffic, Vm};
 use rustix::time::{ClockId, clock_gettime};
@@ -20,6 +19,7 @@ pub struct Terms {
     /// What the VM had used before, which is not the tenant's doing.
     cpu: Duration,
     disk: Traffic,
+    network: Traffic,
 }
 
 fn cpu_time() -> Duration {
@@ -29,35 +29,42 @@ fn cpu_time() -> Duration {
 impl Terms {
     pub fn impose(lease: &Lease, vm: &Vm, guest: &mut Guest) -> Self {
         vm.limit_disks(lease.disk_bytes_per_second, lease.disk_requests_per_second);
+        vm.limit_network(lease.network_bytes_per_second);
         lease.console_bytes.into_iter().for_each(|bytes| vm.limit_console(bytes as usize));
         lease.processes.into_iter().for_each(|count| guest.queue(&ToAgent::LimitProcesses(count)));
         let deadline = lease.timeout.map(|timeout| Instant::now() + timeout + MAX_HAND_OVER);
-        Self { deadline, pending: lease.timeout, cpu: cpu_time(), disk: vm.disk_traffic() }
-    }
-
-    pub fn begin(&mut self) {
-        self.pending.into_iter().for_each(|timeout| self.extend(timeout));
-    }
-
-    pub fn extend(&mut self, timeout: Duration) {
-        (self.deadline, self.pending) = (Some(Instant::now() + timeout), None);
-    }
-
-    /// Fails once the timeout has passed.
-    pub fn time_left(&self) -> Result<Option<Duration>> {
-        match self.deadline.map(|at| at.saturating_duration_since(Instant::now())) {
-            Some(Duration::ZERO) => Err(Finished(EndCause::TimedOut, "its timeout passed".into()).into()),
-            left => Ok(left),
+        Self {
+            deadline,
+            pending: lease.timeout,
+            cpu: cpu_time(),
+            disk: vm.disk_traffic(),
+            network: vm.network_traffic(),
         }
     }
 
+    pub fn begin(&mut self) {
+        if self.pending.is_some() {
+            self.extend(self.pending);
+        }
+    }
+
+    pub fn extend(&mut self, timeout: Option<Duration>) {
+        (self.deadline, self.pending) = (timeout.map(|timeout| Instant::now() + timeout), None);
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
     pub fn usage(&self, vm: &Vm) -> Usage {
-        let disk = vm.disk_traffic();
+        let (disk, network) = (vm.disk_traffic(), vm.network_traffic());
         Usage {
             cpu: cpu_time().saturating_sub(self.cpu),
             disk_requests: disk.requests - self.disk.requests,
             disk_read: disk.read - self.disk.read,
             disk_written: disk.written - self.disk.written,
+            network_received: network.read - self.network.read,
+            network_sent: network.written - self.network.written,
         }
     }
 }

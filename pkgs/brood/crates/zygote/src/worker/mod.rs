@@ -1,6 +1,8 @@
 //! A worker: one VM, the connection to its agent, and its lease. It outlives the daemon and the
 //! zygote, and ends when its guest does or when it is killed.
 
+mod background;
+mod calls;
 mod commands;
 mod connection;
 mod control;
@@ -9,6 +11,7 @@ mod ending;
 mod fuzz;
 mod guest;
 mod lease;
+mod saving;
 mod session;
 
 use crate::jail;
@@ -42,8 +45,12 @@ pub fn live(birth: Birth, null: BorrowedFd, filter: &BpfProgram) -> ! {
         crate::placement::apply(&placement)?;
         jail::become_unprivileged(uid).context("cannot drop privileges")?;
         let began = Instant::now();
-        let config =
-            Config { vcpus: shape.vcpus, memory_mib: shape.memory_mib, vsock_port: brood_proto::agent::PORT };
+        let config = Config {
+            vcpus: shape.vcpus,
+            memory_mib: shape.memory_mib,
+            vsock_port: brood_proto::agent::PORT,
+            mac: brood_proto::net::GUEST_MAC,
+        };
         let vm = Vm::new(kvm, &config)?;
         let setup = began.elapsed();
         ending::CONSOLE.get_or_init(|| vm.console_reader());

@@ -1,15 +1,19 @@
 //! The worker's loop, between the daemon on one side and the VM and its agent on the other.
 
+use super::background::Clients;
+use super::calls::{BadRequest, refusal};
 use super::connection::Connection;
 use super::control::Control;
-use super::ending;
+use super::ending::{self, Finished};
 use super::guest::Guest;
 use super::lease::Terms;
+use super::saving::Rest;
 use anyhow::{Context, Result, bail, ensure};
 use brood_proto::agent::{FromAgent, ToAgent};
-use brood_proto::command::{CHUNK, CommandId, End, Event, Input, MAX_COMMANDS, Obstacle};
-use brood_proto::worker::{Call, FromWorker, Hello, Phases, Refusal, Reply, SEALED, ToWorker, VERSION};
-use brood_vmm::{Disks, Link, Vm};
+use brood_proto::api::EndCause;
+use brood_proto::command::{CHUNK, Input};
+use brood_proto::worker::{FromWorker, Hello, Phases, Reply, SEALED, ToWorker, VERSION};
+use brood_vmm::{Link, Vm};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
@@ -18,29 +22,35 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+/// How long a guest whose timeout has passed gets to write out its volumes.
+const LAST_WRITES: Duration = Duration::from_secs(30);
+
 /// A call whose answer waits for the agent's next `Pong`.
-struct Waiting {
-    /// `None` once the daemon that asked has left.
-    call: Option<u64>,
-    phases: Phases,
-    since: Instant,
+pub struct Waiting {
+    /// `None` if nobody waits any more.
+    pub call: Option<u64>,
+    pub phases: Phases,
+    pub since: Instant,
 }
 
 pub struct Session {
-    vm: Vm,
+    pub vm: Vm,
     listener: OwnedFd,
     control: Option<Control>,
-    guest: Guest,
-    hello: Hello,
-    waiting: VecDeque<Waiting>,
+    pub guest: Guest,
+    pub clients: Clients,
+    pub hello: Hello,
+    pub waiting: VecDeque<Waiting>,
     /// The hostname, while a booting guest has yet to say hello.
-    booting: Option<String>,
+    pub booting: Option<String>,
     /// The VM runs only while a call waits for the agent.
-    parked: bool,
+    pub parked: bool,
+    pub rest: Rest,
     /// The memory file of the snapshot that it was restored from, until it is leased.
-    snapshot: Option<File>,
-    terms: Option<Terms>,
-    connection: Option<Connection>,
+    pub snapshot: Option<File>,
+    pub terms: Option<Terms>,
+    pub writes_to_volumes: bool,
+    pub connection: Option<Connection>,
 }
 
 impl Session {
@@ -50,12 +60,15 @@ impl Session {
             listener,
             control: None,
             guest: Guest::default(),
+            clients: Clients::default(),
             hello: Hello { setup, ..Hello::default() },
             waiting: VecDeque::new(),
             booting: None,
             parked: false,
+            rest: Rest::None,
             snapshot: None,
             terms: None,
+            writes_to_volumes: false,
             connection: None,
         }
     }
@@ -94,9 +107,9 @@ impl Session {
             fds.push(interest?);
             Some(fds.len() - 1)
         });
-        let lease_left = self.terms.as_ref().map(Terms::time_left).transpose()?.flatten();
-        let timeout =
-            lease_left.into_iter().chain(self.connection.as_ref().and_then(Connection::time_left)).min();
+        let timeout = (self.deadline().map(|at| at.saturating_duration_since(Instant::now())).into_iter())
+            .chain(self.connection.as_ref().and_then(Connection::time_left))
+            .min();
         match poll(&mut fds, timeout.map(Timespec::try_from).transpose()?.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => bail!("poll: {error}"),
@@ -130,7 +143,10 @@ impl Session {
         if let Some(connection) = &mut self.connection {
             connection.advance(from_client, buffer, &mut self.guest)?;
         }
+        self.serve_background();
+        self.keep_time()?;
         self.guest.flush(&self.vm)?;
+        self.save_when_due();
         if self.parked && self.waiting.is_empty() && self.vm.is_running() {
             self.vm.pause()?;
         }
@@ -138,22 +154,86 @@ impl Session {
         Ok(())
     }
 
-    fn tell(&mut self, message: &FromWorker) {
+    fn deadline(&self) -> Option<Instant> {
+        match &self.rest {
+            Rest::None | Rest::Sealed => self.terms.as_ref()?.deadline(),
+            Rest::Saving { deadline, .. } | Rest::Closing { deadline } => Some(*deadline),
+            // The daemon is about to pause it or to let it go on.
+            Rest::Held { .. } => None,
+        }
+    }
+
+    /// Fails once the timeout has passed and the volumes are safe.
+    fn keep_time(&mut self) -> Result<()> {
+        let is_late = self.deadline().is_some_and(|at| at <= Instant::now());
+        match self.rest {
+            Rest::None if is_late && self.writes_to_volumes => {
+                self.rest = Rest::Closing { deadline: Instant::now() + LAST_WRITES };
+                self.guest.queue(&ToAgent::Freeze { disk: false });
+                self.ping(None, Duration::ZERO)
+            }
+            Rest::None | Rest::Sealed if !is_late => Ok(()),
+            Rest::Closing { .. } if !is_late && !self.waiting.is_empty() => Ok(()),
+            Rest::Saving { .. } | Rest::Held { .. } => Ok(()),
+            _ => bail!(Finished(EndCause::TimedOut, "its timeout passed".into())),
+        }
+    }
+
+    fn serve_background(&mut self) {
+        let control = &mut self.control;
+        let due = self.clients.settle(&self.guest.commands, |call, outcome| {
+            let reply = FromWorker::Reply(call, outcome.map_err(refusal));
+            control.iter_mut().for_each(|control| control.queue(&reply));
+        });
+        due.into_iter().for_each(|(id, taken)| self.guest.relay(id, taken));
+    }
+
+    pub fn tell(&mut self, message: &FromWorker) {
         self.control.iter_mut().for_each(|control| control.queue(message));
+    }
+
+    pub fn reply(&mut self, call: u64, outcome: Result<Reply>) {
+        self.tell(&FromWorker::Reply(call, outcome.map_err(refusal)));
+    }
+
+    /// Lets the guest run unless it is held, and answers `call` when the agent has caught up.
+    pub fn ping(&mut self, call: Option<u64>, vmm_setup: Duration) -> Result<()> {
+        if self.booting.is_none() {
+            self.guest.queue(&ToAgent::Ping);
+        }
+        let starting = Instant::now();
+        let mut start = Duration::ZERO;
+        if !self.vm.is_running() && !matches!(self.rest, Rest::Held { .. }) {
+            self.vm.resume()?;
+            start = starting.elapsed();
+        }
+        let phases = Phases { vmm_setup, start, guest_ready: Duration::ZERO };
+        self.waiting.push_back(Waiting { call, phases, since: starting + start });
+        Ok(())
+    }
+
+    pub fn identify(&mut self, hostname: String) -> Result<()> {
+        self.guest.identify(hostname, self.hello.interface.context("the worker has no tap")?)
     }
 
     /// The sandbox and its commands go on, and wait for the next one.
     fn drop_daemon(&mut self) {
-        self.control = None;
+        (self.control, self.clients) = (None, Clients::default());
         self.guest.commands.detach_all(self.connection.as_ref().map(|connection| connection.command));
+        self.guest.commands.tasks().into_iter().for_each(|id| self.guest.relay(id, Input::Abandon));
         self.waiting.iter_mut().for_each(|waiting| waiting.call = None);
+        if let Rest::Saving { .. } = self.rest {
+            self.rest = Rest::None;
+            self.guest.queue(&ToAgent::Thaw);
+        }
     }
 
     fn hear_agent(&mut self) -> Result<()> {
         while let Some(message) = self.guest.pop()? {
             match message {
                 FromAgent::Hello { .. } => {
-                    self.guest.identify(self.booting.take().context("it said hello twice")?)?;
+                    let hostname = self.booting.take().context("it said hello twice")?;
+                    self.identify(hostname)?;
                     self.guest.queue(&ToAgent::Ping);
                 }
                 FromAgent::Pong => {
@@ -163,6 +243,13 @@ impl Session {
                     if let Some(call) = call {
                         let phases = Phases { guest_ready: since.elapsed(), ..phases };
                         self.tell(&FromWorker::Reply(call, Ok(Reply::Ready(phases))));
+                    }
+                }
+                FromAgent::CannotMount(why) => {
+                    if let Some(call) =
+                        self.waiting.front_mut().context("nobody asked it to mount")?.call.take()
+                    {
+                        self.reply(call, Err(BadRequest(why).into()));
                     }
                 }
                 FromAgent::Command(id, event) => match &mut self.connection {
@@ -178,136 +265,23 @@ impl Session {
         self.control.as_mut().context("no daemon")
     }
 
+    pub fn take_files<const N: usize>(&mut self) -> Result<[File; N]> {
+        let files = (0..N).map(|_| self.control()?.take_file()).collect::<Result<Vec<_>>>()?;
+        Ok(files.try_into().expect("there are N"))
+    }
+
     fn hear_daemon(&mut self, buffer: &mut [u8]) -> Result<()> {
         self.control()?.fill(buffer)?;
         while let Some(message) = self.control()?.pop()? {
             match message {
                 ToWorker::Command(id, input) => self.relay(id, input),
                 ToWorker::Call(number, call) => {
-                    let outcome =
-                        self.answer(number, call).map_err(|error| match error.downcast::<BadSnapshot>() {
-                            Ok(BadSnapshot(why)) => Refusal::BadSnapshot(why),
-                            Err(error) => Refusal::Other(format!("{error:#}")),
-                        });
-                    if let Some(outcome) = outcome.transpose() {
-                        self.tell(&FromWorker::Reply(number, outcome));
+                    if let Some(outcome) = self.answer(number, call).transpose() {
+                        self.reply(number, outcome);
                     }
                 }
             }
         }
         Ok(())
     }
-
-    fn relay(&mut self, id: CommandId, input: Input) {
-        if let Input::Start(_) = input {
-            self.hello.next_command = id + 1;
-            if self.guest.commands.is_full() {
-                let why = format!("the sandbox is running its limit of {MAX_COMMANDS} commands");
-                self.tell(&FromWorker::Command(id, Event::Ended(End::NotStarted(Obstacle::Setup, why))));
-                return;
-            }
-        }
-        self.guest.relay(id, input);
-    }
-
-    /// `None` if the answer waits for the agent.
-    fn answer(&mut self, number: u64, call: Call) -> Result<Option<Reply>> {
-        let began = Instant::now();
-        let mut vmm_setup = Duration::ZERO;
-        match call {
-            Call::Boot { hostname } => {
-                let (kernel, initramfs, disks) = self.take_machine_files()?;
-                self.vm.boot(kernel, initramfs, disks)?;
-                self.booting = Some(hostname);
-                vmm_setup = began.elapsed();
-            }
-            Call::Restore { hostname } => {
-                let (state, memory, disks) = self.take_machine_files()?;
-                self.vm.restore(&state, &memory, disks).map_err(|why| BadSnapshot(format!("{why:#}")))?;
-                self.snapshot = Some(memory);
-                self.guest.identify(hostname)?;
-                vmm_setup = began.elapsed();
-            }
-            Call::Probe => ensure!(self.booting.is_none(), "the guest is still booting"),
-            Call::Lease(lease) => {
-                ensure!(self.terms.is_none(), "the worker is leased already");
-                self.terms = Some(Terms::impose(&lease, &self.vm, &mut self.guest));
-                (self.hello.label, self.hello.leased_at) = (Some(lease.label), Some(self.hello.next_command));
-                (self.parked, self.snapshot) = (false, None);
-                // A member may have waited for days. The answer also shows that its agent still runs.
-                self.guest.set_clock()?;
-            }
-            Call::Extend { label, timeout } => {
-                self.terms.as_mut().context("the worker is not leased")?.extend(timeout);
-                self.hello.label = Some(label);
-                return Ok(Some(Reply::Done));
-            }
-            Call::Usage => {
-                return Ok(Some(Reply::Usage(
-                    self.terms.as_ref().context("the worker is not leased")?.usage(&self.vm),
-                )));
-            }
-            Call::Serve(id, spec) => {
-                self.connection = Some(Connection::new(self.control()?.take_file()?.into(), id));
-                self.relay(id, Input::Start(spec));
-                return Ok(Some(Reply::Done));
-            }
-            Call::Label(label) => {
-                self.hello.label = Some(label);
-                return Ok(Some(Reply::Done));
-            }
-            Call::Park => {
-                self.parked = true;
-                return Ok(Some(Reply::Done));
-            }
-            Call::Attach { command, offset } => {
-                let (attached, missed, unheard) = self.guest.commands.attach(command, offset)?;
-                missed.into_iter().for_each(|event| self.tell(&FromWorker::Command(command, event)));
-                self.guest.queue(&ToAgent::Command(command, Input::OutputTaken(unheard)));
-                return Ok(Some(Reply::Attached(attached)));
-            }
-            Call::AbandonDetached => {
-                self.guest
-                    .commands
-                    .detached()
-                    .into_iter()
-                    .for_each(|id| self.guest.relay(id, Input::Abandon));
-                return Ok(Some(Reply::Done));
-            }
-            Call::Snapshot => return self.snapshot().map(|()| Some(Reply::Done)),
-            Call::Console => return Ok(Some(Reply::Console(self.vm.console()))),
-        }
-        if self.booting.is_none() {
-            self.guest.queue(&ToAgent::Ping);
-        }
-        let starting = Instant::now();
-        let mut start = Duration::ZERO;
-        if !self.vm.is_running() {
-            self.vm.resume()?;
-            start = starting.elapsed();
-        }
-        let phases = Phases { vmm_setup, start, guest_ready: Duration::ZERO };
-        self.waiting.push_back(Waiting { call: Some(number), phases, since: starting + start });
-        Ok(None)
-    }
-
-    fn take_machine_files(&mut self) -> Result<(File, File, Disks)> {
-        let control = self.control()?;
-        let mut next = || control.take_file();
-        Ok((next()?, next()?, Disks { image: next()?, disk: next()? }))
-    }
-
-    fn snapshot(&mut self) -> Result<()> {
-        let (state, memory) = (self.control()?.take_file()?, self.control()?.take_file()?);
-        self.parked = true;
-        if self.vm.is_running() {
-            self.vm.pause()?;
-        }
-        ensure!(self.waiting.is_empty() && self.guest.is_idle(), "the agent is busy");
-        self.vm.snapshot(&state, &memory)
-    }
 }
-
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct BadSnapshot(String);

@@ -1,0 +1,73 @@
+//! Mounting volumes, and bringing every writable file system to rest.
+
+use anyhow::{Context, Result};
+use brood_proto::agent::{FIRST_SPARE_SLOT, Volume};
+use rustix::mount::{MountFlags, mount};
+use std::fs::{self, File, Permissions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::Path;
+
+const FIFREEZE: libc::Ioctl = libc::_IOWR::<i32>(b'X' as u32, 119);
+const FITHAW: libc::Ioctl = libc::_IOWR::<i32>(b'X' as u32, 120);
+
+/// Each one's root folder.
+pub struct FileSystems {
+    disk: File,
+    volumes: Vec<File>,
+}
+
+impl FileSystems {
+    pub fn new(disk: File) -> Self {
+        Self { disk, volumes: Vec::new() }
+    }
+
+    pub fn mount(&mut self, volumes: Vec<Volume>) -> Result<()> {
+        let mut found = Vec::new();
+        for ((slot, letter), volume) in (FIRST_SPARE_SLOT..).zip('c'..).zip(volumes) {
+            fs::write("/sys/bus/platform/drivers/virtio-mmio/bind", format!("virtio-mmio.{slot}"))
+                .context("cannot find a volume's device")?;
+            found.push((volume, format!("/dev/vd{letter}")));
+        }
+        // One may lie inside another.
+        found.sort_by_key(|(volume, _)| Path::new(&volume.path).components().count());
+        found.iter().try_for_each(|(volume, device)| {
+            self.mount_one(volume, device)
+                .with_context(|| format!("cannot mount a volume on {}", volume.path))
+        })
+    }
+
+    fn mount_one(&mut self, Volume { path, read_only }: &Volume, device: &str) -> Result<()> {
+        let covered = fs::metadata(path).ok();
+        fs::create_dir_all(path)?;
+        if *read_only {
+            // After its writer crashed, the journal waits for the next writer to replay it.
+            let try_with = |options| mount(device, path, "ext4", MountFlags::RDONLY, options);
+            return Ok(try_with(c"").or_else(|_| try_with(c"noload"))?);
+        }
+        mount(device, path, "ext4", MountFlags::NOATIME, c"noinit_itable")?;
+        let root = File::open(path)?;
+        // Only a new volume has this. It takes after the folder that it covers, or else is open to all, like /tmp.
+        if fs::remove_dir(Path::new(path).join("lost+found")).is_ok() {
+            let (uid, gid, mode) = covered.map_or((0, 0, 0o1777), |it| (it.uid(), it.gid(), it.mode()));
+            fchown(&root, Some(uid), Some(gid))?;
+            root.set_permissions(Permissions::from_mode(mode))?;
+        }
+        self.volumes.push(root);
+        Ok(())
+    }
+
+    pub fn freeze(&self, disk: bool) {
+        self.volumes.iter().chain(disk.then_some(&self.disk)).for_each(|root| command(root, FIFREEZE));
+    }
+
+    pub fn thaw(&self) {
+        self.volumes.iter().chain([&self.disk]).for_each(|root| command(root, FITHAW));
+    }
+}
+
+/// It fails only on a file system that is in that state already.
+fn command(root: &File, request: libc::Ioctl) {
+    // SAFETY: neither request reads or writes memory.
+    unsafe { libc::ioctl(root.as_raw_fd(), request, 0) };
+}

@@ -1,0 +1,222 @@
+//! `/v1/sandboxes/ID/files`. Bytes stream through, with back-pressure in both directions.
+
+use super::extract::{Body, Path, Query, chunks};
+use super::{Answer, Shared};
+use crate::error::{coded, refuse};
+use crate::tasks::Job;
+use anyhow::Result;
+use axum::Json;
+use axum::http::{StatusCode, header::CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use brood_proto::api::{ErrorCode, FileEvent, FileInfo, MoveFile};
+use brood_proto::task::{MAX_LISTED, MAX_PATH, Task};
+use futures_util::{StreamExt, stream::try_unfold};
+use serde::Deserialize;
+
+#[derive(Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct Place {
+    /// Absolute, or relative to the working directory.
+    path: String,
+    /// As for a command.
+    user: Option<String>,
+}
+
+#[derive(Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct Tree {
+    /// Absolute, or relative to the working directory.
+    path: String,
+    /// As for a command.
+    user: Option<String>,
+    /// Also all that is below a folder.
+    #[serde(default)]
+    recursive: bool,
+}
+
+#[derive(Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct Link {
+    /// Absolute, or relative to the working directory.
+    path: String,
+    /// As for a command.
+    user: Option<String>,
+    /// Describe what a link leads to.
+    #[serde(default)]
+    follow: bool,
+}
+
+#[derive(Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct Target {
+    /// Absolute, or relative to the working directory.
+    path: String,
+    /// As for a command.
+    user: Option<String>,
+    /// In octal, such as `755`. By default that of the file that it replaces, or `644`.
+    mode: Option<String>,
+}
+
+fn checked(path: String) -> Result<String> {
+    if !(1..=MAX_PATH).contains(&path.len()) || path.contains('\0') {
+        refuse!(BadRequest, "a path has 1 to {MAX_PATH} bytes, and no NUL");
+    }
+    Ok(path)
+}
+
+async fn perform(daemon: &Shared, id: &str, task: Task, user: Option<String>) -> Answer<StatusCode> {
+    Job::start(daemon, id, task, user).await?.finish().await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// A later failure breaks the body off.
+async fn download(job: Job, media_type: &'static str) -> Answer<Response> {
+    let bytes = try_unfold(job.opened().await?, async |mut job| {
+        anyhow::Ok(job.next().await?.map(|chunk| (chunk, job)))
+    });
+    Ok(([(CONTENT_TYPE, media_type)], axum::body::Body::from_stream(bytes)).into_response())
+}
+
+/// Read a file
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files", operation_id = "read_file", params(("id" = String, Path), Place),
+    responses((status = 200, description = "Its bytes", content_type = "application/octet-stream")))]
+pub async fn read(
+    daemon: Shared,
+    Path(id): Path<String>,
+    Query(Place { path, user }): Query<Place>,
+) -> Answer<Response> {
+    download(Job::start(&daemon, &id, Task::Read(checked(path)?), user).await?, "application/octet-stream")
+        .await
+}
+
+/// Write a file, and make the folders that lead to it
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/files", operation_id = "write_file", params(("id" = String, Path), Target),
+    request_body(description = "Bytes, up to what its disk holds", content(("application/octet-stream"))),
+    responses((status = 204, description = "All of it arrived, and has replaced what was there")))]
+pub async fn write(
+    daemon: Shared,
+    Path(id): Path<String>,
+    Query(Target { path, user, mode }): Query<Target>,
+    body: axum::body::Body,
+) -> Answer<StatusCode> {
+    let parse = |text: String| {
+        let mode = u32::from_str_radix(&text, 8).ok().filter(|mode| *mode <= 0o7777);
+        mode.ok_or_else(|| coded(ErrorCode::BadRequest, "the mode is not an octal number from 0 to 7777"))
+    };
+    let task = Task::Write { path: checked(path)?, mode: mode.map(parse).transpose()? };
+    Job::start(&daemon, &id, task, user).await?.feed(chunks(body)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Remove a file, a link or a folder
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}/files", operation_id = "remove_file", params(("id" = String, Path), Tree),
+    responses((status = 204, description = "It is gone")))]
+pub async fn remove(
+    daemon: Shared,
+    Path(id): Path<String>,
+    Query(Tree { path, user, recursive }): Query<Tree>,
+) -> Answer<StatusCode> {
+    perform(&daemon, &id, Task::Remove { path: checked(path)?, recursive }, user).await
+}
+
+/// Describe a file
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/stat", operation_id = "stat_file", params(("id" = String, Path), Link),
+    responses((status = 200, description = "The file", body = FileInfo)))]
+pub async fn stat(
+    daemon: Shared,
+    Path(id): Path<String>,
+    Query(Link { path, user, follow }): Query<Link>,
+) -> Answer<Json<FileInfo>> {
+    let about = Job::start(&daemon, &id, Task::Stat { path: checked(path)?, follow }, user)
+        .await?
+        .records(1)
+        .await?
+        .pop();
+    Ok(Json(about.ok_or_else(|| coded(ErrorCode::GuestFailed, "the agent sent nothing"))?))
+}
+
+/// List a folder of up to 100,000 entries
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/list", operation_id = "list_files", params(("id" = String, Path), Place),
+    responses((status = 200, description = "By name", body = [FileInfo])))]
+pub async fn list(
+    daemon: Shared,
+    Path(id): Path<String>,
+    Query(Place { path, user }): Query<Place>,
+) -> Answer<Json<Vec<FileInfo>>> {
+    let job = Job::start(&daemon, &id, Task::List(checked(path)?), user).await?;
+    let mut entries: Vec<FileInfo> = job.records(MAX_LISTED).await?;
+    entries.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(Json(entries))
+}
+
+/// Make a folder, and those that lead to it
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/files/mkdir", operation_id = "make_folder", params(("id" = String, Path), Place),
+    responses((status = 204, description = "It exists")))]
+pub async fn mkdir(
+    daemon: Shared,
+    Path(id): Path<String>,
+    Query(Place { path, user }): Query<Place>,
+) -> Answer<StatusCode> {
+    perform(&daemon, &id, Task::MakeFolder(checked(path)?), user).await
+}
+
+/// Move a file or a folder within one file system
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/files/move", operation_id = "move_file", params(("id" = String, Path)),
+    request_body = MoveFile, responses((status = 204, description = "It has moved")))]
+pub async fn rename(
+    daemon: Shared,
+    Path(id): Path<String>,
+    Body(MoveFile { from, to, user }, _): Body<MoveFile>,
+) -> Answer<StatusCode> {
+    perform(&daemon, &id, Task::Move { from: checked(from)?, to: checked(to)? }, user).await
+}
+
+/// Follow changes, until the path is removed or moved, or the daemon stops
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/watch", operation_id = "watch_files", params(("id" = String, Path), Tree),
+    responses((status = 200, description = "One to a line", body = FileEvent, content_type = "application/x-ndjson")))]
+pub async fn watch(
+    daemon: Shared,
+    Path(id): Path<String>,
+    Query(Tree { path, user, recursive }): Query<Tree>,
+) -> Answer<Response> {
+    let job = Job::start(&daemon, &id, Task::Watch { path: checked(path)?, recursive }, user)
+        .await?
+        .opened()
+        .await?;
+    let lines = try_unfold(job, async |mut job| match job.next_record::<FileEvent>(&mut 0).await? {
+        Some(event) => anyhow::Ok(Some((serde_json::to_string(&event)? + "\n", job))),
+        None => Ok(None),
+    });
+    let lines = lines.take_until(async move { daemon.stopping.begun().await });
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], axum::body::Body::from_stream(lines)).into_response())
+}
+
+/// Read a file or a tree as a tar
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/archive", operation_id = "read_archive", params(("id" = String, Path), Place),
+    responses((status = 200, content_type = "application/x-tar",
+    description = "Its files, folders and links, named `root` and `root/…`. The guest wrote it, so unpack it with care")))]
+pub async fn pack(
+    daemon: Shared,
+    Path(id): Path<String>,
+    Query(Place { path, user }): Query<Place>,
+) -> Answer<Response> {
+    download(Job::start(&daemon, &id, Task::Pack(checked(path)?), user).await?, "application/x-tar").await
+}
+
+/// Unpack a tar into a folder, which is made if it is missing
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/files/archive", operation_id = "write_archive", params(("id" = String, Path), Place),
+    request_body(description = "An uncompressed tar", content(("application/x-tar"))),
+    responses((status = 204, description = "It is unpacked, with its modes and times, and belongs to the user")))]
+pub async fn unpack(
+    daemon: Shared,
+    Path(id): Path<String>,
+    Query(Place { path, user }): Query<Place>,
+    body: axum::body::Body,
+) -> Answer<StatusCode> {
+    Job::start(&daemon, &id, Task::Unpack(checked(path)?), user).await?.feed(chunks(body)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

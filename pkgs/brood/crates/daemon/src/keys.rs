@@ -1,0 +1,166 @@
+//! API keys, and who a request comes from.
+//!
+//! A key is 160 random bits, so a plain SHA-256 is as hard to reverse as the key is to guess. A template or volume
+//! that a key makes is named `NAME@KEY`, which is all that records whose it is.
+
+use crate::db::Db;
+use crate::error::{bad_request, refuse};
+use crate::lock;
+use anyhow::Result;
+use brood_proto::api::{ApiKey, CreateKey, Quotas};
+use brood_proto::limits;
+use sha2::{Digest, Sha256};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use tokio::sync::SetOnce;
+
+const MAX_KEYS: usize = 10_000;
+
+pub struct Key {
+    pub about: ApiKey,
+    pub revoked: SetOnce<()>,
+}
+
+#[derive(Clone)]
+pub enum Caller {
+    /// On a unix socket, which its mode guards.
+    Local,
+    Key(Arc<Key>),
+}
+
+impl Caller {
+    /// The name of a key that sees only what is its own.
+    pub fn tenant(&self) -> Option<&str> {
+        match self {
+            Self::Key(key) if !key.about.admin => Some(&key.about.name),
+            _ => None,
+        }
+    }
+
+    pub fn is_admin(&self) -> bool {
+        self.tenant().is_none()
+    }
+
+    pub fn owner(&self) -> Option<String> {
+        if let Self::Key(key) = self { Some(key.about.name.clone()) } else { None }
+    }
+
+    pub fn sees(&self, owner: Option<&str>) -> bool {
+        self.is_admin() || self.tenant() == owner
+    }
+
+    /// The host's name for one of the caller's own templates or volumes.
+    pub fn qualify(&self, name: &str) -> String {
+        match self.tenant() {
+            Some(tenant) if owner_of(name) != Some(tenant) => format!("{name}@{tenant}"),
+            _ => name.into(),
+        }
+    }
+
+    pub async fn revoked(&self) {
+        match self {
+            Self::Key(key) => _ = key.revoked.wait().await,
+            Self::Local => std::future::pending().await,
+        }
+    }
+}
+
+pub fn owner_of(name: &str) -> Option<&str> {
+    name.split_once('@').map(|(_, owner)| owner)
+}
+
+/// With or without an owner.
+pub fn check_name(what: &str, name: &str) -> Result<()> {
+    let own = name.rsplit_once('@').map_or(name, |(own, _)| own);
+    limits::name(what, own)
+        .and(owner_of(name).map_or(Ok(()), |owner| limits::name("key", owner)))
+        .map_err(bad_request)
+}
+
+pub struct Keys {
+    by_hash: Mutex<HashMap<String, Arc<Key>>>,
+    /// Keeps the map and the database in step.
+    writing: tokio::sync::Mutex<()>,
+    db: Db,
+}
+
+fn hash(secret: &[u8]) -> String {
+    hex::encode(Sha256::digest(secret))
+}
+
+impl Keys {
+    pub async fn load(db: Db) -> Result<Self> {
+        let keys = db
+            .keys()
+            .await?
+            .into_iter()
+            .map(|(hash, about)| (hash, Arc::new(Key { about, revoked: SetOnce::new() })));
+        Ok(Self { by_hash: Mutex::new(keys.collect()), writing: Default::default(), db })
+    }
+
+    pub fn authenticate(&self, secret: &[u8]) -> Option<Caller> {
+        lock(&self.by_hash).get(&hash(secret)).cloned().map(Caller::Key)
+    }
+
+    pub fn named(&self, name: &str) -> Option<Arc<Key>> {
+        lock(&self.by_hash).values().find(|key| key.about.name == name).cloned()
+    }
+
+    pub fn quotas(&self, name: &str) -> Option<Quotas> {
+        self.named(name).filter(|key| !key.about.admin).map(|key| key.about.quotas)
+    }
+
+    pub fn list(&self) -> Vec<ApiKey> {
+        let mut all: Vec<_> = lock(&self.by_hash).values().map(|key| key.about.clone()).collect();
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        all
+    }
+
+    pub async fn create(&self, CreateKey { name, admin, quotas }: CreateKey) -> Result<ApiKey> {
+        limits::name("key", &name).map_err(bad_request)?;
+        let _writing = self.writing.lock().await;
+        if self.named(&name).is_some() {
+            refuse!(Conflict, "there is a key {name} already; revoke it first");
+        }
+        if lock(&self.by_hash).len() >= MAX_KEYS {
+            refuse!(AtCapacity, "this host has its limit of {MAX_KEYS} keys");
+        }
+        // Older E2B SDKs insist on this form.
+        let secret = format!("e2b_{}", crate::random_hex::<20>());
+        let about =
+            ApiKey { name, admin, quotas, created_at: crate::timestamp(Duration::ZERO), secret: None };
+        self.db.put_key(hash(secret.as_bytes()), &about).await?;
+        let key = Key { about: about.clone(), revoked: SetOnce::new() };
+        lock(&self.by_hash).insert(hash(secret.as_bytes()), key.into());
+        Ok(ApiKey { secret: Some(secret), ..about })
+    }
+
+    /// What it made stays.
+    pub async fn revoke(&self, name: &str) -> Result<()> {
+        let _writing = self.writing.lock().await;
+        let Some(key) = self.named(name) else {
+            refuse!(NotFound, "there is no key {name:?}; `brood key ls` lists them");
+        };
+        self.db.delete_key(name.into()).await?;
+        lock(&self.by_hash).retain(|_, other| other.about.name != name);
+        let _ = key.revoked.set(());
+        Ok(())
+    }
+}
+
+#[test]
+fn a_tenant_cannot_spell_what_is_anothers() {
+    let about = ApiKey {
+        name: "ann".into(),
+        admin: false,
+        quotas: Quotas::default(),
+        created_at: String::new(),
+        secret: None,
+    };
+    let ann = Caller::Key(Key { about, revoked: SetOnce::new() }.into());
+    assert_eq!(["v", "v@ann"].map(|name| ann.qualify(name)), ["v@ann"; 2]);
+    for name in ["v@bob", "v@bob@ann", "v@ann@bob", "@ann", "../v", ""] {
+        assert!(check_name("volume", &ann.qualify(name)).is_err(), "{name}");
+    }
+}

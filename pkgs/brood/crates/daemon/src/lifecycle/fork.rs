@@ -1,0 +1,160 @@
+//! Copies of a sandbox as it is now: forks, and templates. The original stops only while it is saved.
+
+use crate::capacity::Promise;
+use crate::daemon::Daemon;
+use crate::defaults::Defaults;
+use crate::error::{bad_request, blocking, refuse};
+use crate::keys::{Caller, check_name};
+use crate::label::{Purpose, Record};
+use crate::ladder::{Leased, timings};
+use crate::ledger::Intent;
+use crate::saved;
+use crate::snapshots::{self, FILES};
+use crate::template::Spec;
+use crate::zygote::Urgency;
+use anyhow::{Context, Result};
+use brood_proto::api::{ForkSandbox, Sandbox, SandboxState, Source, Template};
+use brood_proto::files::clone_into;
+use brood_proto::limits;
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tempfile::TempDir;
+
+const MAX_CHILDREN: u32 = 64;
+
+impl Daemon {
+    /// The files of a sandbox that runs or is paused, in a folder of the caller's own.
+    async fn capture(&self, record: &Record) -> Result<TempDir> {
+        let Some(files) = self.saved_files(record) else {
+            return Ok(saved::write(&self.launcher, &self.sandboxes.line(&record.sandbox.id)?, record)
+                .await?
+                .0);
+        };
+        self.launcher.capacity.check_disk()?;
+        let staging = self.launcher.store.staging()?;
+        blocking(move || {
+            for (name, file) in FILES.iter().zip(snapshots::open_folder(&files.path)?) {
+                // Saved files never change, so they can be shared.
+                if std::fs::hard_link(files.path.join(name), staging.path().join(name)).is_err() {
+                    clone_into(&file, &File::create_new(staging.path().join(name))?)?;
+                }
+            }
+            Ok(staging)
+        })
+        .await
+    }
+
+    /// All of the children, or none.
+    pub async fn fork(
+        self: Arc<Self>,
+        id: String,
+        request: ForkSandbox,
+        arrival: Instant,
+    ) -> Result<Vec<Sandbox>> {
+        let count = request.count.unwrap_or(1);
+        if !(1..=MAX_CHILDREN).contains(&count) {
+            refuse!(BadRequest, "the count is {count}, and must be 1 to {MAX_CHILDREN}");
+        }
+        let turn = self.sandboxes.turn(&id).await;
+        let parent = self.sandboxes.record(&id)?;
+        let defaults = self.defaults_of(&parent).await?;
+        if let Some(mount) = parent.sandbox.volumes.iter().find(|mount| !mount.read_only) {
+            refuse!(
+                Conflict,
+                "cannot fork {id}: it writes to the volume {}, which can have only one writer",
+                mount.volume
+            );
+        }
+        let mut model = Record { purpose: Purpose::Kept, key: None, saved: None, ..parent.clone() };
+        model.timeout_ms = request.timeout_ms.or(parent.timeout_ms);
+        let it = &mut model.sandbox;
+        it.metadata.extend(request.metadata);
+        (it.state, it.source, it.parent) = (SandboxState::Running, Source::Restore, Some(id.clone()));
+        (it.warning, it.paused_at) = (None, None);
+        request
+            .timeout_ms
+            .map_or(Ok(()), limits::timeout)
+            .and(limits::metadata(&it.metadata))
+            .map_err(bad_request)?;
+
+        let shape = parent.shape();
+        let _reserved = self.reserve(Intent {
+            mounts: it.volumes.clone(),
+            ..Intent::sandboxes(it.owner.clone(), count, shape)
+        })?;
+        let _image = self.launcher.store.image(&parent.image_id);
+        let children = async {
+            let promises = (0..count)
+                .map(|_| self.launcher.capacity.admit_sandbox(shape))
+                .collect::<Result<Vec<_>>>()?;
+            let files = self.capture(&parent).await?;
+            drop(turn);
+            let _ahead = self.pools.go_ahead_of_refills();
+            let births = promises
+                .into_iter()
+                .map(|promise| self.bear(&model, &defaults, files.path(), promise, arrival));
+            futures_util::future::try_join_all(births).await
+        };
+        let children = children.await.with_context(|| format!("cannot fork {id}"))?;
+        Ok(children.into_iter().map(|child| self.admit(child)).collect())
+    }
+
+    async fn bear(
+        &self,
+        model: &Record,
+        defaults: &Defaults,
+        files: &Path,
+        promise: Promise,
+        arrival: Instant,
+    ) -> Result<Leased> {
+        let (launcher, mut record) = (&*self.launcher, model.clone());
+        let (worker, setup) = launcher.blank(record.shape(), Urgency::Request).await?;
+        let volumes = self.volumes.open(&record.sandbox.volumes, launcher).await?;
+        launcher.filter(&worker, &record.sandbox.network).await?;
+        let loaded =
+            saved::load(launcher, &worker, files, &launcher.store.image(&record.image_id), &volumes).await?;
+        launcher.limit_cpu(&worker, &record.sandbox.limits).await?;
+        let started = launcher.go_on(&worker).await?;
+        record.set_timeout(record.timeout_ms);
+        let it = &mut record.sandbox;
+        (it.id, it.worker_pid, it.address) = (worker.id.clone(), Some(worker.pid), worker.address());
+        (it.created_at, it.timings) =
+            (crate::timestamp(Duration::ZERO), timings(arrival, setup, &[loaded, started]));
+        launcher.in_time("handing over the guest", launcher.lease(&worker, &record, defaults)).await?;
+        Ok(Leased { worker, record, defaults: defaults.clone(), promise })
+    }
+
+    pub async fn save(self: Arc<Self>, caller: Caller, id: String, name: String) -> Result<Template> {
+        let name = caller.qualify(&name);
+        check_name("template", &name).and_then(|()| self.templates.check_free(&name, false))?;
+        let turn = self.sandboxes.turn(&id).await;
+        let record = self.sandboxes.record(&id)?;
+        let (origin, shape) = (self.defaults_of(&record).await?.origin.clone(), record.shape());
+        let Sandbox { disk_mib, network, volumes, .. } = record.sandbox.clone();
+        if let Some(mount) = volumes.first() {
+            refuse!(Conflict, "cannot save {id}: a template cannot hold the volume {}", mount.volume);
+        }
+        let templates = self.templates.get(&name).is_err().into();
+        let _reserved = self.reserve(Intent {
+            templates,
+            ..Intent::storage(caller.owner(), u64::from(shape.memory_mib + disk_mib))
+        })?;
+        let _image = self.launcher.store.image(&record.image_id);
+        let staging = self.capture(&record).await.with_context(|| format!("cannot save {id}"))?;
+        drop(turn);
+        let (saved, _files) = saved::publish(&self.launcher, staging, &id).await?;
+        // The sandbox's own env stays behind, but for what its processes hold of it.
+        let spec = Spec {
+            image_id: record.image_id,
+            config: origin.config,
+            shape,
+            disk_mib,
+            env: origin.env,
+            network,
+            saved: Some(saved),
+        };
+        self.templates.add_saved(&name, format!("sandbox:{id}"), spec).await
+    }
+}

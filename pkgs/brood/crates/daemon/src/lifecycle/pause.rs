@@ -1,0 +1,204 @@
+//! Pausing a sandbox to disk, and resuming it.
+//!
+//! The database decides which of the two it is. The guest is held from before it is saved until its row says paused,
+//! and from when it is loaded until its row says running. So whenever a daemon dies, the next one finds either files
+//! that are current, or a worker to let go on.
+
+use crate::daemon::Daemon;
+use crate::error::{bad_request, code_of, coded, refuse};
+use crate::label::{Purpose, Record};
+use crate::ladder::Leased;
+use crate::ledger::Intent;
+use crate::store::Artifact;
+use crate::worker::Worker;
+use crate::{defaults::Defaults, saved};
+use anyhow::{Context, Result};
+use brood_proto::api::{ErrorCode, OnTimeout, ResumeSandbox, Sandbox, SandboxState};
+use brood_proto::limits;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+/// A sandbox that could not be paused at its timeout runs on for this long before the next try.
+const RETRY: Duration = Duration::from_mins(1);
+
+/// When it is to be paused.
+fn due(sandbox: &Sandbox) -> Option<SystemTime> {
+    let pauses = sandbox.state == SandboxState::Running && sandbox.on_timeout == OnTimeout::Pause;
+    humantime::parse_rfc3339(sandbox.expires_at.as_ref().filter(|_| pauses)?).ok()
+}
+
+impl Daemon {
+    pub async fn pause(self: Arc<Self>, id: String) -> Result<Sandbox> {
+        let _turn = self.sandboxes.turn(&id).await;
+        self.pause_in_turn(&id).await.with_context(|| format!("cannot pause {id}"))
+    }
+
+    async fn pause_in_turn(&self, id: &str) -> Result<Sandbox> {
+        let (launcher, running) = (&*self.launcher, self.sandboxes.record(id)?);
+        let Sandbox { state, owner, memory_mib, disk_mib, .. } = running.sandbox.clone();
+        if state == SandboxState::Paused {
+            return Ok(running.sandbox);
+        }
+        let (line, defaults) = (self.sandboxes.line(id)?, self.sandboxes.defaults(id).await?);
+        if running.purpose != Purpose::Kept {
+            refuse!(
+                Conflict,
+                "it ends with its command; only a sandbox from `create` or `run --keep` can be paused"
+            );
+        }
+        let _reserved = self.reserve(Intent::storage(owner, u64::from(memory_mib + disk_mib)))?;
+        let (staging, _hold) = saved::write(launcher, &line, &running).await?;
+        saved::write_defaults(staging.path(), &defaults).await?;
+        let (name, _files) = saved::publish(launcher, staging, id).await?;
+        let console = launcher.in_time("reaching the worker", line.console()).await?;
+
+        let mut paused = Record { saved: Some(name), ..running.clone() };
+        let it = &mut paused.sandbox;
+        (it.state, it.paused_at) = (SandboxState::Paused, Some(crate::timestamp(Duration::ZERO)));
+        (it.worker_pid, it.address, it.expires_at, it.warning) = (None, None, None, None);
+        // If it ends or is deleted from here on, that is written after this.
+        self.sandboxes.line(id)?;
+        if let Err(error) = self.db.commit_sandbox(&paused, console).await {
+            self.sandboxes.update(id, |_| {}).await?;
+            return Err(error);
+        }
+        let Some(worker) = self.sandboxes.put_to_sleep(paused.clone()) else {
+            refuse!(GuestFailed, "it ended meanwhile");
+        };
+        worker.retire(&format!("the sandbox {id} was paused")).await;
+        launcher.events.changed(&paused.sandbox, "paused");
+        Ok(paused.sandbox)
+    }
+
+    pub async fn resume(self: Arc<Self>, id: String, request: ResumeSandbox) -> Result<Sandbox> {
+        request.timeout_ms.map_or(Ok(()), limits::timeout).map_err(bad_request)?;
+        let _turn = self.sandboxes.turn(&id).await;
+        let record = self.sandboxes.record(&id)?;
+        match (self.saved_files(&record), request.timeout_ms) {
+            (Some(files), _) => self
+                .resume_in_turn(record, &files, &request)
+                .await
+                .with_context(|| format!("cannot resume {id}")),
+            (None, Some(ms)) => self.extend(&id, ms).await,
+            (None, None) => self.sandboxes.line(&id).map(|_| record.sandbox),
+        }
+    }
+
+    async fn resume_in_turn(
+        &self,
+        paused: Record,
+        files: &Artifact,
+        request: &ResumeSandbox,
+    ) -> Result<Sandbox> {
+        let (launcher, id, shape) = (&*self.launcher, &paused.sandbox.id, paused.shape());
+        let _reserved = self.reserve(Intent::sandboxes(paused.sandbox.owner.clone(), 1, shape))?;
+        let promise = launcher.capacity.admit_sandbox(shape)?;
+        let defaults = saved::read_defaults(&files.path).await?;
+        let worker = launcher.in_time("starting the worker", launcher.workers.spawn_again(id, shape)).await?;
+        let mut record = Record { saved: None, ..paused.clone() };
+        let it = &mut record.sandbox;
+        (it.state, it.paused_at, it.worker_pid, it.address) =
+            (SandboxState::Running, None, Some(worker.pid), worker.address());
+        record.set_timeout(request.timeout_ms.or(paused.timeout_ms));
+
+        let console = self.db.console(id.clone()).await?;
+        let revived = self.revive(&worker, &record, &defaults, files, request.boot).await;
+        if let Err(error) = revived.and_then(|()| self.sandboxes.get(id)) {
+            match self.sandboxes.get(id) {
+                Ok(_) => drop(self.db.commit_sandbox(&paused, console).await),
+                Err(_) => self.db.delete_sandbox(id.clone()),
+            }
+            worker.retire("it could not be resumed").await;
+            return Err(match code_of(&error) {
+                ErrorCode::BadSnapshot | ErrorCode::GuestFailed if !request.boot => coded(
+                    ErrorCode::CannotRestore,
+                    format!(
+                        "its memory cannot be restored: {error:#}; `brood resume --boot {id}` boots from its disk, with its files but not its processes"
+                    ),
+                ),
+                _ => error,
+            });
+        }
+        let sandbox = record.sandbox.clone();
+        self.sandboxes.insert(Leased { worker, record, defaults, promise });
+        launcher.events.changed(&sandbox, "resumed");
+        Ok(sandbox)
+    }
+
+    async fn revive(
+        &self,
+        worker: &Worker,
+        record: &Record,
+        defaults: &Defaults,
+        files: &Artifact,
+        boot: bool,
+    ) -> Result<()> {
+        let (launcher, sandbox) = (&*self.launcher, &record.sandbox);
+        let (volumes, image) =
+            (self.volumes.open(&sandbox.volumes, launcher).await?, launcher.store.image(&record.image_id));
+        launcher.filter(worker, &sandbox.network).await?;
+        if boot {
+            launcher
+                .boot_from(worker, &launcher.settings.now().guest, &image, saved::open_disk(&files.path)?)
+                .await?;
+        } else {
+            saved::load(launcher, worker, &files.path, &image, &volumes).await?;
+        }
+        launcher.limit_cpu(worker, &sandbox.limits).await?;
+        launcher.in_time("handing over the guest", launcher.lease(worker, record, defaults)).await?;
+        self.sandboxes.get(&sandbox.id)?;
+        worker.note_lease(record);
+        self.db.commit_sandbox(record, Vec::new()).await?;
+        let started = if boot {
+            launcher.mount(worker, &volumes).await
+        } else {
+            launcher.go_on(worker).await.map(drop)
+        };
+        if started.is_err() && record.writes_to_volumes() {
+            // The guest may have written to them, and what the saved memory knows of them would then be wrong.
+            let _ = saved::spoil_memory(&files.path);
+        }
+        started
+    }
+
+    pub async fn pause_at_timeouts(self: Arc<Self>) {
+        loop {
+            let (now, mut late, mut sleep) = (SystemTime::now(), Vec::new(), None::<Duration>);
+            self.sandboxes.each(|sandbox| match due(sandbox).map(|at| at.duration_since(now)) {
+                Some(Ok(left)) => sleep = Some(sleep.map_or(left, |sleep| sleep.min(left))),
+                Some(Err(_)) => late.push(sandbox.id.clone()),
+                None => {}
+            });
+            for id in late {
+                // The change in progress may be this pause, or one that leaves it late.
+                sleep = Some(sleep.unwrap_or(RETRY).min(Duration::from_secs(1)));
+                if !self.sandboxes.is_changing(&id) && !self.stopping.has_begun() {
+                    let (daemon, turn) = (self.clone(), self.sandboxes.turn(&id));
+                    tokio::spawn(async move {
+                        let _turn = turn.await;
+                        daemon.pause_if_late(&id).await;
+                    });
+                }
+            }
+            let rescheduled = self.sandboxes.rescheduled.notified();
+            match sleep {
+                // The wall clock can step.
+                Some(sleep) => _ = tokio::time::timeout(sleep.min(RETRY), rescheduled).await,
+                None => rescheduled.await,
+            }
+        }
+    }
+
+    async fn pause_if_late(&self, id: &str) {
+        if self.sandboxes.look(id, due).is_ok_and(|at| at.is_some_and(|at| at <= SystemTime::now()))
+            && let Err(error) = self.pause_in_turn(id).await
+        {
+            let warning = format!("it could not be paused at its timeout: {error:#}");
+            tracing::warn!(id, "{id} runs on, because {warning}");
+            let postpone = |Record { sandbox, .. }: &mut Record| {
+                (sandbox.warning, sandbox.expires_at) = (Some(warning), Some(crate::timestamp(RETRY)));
+            };
+            let _ = self.sandboxes.update(id, postpone).await;
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The files of a sandbox that was saved at work: those of a snapshot, and for a paused one `defaults.json`.
+//!
+//! They are the user's data. They need only a compatible CPU, are never set aside, and are not sealed, so that a copy
+//! from a backup works.
+
+use crate::defaults::Defaults;
+use crate::error::blocking;
+use crate::label::Record;
+use crate::launcher::Launcher;
+use crate::snapshots::{self, FILES, WRITE_TIMEOUT};
+use crate::store::{Artifact, Kind};
+use crate::volumes::{self, Opened};
+use crate::worker::{Line, Worker};
+use anyhow::{Context, Result};
+use brood_proto::worker::{Call, Phases};
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+use tempfile::TempDir;
+
+const DEFAULTS: &str = "defaults.json";
+
+/// Keeps a guest stopped where it was saved. Dropping it lets the guest go on, if it still has a worker.
+pub struct Hold(Line);
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.tell(Call::Continue, Vec::new());
+    }
+}
+
+/// Into a folder that goes when it is dropped.
+pub async fn write(launcher: &Launcher, line: &Line, record: &Record) -> Result<(TempDir, Hold)> {
+    launcher.capacity.check_disk_for(record.sandbox.memory_mib.into())?;
+    let (staging, hold) = (launcher.store.staging()?, Hold(line.clone()));
+    let files =
+        FILES.iter().map(|name| File::create_new(staging.path().join(name))).collect::<Result<_, _>>()?;
+    let patience = launcher.settings.now().config.ready_timeout;
+    let written = tokio::time::timeout(patience + WRITE_TIMEOUT, line.call(Call::Save { patience }, files));
+    written.await.context("writing it took too long")??;
+    Ok((staging, hold))
+}
+
+/// Makes the folder last, under a new name.
+pub async fn publish(launcher: &Launcher, staging: TempDir, id: &str) -> Result<(String, Arc<Artifact>)> {
+    let name = format!("{id}-{}", crate::random_hex::<4>());
+    let artifact = launcher.store.hold(Kind::Saved, &name);
+    artifact.publish(staging.path().into()).await?;
+    Ok((name, artifact))
+}
+
+pub async fn write_defaults(folder: &Path, defaults: &Defaults) -> Result<()> {
+    let (path, text) = (folder.join(DEFAULTS), serde_json::to_vec(defaults)?);
+    blocking(move || Ok(std::fs::write(path, text)?)).await
+}
+
+pub async fn read_defaults(folder: &Path) -> Result<Defaults> {
+    let path = folder.join(DEFAULTS);
+    let read = blocking(move || Ok(serde_json::from_slice(&std::fs::read(path)?)?)).await;
+    read.with_context(|| format!("cannot read {DEFAULTS} in {}", folder.display()))
+}
+
+/// The guest waits for `Call::Continue`.
+pub async fn load(
+    launcher: &Launcher,
+    worker: &Worker,
+    folder: &Path,
+    image: &Artifact,
+    mounted: &[Opened],
+) -> Result<Phases> {
+    let [state, memory, disk] = snapshots::open_folder(folder)?;
+    let (volumes, volume_files) = volumes::for_worker(mounted)?;
+    let mut files = vec![state, memory, image.open_image()?, launcher.private_copy(disk).await?];
+    files.extend(volume_files);
+    let call = worker.call_until_ready(Call::Load { hostname: worker.id.clone(), volumes }, files);
+    launcher.in_time("loading the guest", call).await
+}
+
+pub fn open_disk(folder: &Path) -> Result<File> {
+    File::open(folder.join(FILES[2])).context("cannot open its saved disk")
+}
+
+/// Leaves only the disk to boot from.
+pub fn spoil_memory(folder: &Path) -> std::io::Result<()> {
+    std::fs::remove_file(folder.join(FILES[0]))
+}

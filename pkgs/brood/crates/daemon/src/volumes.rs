@@ -1,0 +1,121 @@
+//! Named volumes: each is a sparse file `volumes/NAME.ext4` in the state folder, and nothing more.
+//!
+//! The ledger says who may have one. A lock on the file, which a worker holds until it is gone, keeps the next
+//! sandbox from mounting it while the last is still writing it out.
+
+use crate::disks;
+use crate::error::{blocking, refuse};
+use crate::keys::check_name;
+use crate::launcher::Launcher;
+use anyhow::{Context, Result};
+use brood_proto::agent;
+use brood_proto::api::{Mount, Volume};
+
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use rustix::io::Errno;
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub const DEFAULT_MIB: u32 = 10 << 10;
+const MAX_VOLUMES: usize = 4096;
+const SUFFIX: &str = ".ext4";
+
+pub struct Volumes(PathBuf);
+
+/// A locked volume, and where it goes.
+pub struct Opened(agent::Volume, File);
+
+pub fn for_worker(opened: &[Opened]) -> Result<(Vec<agent::Volume>, Vec<File>)> {
+    opened.iter().map(|Opened(volume, file)| Ok((volume.clone(), file.try_clone()?))).collect()
+}
+
+impl Volumes {
+    pub fn new(state_dir: &Path) -> Self {
+        Self(state_dir.join("volumes"))
+    }
+
+    fn path(&self, name: &str) -> Result<PathBuf> {
+        check_name("volume", name).map(|()| self.0.join(format!("{name}{SUFFIX}")))
+    }
+
+    /// Without its sandboxes.
+    pub fn get(&self, name: &str) -> Result<Volume> {
+        let about = match self.path(name).map(fs::metadata) {
+            Ok(Ok(about)) => about,
+            Ok(Err(error)) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
+            _ => refuse!(NotFound, "there is no volume {name:?}; `brood volume ls` lists them"),
+        };
+        Ok(Volume {
+            name: name.into(),
+            size_mib: (about.len() >> 20).try_into()?,
+            used_bytes: about.blocks() * 512,
+            created_at: humantime::format_rfc3339_millis(about.created().or(about.modified())?).to_string(),
+            sandboxes: Vec::new(),
+        })
+    }
+
+    pub fn list(&self) -> Result<Vec<Volume>> {
+        let entries = match fs::read_dir(&self.0) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries?,
+        };
+        let volume = |entry: fs::DirEntry| self.get(entry.file_name().to_str()?.strip_suffix(SUFFIX)?).ok();
+        let mut all: Vec<_> = entries.flatten().filter_map(volume).collect();
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(all)
+    }
+
+    pub async fn create(&self, name: &str, mib: u32, launcher: &Launcher) -> Result<Volume> {
+        let (path, folder) = (self.path(name)?, self.0.clone());
+
+        launcher.capacity.check_disk()?;
+        if self.list()?.len() >= MAX_VOLUMES {
+            refuse!(AtCapacity, "this host has its limit of {MAX_VOLUMES} volumes");
+        }
+        let (staging, taken) = (launcher.store.staging()?, format!("there is a volume {name} already"));
+        blocking(move || {
+            let staged = staging.path().join("volume");
+            disks::format(&staged, mib, true)?;
+            File::open(&staged)?.sync_all()?;
+            fs::create_dir_all(&folder)?;
+            match renameat_with(CWD, staged, CWD, path, RenameFlags::NOREPLACE) {
+                Err(Errno::EXIST) => refuse!(Conflict, "{taken}"),
+                renamed => renamed?,
+            }
+            Ok(File::open(folder)?.sync_all()?)
+        })
+        .await?;
+        self.get(name)
+    }
+
+    /// The name is free at once, and the blocks soon after.
+    pub fn remove(&self, name: &str, launcher: &Launcher) -> Result<()> {
+        self.get(name)?;
+        launcher.store.delete(&self.path(name)?)
+    }
+
+    pub async fn open(&self, mounts: &[Mount], launcher: &Launcher) -> Result<Vec<Opened>> {
+        let mut opened = Vec::new();
+        for Mount { volume, path, read_only } in mounts {
+            self.get(volume)?;
+            let file = File::options().read(true).write(!read_only).open(self.path(volume)?);
+            let file = file.with_context(|| format!("cannot open the volume {volume}"))?;
+            let lock = async {
+                loop {
+                    match if *read_only { file.try_lock_shared() } else { file.try_lock() } {
+                        Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(5)).await,
+                        locked => return Ok(locked?),
+                    }
+                }
+            };
+            launcher
+                .in_time(&format!("waiting for the last sandbox to let go of the volume {volume}"), lock)
+                .await?;
+            opened.push(Opened(agent::Volume { path: path.clone(), read_only: *read_only }, file));
+        }
+        Ok(opened)
+    }
+}

@@ -1,0 +1,58 @@
+//! What the agent can do in place of running a program. A task is a command in every other way: a process of its own,
+//! with the same user, pipes and windows.
+//!
+//! One that fails exits with the `errno`, or with [`OTHER_FAILURE`], and says why on standard error. Those that stream
+//! write one byte first, once they have opened what they were given. Records are [`crate::frame`]s.
+
+use serde::{Deserialize, Serialize};
+
+pub const OTHER_FAILURE: u8 = 255;
+/// Linux's limit.
+pub const MAX_PATH: usize = 4095;
+pub const MAX_LISTED: usize = 100_000;
+/// What every name in a packed archive starts with.
+pub const ARCHIVE_ROOT: &str = "root";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Task {
+    /// Streams the file.
+    Read(String),
+    /// Standard input becomes the file, once it has ended.
+    Write {
+        path: String,
+        mode: Option<u32>,
+    },
+    /// One `FileInfo`.
+    Stat {
+        path: String,
+        follow: bool,
+    },
+    /// A `FileInfo` for each entry.
+    List(String),
+    MakeFolder(String),
+    Move {
+        from: String,
+        to: String,
+    },
+    Remove {
+        path: String,
+        recursive: bool,
+    },
+    /// Streams `FileEvent`s.
+    Watch {
+        path: String,
+        recursive: bool,
+    },
+    /// Streams a tar.
+    Pack(String),
+    /// Standard input is a tar.
+    Unpack(String),
+    /// Streams a TCP connection to this port of the loopback, and sends it standard input.
+    Connect(u16),
+}
+
+impl Task {
+    pub fn takes_input(&self) -> bool {
+        matches!(self, Self::Write { .. } | Self::Unpack(_) | Self::Connect(_))
+    }
+}

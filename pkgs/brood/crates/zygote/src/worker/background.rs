@@ -1,0 +1,164 @@
+//! The clients of background commands. The worker takes such a command's output itself, so that it runs on with no
+//! client, and holds back only for a reader that would otherwise miss some.
+
+use super::calls::NoCommand;
+use super::commands::{Commands, Kind, Record};
+use anyhow::{Result, ensure};
+use brood_proto::command::{CommandId, Input, RESUMABLE, WINDOW, cost};
+use brood_proto::worker::{Buffered, Reply};
+use std::collections::BTreeMap;
+
+const MAX_READERS: usize = 256;
+/// Room for several clients that feed one command.
+const MAX_STDIN_IN_FLIGHT: u32 = 2 * WINDOW;
+
+struct Reader {
+    offset: u64,
+    /// The call that waits for output.
+    call: Option<u64>,
+}
+
+/// All of one daemon's.
+#[derive(Default)]
+pub struct Clients {
+    readers: BTreeMap<(CommandId, u64), Reader>,
+    /// Calls that wait for room in a command's stdin.
+    feeders: Vec<(CommandId, u64)>,
+}
+
+pub fn find(commands: &Commands, id: CommandId) -> Result<&Record, NoCommand> {
+    let record = commands.0.get(&id).filter(|record| record.kind == Kind::Background);
+    record.ok_or_else(|| NoCommand(format!("there is no background command {id}")))
+}
+
+/// All that the worker has from `offset` on.
+pub fn read(record: &Record, offset: u64) -> Buffered {
+    let offset = offset.clamp(record.held.start, record.held.end);
+    let (mut missing, mut chunks) = (usize::try_from(record.held.end - offset).unwrap_or(0), Vec::new());
+    let mut history = record.history.iter().rev();
+    while missing > 0
+        && let Some((stream, chunk)) = history.next()
+    {
+        let part = &chunk[chunk.len().saturating_sub(missing)..];
+        missing -= part.len();
+        chunks.push((*stream, part.to_vec().into()));
+    }
+    chunks.reverse();
+    Buffered { offset, chunks, end: record.end.clone() }
+}
+
+/// Whether another window of output would leave what follows `offset` in the history.
+fn is_safe(record: &Record, offset: u64) -> bool {
+    let (mut at, mut unread) = (record.held.end, 0);
+    for (_, chunk) in record.history.iter().rev() {
+        if at <= offset {
+            break;
+        }
+        (at, unread) = (at - chunk.len() as u64, unread + cost(chunk));
+    }
+    unread <= RESUMABLE
+}
+
+impl Clients {
+    pub fn wait_for_output(&mut self, command: CommandId, reader: u64, offset: u64, call: u64) -> Result<()> {
+        let is_known = self.readers.contains_key(&(command, reader));
+        ensure!(
+            is_known || self.readers.len() < MAX_READERS,
+            "the sandbox has its limit of {MAX_READERS} readers"
+        );
+        self.readers.insert((command, reader), Reader { offset, call: Some(call) });
+        Ok(())
+    }
+
+    /// Returns the call that it had waiting.
+    pub fn leave(&mut self, command: CommandId, reader: u64) -> Option<u64> {
+        self.readers.remove(&(command, reader))?.call
+    }
+
+    /// Returns what of `bytes` the command has yet to get.
+    pub fn feed<'a>(
+        &mut self,
+        (id, record): (CommandId, &Record),
+        offset: Option<u64>,
+        bytes: &'a [u8],
+        call: u64,
+    ) -> Result<&'a [u8], NoCommand> {
+        let had = record.stdin_offset;
+        let refusal = match had.checked_sub(offset.unwrap_or(had)) {
+            _ if record.end.is_some() => "is not running".into(),
+            _ if !record.stdin => "was started without standard input".into(),
+            _ if record.stdin_in_flight > MAX_STDIN_IN_FLIGHT => {
+                "is not reading what others have sent it".into()
+            }
+            None => format!("has had only {had} bytes"),
+            Some(seen) => {
+                self.feeders.push((id, call));
+                return Ok(&bytes[bytes.len().min(usize::try_from(seen).unwrap_or(usize::MAX))..]);
+            }
+        };
+        Err(NoCommand(format!("the command {id} {refusal}")))
+    }
+
+    /// Answers the calls that need wait no longer, and returns the windows to give back to the agent.
+    pub fn settle(
+        &mut self,
+        commands: &Commands,
+        mut answer: impl FnMut(u64, Result<Reply>),
+    ) -> Vec<(CommandId, Input)> {
+        for ((id, _), reader) in &mut self.readers {
+            let record = find(commands, *id);
+            let has_news = !record.as_ref().is_ok_and(|it| it.end.is_none() && it.held.end <= reader.offset);
+            if let Some(call) = reader.call.take_if(|_| has_news) {
+                answer(
+                    call,
+                    record.map(|record| Reply::Output(read(record, reader.offset))).map_err(Into::into),
+                );
+            }
+        }
+        let is_full =
+            |id| find(commands, id).is_ok_and(|it| it.end.is_none() && it.stdin_in_flight > WINDOW / 2);
+        self.feeders
+            .extract_if(.., |(id, _)| !is_full(*id))
+            .for_each(|(_, call)| answer(call, Ok(Reply::Done)));
+
+        let is_due = |(id, record): &(&CommandId, &Record)| {
+            let mut readers = self.readers.range((**id, 0)..=(**id, u64::MAX));
+            record.kind == Kind::Background
+                && record.output_in_flight >= WINDOW / 4
+                && readers.all(|(_, reader)| is_safe(record, reader.offset))
+        };
+        commands
+            .0
+            .iter()
+            .filter(is_due)
+            .map(|(id, record)| (*id, Input::OutputTaken(record.output_in_flight)))
+            .collect()
+    }
+}
+
+#[test]
+fn a_command_runs_on_alone_and_stalls_for_a_slow_reader_who_then_misses_nothing() {
+    use brood_proto::command::{Event, Stream};
+    let (mut commands, mut clients) = (Commands::default(), Clients::default());
+    commands.note_input(1, Input::Start(Box::default()));
+    commands.0.get_mut(&1).unwrap().move_to_background();
+    let flood = |commands: &mut Commands, clients: &mut Clients| {
+        for _ in 0..100 {
+            if commands.0[&1].output_in_flight + cost(&[0; 50_000]) <= WINDOW {
+                assert!(!commands.note_event(1, &Event::Output(Stream::Stdout, vec![0; 50_000])).unwrap());
+            }
+            clients
+                .settle(commands, |_, _| {})
+                .into_iter()
+                .for_each(|(id, input)| _ = commands.note_input(id, input));
+        }
+        read(&commands.0[&1], 5_000_000 - 7)
+    };
+    assert_eq!(flood(&mut commands, &mut clients).chunks[0].1.len(), 7);
+    assert!(read(&commands.0[&1], 0).offset > 3_000_000);
+    clients.wait_for_output(1, 9, 5_000_000, 0).unwrap();
+    flood(&mut commands, &mut clients);
+    assert_eq!(read(&commands.0[&1], 5_000_000).offset, 5_000_000);
+    clients.leave(1, 9);
+    assert!(flood(&mut commands, &mut clients).offset > 6_000_000);
+}

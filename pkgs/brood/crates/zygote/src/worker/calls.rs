@@ -1,0 +1,219 @@
+//! What the worker does for each of the daemon's calls.
+
+use super::background;
+use super::commands::{Kind, Record};
+use super::connection::Connection;
+use super::lease::Terms;
+use super::saving::Rest;
+use super::session::Session;
+use anyhow::{Context, Result, ensure};
+use brood_proto::agent::{ToAgent, Volume};
+use brood_proto::command::{CommandId, End, Event, Input, Obstacle, Spec};
+use brood_proto::worker::{Call, FromWorker, Lease, Phases, Refusal, Reply};
+use brood_vmm::{Disks, Likeness};
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
+pub struct BadSnapshot(pub anyhow::Error);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NoCommand(pub String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadRequest(pub String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Full(String);
+
+pub fn refusal(error: anyhow::Error) -> Refusal {
+    let kind = match () {
+        () if error.is::<BadSnapshot>() => Refusal::BadSnapshot,
+        () if error.is::<NoCommand>() => Refusal::NoCommand,
+        () if error.is::<BadRequest>() => Refusal::BadRequest,
+        () if error.is::<Full>() => Refusal::Full,
+        () => Refusal::Other,
+    };
+    kind(format!("{error:#}"))
+}
+
+impl Session {
+    /// `None` if the answer comes later.
+    pub fn answer(&mut self, number: u64, call: Call) -> Result<Option<Reply>> {
+        let began = Instant::now();
+        match call {
+            Call::Boot { hostname } => {
+                let [kernel, initramfs, image, disk] = self.take_files()?;
+                self.vm.boot(kernel, initramfs, Disks { image, disk })?;
+                self.booting = Some(hostname);
+                return self.ping(Some(number), began.elapsed()).map(|()| None);
+            }
+            Call::Restore { hostname } => {
+                let [state, memory, image, disk] = self.take_files()?;
+                self.vm
+                    .restore(&state, &memory, Disks { image, disk }, Likeness::Same)
+                    .map_err(BadSnapshot)?;
+                self.snapshot = Some(memory);
+                self.identify(hostname)?;
+                return self.ping(Some(number), began.elapsed()).map(|()| None);
+            }
+            Call::Load { hostname, volumes } => {
+                self.load(hostname, &volumes)?;
+                return Ok(Some(Reply::Loaded {
+                    next_command: self.hello.next_command,
+                    vmm_setup: began.elapsed(),
+                }));
+            }
+            Call::Lease(lease) => {
+                self.lease(lease)?;
+                if let Rest::Held { .. } = self.rest {
+                    return Ok(Some(Reply::Ready(Phases::default())));
+                }
+            }
+            Call::Probe => ensure!(self.booting.is_none(), "the guest is still booting"),
+            Call::Mount(volumes) => {
+                self.add_volumes(&volumes)?;
+                self.guest.queue(&ToAgent::Mount(volumes));
+            }
+            Call::Seal => self.seal(),
+            Call::Continue => self.go_on()?,
+            Call::Save { patience } => return self.begin_saving(number, patience).map(|()| None),
+            Call::Read { command, offset, reader: Some(reader) } => {
+                return self.clients.wait_for_output(command, reader, offset, number).map(|()| None);
+            }
+            Call::Feed { command, offset, bytes } => {
+                let record = background::find(&self.guest.commands, command)?;
+                let fresh = self.clients.feed((command, record), offset, &bytes, number)?;
+                if !fresh.is_empty() {
+                    self.guest.relay(command, Input::Stdin(fresh.into()));
+                }
+                return Ok(None);
+            }
+            call => return self.answer_at_once(call).map(Some),
+        }
+        self.ping(Some(number), Duration::ZERO).map(|()| None)
+    }
+
+    fn answer_at_once(&mut self, call: Call) -> Result<Reply> {
+        match call {
+            Call::Usage => return Ok(Reply::Usage(self.terms.as_ref().context(NOT_LEASED)?.usage(&self.vm))),
+            Call::Console => return Ok(Reply::Console(self.vm.console())),
+            Call::Commands => return Ok(Reply::Commands(self.guest.commands.summaries())),
+            Call::Read { command, offset, .. } => {
+                return Ok(Reply::Output(background::read(
+                    background::find(&self.guest.commands, command)?,
+                    offset,
+                )));
+            }
+            Call::Attach { command, offset } => {
+                let (attached, missed, unheard) = self.guest.commands.attach(command, offset)?;
+                missed.into_iter().for_each(|event| self.tell(&FromWorker::Command(command, event)));
+                self.guest.queue(&ToAgent::Command(command, Input::OutputTaken(unheard)));
+                return Ok(Reply::Attached(attached));
+            }
+            Call::Plug(interface) => {
+                let [tap] = self.take_files()?;
+                self.vm.plug(tap.into())?;
+                self.hello.interface = Some(interface);
+            }
+            Call::Label(label) => self.hello.label = Some(label),
+            Call::Extend { label, timeout } => {
+                ensure!(
+                    !matches!(self.rest, Rest::Closing { .. }),
+                    BadRequest("its timeout has passed".into())
+                );
+                self.terms.as_mut().context(NOT_LEASED)?.extend(timeout);
+                self.hello.label = Some(label);
+            }
+            Call::Amend { label, network_bytes_per_second } => {
+                self.vm.limit_network(network_bytes_per_second);
+                self.hello.label = Some(label);
+            }
+            Call::Serve(id, spec) => {
+                let [client] = self.take_files()?;
+                self.connection = Some(Connection::new(client.into(), id));
+                self.relay(id, Input::Start(spec));
+            }
+            Call::Background(id, spec) => {
+                self.start(id, spec).map_err(Full)?;
+                self.guest.commands.0.get_mut(&id).into_iter().for_each(Record::move_to_background);
+            }
+            Call::Leave { command, reader } => {
+                self.clients
+                    .leave(command, reader)
+                    .into_iter()
+                    .for_each(|call| self.reply(call, Ok(Reply::Done)));
+            }
+            Call::Steer(id, Input::Abandon) => {
+                background::find(&self.guest.commands, id)?;
+                self.guest.relay(id, Input::Abandon);
+            }
+            Call::Steer(id, input) => {
+                let runs = self
+                    .guest
+                    .commands
+                    .0
+                    .get(&id)
+                    .is_some_and(|it| it.kind != Kind::Task && it.end.is_none());
+                ensure!(runs, NoCommand(format!("the command {id} is not running")));
+                self.guest.relay(id, input);
+            }
+            Call::AbandonDetached => {
+                self.guest
+                    .commands
+                    .detached()
+                    .into_iter()
+                    .for_each(|id| self.guest.relay(id, Input::Abandon));
+            }
+            Call::Park => self.parked = true,
+            Call::Snapshot => self.snapshot()?,
+            other => unreachable!("{other:?} waits for its answer"),
+        }
+        Ok(Reply::Done)
+    }
+
+    pub fn relay(&mut self, id: CommandId, input: Input) {
+        let Input::Start(spec) = input else { return self.guest.relay(id, input) };
+        if let Err(why) = self.start(id, spec) {
+            self.tell(&FromWorker::Command(id, Event::Ended(End::NotStarted(Obstacle::Limit, why))));
+        }
+    }
+
+    fn start(&mut self, id: CommandId, spec: Box<Spec>) -> Result<(), String> {
+        self.hello.next_command = id + 1;
+        self.guest.commands.make_room(spec.task.is_some())?;
+        self.guest.relay(id, Input::Start(spec));
+        Ok(())
+    }
+
+    fn lease(&mut self, lease: Lease) -> Result<()> {
+        ensure!(self.terms.is_none(), "the worker is leased already");
+        self.terms = Some(Terms::impose(&lease, &self.vm, &mut self.guest));
+        (self.hello.label, self.hello.leased_at) = (Some(lease.label), Some(self.hello.next_command));
+        (self.parked, self.snapshot) = (false, None);
+        // A member may have waited for days. The answer also shows that its agent still runs.
+        self.guest.set_clock()
+    }
+
+    pub fn add_volumes(&mut self, volumes: &[Volume]) -> Result<()> {
+        let files = volumes.iter().map(|_| self.take_files()).collect::<Result<Vec<[File; 1]>>>()?;
+        self.writes_to_volumes |= volumes.iter().any(|volume| !volume.read_only);
+        volumes.iter().zip(files).try_for_each(|(volume, [file])| self.vm.add_volume(file, volume.read_only))
+    }
+
+    fn snapshot(&mut self) -> Result<()> {
+        let [state, memory] = self.take_files()?;
+        self.parked = true;
+        if self.vm.is_running() {
+            self.vm.pause()?;
+        }
+        ensure!(self.waiting.is_empty() && self.guest.is_idle(), "the agent is busy");
+        self.vm.snapshot(&state, &memory, Vec::new())
+    }
+}
+
+const NOT_LEASED: &str = "the worker is not leased";
