@@ -5,7 +5,7 @@ import os
 import threading
 from pathlib import Path
 
-from host import IMAGES, attempt, brood, build, full_pool, get, repeatedly, until
+from host import IMAGES, attempt, brood, build, full_pool, get, repeatedly, sh, spawn, until
 
 template = build("tiny", f"oci:{IMAGES}/tiny", "-e", "KEPT=yes")["template"]
 brood("pool", "set", "tiny", "--hot", 1, "--parked", 1)
@@ -15,6 +15,12 @@ running = [
 ]
 until(lambda: get(f"/v1/sandboxes/{ended}")["console_tail"] is not None)
 full_pool("tiny")
+paused = brood("create", "tiny", "-v", "kept:/kept")
+counter = spawn(
+    paused, "count=0; while :; do count=$((count + 1)); echo $count | tee /kept/count; sleep 0.2; done"
+)
+sh(paused, "until [ -s /kept/count ]; do sleep 0.1; done")
+brood("pause", paused)
 
 half_built = ("template", "build", "half", "--image", f"oci:{IMAGES}/layered")
 with repeatedly(lambda: attempt("run", "base", "true")) as load:
@@ -22,9 +28,8 @@ with repeatedly(lambda: attempt("run", "base", "true")) as load:
     threading.Thread(target=attempt, args=half_built).start()
     until(lambda: os.listdir("/var/lib/brood/tmp") or len(get("/v1/templates")) == 3)
     with open("/share/before.json", "w") as file:
-        json.dump(
-            {"host": get("/v1/host")["id"], "template": template, "ended": ended, "running": running}, file
-        )
+        state = {"template": template, "ended": ended, "running": running, "paused": [paused, counter]}
+        json.dump({"host": get("/v1/host")["id"], **state}, file)
         file.flush()
         os.fsync(file.fileno())
     # A reset with no sync, at which QEMU exits.

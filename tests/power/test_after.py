@@ -17,13 +17,14 @@ from host import (
     inspect,
     sh,
     status_of,
+    until,
 )
 
 BEFORE = json.loads(Path("/share/before.json").read_text())
 
 
 def test_the_sandboxes_on_record_are_marked_as_lost():
-    assert (get("/v1/host")["id"], brood("ls", "-q")) == (BEFORE["host"], "")
+    assert (get("/v1/host")["id"], brood("ls", "-q")) == (BEFORE["host"], BEFORE["paused"][0])
     for name, sandbox in zip(("base", "tiny"), BEFORE["running"], strict=True):
         lost = inspect(sandbox)
         assert (lost["state"], lost["end_cause"], lost["metadata"]) == (
@@ -34,6 +35,18 @@ def test_the_sandboxes_on_record_are_marked_as_lost():
         assert "the host restarted" in failure("exec", sandbox, "true")
         brood("rm", sandbox)
     assert inspect(BEFORE["ended"])["end_cause"] == "timed_out"
+
+
+def test_a_paused_sandbox_counts_on_from_where_it_was():
+    sandbox, counter = BEFORE["paused"]
+    brood("resume", sandbox)
+    before = len(brood("logs", sandbox, counter).split())
+    steps = until(lambda: (now := brood("logs", sandbox, counter).split())[before + 2 :] and now)
+    assert steps == [str(step + 1) for step in range(len(steps))]
+    brood("kill", sandbox, counter)
+    sh(sandbox, "echo after >/kept/mark")
+    brood("rm", sandbox)
+    assert brood("run", "-v", "kept:/kept:ro", "tiny", "ls", "/kept").split() == ["count", "mark"]
 
 
 def test_templates_and_pools_work_from_the_snapshots_that_they_had():

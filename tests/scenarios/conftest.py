@@ -12,6 +12,9 @@ def _leave_nothing_behind():
     yield
     for sandbox in get("/v1/sandboxes"):
         assert api("DELETE", f"/v1/sandboxes/{sandbox['id']}")[0] == 204
+    for kind in ("volumes", "keys"):
+        for each in get(f"/v1/{kind}"):
+            assert api("DELETE", f"/v1/{kind}/{each['name']}")[0] == 204
     until(lambda: not any(template["declared"] for template in get("/v1/templates")))
     for template in get("/v1/templates"):
         if template["name"] != "base":

@@ -18,6 +18,7 @@ ORIGINAL_CONFIG = CONFIG.with_suffix(".original")
 STATE = Path("/var/lib/brood")
 WORKER_FILES = Path("/run/brood/workers")
 CGROUPS = Path("/sys/fs/cgroup/system.slice/brood-workers.service")
+TCP = ("127.0.0.1", 7070)
 # It only ends a test that would otherwise hang.
 PATIENCE = 300
 
@@ -54,6 +55,11 @@ def inspect(sandbox):
     return json.loads(brood("inspect", sandbox, "--json"))
 
 
+def spawn(sandbox, script, *options):
+    """Starts a background command, and returns its number."""
+    return brood("exec", "-d", *options, sandbox, "--", "sh", "-c", script)
+
+
 def build(name, image, *options):
     return json.loads(brood("template", "build", name, "--image", image, *options, "--json"))
 
@@ -71,7 +77,7 @@ def main_pid(unit):
 @contextlib.contextmanager
 def request(method, path, body=None, headers=None, address="/run/brood/api.sock"):
     connection = http.client.HTTPConnection("brood")
-    connection.sock = socket.socket(socket.AF_UNIX)
+    connection.sock = socket.socket(socket.AF_INET if address == TCP else socket.AF_UNIX)
     with contextlib.closing(connection):
         connection.sock.settimeout(PATIENCE)
         connection.sock.connect(address)
@@ -168,7 +174,8 @@ def check_nothing_is_left_over():
     """Every worker, cgroup, socket, disk and promise of memory belongs to a ready member, a sandbox or a template."""
     pools = get("/v1/pools")
     assert all((each["hot"], each["parked"]) == (each["target_hot"], each["target_parked"]) for each in pools)
-    host, sandboxes = get("/v1/host"), get("/v1/sandboxes")
+    host, alive = get("/v1/host"), get("/v1/sandboxes")
+    sandboxes = [each for each in alive if each["state"] == "running"]
     members = [member for each in pools for member in each["members"]]
     promised = 8 * len(members) + sum(
         each["memory_mib"] * 129 // 128 + each["vcpus"] + 24 for each in sandboxes
@@ -185,7 +192,10 @@ def check_nothing_is_left_over():
     assert set(os.listdir(WORKER_FILES)) == files | {f"{each['id']}.lease" for each in sandboxes}
 
     templates = get("/v1/templates")
-    assert set(os.listdir(STATE / "snapshots")) == {each["id"] for each in templates if each["snapshot"]}
+    sizes = [size for each in templates if not each["saved"] for size in [each, *each["sizes"]]]
+    assert set(os.listdir(STATE / "snapshots")) == {each["id"] for each in sizes if each["snapshot"]}
+    saved = len(alive) - len(sandboxes) + sum(each["saved"] for each in templates)
+    assert len(os.listdir(STATE / "saved")) == saved
     assert set(os.listdir(STATE / "images")) == {each["image_id"][7:] + ".erofs" for each in templates}
     assert set(os.listdir(STATE / "disks")) == {f"{each['disk_mib']}.ext4" for each in templates}
     assert os.listdir(STATE / "tmp") == []

@@ -19,6 +19,8 @@ def open_things(pid):
         target, info = os.readlink(fd), Path(f"/proc/{pid}/fdinfo/{fd.name}").read_text()
         if "eventfd" in target:
             yield target, re.search(r"eventfd-id:\s*\d+", info)[0]
+        elif target.endswith("/tun"):
+            yield target, re.search(r"iff:\s*\S+", info)[0]
         elif target.startswith("anon_inode:kvm-"):
             yield target, (pid, fd.name)
         else:
@@ -48,7 +50,7 @@ def check_jail(worker, zygote):
     )
     del kinds["anon_inode:[eventfd]"]
     disks = {"restore": [], "hot": [".erofs", "(deleted)", "memory"], None: [".erofs", "(deleted)"]}
-    own = [f"{worker['id']}.end", "anon_inode:kvm-vm", "anon_inode:kvm-vcpu:0", "socket", "socket"]
+    own = [f"{worker['id']}.end", "anon_inode:kvm-vm", "anon_inode:kvm-vcpu:0", "socket", "socket", "tun"]
     assert kinds == collections.Counter(["null"] * 3 + own + disks[worker.get("tier")])
     return {identity for target, identity in things if not target.endswith(SHARED)}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from host import (
+    api,
     background,
     brood,
     configure,
@@ -18,6 +19,7 @@ from host import (
     repeatedly,
     settings,
     sh,
+    spawn,
     systemctl,
     units,
     until,
@@ -65,12 +67,20 @@ def test_an_update_and_a_rollback_under_load_lose_nothing(tiny):
         talk.stdin.flush()
         assert talk.stdout.readline() == line
 
+    def wake_and_pause(line):
+        brood("resume", sleeper)
+        api("POST", f"/v1/sandboxes/{sleeper}/commands/{number}/stdin?close=false", f"{line}\n".encode())
+        until(lambda: brood("logs", sleeper, number).endswith(line))
+        brood("pause", sleeper)
+
     with settings():
         brood("pool", "set", "tiny", "--hot", 1, "--parked", 1)
         full_pool("tiny")
         old, first = brood("create", "base"), program(main_pid("brood-zygote.service"))
         sh(old, "echo kept >/dev/shm/file")
-        before = inspect(old)
+        before, sleeper = inspect(old), brood("create", "tiny")
+        number = spawn(sleeper, "while read line; do echo $line; done", "-i")
+        brood("pause", sleeper)
         with (
             background("run", "-i", "base", "cat", stdin=subprocess.PIPE) as talk,
             repeatedly(run, execute) as load,
@@ -83,11 +93,14 @@ def test_an_update_and_a_rollback_under_load_lose_nothing(tiny):
                 assert os.readlink(f"/proc/{main_pid('brood.service')}/exe") == str(
                     NEXT.resolve() / "bin/brood-daemon"
                 )
+                wake_and_pause("updated")
                 new = brood("create", "base")
                 assert (sh(old, HAS_FUSE), sh(new, HAS_FUSE)) == ("0", "1")
                 load.advance(4)
             converse(b"rolled back\n")
             await_rollover(first)
+            wake_and_pause("rolled back")
+            brood("rm", sleeper)
             assert (sh(new, HAS_FUSE), brood("run", "base", "sh", "-c", HAS_FUSE)) == ("1", "0")
             load.advance(4)
         assert (talk.returncode, min(idle.results), inspect(old)) == (0, 2, before)

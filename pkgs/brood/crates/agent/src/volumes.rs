@@ -41,9 +41,7 @@ impl FileSystems {
         let covered = fs::metadata(path).ok();
         fs::create_dir_all(path)?;
         if *read_only {
-            // After its writer crashed, the journal waits for the next writer to replay it.
-            let try_with = |options| mount(device, path, "ext4", MountFlags::RDONLY, options);
-            return Ok(try_with(c"").or_else(|_| try_with(c"noload"))?);
+            return Ok(mount(device, path, "ext4", MountFlags::RDONLY, c"")?);
         }
         mount(device, path, "ext4", MountFlags::NOATIME, c"noinit_itable")?;
         let root = File::open(path)?;

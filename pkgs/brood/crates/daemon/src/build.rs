@@ -5,8 +5,9 @@ use crate::defaults::Defaults;
 use crate::disks;
 use crate::error::{bad_request, blocking, coded, refuse};
 use crate::keys::check_name;
+use crate::launcher::Launcher;
 use crate::store::{Artifact, Store};
-use crate::template::Spec;
+use crate::template::{Spec, Template};
 use anyhow::{Context, Result};
 use brood_image::{Image, Unavailable, Unreadable};
 use brood_proto::api::{BuildTemplate, ErrorCode};
@@ -41,6 +42,16 @@ pub async fn import_offline(state_dir: &Path, request: BuildTemplate) -> Result<
     })
     .await?;
     db.run(|db| Ok(db.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)).await
+}
+
+/// From an image with no files, for guests in which only the agent runs. Its files go when it is dropped.
+pub async fn bare_template(launcher: &Launcher, name: &str) -> Result<Template> {
+    let request = BuildTemplate { memory_mib: Some(64), disk_mib: Some(16), ..BuildTemplate::default() };
+    let image = Image::empty();
+    let (spec, guest) =
+        (spec_for(&request, image.id(), image.config())?, launcher.settings.now().guest.clone());
+    let template = Template::new(name.into(), String::new(), spec, guest, &launcher.store);
+    make_disks(image, &template.spec, &launcher.store).await.map(|_| template)
 }
 
 /// The spec that a request asks for, given what its image says.

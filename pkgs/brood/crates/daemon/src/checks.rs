@@ -1,14 +1,14 @@
 //! The part of `brood doctor` that only the daemon can do.
 
-use crate::build::{make_disks, spec_for};
+use crate::build::bare_template;
 use crate::daemon::Daemon;
 use crate::error::{blocking, code_of};
 use crate::snapshots;
-use crate::template::Template;
+
 use crate::zygote::Urgency;
 use anyhow::{Context, Result};
-use brood_image::Image;
-use brood_proto::api::{BuildTemplate, Capacity, Check, ErrorCode};
+
+use brood_proto::api::{Capacity, Check, ErrorCode};
 use std::io::Write;
 use std::path::Path;
 
@@ -41,14 +41,9 @@ pub async fn run(daemon: &Daemon) -> Vec<Check> {
     [vec![guest, config], disk].concat()
 }
 
-/// From an image with no files. The template has no name, so its files go when this returns.
 async fn try_a_guest(daemon: &Daemon) -> Result<()> {
-    let (launcher, image) = (&daemon.launcher, Image::empty());
-    let request = BuildTemplate { memory_mib: Some(64), disk_mib: Some(16), ..BuildTemplate::default() };
-    let spec = spec_for(&request, image.id(), image.config())?;
-    let guest = launcher.settings.now().guest.clone();
-    let template = Template::new("(doctor)".into(), String::new(), spec, guest, &launcher.store);
-    make_disks(image, &template.spec, &launcher.store).await?;
+    let launcher = &daemon.launcher;
+    let template = bare_template(launcher, "(doctor)").await?;
     snapshots::ensure(launcher, &template).await?;
     let (worker, _) = launcher.blank(template.spec.shape, Urgency::Request).await?;
     launcher.restore(&worker, &template, &template.spec.network, true).await.map(drop)

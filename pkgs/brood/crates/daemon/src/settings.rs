@@ -78,6 +78,10 @@ fn load_tls(config: &Config) -> Result<Option<TlsAcceptor>> {
     let secret = PrivateKeyDer::from_pem_slice(read(key)?.as_bytes()).ok();
     let secret =
         secret.with_context(|| format!("{} holds no unencrypted private key in PEM", key.display()))?;
+    #[allow(
+        deprecated,
+        reason = "the other provider needs CMake to build; this one lacks only post-quantum key exchange"
+    )]
     let server = rustls::ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
     let server =
         server.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, secret);

@@ -3,19 +3,22 @@
 //! The ledger says who may have one. A lock on the file, which a worker holds until it is gone, keeps the next
 //! sandbox from mounting it while the last is still writing it out.
 
+use crate::build::bare_template;
 use crate::disks;
 use crate::error::{blocking, refuse};
 use crate::keys::check_name;
 use crate::launcher::Launcher;
+use crate::zygote::Urgency;
 use anyhow::{Context, Result};
 use brood_proto::agent;
 use brood_proto::api::{Mount, Volume};
+use brood_proto::worker::Call;
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -23,7 +26,10 @@ pub const DEFAULT_MIB: u32 = 10 << 10;
 const MAX_VOLUMES: usize = 4096;
 const SUFFIX: &str = ".ext4";
 
-pub struct Volumes(PathBuf);
+pub struct Volumes {
+    folder: PathBuf,
+    replaying: tokio::sync::Mutex<()>,
+}
 
 /// A locked volume, and where it goes.
 pub struct Opened(agent::Volume, File);
@@ -34,11 +40,11 @@ pub fn for_worker(opened: &[Opened]) -> Result<(Vec<agent::Volume>, Vec<File>)> 
 
 impl Volumes {
     pub fn new(state_dir: &Path) -> Self {
-        Self(state_dir.join("volumes"))
+        Self { folder: state_dir.join("volumes"), replaying: Default::default() }
     }
 
     fn path(&self, name: &str) -> Result<PathBuf> {
-        check_name("volume", name).map(|()| self.0.join(format!("{name}{SUFFIX}")))
+        check_name("volume", name).map(|()| self.folder.join(format!("{name}{SUFFIX}")))
     }
 
     /// Without its sandboxes.
@@ -58,7 +64,7 @@ impl Volumes {
     }
 
     pub fn list(&self) -> Result<Vec<Volume>> {
-        let entries = match fs::read_dir(&self.0) {
+        let entries = match fs::read_dir(&self.folder) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries?,
         };
@@ -69,7 +75,7 @@ impl Volumes {
     }
 
     pub async fn create(&self, name: &str, mib: u32, launcher: &Launcher) -> Result<Volume> {
-        let (path, folder) = (self.path(name)?, self.0.clone());
+        let (path, folder) = (self.path(name)?, self.folder.clone());
 
         launcher.capacity.check_disk()?;
         if self.list()?.len() >= MAX_VOLUMES {
@@ -100,22 +106,61 @@ impl Volumes {
     pub async fn open(&self, mounts: &[Mount], launcher: &Launcher) -> Result<Vec<Opened>> {
         let mut opened = Vec::new();
         for Mount { volume, path, read_only } in mounts {
-            self.get(volume)?;
-            let file = File::options().read(true).write(!read_only).open(self.path(volume)?);
-            let file = file.with_context(|| format!("cannot open the volume {volume}"))?;
-            let lock = async {
-                loop {
-                    match if *read_only { file.try_lock_shared() } else { file.try_lock() } {
-                        Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(5)).await,
-                        locked => return Ok(locked?),
-                    }
-                }
-            };
-            launcher
-                .in_time(&format!("waiting for the last sandbox to let go of the volume {volume}"), lock)
-                .await?;
+            let mut file = self.lock(volume, *read_only, launcher).await?;
+            if *read_only && needs_replay(&file)? {
+                drop(file);
+                let replayed = self.replay(volume, launcher).await;
+                replayed.with_context(|| {
+                    format!("cannot recover the volume {volume}, whose last writer crashed")
+                })?;
+                file = self.lock(volume, true, launcher).await?;
+            }
             opened.push(Opened(agent::Volume { path: path.clone(), read_only: *read_only }, file));
         }
         Ok(opened)
     }
+
+    async fn lock(&self, name: &str, read_only: bool, launcher: &Launcher) -> Result<File> {
+        self.get(name)?;
+        let file = File::options().read(true).write(!read_only).open(self.path(name)?);
+        let file = file.with_context(|| format!("cannot open the volume {name}"))?;
+        let lock = async {
+            loop {
+                match if read_only { file.try_lock_shared() } else { file.try_lock() } {
+                    Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(5)).await,
+                    locked => return Ok(locked?),
+                }
+            }
+        };
+        launcher
+            .in_time(&format!("waiting for the last sandbox to let go of the volume {name}"), lock)
+            .await?;
+        Ok(file)
+    }
+
+    /// A reader cannot replay a journal, and the host must not parse what a guest wrote. So a VM of our own does it.
+    async fn replay(&self, name: &str, launcher: &Launcher) -> Result<()> {
+        let _turn = self.replaying.lock().await;
+        if !needs_replay(&self.lock(name, true, launcher).await?)? {
+            return Ok(());
+        }
+        let volume = Opened(
+            agent::Volume { path: "/volume".into(), read_only: false },
+            self.lock(name, false, launcher).await?,
+        );
+        let template = bare_template(launcher, "(recovery)").await?;
+        let (worker, _) = launcher.blank(template.spec.shape, Urgency::Request).await?;
+        launcher.boot(&worker, &template, &template.spec.network).await?;
+        launcher.mount(&worker, &[volume]).await?;
+        launcher.in_time("writing it out", worker.call(Call::Seal, Vec::new())).await.map(drop)
+    }
+}
+
+/// Whether ext4's superblock says that it is mounted for writing, as it does after a crash.
+fn needs_replay(volume: &File) -> Result<bool> {
+    const INCOMPATIBLE_FEATURES: u64 = 1024 + 0x60;
+    const RECOVER: u8 = 4;
+    let mut features = [0];
+    volume.read_exact_at(&mut features, INCOMPATIBLE_FEATURES)?;
+    Ok(features[0] & RECOVER != 0)
 }

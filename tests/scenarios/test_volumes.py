@@ -1,0 +1,92 @@
+"""Named volumes."""
+
+import json
+import os
+import signal
+
+from host import api, brood, failure, full_pool, get, inspect, sh, systemctl, until
+
+
+def test_what_is_written_outlives_its_sandbox_however_that_ends():
+    full_pool()
+    brood(
+        "run",
+        "-v",
+        "cache:/var/cache/mine",
+        "-u",
+        "user",
+        "base",
+        "sh",
+        "-c",
+        "echo run >/var/cache/mine/file",
+    )
+    removed = brood("create", "-v", "cache:/a", "base")
+    assert inspect(removed)["source"] == "hot"
+    sh(removed, "echo removed >>/a/file")
+    brood("rm", removed)
+    expired = brood("create", "-v", "cache:/a", "base")
+    sh(expired, "echo expired >>/a/file")
+    brood("extend", expired, "1ms")
+    until(lambda: inspect(expired)["end_cause"] == "timed_out")
+    killed = brood("create", "-v", "cache:/a", "base")
+    sh(killed, "echo synced >>/a/file; sync /a/file")
+    os.kill(inspect(killed)["worker_pid"], signal.SIGKILL)
+    until(lambda: inspect(killed)["end_cause"] == "killed")
+    lines = ["run", "removed", "expired", "synced"]
+    assert brood("run", "-v", "cache:/b:ro", "base", "cat", "/b/file").split() == lines
+    assert brood("run", "-v", "cache:/b", "base", "cat", "/b/file").split() == lines
+
+
+def test_one_writer_or_many_readers_also_while_paused_and_across_a_restart(tiny):
+    brood("volume", "create", "data", "--size", 64)
+    writer = brood("create", "-v", "data:/data", "tiny")
+    sh(writer, "echo one >/data/file")
+    assert "only one writer" in failure("fork", writer)
+    assert "cannot hold the volume" in failure("save", writer, "saved")
+    brood("pause", writer)
+    systemctl("restart", "brood.service")
+    for arguments in [
+        ("create", "-v", "data:/d", "tiny"),
+        ("create", "-v", "data:/d:ro", "tiny"),
+        ("volume", "rm", "data"),
+    ]:
+        assert f"in use by {writer}" in failure(*arguments)
+    brood("resume", writer)
+    sh(writer, "echo two >>/data/file")
+    brood("rm", writer)
+
+    readers = [brood("create", "-v", "data:/data:ro", "tiny") for _ in range(2)]
+    readers.append(brood("fork", readers[0]))
+    assert [sh(reader, "cat /data/file") for reader in readers] == ["one\ntwo"] * 3
+    assert sh(
+        readers[0],
+        "{ mount -o remount,rw /data; echo >/data/file || echo >/dev/vdc; } 2>/dev/null || echo refused",
+    )
+    assert "in use by" in failure("create", "-v", "data:/data", "tiny")
+    (volume,) = json.loads(brood("volume", "ls", "--json"))
+    assert (volume["size_mib"], sorted(volume["sandboxes"])) == (64, sorted(readers))
+    brood("rm", *readers)
+    brood("volume", "rm", "data")
+    assert get("/v1/volumes") == []
+
+
+def test_every_slot_works_and_a_bad_mount_is_refused_with_its_cause(tiny):
+    names = [f"v{index}" for index in range(9)]
+    for name in names:
+        assert api("POST", "/v1/volumes", {"name": name, "size_mib": 16})[0] == 201
+    # The inner one comes first.
+    paths = ["/m/inner", "/m", *(f"/{name}" for name in names[2:])]
+    mounts = [{"volume": name, "path": path} for name, path in zip(names, paths, strict=True)]
+    _, sandbox = api("POST", "/v1/sandboxes", {"template": "tiny", "volumes": mounts[:8]})
+    assert sh(sandbox["id"], f"stat -c %d {' '.join(paths[:8])} / | sort -u | wc -l") == "9"
+    brood("rm", sandbox["id"])
+    for volumes, status, cause in [
+        (mounts, 400, "at most 8"),
+        ([{"volume": "v0", "path": "/bin/busybox"}], 400, "cannot mount a volume on /bin/busybox"),
+        ([{"volume": "v0", "path": "/"}], 400, "below /"),
+        ([mounts[0], mounts[0]], 400, "twice"),
+        ([{"volume": "../state", "path": "/a"}], 404, "no volume"),
+    ]:
+        found, error = api("POST", "/v1/sandboxes", {"template": "tiny", "volumes": volumes})
+        assert found == status and cause in error["message"], error
+    assert api("POST", "/v1/volumes", {"name": "v0"})[0] == 409
