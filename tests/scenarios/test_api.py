@@ -72,7 +72,7 @@ def test_the_longest_timeout_is_no_timeout():
 def test_every_described_route_exists():
     for path, operations in json.loads((REPOSITORY / "pkgs/brood/openapi.json").read_text())["paths"].items():
         for method in operations.keys() if path not in ("/v1/uploads", "/v1/host/checks") else ():
-            with request(method.upper(), path.format(id="x", name="x", command=0)) as response:
+            with request(method.upper(), path.format(id="x", name="x", command=0, port=80)) as response:
                 assert response.status < 300 or b"no route" not in response.read(), path
 
 
