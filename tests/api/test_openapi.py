@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import http.client
 import itertools
 import json
 import re
@@ -81,6 +82,7 @@ schema = schemathesis.openapi.from_dict(
         }
     ),
 )
+attempted = set()
 successes = collections.Counter()
 turns = itertools.count()
 
@@ -88,6 +90,11 @@ turns = itertools.count()
 @pytest.fixture(scope="session")
 def world():
     return World()
+
+
+def json_schema(label):
+    content = OPERATIONS[label].get("requestBody", {}).get("content", {})
+    return content.get("application/json", {}).get("schema", {})
 
 
 def error_of(response):
@@ -146,6 +153,13 @@ def name_real_things(case, world):
         # Within a small folder, since an archive of `/` would take minutes.
         paths = (world.file, FOLDER, f"{FOLDER}/{case.query['path']}")
         case.query["path"] = paths[next(turns) % len(paths)]
+    if (
+        case.operation.label == f"PUT {SANDBOX}/files/archive"
+        and not invalid
+        and not successes[case.operation.label]
+    ):
+        # Random bytes are never a tar, and this is one with no entries.
+        case.body = bytes(1024)
     if isinstance(case.body, dict):
         replace_zeros(case.body)
         make_plausible(case.operation.label, case.body, world)
@@ -164,6 +178,7 @@ def replace_zeros(body):
 def make_plausible(label, body, world):
     """Few generated names are usable. A string only replaces a string, so a malformed body stays so."""
     names = {
+        "POST /v1/keys": {"name": f"made-{successes[label]}"},
         "POST /v1/run": {"template": "base"},
         "POST /v1/sandboxes": {"template": "base"},
         "POST /v1/volumes": {"name": "made"},
@@ -196,9 +211,14 @@ def make_quick(label, body):
 
 def send(case, world):
     client = world.admin if case.path.startswith(FOR_ADMIN) else world.tenant
-    response = case.call(session=client.session, headers=client.headers, timeout=PATIENCE)
+    response = case.call(headers=client.headers, timeout=PATIENCE)
+    # schemathesis takes null for invalid even where the schema offers it, as it does for an optional body.
+    is_allowed_null = case.body is None and {"type": "null"} in json_schema(case.operation.label).get(
+        "oneOf", []
+    )
     try:
-        case.validate_response(response, checks=CHECKS)
+        excluded = [checks.negative_data_rejection] if is_allowed_null else []
+        case.validate_response(response, checks=CHECKS, excluded_checks=excluded)
     finally:
         if response.status_code < 300:
             successes[case.operation.label] += 1
@@ -209,6 +229,7 @@ def send(case, world):
 @schema.exclude(name=NOT_GENERATED).parametrize()
 def test_generated_requests(case, world):
     is_valid, label = case.meta.generation.mode.is_positive, case.operation.label
+    attempted.add(label)
     real = case.derive()
     real.body = copy.deepcopy(case.body) if isinstance(case.body, dict) else case.body
     real.freeze_metadata()
@@ -218,6 +239,18 @@ def test_generated_requests(case, world):
     if not is_valid or successes[label] < SUCCESSES[label]:
         name_real_things(real, world)
         send(real, world)
+
+
+def test_the_generated_requests_were_not_all_refused():
+    # These would need an image, a pool or a template to spare, or an upgrade of the connection.
+    out_of_reach = {
+        "POST /v1/templates",
+        "PUT /v1/pools/{name}",
+        "DELETE /v1/templates/{name}",
+        f"GET {SANDBOX}/ports/{{port}}",
+    }
+    assert attempted, "this judges test_generated_requests, which has to run first"
+    assert {label for label in attempted if not successes[label]} - out_of_reach == set()
 
 
 def request(label, world, headers, **options):
@@ -243,17 +276,23 @@ def test_a_missing_wrong_or_revoked_key_is_refused(label, world, revoked):
             assert error_of(response) == (401, "unauthorized")
 
 
-@pytest.mark.parametrize(
-    "label",
-    [
-        it
-        for it in OPERATIONS
-        if "application/json" in OPERATIONS[it].get("requestBody", {}).get("content", {})
-    ],
-)
+@pytest.mark.parametrize("label", [label for label in OPERATIONS if json_schema(label)])
 def test_a_body_that_is_cut_short_or_too_large_is_refused(label, world):
     def answer(body):
         return error_of(request(label, world, world.admin.headers, data=body))
 
     assert answer(b'{"name": ') == (400, "bad_request")
     assert answer(b" " * (1 << 20) + b"{}") == (413, "too_large")
+
+
+def test_a_refusal_before_the_body_keeps_the_connection_or_says_that_it_closes(world):
+    connection = http.client.HTTPConnection(URL.removeprefix("http://"), timeout=PATIENCE)
+    path = f"/v1/sandboxes/{world.sandbox}/commands/no-number/signal"
+    connection.request("POST", path, headers={**world.tenant.headers, "Content-Length": "2"})
+    refusal = connection.getresponse()
+    assert (refusal.status, json.load(refusal)["code"]) == (400, "bad_request")
+    # Otherwise a client with a pool of connections loses its next request.
+    if not refusal.will_close:
+        connection.send(b"{}")
+        connection.request("GET", "/v1/sandboxes", headers=world.tenant.headers)
+        assert connection.getresponse().status == 200

@@ -16,11 +16,10 @@ QUOTAS = {"sandboxes": 3, "vcpus": 3, "memory_mib": 768, "storage_mib": 2048, "t
 
 class Client:
     def __init__(self, key):
-        self.session = requests.Session()
         self.headers = {"Authorization": f"Bearer {key}"}
 
     def send(self, method, path, **options):
-        return self.session.request(method, URL + path, headers=self.headers, timeout=PATIENCE, **options)
+        return requests.request(method, URL + path, headers=self.headers, timeout=PATIENCE, **options)
 
     def __call__(self, method, path, **options):
         response = self.send(method, path, **options)

@@ -60,7 +60,7 @@ build_data_disk() {
 stage() {
   local to=$1 guest=$repo/tests/lab/guest
   shift
-  install -D -t "$to/usr/bin" "$binaries"/brood{,-daemon,-zygote}; [[ ! -e $binaries/brood-net ]] || install -t "$to/usr/bin" "$binaries/brood-net" # TRANSITION
+  install -D -t "$to/usr/bin" "$binaries"/brood{,-daemon,-net,-zygote}
   install -D -t "$to/usr/lib/brood" "$binaries/brood-agent" "$kernel/vmlinux"
   install -D -t "$to/usr/lib/lab" "$guest/run-command"
   install -D -m 644 -t "$to/usr/lib/systemd/system" "$repo"/pkgs/brood/units/* "$guest"/*.{service,socket}
@@ -71,7 +71,6 @@ stage() {
   # A socket cannot start while its service runs, so one that was stopped comes back with the daemon.
   ln -s /usr/lib/systemd/system/brood-tcp.socket "$to/etc/systemd/system/brood.service.wants"
   ln -s /usr/lib/systemd/system/lab.service "$to/etc/systemd/system/multi-user.target.wants"
-  grep -q preview_url "$binaries/brood-daemon" || rm "$to"/etc/systemd/system/*.wants/brood-tcp.socket # TRANSITION
   if (($#)); then printf '%s\0' "$@"; fi >"$to/etc/lab/command"
 }
 

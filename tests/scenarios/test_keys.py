@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from host import (
     IMAGES,
@@ -81,6 +82,7 @@ def test_only_an_admin_key_names_host_paths_opens_private_ranges_or_changes_what
     ]
     for each in requests:
         assert (call(ann, *each)[0], call(admin, *each)[0] // 100) == (403, 2), each
+    assert "only an admin key may allow" in failure("save", sandbox, "open", **remote(ann))
     # The same idempotency key is another's for each.
     made = [
         call(key, "POST", "/v1/sandboxes", {"template": "base"}, **{"Idempotency-Key": "k"})
@@ -104,17 +106,33 @@ def test_quotas_hold_for_concurrent_creates_forks_resumes_and_storage(tiny):
     assert "quota of 2 running sandboxes" in failure("resume", first, **ann)
 
 
+def test_quotas_hold_for_builds_and_uploads():
+    key = brood("key", "create", "ann", "--max-memory", 300, "--max-storage", 10)
+    build = ("template", "build", "own", "--image", f"oci:{IMAGES}/tiny")
+    assert "quota of 300 MiB of memory" in failure(*build, "--memory", 400, **remote(key))
+    # The image fits, and its snapshot does not.
+    assert "quota of 10 MiB of storage" in failure(*build, **remote(key))
+    assert call(key, "POST", "/v1/uploads", bytes(16 << 20))[1]["code"] == "over_quota"
+
+
 def test_a_key_hears_only_its_own_events_and_revoking_it_cuts_its_streams():
     ann = brood("key", "create", "ann")
     with request("GET", "/v1/events", headers={"Authorization": f"Bearer {ann}"}, address=TCP) as response:
         brood("create", "base")
         sandbox = brood("create", "base", **remote(ann))
         assert json.loads(response.readline())["id"] == sandbox
+    preview = urlsplit(brood("preview", sandbox, 80, **remote(ann)))
+
+    def visit():
+        return api("GET", f"/?{preview.query}", headers={"Host": preview.netloc}, address=TCP)[0]
+
+    assert visit() == 502
     with background("exec", sandbox, "sh", "-c", "echo up; sleep 1000", **remote(ann)) as client:
         assert client.stdout.readline() == b"up\n"
         brood("key", "revoke", "ann")
         assert b"revoked" in client.stderr.read()
     successor = brood("key", "create", "ann")
+    assert visit() == 401
     systemctl("restart", "brood.service")
     assert brood("ls", "-q", **remote(successor)) == sandbox
 

@@ -214,6 +214,16 @@ def test_lists_of_a_template_of_a_sandbox_and_of_a_change(world):
     assert reached(sandbox, *addresses) == [NEAR, OTHER, FAR, PRIVATE[0]]
 
 
+def test_what_a_name_opened_or_closed_stays_so_after_a_pause_and_in_a_fork(tiny):
+    sandbox = brood("create", "tiny")
+    assert reached(sandbox, "near.test", "far.test") == ["near.test", "far.test"]
+    brood("network", sandbox, "--allow", "near.test", "--allow", FAR, "--deny", "far.test")
+    brood("pause", sandbox)
+    child = brood("fork", sandbox)
+    brood("resume", sandbox)
+    assert [reached(each, NEAR, OTHER, FAR) for each in (sandbox, child)] == [[NEAR], [NEAR]]
+
+
 def test_tightening_cuts_open_connections_and_a_limit_refuses_new_ones(tiny):
     sandbox = brood("create", "tiny")
     near, other, far = (Connection(sandbox, host) for host in ("near.test", "a.other.test", FAR))

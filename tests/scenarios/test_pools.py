@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from host import (
     IMAGES,
+    STATE,
     attempt,
     brood,
     build,
@@ -119,8 +120,11 @@ def test_a_rebuilt_template_gets_new_members_and_a_removed_one_none(tiny):
     assert brood("run", "--source", "hot", "tiny", "sh", "-c", "echo $VERSION") == "2"
     brood("template", "rm", "tiny")
     assert [each["template"] for each in get("/v1/pools")] == ["base"]
-    eventually(check_nothing_is_left_over)
+    until(lambda: os.listdir(STATE / "snapshots") == [get("/v1/templates/base")["id"]])
     assert sh(old, "echo 3 >/proc/sys/vm/drop_caches; echo ${VERSION:-1}; ls /bin/vi") == "1\n/bin/vi"
+    # A pause would need its image, so that stays until now.
+    brood("rm", old)
+    eventually(check_nothing_is_left_over)
 
 
 def test_past_the_limit_a_create_is_refused():

@@ -161,3 +161,8 @@ def test_a_detached_run_is_listed_and_can_be_signalled(tiny):
     brood("kill", box, number)
     assert attempt("attach", box, number).returncode == 137
     assert "signalled (137)" in brood("ps", box)
+
+
+def test_a_command_that_closes_its_terminal_is_not_hung_up_on(box):
+    script = "exec </dev/null >/log 2>&1; sleep 1; echo back >/dev/tty"
+    assert brood("exec", "-t", box, "sh", "-c", script) == "back"

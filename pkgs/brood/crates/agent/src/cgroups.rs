@@ -29,8 +29,17 @@ impl Cgroups {
     }
 
     pub fn limit_processes(&self, count: u32) -> io::Result<()> {
-        let limit = openat(&self.root, "pids.max", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
-        File::from(limit).write_all(count.to_string().as_bytes())
+        self.set("pids.max", count)
+    }
+
+    /// This fails only if root in the sandbox has removed the cgroup.
+    pub fn freeze(&self, frozen: bool) {
+        let _ = self.set("cgroup.freeze", frozen.into());
+    }
+
+    fn set(&self, name: &str, value: u32) -> io::Result<()> {
+        let file = openat(&self.root, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+        File::from(file).write_all(value.to_string().as_bytes())
     }
 
     /// An empty cgroup. Using the last one again is cheaper than making one.

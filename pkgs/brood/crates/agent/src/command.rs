@@ -31,6 +31,8 @@ pub struct Command {
     cgroup: Cgroup,
     report: OwnedFd,
     is_terminal: bool,
+    /// The other end of its terminal, until it exits.
+    held_open: Option<OwnedFd>,
     outputs: Vec<Output>,
     /// The cost of the output that the reader has yet to take.
     in_flight: u32,
@@ -54,7 +56,8 @@ impl Command {
             pid: launched.pid,
             cgroup,
             report: launched.report,
-            is_terminal: launched.is_terminal,
+            is_terminal: launched.terminal.is_some(),
+            held_open: launched.terminal,
             outputs: outputs.map(|(stream, pipe)| Output { stream, pipe, owed: 0 }).collect(),
             in_flight: 0,
             stdin: launched.stdin,
@@ -123,7 +126,7 @@ impl Command {
             (None, Some(signal)) => End::Signalled(byte(signal)),
             (None, None) => End::Exited(byte(status.exit_status().unwrap_or(0))),
         });
-        self.deadline = Some(Instant::now() + DRAIN);
+        (self.deadline, self.held_open) = (Some(Instant::now() + DRAIN), None);
         for output in &mut self.outputs {
             // A terminal counts only a part of what it holds. What is owed beyond that lapses when it runs dry.
             output.owed =

@@ -29,7 +29,8 @@ pub struct Launched {
     pub stdin: Option<OwnedFd>,
     /// Standard output and error, or the terminal.
     pub outputs: Vec<OwnedFd>,
-    pub is_terminal: bool,
+    /// The child's end of a terminal. If the child closed the last one, the terminal would hang up on it.
+    pub terminal: Option<OwnedFd>,
     /// Holds a [`Failure`] frame if the process exited without running the program.
     pub report: OwnedFd,
 }
@@ -46,7 +47,8 @@ pub fn launch(spec: &Spec, cgroup: &Cgroup, null: &File) -> io::Result<Launched>
         fcntl_setfl(ours, OFlags::NONBLOCK)?;
     }
     if let Some(pid) = fork_into(cgroup)? {
-        return Ok(Launched { pid, stdin, outputs, is_terminal: spec.tty.is_some(), report });
+        let terminal = stdio.into_iter().next().filter(|_| spec.tty.is_some());
+        return Ok(Launched { pid, stdin, outputs, terminal, report });
     }
     let Err((obstacle, mut message)) = become_command(spec, stdio);
     // It has to fit the pipe in one write.

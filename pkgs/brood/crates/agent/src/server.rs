@@ -32,6 +32,8 @@ pub struct Server {
     /// Output pipes of background processes. We read and drop, since closing would kill the writer.
     sinks: Vec<OwnedFd>,
     oom_kills: u64,
+    /// Commands that were frozen for a save go on at the next `SetClock`.
+    is_waking: bool,
     buffer: Vec<u8>,
     outbox: Vec<u8>,
 }
@@ -53,6 +55,7 @@ impl Server {
             commands: Vec::new(),
             sinks: Vec::new(),
             oom_kills: 0,
+            is_waking: false,
             buffer: vec![0; CHUNK],
             outbox: Vec::new(),
         })
@@ -118,9 +121,22 @@ impl Server {
                     frame::encode_into(&mut self.outbox, &FromAgent::CannotMount(format!("{error:#}")));
                 }
             }
-            ToAgent::Freeze { disk } => self.file_systems.freeze(disk),
-            ToAgent::Thaw => self.file_systems.thaw(),
-            ToAgent::SetClock { unix_nanos } => identity::set_clock(unix_nanos)?,
+            ToAgent::Freeze { disk } => {
+                if disk {
+                    self.cgroups.freeze(true);
+                }
+                self.file_systems.freeze(disk);
+            }
+            ToAgent::Thaw => {
+                self.file_systems.thaw();
+                self.is_waking = true;
+            }
+            ToAgent::SetClock { unix_nanos } => {
+                identity::set_clock(unix_nanos)?;
+                if std::mem::take(&mut self.is_waking) {
+                    self.cgroups.freeze(false);
+                }
+            }
             ToAgent::LimitProcesses(count) => {
                 self.cgroups.limit_processes(count).context("cannot limit processes")?
             }

@@ -54,10 +54,13 @@ pub async fn bare_template(launcher: &Launcher, name: &str) -> Result<Template> 
     make_disks(image, &template.spec, &launcher.store).await.map(|_| template)
 }
 
+pub fn shape_of(request: &BuildTemplate) -> Shape {
+    Shape { vcpus: request.vcpus.unwrap_or(1), memory_mib: request.memory_mib.unwrap_or(256) }
+}
+
 /// The spec that a request asks for, given what its image says.
 pub fn spec_for(request: &BuildTemplate, image_id: &str, config: &brood_image::Config) -> Result<Spec> {
-    let shape = Shape { vcpus: request.vcpus.unwrap_or(1), memory_mib: request.memory_mib.unwrap_or(256) };
-    let disk_mib = request.disk_mib.unwrap_or(1024);
+    let (shape, disk_mib) = (shape_of(request), request.disk_mib.unwrap_or(1024));
     shape.check().and(limits::disk(disk_mib)).map_err(bad_request)?;
     Policy::parse(&request.network).map_err(bad_request)?;
     Defaults::of_template(config, &request.env, &request.network).check()?;

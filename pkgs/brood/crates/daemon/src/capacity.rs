@@ -97,8 +97,10 @@ impl Capacity {
         self.check(&self.describe()?, MEMBER_MIB).map(|()| self.hold_member())
     }
 
-    pub fn admit_snapshot(self: &Arc<Self>) -> Result<Promise> {
-        self.check(&self.describe()?, BOOT_MIB).map(|()| self.hold(0, BOOT_MIB))
+    /// With `untrusted`, the image's own programs may fill a guest of that shape.
+    pub fn admit_snapshot(self: &Arc<Self>, untrusted: Option<Shape>) -> Result<Promise> {
+        let mib = untrusted.map_or(BOOT_MIB, |shape| shape.host_memory_mib());
+        self.check(&self.describe()?, mib).map(|()| self.hold(0, mib))
     }
 
     fn check(&self, now: &api::Capacity, mib: u64) -> Result<()> {

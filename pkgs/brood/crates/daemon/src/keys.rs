@@ -13,13 +13,23 @@ use sha2::{Digest, Sha256};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use tokio::sync::SetOnce;
+use tokio::sync::{Semaphore, SetOnce};
 
 const MAX_KEYS: usize = 10_000;
+/// Of the large answers that wait in memory for one key's clients to read them.
+pub const MAX_UNREAD_KIB: usize = 256 << 10;
 
 pub struct Key {
     pub about: ApiKey,
     pub revoked: SetOnce<()>,
+    /// What is left of `MAX_UNREAD_KIB`.
+    pub unread_room: Arc<Semaphore>,
+}
+
+impl Key {
+    fn new(about: ApiKey) -> Self {
+        Self { about, revoked: SetOnce::new(), unread_room: Semaphore::new(MAX_UNREAD_KIB).into() }
+    }
 }
 
 #[derive(Clone)]
@@ -91,11 +101,7 @@ fn hash(secret: &[u8]) -> String {
 
 impl Keys {
     pub async fn load(db: Db) -> Result<Self> {
-        let keys = db
-            .keys()
-            .await?
-            .into_iter()
-            .map(|(hash, about)| (hash, Arc::new(Key { about, revoked: SetOnce::new() })));
+        let keys = db.keys().await?.into_iter().map(|(hash, about)| (hash, Arc::new(Key::new(about))));
         Ok(Self { by_hash: Mutex::new(keys.collect()), writing: Default::default(), db })
     }
 
@@ -131,7 +137,7 @@ impl Keys {
         let about =
             ApiKey { name, admin, quotas, created_at: crate::timestamp(Duration::ZERO), secret: None };
         self.db.put_key(hash(secret.as_bytes()), &about).await?;
-        let key = Key { about: about.clone(), revoked: SetOnce::new() };
+        let key = Key::new(about.clone());
         lock(&self.by_hash).insert(hash(secret.as_bytes()), key.into());
         Ok(ApiKey { secret: Some(secret), ..about })
     }
@@ -158,7 +164,7 @@ fn a_tenant_cannot_spell_what_is_anothers() {
         created_at: String::new(),
         secret: None,
     };
-    let ann = Caller::Key(Key { about, revoked: SetOnce::new() }.into());
+    let ann = Caller::Key(Key::new(about).into());
     assert_eq!(["v", "v@ann"].map(|name| ann.qualify(name)), ["v@ann"; 2]);
     for name in ["v@bob", "v@bob@ann", "v@ann@bob", "@ann", "../v", ""] {
         assert!(check_name("volume", &ann.qualify(name)).is_err(), "{name}");

@@ -8,14 +8,15 @@ use crate::launcher::Launcher;
 use crate::pools::{Pools, Refill};
 use crate::template::Template;
 use crate::volumes::Opened;
-use crate::worker::Worker;
+use crate::worker::{Line, Worker};
 use crate::zygote::Urgency;
-use crate::{network, snapshots};
+use crate::{lock, network, snapshots};
 use anyhow::{Context, Result};
 use brood_pool::Reap;
 use brood_proto::api::{CreateSandbox, ErrorCode, Network, Sandbox, SandboxState, Source, Timings};
 use brood_proto::worker::{Call, Phases};
-use std::sync::Arc;
+use futures_util::future::OptionFuture;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 /// A request that has been checked, and whose names are the host's own.
@@ -64,6 +65,8 @@ struct Descent<'a> {
     defaults: &'a Defaults,
     volumes: &'a [Opened],
     warning: Option<String>,
+    /// The last worker that was given the volumes.
+    mounter: Mutex<Option<Line>>,
 }
 
 pub async fn lease(
@@ -74,13 +77,16 @@ pub async fn lease(
 ) -> Result<(Leased, Afterwards)> {
     let Order { template, request, .. } = order;
     let defaults = template.defaults.with_env(&request.env);
+    let mounter = Mutex::default();
     let descend = async {
         let promise = launcher.capacity.admit_sandbox(template.spec.shape)?;
         let refill = pools.note_request(template);
         anyhow::Ok((
             promise,
             refill,
-            Descent { launcher, pools, order, defaults: &defaults, volumes, warning: None }.run().await?,
+            Descent { launcher, pools, order, defaults: &defaults, volumes, warning: None, mounter }
+                .run()
+                .await?,
         ))
     };
     let (promise, _refill, (worker, record)) = (descend.await)
@@ -174,7 +180,13 @@ impl Descent<'_> {
         if refilter {
             launcher.workers.net.set_policy(&worker.id, self.order.network()).await?;
         }
-        launcher.mount(worker, self.volumes).await?;
+        if !self.volumes.is_empty() {
+            // One that failed on a higher rung shares our lock on them, and may not be dead yet.
+            let last = lock(&self.mounter).replace(worker.line());
+            let gone = async { Ok(OptionFuture::from(last.as_ref().map(Line::exited)).await) };
+            launcher.in_time("waiting for a failed VM to let go of the volumes", gone).await?;
+            launcher.mount(worker, self.volumes).await?;
+        }
         launcher.limit_cpu(worker, limits).await
     }
 

@@ -6,6 +6,7 @@ use crate::daemon::Daemon;
 use crate::error::refuse;
 use crate::keys::owner_of;
 use crate::lock;
+use crate::templates::Entry;
 use anyhow::Result;
 use brood_proto::api::{Mount, Quotas, SandboxState};
 use brood_proto::zygote::Shape;
@@ -76,6 +77,14 @@ impl Daemon {
         Ok(Some(intent))
     }
 
+    /// For a template whose files exist, so that their size is known.
+    pub fn reserve_template(&self, new: &Entry) -> Result<Reservation> {
+        let (name, old) = (&new.template.name, self.templates.get(&new.template.name).ok());
+        let mib = new.storage_mib().saturating_sub(old.as_ref().map_or(0, Entry::storage_mib));
+        let storage = Intent::storage(owner_of(name).map(String::from), mib);
+        self.reserve(Intent { templates: old.is_none().into(), ..storage })
+    }
+
     /// Who has the volume, and whether each only reads.
     pub fn holders(&self, volume: &str) -> Vec<(String, bool)> {
         let reads = |mounts: &[Mount]| mounts.iter().find(|it| it.volume == volume).map(|it| it.read_only);
@@ -99,7 +108,7 @@ impl Daemon {
             SandboxState::Paused => held.storage_mib += u64::from(it.memory_mib + it.disk_mib),
             SandboxState::Ended | SandboxState::Lost => {}
         });
-        if intent.storage_mib > 0 {
+        if intent.storage_mib + intent.templates > 0 {
             for entry in self.templates.all().iter().filter(|it| owner_of(&it.template.name) == owner) {
                 held.templates += 1;
                 held.storage_mib += entry.storage_mib();

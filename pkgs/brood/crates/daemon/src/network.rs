@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use brood_proto::api::Network;
 use brood_proto::fds;
 use brood_proto::frame::{self, Decoder};
-use brood_proto::net::{Interface, Reply, Request, VERSION};
+use brood_proto::net::{Interface, Learned, MAX_PACKET, Reply, Request, VERSION};
 use brood_proto::policy::Policy;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 use std::io::ErrorKind;
@@ -33,8 +33,21 @@ impl Net {
         self.ask(request).await.map(drop).context("cannot apply the network policy")
     }
 
-    /// Neither request does harm when it is carried out twice.
+    pub async fn names(&self, id: &str) -> Result<Vec<Learned>> {
+        match self.ask(Request::Names { id: id.into() }).await.context("cannot get its resolved names")? {
+            (Reply::Names(names), _) => Ok(names),
+            (other, _) => bail!("brood-net answered {other:?}"),
+        }
+    }
+
+    pub async fn remind(&self, id: &str, names: Vec<Learned>) -> Result<()> {
+        let request = Request::Remind { id: id.into(), names };
+        self.ask(request).await.map(drop).context("cannot restore its resolved names")
+    }
+
+    /// No request does harm when it is carried out twice.
     async fn ask(&self, request: Request) -> Result<(Reply, Option<OwnedFd>)> {
+        let longest = if matches!(request, Request::Names { .. }) { MAX_PACKET } else { 16 << 10 };
         let (config, packet) = (&self.0.now().config, frame::encode(&(VERSION, request)));
         let exchange = async {
             for _ in 0..=MAX_HANG_UPS {
@@ -43,7 +56,7 @@ impl Net {
                 connect(&socket, &SocketAddrUnix::new(&config.net_socket)?)
                     .with_context(|| format!("cannot reach {}", config.net_socket.display()))?;
                 let (mut buffer, mut handed, mut decoder) =
-                    (vec![0; 16 << 10], Vec::new(), Decoder::default());
+                    (vec![0; longest], Vec::new(), Decoder::default());
                 let received = match fds::send(&socket, &packet, &[]) {
                     Ok(_) => {
                         let receive = |socket: &OwnedFd| fds::receive(socket, &mut buffer, &mut handed);

@@ -59,8 +59,12 @@ impl Target {
     }
 }
 
-async fn secret(daemon: &Daemon) -> Result<&String> {
-    daemon.preview_secret.get_or_try_init(|| daemon.db.preview_secret()).await
+/// It depends on the key that owns the sandbox, so that tokens end with that key, even if a later one takes its name.
+async fn secret(daemon: &Daemon, id: &str) -> Result<String> {
+    let secret = daemon.preview_secret.get_or_try_init(|| daemon.db.preview_secret()).await?;
+    let key = daemon.sandboxes.look(id, |it| it.owner.clone()).ok().flatten();
+    let key = key.and_then(|name| daemon.keys.named(&name));
+    Ok(format!("{secret}{}", key.as_ref().map_or("", |key| &key.about.created_at)))
 }
 
 pub async fn create(
@@ -75,7 +79,7 @@ pub async fn create(
     if !daemon.sandboxes.look(id, |it| it.state.is_alive())? {
         daemon.sandboxes.line(id)?;
     }
-    let token = Target { id: id.into(), port }.sign(secret(daemon).await?, now_ms() + ttl);
+    let token = Target { id: id.into(), port }.sign(&secret(daemon, id).await?, now_ms() + ttl);
     let origin =
         daemon.launcher.settings.now().config.preview_url.replacen("://", &format!("://{port}-{id}."), 1);
     Ok(Preview {
@@ -135,18 +139,17 @@ pub async fn serve(
     target: Target,
     mut request: Request<Body>,
 ) -> Result<Response<Body>> {
-    let (secret, (tokens, in_query)) = (secret(daemon).await?, take_tokens(&mut request)?);
+    let (secret, (tokens, in_query)) = (&secret(daemon, &target.id).await?, take_tokens(&mut request)?);
     let valid = tokens.iter().enumerate().filter_map(|(at, token)| Some((at, target.verify(secret, token)?)));
     let Some((at, expiry)) = valid.max_by_key(|(at, expiry)| (*expiry, std::cmp::Reverse(*at))) else {
-        refuse!(Unauthorized, "this preview needs the token that came with its URL");
+        refuse!(
+            Unauthorized,
+            "this preview needs the token that came with its URL, under a key that still stands"
+        );
     };
     let Some(left_ms) = expiry.checked_sub(now_ms()) else {
         refuse!(Unauthorized, "the preview's token has expired");
     };
-    let owner = daemon.sandboxes.look(&target.id, |it| it.owner.clone())?;
-    if owner.is_some_and(|owner| daemon.keys.named(&owner).is_none()) {
-        refuse!(Unauthorized, "the key that this sandbox belongs to has been revoked");
-    }
     let is_secure = daemon.launcher.settings.now().config.preview_url.starts_with("https");
     let upgrade = request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
     next_hop(request.headers_mut(), upgrade.is_some());

@@ -379,6 +379,9 @@ impl Sandboxes {
 
     /// Works in any state. By the time that it returns, no later daemon can adopt the VM.
     pub async fn remove(&self, id: &str) -> Result<()> {
+        // A resume has a worker that is not in the registry yet.
+        let is_paused = self.look(id, |it| it.state == SandboxState::Paused)?;
+        let _turn = OptionFuture::from(is_paused.then(|| self.turn(id))).await;
         if let Some(line) = self
             .line(id)
             .ok()

@@ -1,10 +1,11 @@
-//! The files of a sandbox that was saved at work: those of a snapshot, and for a paused one `defaults.json`.
+//! The files of a sandbox that was saved at work: those of a snapshot, `names.json` if it had resolved any, and for a
+//! paused one `defaults.json`.
 //!
 //! They are the user's data. They need only a compatible CPU, are never set aside, and are not sealed, so that a copy
 //! from a backup works.
 
 use crate::defaults::Defaults;
-use crate::error::blocking;
+use crate::error::{blocking, coded};
 use crate::label::Record;
 use crate::launcher::Launcher;
 use crate::snapshots::{self, FILES, WRITE_TIMEOUT};
@@ -12,6 +13,7 @@ use crate::store::{Artifact, Kind};
 use crate::volumes::{self, Opened};
 use crate::worker::{Line, Worker};
 use anyhow::{Context, Result};
+use brood_proto::api::ErrorCode;
 use brood_proto::worker::{Call, Phases};
 use std::fs::File;
 use std::path::Path;
@@ -19,6 +21,7 @@ use std::sync::Arc;
 use tempfile::TempDir;
 
 const DEFAULTS: &str = "defaults.json";
+const NAMES: &str = "names.json";
 
 /// Keeps a guest stopped where it was saved. Dropping it lets the guest go on, if it still has a worker.
 pub struct Hold(Line);
@@ -38,7 +41,19 @@ pub async fn write(launcher: &Launcher, line: &Line, record: &Record) -> Result<
     let patience = launcher.settings.now().config.ready_timeout;
     let written = tokio::time::timeout(patience + WRITE_TIMEOUT, line.call(Call::Save { patience }, files));
     written.await.context("writing it took too long")??;
+    // Its programs may have kept these addresses, which its policy opens or closes by their names.
+    let (names, path) = (launcher.workers.net.names(&record.sandbox.id).await?, staging.path().join(NAMES));
+    if !names.is_empty() {
+        blocking(move || Ok(std::fs::write(path, serde_json::to_vec(&names)?)?)).await?;
+    }
     Ok((staging, hold))
+}
+
+pub fn copy_names(from: &Path, to: &Path) -> Result<()> {
+    if from.join(NAMES).exists() {
+        std::fs::copy(from.join(NAMES), to.join(NAMES))?;
+    }
+    Ok(())
 }
 
 /// Makes the folder last, under a new name.
@@ -69,6 +84,10 @@ pub async fn load(
     mounted: &[Opened],
 ) -> Result<Phases> {
     let [state, memory, disk] = snapshots::open_folder(folder)?;
+    if let Ok(names) = std::fs::read(folder.join(NAMES)) {
+        let names = serde_json::from_slice(&names).map_err(|error| coded(ErrorCode::BadSnapshot, error));
+        launcher.workers.net.remind(&worker.id, names.context(NAMES)?).await?;
+    }
     let (volumes, volume_files) = volumes::for_worker(mounted)?;
     let mut files = vec![state, memory, image.open_image()?, launcher.private_copy(disk).await?];
     files.extend(volume_files);

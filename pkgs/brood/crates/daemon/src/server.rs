@@ -9,7 +9,9 @@ use crate::{api, connections, lock};
 use anyhow::{Result, ensure};
 use axum::Router;
 use axum::response::Response;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, TryFutureExt};
+use hyper::body::Body as _;
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -234,13 +236,18 @@ async fn converse<F: Future<Output = Result<Response, Infallible>>>(
     stopping: &Stopping,
 ) {
     let (asked, thinking, undelivered) = (SetOnce::new(), watch::Sender::new(false), Mutex::new(None));
-    let service = service_fn(|request| {
+    let service = service_fn(|request: Request| {
         let _ = asked.set(());
         thinking.send_replace(true);
-        answer(request).inspect(|answer| {
+        let (has_body, thinking, undelivered) = (!request.body().is_end_stream(), &thinking, &undelivered);
+        answer(request).map_ok(move |mut answer| {
             thinking.send_replace(false);
-            *lock(&undelivered) =
-                answer.as_ref().ok().and_then(|it| it.extensions().get::<Undelivered>().cloned());
+            *lock(undelivered) = answer.extensions().get::<Undelivered>().cloned();
+            // hyper closes a connection whose body was left unread, and a client's pool must know that.
+            if has_body && answer.status().as_u16() >= 400 {
+                answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            answer
         })
     });
     let mut builder = hyper::server::conn::http1::Builder::new();

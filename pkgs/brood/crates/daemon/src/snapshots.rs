@@ -1,6 +1,7 @@
 //! A template's snapshot. It is a cache: made when missing, and set aside on any mismatch.
 
 use crate::error::{blocking, coded, refuse};
+use crate::keys::owner_of;
 use crate::launcher::Launcher;
 use crate::lock;
 use crate::template::Template;
@@ -89,7 +90,7 @@ pub fn ensure_in_background(launcher: Arc<Launcher>, template: Arc<Template>) {
 /// In a VM of its own, which no tenant ever uses.
 async fn make(launcher: &Launcher, template: &Template) -> Result<()> {
     let _turn = launcher.snapshot_turns.acquire().await?;
-    let _promise = launcher.capacity.admit_snapshot()?;
+    let _promise = launcher.capacity.admit_snapshot(owner_of(&template.name).map(|_| template.spec.shape))?;
     let (worker, _) = launcher.blank(template.spec.shape, Urgency::Refill).await?;
     let (_, live_disk) = launcher.boot(&worker, template, &template.spec.network).await?;
     launcher.rehearse(&worker, template).await?;

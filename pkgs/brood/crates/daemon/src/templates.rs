@@ -5,6 +5,7 @@ use crate::db::{Db, TemplateRow};
 use crate::error::{bad_request, coded, refuse};
 use crate::keys::{Caller, owner_of};
 use crate::launcher::Launcher;
+use crate::ledger::Reservation;
 use crate::pools::Pools;
 use crate::settings::Live;
 use crate::template::{Spec, Template};
@@ -15,6 +16,7 @@ use brood_proto::api::{self, BuildTemplate, Built, SetPool};
 use brood_proto::limits::{self, MAX_TEMPLATES};
 use brood_proto::reference::Reference;
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
 
 /// How many other sizes of a template keep their snapshots.
@@ -47,10 +49,13 @@ impl Entry {
     /// What it counts for in a quota.
     pub fn storage_mib(&self) -> u64 {
         let Template { spec, image, .. } = &*self.template;
-        match spec.saved {
-            Some(_) => u64::from(spec.shape.memory_mib + spec.disk_mib),
-            None => image.path.metadata().map_or(0, |about| about.len().div_ceil(1 << 20)),
+        if spec.saved.is_some() {
+            return u64::from(spec.shape.memory_mib + spec.disk_mib);
         }
+        let snapshots = self.sizes.iter().chain([&self.template]).map(|it| &it.snapshot.path);
+        let files = snapshots.flat_map(|folder| snapshots::FILES.map(|name| folder.join(name)));
+        let blocks = files.chain([image.path.clone()]).flat_map(std::fs::metadata).map(|it| it.blocks());
+        blocks.sum::<u64>().div_ceil(2048)
     }
 
     fn row(&self) -> TemplateRow {
@@ -66,6 +71,10 @@ impl Entry {
         }
     }
 }
+
+/// Has the last word on a template whose files exist, when no other can come or go.
+pub trait Admit: FnOnce(&Entry) -> Result<Reservation> {}
+impl<F: FnOnce(&Entry) -> Result<Reservation>> Admit for F {}
 
 pub struct Templates {
     entries: Mutex<BTreeMap<String, Entry>>,
@@ -152,11 +161,17 @@ impl Templates {
     }
 
     /// For a spec whose files exist. A template that had the name is replaced, and its pool stays.
-    pub async fn add_saved(&self, name: &str, image: String, spec: Spec) -> Result<api::Template> {
+    pub async fn add_saved(
+        &self,
+        name: &str,
+        image: String,
+        spec: Spec,
+        admit: impl Admit,
+    ) -> Result<api::Template> {
         let _writing = self.writing.lock().await;
         self.check_free(name, false)?;
         let (name, pool) = (name.to_owned(), self.get(name).ok().and_then(|old| old.pool));
-        self.put(TemplateRow {
+        let row = TemplateRow {
             name: name.clone(),
             image,
             spec,
@@ -164,8 +179,9 @@ impl Templates {
             declared: false,
             pool_declared: false,
             sizes: Vec::new(),
-        })
-        .await?;
+        };
+        let _reserved = admit(&self.entry(row.clone()))?;
+        self.put(row).await?;
         Ok(self.get(&name)?.describe())
     }
 
@@ -199,6 +215,7 @@ impl Templates {
         upload: Option<Uploaded>,
         caller: &Caller,
         declared: bool,
+        admit: impl Admit,
     ) -> Result<Built> {
         let store = &self.launcher.store;
         let (name, image, spec) = read_request(&request, upload, store).await?;
@@ -227,6 +244,7 @@ impl Templates {
         };
         let replaced = !old.as_ref().is_some_and(is_same);
         if replaced {
+            let _reserved = admit(&new)?;
             let (pool, pool_declared) = old.map_or((None, false), |old| (old.pool, old.pool_declared));
             self.put(TemplateRow { pool, pool_declared, ..new.row() }).await?;
         }
@@ -244,7 +262,7 @@ impl Templates {
                 snapshots::ensure(&self.launcher, &old.template).await.map(drop)
             }
             None => {
-                self.build(request, None, &Caller::Local, true).await?;
+                self.build(request, None, &Caller::Local, true, |_: &Entry| Ok(None)).await?;
                 self.resize(name, wanted.pool(), true).await
             }
         }

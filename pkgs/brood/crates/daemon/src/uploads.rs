@@ -1,8 +1,9 @@
 //! Image archives that clients send because the daemon cannot read their files.
 
 use crate::build::Uploaded;
-use crate::capacity::Capacity;
+use crate::daemon::Daemon;
 use crate::error::refuse;
+use crate::ledger::{Intent, Reservation};
 use crate::lock;
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -19,10 +20,13 @@ const MAX_BYTES: u64 = 32 << 30;
 const MAX_WAITING: usize = 64;
 /// Of those, for one key that is not an admin's.
 const MAX_OF_A_KEY: usize = 4;
+/// Of a whole upload, and of a silence in one.
 const LIFETIME: Duration = Duration::from_mins(10);
+/// A key's quota is charged in such steps.
+const STEP_MIB: u64 = 16;
 
-/// The file, and its place.
-type Waiting = (File, Arc<Option<String>>);
+/// The file, its place, and its share of the key's quota.
+type Waiting = (File, Arc<Option<String>>, Vec<Reservation>);
 
 pub struct Uploads {
     scratch: PathBuf,
@@ -56,22 +60,30 @@ impl Uploads {
     pub async fn receive(
         &self,
         mut body: impl Stream<Item = Result<Bytes>> + Unpin,
-        capacity: &Capacity,
+        daemon: &Daemon,
         tenant: Option<&str>,
     ) -> Result<String> {
         let place = self.take_place(tenant)?;
         let (mut file, mut length) = (tokio::fs::File::from_std(tempfile::tempfile_in(&self.scratch)?), 0);
-        while let Some(chunk) = body.next().await.transpose()? {
+        let mut charged = Vec::new();
+        loop {
+            let Ok(chunk) = tokio::time::timeout(LIFETIME, body.next()).await else {
+                refuse!(BadRequest, "the upload has stalled for {} minutes", LIFETIME.as_secs() / 60);
+            };
+            let Some(chunk) = chunk.transpose()? else { break };
             length += chunk.len() as u64;
             if length > MAX_BYTES {
                 refuse!(TooLarge, "the upload is over the limit of {} GiB", MAX_BYTES >> 30);
             }
-            capacity.check_disk()?;
+            if (length >> 20) / STEP_MIB > charged.len() as u64 {
+                charged.push(daemon.reserve(Intent::storage(tenant.map(String::from), STEP_MIB))?);
+            }
+            daemon.launcher.capacity.check_disk()?;
             file.write_all(&chunk).await.context("cannot store the upload")?;
         }
         file.flush().await.context("cannot store the upload")?;
         let (id, waiting, file) = (crate::random_hex::<16>(), self.waiting.clone(), file.into_std().await);
-        lock(&waiting).insert(id.clone(), (file, place));
+        lock(&waiting).insert(id.clone(), (file, place, charged));
         let reference = format!("{PREFIX}{id}");
         tokio::spawn(async move {
             tokio::time::sleep(LIFETIME).await;
@@ -84,7 +96,7 @@ impl Uploads {
     pub fn take(&self, reference: &str) -> Result<Option<Uploaded>> {
         let Some(rest) = reference.strip_prefix(PREFIX) else { return Ok(None) };
         let (id, tag) = rest.split_once(':').map_or((rest, None), |(id, tag)| (id, Some(tag.into())));
-        let Some((file, _)) = lock(&self.waiting).remove(id) else {
+        let Some((file, ..)) = lock(&self.waiting).remove(id) else {
             refuse!(NotFound, "there is no upload {id:?}; each serves one build, within ten minutes");
         };
         Ok(Some((file, tag)))

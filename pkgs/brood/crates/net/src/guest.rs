@@ -4,6 +4,7 @@ use crate::layout::Slot;
 use crate::reach::Reach;
 use anyhow::{Context, Result};
 use brood_proto::api::Network;
+use brood_proto::net::{Learned, MAX_PACKET};
 use brood_proto::policy::Policy;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -12,13 +13,6 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 
 const MAX_LEARNED: usize = 1024;
-
-/// An address that the guest was given for a name. Programs keep those past any TTL, so it has none.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Learned {
-    pub name: String,
-    pub address: Ipv4Addr,
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Record", into = "Record")]
@@ -97,6 +91,17 @@ impl Guest {
         }
         self.learned.push(Learned { name: name.to_owned(), address });
         known.is_none()
+    }
+
+    /// As many as fit a packet: first those that its policy names, and then the latest.
+    pub fn names(&self) -> Vec<Learned> {
+        let (mut names, mut room) = (self.learned.clone(), MAX_PACKET - 1024);
+        names.sort_by_key(|it| self.policy.allow.has_name(&it.name) || self.policy.deny.has_name(&it.name));
+        let cut = names.iter().rposition(|it| {
+            room = room.saturating_sub(it.name.len() + 8);
+            room == 0
+        });
+        names.split_off(cut.map_or(0, |at| at + 1))
     }
 
     pub fn save(&self, folder: &Path, slot: Slot) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Works out the addresses that a guest may reach, from its policy and the names that it has resolved.
 
-use crate::guest::Learned;
 use brood_proto::api::Network;
+use brood_proto::net::Learned;
 use brood_proto::policy::{PRIVATE, Policy, UNREACHABLE};
 use ipnet::Ipv4Net;
 use std::net::Ipv4Addr;

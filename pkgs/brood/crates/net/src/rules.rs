@@ -84,8 +84,8 @@ fn set(reach: &Reach) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guest::Learned;
     use brood_proto::api::Network;
+    use brood_proto::net::Learned;
     use brood_proto::policy::Policy;
 
     fn rules(network: &Network, learned: &[Learned]) -> Vec<String> {

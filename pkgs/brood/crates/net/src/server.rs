@@ -2,10 +2,9 @@
 
 use crate::guest::Guest;
 use crate::keeper::LOW_SPARES;
-use crate::layout::{LINK_MTU, STATE_FOLDER};
-use crate::state::Shared;
+use crate::layout::{LINK_MTU, STATE_FOLDER, Slot};
+use crate::state::{Shared, State};
 use anyhow::{Context, Result, bail, ensure};
-use brood_proto::api::Network;
 use brood_proto::fds;
 use brood_proto::frame::{self, Decoder};
 use brood_proto::net::{Interface, MAX_PACKET, Reply, Request, VERSION};
@@ -57,11 +56,23 @@ fn answer(client: &OwnedFd, packet: &mut [u8], shared: &Shared) -> Result<()> {
         version == VERSION,
         "the daemon speaks version {version}, and brood-net {VERSION}; restart brood-net.service"
     );
-    let (Request::Attach { id } | Request::SetPolicy { id, .. }) = &request;
+    let (Request::Attach { id }
+    | Request::SetPolicy { id, .. }
+    | Request::Names { id }
+    | Request::Remind { id, .. }) = &request;
     ensure!(is_worker_id(id), "the request's id is not a worker's");
     match request {
         Request::Attach { id } => attach(client, id, shared),
-        Request::SetPolicy { id, network } => set_policy(client.try_clone()?, &id, network, shared),
+        Request::SetPolicy { id, network } => change(client, &id, shared, |guest| guest.set_network(network)),
+        Request::Remind { id, names } => change(client, &id, shared, |guest| {
+            names.iter().for_each(|it| _ = guest.learn(&it.name, it.address));
+            Ok(())
+        }),
+        Request::Names { id } => {
+            let names = find(&mut shared.lock(), &id)?.1.names();
+            reply(client, &Reply::Names(names), &[]);
+            Ok(())
+        }
     }
 }
 
@@ -101,13 +112,23 @@ fn uplink_mtu() -> Option<u32> {
     sockopt::ip_mtu(&socket).ok()
 }
 
-fn set_policy(client: OwnedFd, id: &str, network: Network, shared: &Shared) -> Result<()> {
-    let mut state = shared.lock();
-    // A resumed sandbox has its old id, and its old tap may not have been taken back yet.
-    let (&slot, guest) = (state.guests.iter_mut().filter(|(_, guest)| guest.id == id))
+/// A resumed sandbox has its old id, and its old tap may not have been taken back yet.
+fn find<'a>(state: &'a mut State, id: &str) -> Result<(&'a Slot, &'a mut Guest)> {
+    (state.guests.iter_mut().filter(|(_, guest)| guest.id == id))
         .max_by_key(|(_, guest)| guest.since)
-        .with_context(|| format!("worker {id} has no tap"))?;
-    guest.set_network(network).map_err(anyhow::Error::msg)?;
+        .with_context(|| format!("worker {id} has no tap"))
+}
+
+/// The answer goes out once the change is in force.
+fn change(
+    client: &OwnedFd,
+    id: &str,
+    shared: &Shared,
+    change: impl FnOnce(&mut Guest) -> Result<(), String>,
+) -> Result<()> {
+    let (client, mut state) = (client.try_clone()?, shared.lock());
+    let (&slot, guest) = find(&mut state, id)?;
+    change(guest).map_err(anyhow::Error::msg)?;
     state.changed.insert(slot);
     state.is_urgent = true;
     state.waiters.push(Box::new(move |outcome| match outcome {

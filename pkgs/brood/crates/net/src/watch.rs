@@ -88,8 +88,11 @@ pub fn guard_host(mut watcher: Watcher) -> Result<()> {
 }
 
 pub fn guard_namespace(mut watcher: Watcher, shared: &Shared) -> Result<()> {
+    let mut is_whole = true;
     loop {
-        watcher.wait_for_damage()?;
+        if is_whole {
+            watcher.wait_for_damage()?;
+        }
         eprintln!("the ruleset in the namespace `brood` has changed; loading the guests' filter again");
         let (done, repaired) = std::sync::mpsc::channel::<()>();
         let mut state = shared.lock();
@@ -100,6 +103,8 @@ pub fn guard_namespace(mut watcher: Watcher, shared: &Shared) -> Result<()> {
         // A repair with many policies overflows the queue of events, which must not cause another.
         repaired.iter().for_each(drop);
         watcher = Watcher::new()?;
+        // The queue that was dropped may have told of a second flush.
+        is_whole = nft(&format!("list chain inet {TABLE} forward\n")).is_ok();
         std::thread::sleep(PAUSE);
     }
 }

@@ -30,7 +30,8 @@ pub enum ToAgent {
     LimitProcesses(u32),
     /// The spare slots, in order, have just been given these.
     Mount(Vec<Volume>),
-    /// Writes out the volumes, and with `disk` the root too, and stops writes to them until `Thaw`.
+    /// Writes out the volumes, and with `disk` the root too, and stops writes to them until `Thaw`. With `disk`, commands
+    /// stand still until the `SetClock` after that, so that none runs in a fork before its generator is reseeded.
     Freeze {
         disk: bool,
     },

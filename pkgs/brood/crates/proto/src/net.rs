@@ -22,12 +22,23 @@ pub struct Interface {
     pub mtu: u32,
 }
 
+/// An address that a guest was given for a name. Programs keep those past any TTL, so it has none.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Learned {
+    pub name: String,
+    pub address: Ipv4Addr,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// A tap for the worker, under the default policy. It is taken back once its last descriptor has closed.
     Attach { id: String },
     /// Answered once the policy is in force, for open connections too. It fails if the worker has no tap.
     SetPolicy { id: String, network: Network },
+    /// The addresses that the guest was given, for as many names as fit a packet.
+    Names { id: String },
+    /// Gives those to the guest that goes on from its saved memory. Answered like `SetPolicy`.
+    Remind { id: String, names: Vec<Learned> },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,4 +48,5 @@ pub enum Reply {
     Attached(Interface),
     Done,
     Failed(String),
+    Names(Vec<Learned>),
 }

@@ -4,6 +4,7 @@
 
 use super::extract::{Body, Path, chunks};
 use super::{Answer, Shared, Who};
+use crate::build::shape_of;
 use crate::daemon::Daemon;
 use crate::error::refuse;
 use crate::keys::owner_of;
@@ -29,11 +30,19 @@ pub async fn build(
         refuse!(Forbidden, "only an admin key may name an image by a path on the host; upload it");
     }
     // The archive's size stands in for that of the root disk, which is not known yet.
-    let mib =
-        upload.as_ref().map(|(file, _)| file.metadata()).transpose()?.map_or(0, |it| it.len() >> 20) + 1;
+    let mib = upload.as_ref().map(|(file, _)| file.metadata()).transpose()?.map_or(0, |it| it.len() >> 20);
+    // The image's own shell runs before the snapshot, in a VM of the template's size.
+    let (vcpus, memory_mib) = (shape_of(&request).vcpus.into(), shape_of(&request).memory_mib.into());
     let templates = request.name.as_ref().is_none_or(|name| daemon.templates.get(name).is_err()).into();
-    let reserved = daemon.reserve(Intent { templates, ..Intent::storage(caller.owner(), mib) })?;
-    let build = async move { (daemon.templates.build(request, upload, &caller, false).await, reserved).0 };
+    let estimate =
+        daemon.reserve(Intent { templates, vcpus, memory_mib, ..Intent::storage(caller.owner(), mib) })?;
+    let build = async move {
+        let admit = |new: &Entry| {
+            drop(estimate);
+            daemon.reserve_template(new)
+        };
+        daemon.templates.build(request, upload, &caller, false, admit).await
+    };
     Ok(Json(tokio::spawn(build).await??))
 }
 
@@ -81,12 +90,8 @@ pub async fn upload(
     caller: Who,
     body: axum::body::Body,
 ) -> Answer<(StatusCode, Json<Upload>)> {
-    Ok((
-        StatusCode::CREATED,
-        Json(Upload {
-            image: daemon.uploads.receive(chunks(body), &daemon.launcher.capacity, caller.tenant()).await?,
-        }),
-    ))
+    let image = daemon.uploads.receive(chunks(body), &daemon, caller.tenant()).await?;
+    Ok((StatusCode::CREATED, Json(Upload { image })))
 }
 
 /// List pools

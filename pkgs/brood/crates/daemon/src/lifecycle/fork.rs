@@ -8,10 +8,11 @@ use crate::keys::{Caller, check_name};
 use crate::label::{Purpose, Record};
 use crate::ladder::{Leased, timings};
 use crate::ledger::Intent;
-use crate::saved;
 use crate::snapshots::{self, FILES};
 use crate::template::Spec;
+use crate::templates::Entry;
 use crate::zygote::Urgency;
+use crate::{network, saved};
 use anyhow::{Context, Result};
 use brood_proto::api::{ForkSandbox, Sandbox, SandboxState, Source, Template};
 use brood_proto::files::clone_into;
@@ -41,7 +42,7 @@ impl Daemon {
                     clone_into(&file, &File::create_new(staging.path().join(name))?)?;
                 }
             }
-            Ok(staging)
+            saved::copy_names(&files.path, staging.path()).map(|()| staging)
         })
         .await
     }
@@ -136,8 +137,10 @@ impl Daemon {
         if let Some(mount) = volumes.first() {
             refuse!(Conflict, "cannot save {id}: a template cannot hold the volume {}", mount.volume);
         }
+        // An admin may have opened more for this one sandbox than its key may have for all.
+        network::check(&network, &origin.network, caller.is_admin())?;
         let templates = self.templates.get(&name).is_err().into();
-        let _reserved = self.reserve(Intent {
+        let estimate = self.reserve(Intent {
             templates,
             ..Intent::storage(caller.owner(), u64::from(shape.memory_mib + disk_mib))
         })?;
@@ -155,6 +158,10 @@ impl Daemon {
             network,
             saved: Some(saved),
         };
-        self.templates.add_saved(&name, format!("sandbox:{id}"), spec).await
+        let admit = |new: &Entry| {
+            drop(estimate);
+            self.reserve_template(new)
+        };
+        self.templates.add_saved(&name, format!("sandbox:{id}"), spec, admit).await
     }
 }

@@ -1,7 +1,7 @@
 //! What changes a sandbox after its creation.
 //!
 //! Changes to one sandbox take turns. Each should run as a task of its own, so that a client that hangs up cannot leave
-//! it half-done. Deleting a sandbox waits for no turn, and makes the change in progress fail.
+//! it half-done. Deleting a sandbox that runs waits for no turn, and makes the change in progress fail.
 
 mod fork;
 mod pause;

@@ -137,10 +137,17 @@ impl Daemon {
         let (volumes, image) =
             (self.volumes.open(&sandbox.volumes, launcher).await?, launcher.store.image(&record.image_id));
         launcher.filter(worker, &sandbox.network).await?;
+        // Once a guest may have written to the volumes, what the saved memory knows of them is wrong.
+        let spoil = || _ = saved::spoil_memory(&files.path);
         if boot {
             launcher
                 .boot_from(worker, &launcher.settings.now().guest, &image, saved::open_disk(&files.path)?)
                 .await?;
+            if record.writes_to_volumes() {
+                spoil();
+            }
+            // Before the row says that it runs, since no later daemon would mount them.
+            launcher.mount(worker, &volumes).await?;
         } else {
             saved::load(launcher, worker, &files.path, &image, &volumes).await?;
         }
@@ -149,14 +156,9 @@ impl Daemon {
         self.sandboxes.get(&sandbox.id)?;
         worker.note_lease(record);
         self.db.commit_sandbox(record, Vec::new()).await?;
-        let started = if boot {
-            launcher.mount(worker, &volumes).await
-        } else {
-            launcher.go_on(worker).await.map(drop)
-        };
+        let started = if boot { Ok(()) } else { launcher.go_on(worker).await.map(drop) };
         if started.is_err() && record.writes_to_volumes() {
-            // The guest may have written to them, and what the saved memory knows of them would then be wrong.
-            let _ = saved::spoil_memory(&files.path);
+            spoil();
         }
         started
     }

@@ -23,7 +23,7 @@ pub struct Quotas {
     /// Of those together.
     pub vcpus: u32,
     pub memory_mib: u32,
-    /// The full size of its volumes, paused sandboxes and templates together.
+    /// Its templates and uploads, and the full size of its volumes and paused sandboxes.
     pub storage_mib: u32,
     pub templates: u32,
 }

@@ -21,9 +21,8 @@ impl<E: std::error::Error> From<E> for Fault {
 
 pub struct Ring {
     pub queue: Queue,
-    completed: bool,
-    /// The guest asked to hear of a request that `Queue` did not count.
-    awaited: bool,
+    /// Since the last look at whether to interrupt. `Queue`'s own count misses those completed together.
+    completed: usize,
 }
 
 pub struct Chain {
@@ -38,7 +37,7 @@ pub struct Buffers(VecDeque<VolatileSlice<'static>>);
 
 impl Ring {
     pub fn new(queue: Queue) -> Self {
-        Self { queue, completed: false, awaited: false }
+        Self { queue, completed: 0 }
     }
 
     /// After `None`, the guest will notify us of its next request.
@@ -68,26 +67,22 @@ impl Ring {
     }
 
     pub fn complete(&mut self, memory: &Memory, chain: &Chain, written: usize) -> Result<(), Fault> {
-        self.completed = true;
+        self.completed += 1;
         Ok(self.queue.add_used(memory, chain.head, written.try_into()?)?)
     }
 
     /// Shows the guest all of them in one step, as a frame that spans several needs.
     pub fn complete_together(&mut self, memory: &Memory, chains: &[(Chain, usize)]) -> Result<(), Fault> {
         let Some(((last, written), others)) = chains.split_last() else { return Ok(()) };
-        let (first, size) = (self.queue.next_used(), self.queue.size());
+        let size = self.queue.size();
         for (chain, written) in others {
             let index = self.queue.next_used();
             let place = GuestAddress(self.queue.used_ring() + 4 + 8 * u64::from(index % size));
             memory.write_obj([u32::from(chain.head), u32::try_from(*written)?].map(u32::to_le), place)?;
             self.queue.set_next_used(index.wrapping_add(1));
         }
-        self.complete(memory, last, *written)?;
-        fence(SeqCst);
-        let wanted: u16 =
-            memory.load(GuestAddress(self.queue.avail_ring() + 4 + 2 * u64::from(size)), SeqCst)?;
-        self.awaited |= usize::from(u16::from_le(wanted).wrapping_sub(first)) < others.len();
-        Ok(())
+        self.completed += others.len();
+        self.complete(memory, last, *written)
     }
 
     /// Returns the last requests that were taken, untouched.
@@ -96,8 +91,14 @@ impl Ring {
     }
 
     pub fn interrupt_due(&mut self, memory: &Memory) -> Result<bool, Fault> {
-        let due = std::mem::take(&mut self.completed) && self.queue.needs_notification(memory)?;
-        Ok(due | std::mem::take(&mut self.awaited))
+        let completed = std::mem::take(&mut self.completed);
+        if completed == 0 || !self.queue.event_idx_enabled() {
+            return Ok(completed > 0);
+        }
+        fence(SeqCst);
+        let used_event = GuestAddress(self.queue.avail_ring() + 4 + 2 * u64::from(self.queue.size()));
+        let awaited = u16::from_le(memory.load(used_event, SeqCst)?);
+        Ok(usize::from(self.queue.next_used().wrapping_sub(awaited).wrapping_sub(1)) < completed)
     }
 }
 

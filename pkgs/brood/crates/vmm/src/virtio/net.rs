@@ -23,6 +23,8 @@ const HEADER: usize = 12;
 const NUM_BUFFERS: std::ops::Range<usize> = 10..12;
 /// The largest IP packet, after the virtio header and a tagged Ethernet header.
 const MAX_FRAME: usize = HEADER + 18 + 65535;
+/// Ethernet, IP and TCP with timestamps.
+const SEGMENT_HEADERS: usize = 66;
 /// Frames in each direction before the guest is interrupted and the device is unlocked.
 const BATCH: usize = 32;
 
@@ -131,14 +133,18 @@ impl Net {
     }
 
     fn transmit(&mut self, ring: &mut Ring, memory: &'static Memory) -> Result<bool, Fault> {
-        let Some(frame) = ring.pop(memory)? else { return Ok(false) };
+        let Some(mut frame) = ring.pop(memory)? else { return Ok(false) };
         let length = frame.readable.len();
         if let Some(tap) = self.tap.filter(|_| (HEADER..=MAX_FRAME).contains(&length)) {
-            let vectors = frame.readable.vectors();
-            // SAFETY: each vector is a checked slice of guest memory, which is mapped for good. A frame that the tap
-            // refuses is lost, as on any link.
+            // A copy, so that the guest cannot change it once it has been counted.
+            let mut header = [0; HEADER];
+            frame.readable.read(&mut header)?;
+            let mut vectors = frame.readable.vectors();
+            vectors.insert(0, libc::iovec { iov_base: header.as_mut_ptr().cast(), iov_len: HEADER });
+            // SAFETY: the first vector is a live local, and each other a checked slice of guest memory, which is mapped
+            // for good. A frame that the tap refuses is lost, as on any link.
             unsafe { libc::writev(tap.as_raw_fd(), vectors.as_ptr(), vectors.len().try_into()?) };
-            self.directions[TX].traffic.written += (length - HEADER) as u64;
+            self.directions[TX].traffic.written += on_the_wire(header, length - HEADER) as u64;
         }
         ring.complete(memory, &frame, 0).map(|()| true)
     }
@@ -181,6 +187,12 @@ impl Net {
         self.directions[RX].traffic.read += (std::mem::take(&mut self.waiting) - HEADER) as u64;
         ring.complete_together(memory, &buffers).map(|()| true)
     }
+}
+
+/// The guest chooses the size of the segments that the host cuts a frame into, and each has headers of its own.
+fn on_the_wire([_, gso_type, _, _, low, high, ..]: [u8; HEADER], length: usize) -> usize {
+    let segment = usize::from(u16::from_le_bytes([low, high])).max(1);
+    length + if gso_type == 0 { 0 } else { length / segment * SEGMENT_HEADERS }
 }
 
 impl Device for Net {

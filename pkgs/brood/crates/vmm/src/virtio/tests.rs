@@ -102,6 +102,25 @@ fn a_frame_waits_for_enough_buffers_and_then_arrives_whole() {
 }
 
 #[test]
+fn the_guest_is_interrupted_for_whichever_buffer_of_a_batch_it_awaits() {
+    for awaited in 0..8u8 {
+        let (driver, wire) = network();
+        driver.set(VIRTIO_MMIO_STATUS, 0);
+        driver.set(VIRTIO_MMIO_DRIVER_FEATURES, 1 << virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX);
+        driver.configure();
+        driver.set(VIRTIO_MMIO_STATUS, 0xf);
+        // `used_event` follows the 16 entries of the available ring.
+        driver.poke(u64::from(table(0)) + 0x1024, &[awaited, 0]);
+        (0..8).for_each(|_| driver.offer(0, &[(DATA, 64, WRITE, 0)]));
+        for buffers in [1, 2, 3] {
+            wire.send(&vec![7; 64 * buffers]).unwrap();
+        }
+        driver.device.exchange();
+        assert_eq!(driver.device.irq().read().is_ok(), awaited < 6, "buffer {awaited}");
+    }
+}
+
+#[test]
 fn a_frame_leaves_in_one_piece_unless_it_is_too_long() {
     let (driver, wire) = network();
     driver.offer(1, &[(DATA, 0x1_1000, 0, 0)]);
@@ -109,4 +128,13 @@ fn a_frame_leaves_in_one_piece_unless_it_is_too_long() {
     driver.offer(1, &[(DATA, 12, NEXT, 1), (DATA + 100, 50, 0, 0)]);
     driver.device.exchange();
     assert_eq!(wire.recv(&mut [0; 100]).unwrap(), 62);
+}
+
+#[test]
+fn a_frame_of_tiny_segments_counts_with_all_their_headers() {
+    let (driver, _wire) = network();
+    driver.poke(DATA, &[1, 1, 54, 0, 1, 0]);
+    driver.offer(1, &[(DATA, 1012, 0, 0)]);
+    driver.device.exchange();
+    assert_eq!(driver.device.with_device(|net| net.traffic().written), 67_000);
 }

@@ -14,6 +14,8 @@ use brood_vmm::{Disks, Likeness};
 use std::fs::File;
 use std::time::{Duration, Instant};
 
+const MAX_DEFERRED: usize = 128;
+
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
 pub struct BadSnapshot(pub anyhow::Error);
@@ -46,6 +48,13 @@ impl Session {
     pub fn answer(&mut self, number: u64, call: Call) -> Result<Option<Reply>> {
         let began = Instant::now();
         match call {
+            Call::Feed { .. } | Call::Steer(..) | Call::Background(..)
+                if matches!(self.rest, Rest::Held { .. }) =>
+            {
+                ensure!(self.deferred.len() < MAX_DEFERRED, Full("the sandbox is being saved".into()));
+                self.deferred.push((number, call));
+                return Ok(None);
+            }
             Call::Boot { hostname } => {
                 let [kernel, initramfs, image, disk] = self.take_files()?;
                 self.vm.boot(kernel, initramfs, Disks { image, disk })?;

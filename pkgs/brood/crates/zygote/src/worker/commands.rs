@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use std::collections::{BTreeMap, VecDeque};
 
-pub const HISTORY: u32 = WINDOW + RESUMABLE;
+const HISTORY: u32 = WINDOW + RESUMABLE;
 /// How much of a command's arguments is kept for listing it.
 const ARGV_BYTES: usize = 4 << 10;
 
@@ -59,7 +59,7 @@ impl Record {
         Self { kind, argv, tty: spec.tty.is_some(), stdin: spec.stdin, ..Self::default() }
     }
 
-    pub fn trim(&mut self, limit: u32) {
+    fn trim(&mut self, limit: u32) {
         while self.history_cost > limit
             && let Some((_, oldest)) = self.history.pop_front()
         {
@@ -89,6 +89,17 @@ impl Commands {
             self.0.remove(&id);
         }
         Ok(())
+    }
+
+    /// A copy whose histories together cost at most `room`. Only the longest lose any.
+    pub fn trimmed(&self, mut room: u32) -> Self {
+        let mut records = Vec::from_iter(self.0.clone());
+        records.sort_by_key(|(_, record)| std::cmp::Reverse(record.history_cost));
+        for (longer, (_, record)) in records.iter_mut().enumerate().rev() {
+            record.trim(room / u32::try_from(longer + 1).unwrap_or(u32::MAX));
+            room -= record.history_cost;
+        }
+        Self(records.into_iter().collect())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -284,4 +295,15 @@ mod tests {
         commands.detach_all(None);
         assert_eq!(commands.attach(1, 0).unwrap_err().to_string(), "its output before byte 5308416 is gone");
     }
+}
+
+#[test]
+fn a_save_trims_only_the_longest_histories() {
+    let mut commands = Commands::default();
+    for (id, chunks) in (0..).zip([0, 1, 0, 20, 0, 30]) {
+        commands.note_input(id, Input::Start(Box::default()));
+        (0..chunks).for_each(|_| _ = commands.note_event(id, &Event::Output(Stream::Stdout, vec![0; 36])));
+    }
+    let kept = |room| Vec::from_iter(commands.trimmed(room).0.values().map(|it| it.history.len()));
+    assert_eq!([kept(5100), kept(2100)], [[0, 1, 0, 20, 0, 30], [0, 1, 0, 10, 0, 10]]);
 }

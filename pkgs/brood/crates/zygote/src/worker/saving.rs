@@ -4,7 +4,7 @@
 //! conversation with the agent goes into the snapshot's notes.
 
 use super::calls::BadSnapshot;
-use super::commands::{Commands, HISTORY, Kind};
+use super::commands::{Commands, Kind};
 use super::session::{Session, Waiting};
 use anyhow::{Context, Result, ensure};
 use brood_proto::agent::{ToAgent, Volume};
@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 /// Users' data has this format, so every later release reads it.
 const FORMAT: u32 = 1;
 /// For the buffered output of all commands together.
-const SAVED_OUTPUT: usize = 16 << 20;
+const SAVED_OUTPUT: u32 = 16 << 20;
 
 /// Why the guest's file systems are frozen, if they are.
 pub enum Rest {
@@ -83,19 +83,12 @@ impl Session {
 
     fn save(&mut self, [state, memory, disk]: [File; 3]) -> Result<()> {
         self.vm.pause()?;
-        let records = &self.guest.commands.0;
-        let share = u32::try_from(SAVED_OUTPUT / records.len().max(1))?.min(HISTORY);
-        let trimmed = records.iter().map(|(id, record)| {
-            let mut record = record.clone();
-            record.trim(share);
-            (*id, record)
-        });
         let conversation = Conversation {
             agent: brood_proto::agent::VERSION,
             half_a_message: self.guest.decoder.waiting().into(),
             pings: self.waiting.len().try_into()?,
             next_command: self.hello.next_command,
-            commands: Commands(trimmed.collect()),
+            commands: self.guest.commands.trimmed(SAVED_OUTPUT),
         };
         self.vm.snapshot(&state, &memory, postcard::to_stdvec(&(FORMAT, conversation))?)?;
         self.vm.with_disk(|ours| clone_into(ours, &disk))?.context("cannot copy its disk")
@@ -127,9 +120,11 @@ impl Session {
         self.rest = Rest::None;
         self.guest.queue(&ToAgent::Thaw);
         match hostname {
-            Some(hostname) => self.identify(hostname),
-            None => self.guest.set_clock(),
+            Some(hostname) => self.identify(hostname)?,
+            None => self.guest.set_clock()?,
         }
+        std::mem::take(&mut self.deferred).into_iter().for_each(|(number, call)| self.serve(number, call));
+        Ok(())
     }
 }
 

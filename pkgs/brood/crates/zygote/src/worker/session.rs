@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use brood_proto::agent::{FromAgent, ToAgent};
 use brood_proto::api::EndCause;
 use brood_proto::command::{CHUNK, Input};
-use brood_proto::worker::{FromWorker, Hello, Phases, Reply, SEALED, ToWorker, VERSION};
+use brood_proto::worker::{Call, FromWorker, Hello, Phases, Reply, SEALED, ToWorker, VERSION};
 use brood_vmm::{Link, Vm};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -46,6 +46,8 @@ pub struct Session {
     /// The VM runs only while a call waits for the agent.
     pub parked: bool,
     pub rest: Rest,
+    /// Calls that a held guest would lose if it were then paused.
+    pub deferred: Vec<(u64, Call)>,
     /// The memory file of the snapshot that it was restored from, until it is leased.
     pub snapshot: Option<File>,
     pub terms: Option<Terms>,
@@ -66,6 +68,7 @@ impl Session {
             booting: None,
             parked: false,
             rest: Rest::None,
+            deferred: Vec::new(),
             snapshot: None,
             terms: None,
             writes_to_volumes: false,
@@ -132,10 +135,10 @@ impl Session {
             bail!("{reason}");
         }
         if from_daemon && self.hear_daemon(buffer).is_err() {
-            self.drop_daemon();
+            self.drop_daemon()?;
         }
         if connecting && let Ok(socket) = accept_with(&self.listener, SocketFlags::CLOEXEC) {
-            self.drop_daemon();
+            self.drop_daemon()?;
             self.control = Some(Control::new(socket));
             self.tell(&FromWorker::Version(VERSION));
             self.tell(&FromWorker::Hello(self.hello.clone()));
@@ -217,15 +220,13 @@ impl Session {
     }
 
     /// The sandbox and its commands go on, and wait for the next one.
-    fn drop_daemon(&mut self) {
+    fn drop_daemon(&mut self) -> Result<()> {
         (self.control, self.clients) = (None, Clients::default());
         self.guest.commands.detach_all(self.connection.as_ref().map(|connection| connection.command));
         self.guest.commands.tasks().into_iter().for_each(|id| self.guest.relay(id, Input::Abandon));
         self.waiting.iter_mut().for_each(|waiting| waiting.call = None);
-        if let Rest::Saving { .. } = self.rest {
-            self.rest = Rest::None;
-            self.guest.queue(&ToAgent::Thaw);
-        }
+        self.deferred.clear();
+        if let Rest::Saving { .. } = self.rest { self.go_on() } else { Ok(()) }
     }
 
     fn hear_agent(&mut self) -> Result<()> {
@@ -275,13 +276,15 @@ impl Session {
         while let Some(message) = self.control()?.pop()? {
             match message {
                 ToWorker::Command(id, input) => self.relay(id, input),
-                ToWorker::Call(number, call) => {
-                    if let Some(outcome) = self.answer(number, call).transpose() {
-                        self.reply(number, outcome);
-                    }
-                }
+                ToWorker::Call(number, call) => self.serve(number, call),
             }
         }
         Ok(())
+    }
+
+    pub fn serve(&mut self, number: u64, call: Call) {
+        if let Some(outcome) = self.answer(number, call).transpose() {
+            self.reply(number, outcome);
+        }
     }
 }
