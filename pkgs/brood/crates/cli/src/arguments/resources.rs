@@ -153,7 +153,7 @@ pub struct QuotaOptions {
     /// Their memory together, in MiB, or with M or G
     #[arg(long, default_value_t = Quotas::default().memory_mib, value_parser = mebibytes, value_name = "SIZE")]
     max_memory: u32,
-    /// Its volumes, paused sandboxes and templates together, in MiB, or with M or G
+    /// Its volumes, paused sandboxes, templates and uploads together, in MiB, or with M or G
     #[arg(long, default_value_t = Quotas::default().storage_mib, value_parser = mebibytes, value_name = "SIZE")]
     max_storage: u32,
     /// Templates
