@@ -158,8 +158,8 @@ def name_real_things(case, world):
         and not invalid
         and not successes[case.operation.label]
     ):
-        # Random bytes are never a tar, and this is one with no entries.
-        case.body = bytes(1024)
+        # Random bytes are never a tar, and this is one with no entries. As `bytes`, it would count as invalid.
+        case.body = "\0" * 1024
     if isinstance(case.body, dict):
         replace_zeros(case.body)
         make_plausible(case.operation.label, case.body, world)

@@ -16,27 +16,46 @@ use std::time::Instant;
 /// A JSON body under any content type, and when its request's head arrived. An empty one is `{}`.
 pub struct Body<T>(pub T, pub Instant);
 
+/// The same, where a body that was left out by mistake must not pass for all the defaults.
+pub struct Required<T>(pub T);
+
 impl<T: DeserializeOwned, S: Sync + Send> FromRequest<S> for Body<T> {
     type Rejection = Failure;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Failure> {
+    async fn from_request(request: Request, _: &S) -> Result<Self, Failure> {
         let arrival = Instant::now();
-        let bytes = match Bytes::from_request(request, state).await {
-            Ok(bytes) => bytes,
-            Err(error) if error.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-                refuse!(TooLarge, "the request is over the limit of {MAX_REQUEST} bytes")
-            }
-            Err(error) => refuse!(BadRequest, "{error}"),
-        };
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+        Ok(Self(read_json(request, b"{}").await?, arrival))
+    }
+}
+
+impl<T: DeserializeOwned, S: Sync + Send> FromRequest<S> for Required<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, Failure> {
+        read_json(request, b"").await.map(Self)
+    }
+}
+
+async fn read_json<T: DeserializeOwned>(request: Request, if_empty: &[u8]) -> Result<T, Failure> {
+    let bytes = match Bytes::from_request(request, &()).await {
+        Ok(bytes) => bytes,
+        Err(error) if error.status() == StatusCode::PAYLOAD_TOO_LARGE => {
+            refuse!(TooLarge, "the request is over the limit of {MAX_REQUEST} bytes")
+        }
+        Err(error) => refuse!(BadRequest, "{error}"),
+    };
+    let text = match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
+        [] if if_empty.is_empty() => {
+            refuse!(BadRequest, "the request has no body; `{{}}` asks for the defaults")
+        }
+        [] => if_empty,
         // serde would take an array as an object's fields in order.
-        if text.starts_with(b"[") {
-            refuse!(BadRequest, "the request's JSON is invalid: it is an array, not an object");
-        }
-        match serde_json::from_slice(if text.is_empty() { b"{}" } else { text }) {
-            Ok(value) => Ok(Self(value, arrival)),
-            Err(error) => refuse!(BadRequest, "the request's JSON is invalid: {error}"),
-        }
+        [b'[', ..] => refuse!(BadRequest, "the request's JSON is invalid: it is an array, not an object"),
+        text => text,
+    };
+    match serde_json::from_slice(text) {
+        Ok(value) => Ok(value),
+        Err(error) => refuse!(BadRequest, "the request's JSON is invalid: {error}"),
     }
 }
 

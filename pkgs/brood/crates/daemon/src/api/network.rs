@@ -1,6 +1,6 @@
 //! A sandbox's network policy, and the ways in to its ports.
 
-use super::extract::{Body, Path};
+use super::extract::{Body, Path, Required};
 use super::{Answer, Shared, Who};
 use crate::error::refuse;
 use crate::{previews, tasks};
@@ -20,7 +20,7 @@ pub async fn set(
     daemon: Shared,
     caller: Who,
     Path(id): Path<String>,
-    Body(network, _): Body<Network>,
+    Required(network): Required<Network>,
 ) -> Answer<Json<Sandbox>> {
     Ok(Json(tokio::spawn(daemon.0.set_network(caller.0, id, network)).await??))
 }
