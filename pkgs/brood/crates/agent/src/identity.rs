@@ -47,9 +47,11 @@ impl Identity {
 
     pub fn assume(&mut self, name: &str, seed: [u8; 32]) -> Result<()> {
         self.reseed(seed).context("cannot reseed the kernel's generator")?;
-        // The entropy device's driver keeps 64 bytes in hand, which every clone would hand out.
+        // The entropy device's driver keeps 64 bytes in hand, which every clone would hand out. A read that succeeds
+        // sleeps for up to two ticks if another task wants the CPU. One with nowhere to put the bytes takes them too.
         if let Some(hwrng) = &self.hwrng {
-            let _ = rustix::io::read(hwrng, &mut [0; 64]);
+            // SAFETY: nothing is mapped at address 0, so the call fails with no memory written.
+            unsafe { libc::syscall(libc::SYS_read, hwrng.as_raw_fd(), 0usize, 64usize) };
         }
         let old = self.name.replace(name.into());
         if old.as_deref() == Some(name) {
