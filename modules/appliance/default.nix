@@ -19,7 +19,7 @@
     templates.base =
       { config, ... }:
       {
-        packages = lib.mkIf (config.image == null && config.registry == null) (
+        packages = lib.mkIf (config.image == null && config.registry == null && config.pull == null) (
           lib.mkDefault [
             pkgs.bashInteractive
             pkgs.coreutils

@@ -18,6 +18,20 @@ let
   ipAddress = "([0-9.]+|[[][0-9a-fA-F:.]+])";
   each = set: check: lib.flatten (lib.mapAttrsToList check set);
 
+  hour = 60 * 60 * 1000;
+  milliseconds =
+    duration:
+    let
+      parts = builtins.match "([0-9]+)(.+)" duration;
+      unit = {
+        ms = 1;
+        s = 1000;
+        m = 60 * 1000;
+        h = hour;
+      };
+    in
+    lib.toInt (lib.head parts) * unit.${lib.last parts};
+
   checkName =
     option:
     require option (matches "[a-z0-9][a-z0-9._-]{0,63}" (
@@ -69,6 +83,41 @@ let
       (lib.optional (tls.keyFile != null) (checkSecretFile [ "api" "tls" "keyFile" ] tls.keyFile))
     ];
 
+  checkKernel =
+    name: _:
+    checkName [
+      "kernels"
+      name
+    ];
+
+  checkRegistry =
+    host: registry:
+    let
+      option = [
+        "registries"
+        host
+      ];
+      hostAndPort = "([A-Za-z0-9.-]+|${ipAddress})(:[0-9]{1,5})?";
+      checkMirror =
+        mirror:
+        require (option ++ [ "mirrors" ]) (matches "${hostAndPort}(/.+)?" mirror)
+          "has ${mirror}: give HOST[:PORT][/PREFIX], with no scheme";
+    in
+    [
+      (require option (matches hostAndPort host) "has a bad name: give HOST[:PORT], with no scheme")
+      (require option (registry.mirrorsOnly -> registry.mirrors != [ ]) "has mirrorsOnly, but no mirrors")
+      (map checkMirror registry.mirrors)
+    ];
+
+  checkStartup = option: startup: [
+    (require option (startup.command ++ startup.ready != [ ]) "needs command, ready or both")
+    (lib.optional (startup.timeout != null) (
+      require (option ++ [ "timeout" ]) (
+        milliseconds startup.timeout <= hour
+      ) "is ${startup.timeout}: the most is 1h"
+    ))
+  ];
+
   checkTemplate =
     name: template:
     let
@@ -80,6 +129,7 @@ let
         "image"
         "packages"
         "registry"
+        "pull"
       ];
       size = key: lib.defaultTo 0 template.${key};
       members = lib.max (size "hot") (size "maxHot") + lib.max (size "parked") (size "maxParked");
@@ -122,7 +172,7 @@ let
     [
       (checkName option)
       (require option (lib.length sources == 1) (
-        "needs exactly one of image, packages and registry, but has "
+        "needs exactly one of image, packages, registry and pull, but has "
         + (if sources == [ ] then "none" else lib.concatStringsSep " and " sources)
       ))
       (require option (
@@ -133,6 +183,12 @@ let
           (matches "[^@ ]+@sha256:[0-9a-f]{64}" template.registry.reference)
           "has the reference ${template.registry.reference}: pin it by digest, as HOST/NAME@sha256:DIGEST"
       ))
+      (lib.optional (template.kernel != null) (
+        require (option ++ [ "kernel" ]) (
+          cfg.kernels ? ${template.kernel}
+        ) "is ${template.kernel}, which is not in services.brood.kernels"
+      ))
+      (lib.optional (template.startup != null) (checkStartup (option ++ [ "startup" ]) template.startup))
       (checkMaximum "hot" "maxHot")
       (checkMaximum "parked" "maxParked")
       (lib.optional (template.socket != null) (checkSocket template.socket))
@@ -193,24 +249,19 @@ let
 
   checkSetting =
     name: value:
-    let
-      parts = builtins.match "([0-9]+)(.+)" value;
-      unit = {
-        ms = 1;
-        s = 1000;
-        m = 60 * 1000;
-        h = 60 * 60 * 1000;
-      };
-      milliseconds = lib.toInt (lib.head parts) * unit.${lib.last parts};
-    in
     lib.optional (lib.isString value && name != "worker_cpus") (
-      require [ "settings" name ] (milliseconds <= 24 * unit.h) "is ${value}: the most is 24h"
+      require [ "settings" name ] (milliseconds value <= 24 * hour) "is ${value}: the most is 24h"
     );
 in
 {
   assertions = lib.mkIf cfg.enable (
     [ (require [ ] (system == "x86_64-linux") "runs on x86_64-linux, not on ${system}") ]
     ++ lib.optionals cfg.api.enable (lib.flatten (checkApi cfg.api))
+    ++ lib.optionals (cfg.dockerConfigFile != null) (
+      lib.flatten (checkSecretFile [ "dockerConfigFile" ] cfg.dockerConfigFile)
+    )
+    ++ each cfg.kernels checkKernel
+    ++ each cfg.registries checkRegistry
     ++ each templates checkTemplate
     ++ each cfg.listeners checkListener
     ++ each cfg.settings checkSetting

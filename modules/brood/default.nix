@@ -14,32 +14,52 @@ let
   escapeSpecifiers = lib.replaceStrings [ "%" ] [ "%%" ];
 
   # Each setting names a credential of its own name. With no dot in it, that is no template's.
-  tlsFiles = lib.filterAttrs (_: file: cfg.api.enable && file != null) {
-    tls_certificate = cfg.api.tls.certificateFile;
-    tls_key = cfg.api.tls.keyFile;
-  };
-  remote = lib.mapAttrs (name: _: name) tlsFiles // {
+  hostFiles = lib.filterAttrs (_: file: file != null) (
+    lib.optionalAttrs cfg.api.enable {
+      tls_certificate = cfg.api.tls.certificateFile;
+      tls_key = cfg.api.tls.keyFile;
+    }
+    // {
+      docker_config = cfg.dockerConfigFile;
+    }
+  );
+  remote = lib.mapAttrs (name: _: name) hostFiles // {
     preview_url = cfg.previewUrl;
+    registries = lib.mapAttrs (_: registry) cfg.registries;
   };
 
+  registry =
+    it:
+    lib.filterAttrs (_: value: value != false && value != [ ]) {
+      mirrors_only = it.mirrorsOnly;
+      ca_file = lib.mapNullable (file: "${file}") it.caFile;
+      for_all_keys = it.forAllKeys;
+      inherit (it) mirrors insecure;
+    };
+
   credentials =
-    tlsFiles
+    hostFiles
     // lib.concatMapAttrs (
       name: template:
       lib.mapAttrs' (variable: lib.nameValuePair (credential name variable)) template.secretEnv
     ) templates;
 
   gcRoots = "/nix/var/nix/gcroots/brood";
+  runtime = lib.mapAttrs' (name: lib.nameValuePair "kernel-${name}") cfg.kernels // {
+    inherit (cfg) package kernel agent;
+  };
   paths = {
     kernel = "${cfg.kernel}/vmlinux";
+    kernels = lib.mapAttrs (_: kernel: "${kernel}/vmlinux") cfg.kernels;
     agent = lib.getExe cfg.agent;
     gc_roots_dir = gcRoots;
     # Pools roll over when this changes, so it holds only what a worker runs.
-    gc_root = "${pkgs.linkFarm "brood-runtime" { inherit (cfg) package kernel agent; }}";
+    gc_root = "${pkgs.linkFarm "brood-runtime" runtime}";
   };
 
   table = name: template: {
-    image = "docker-archive:${import ./archive.nix pkgs name template}";
+    image = lib.defaultTo "docker-archive:${import ./archive.nix pkgs name template}" template.pull;
+    startup = lib.mapNullable (it: { inherit (it) command ready timeout; }) template.startup;
     memory_mib = template.memoryMiB;
     disk_mib = template.diskMiB;
     secret_env = lib.mapAttrs (variable: _: credential name variable) template.secretEnv;
@@ -60,6 +80,7 @@ let
     };
     socket = lib.mapNullable (socket: { inherit (socket) command user timeout; }) template.socket;
     inherit (template)
+      kernel
       vcpus
       hot
       parked

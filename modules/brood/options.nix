@@ -26,6 +26,14 @@ let
       inherit description;
     };
 
+  flag =
+    description:
+    mkOption {
+      type = types.bool;
+      default = false;
+      inherit description;
+    };
+
   # The daemon holds the defaults, so that they stand in one place.
   setting = type: description: optional type "${description} Null leaves the daemon's default.";
 
@@ -72,6 +80,38 @@ let
     };
   };
 
+  registryAccess.options = {
+    mirrors = mkOption {
+      type = types.listOf types.str;
+      default = [ ];
+      example = [ "mirror.example.com:5000/hub" ];
+      description = ''
+        Each `HOST[:PORT][/PREFIX]`, tried in order before the registry. A mirror's own entry in `registries`
+        says how to reach it.
+      '';
+    };
+    mirrorsOnly = flag "Whether to ask only the mirrors, and never the registry itself.";
+    caFile = optional types.path ''
+      PEM certificates to trust for it, beside those of `security.pki`. The user `brood` must be able to read them.
+    '';
+    insecure = flag "Whether to speak plain HTTP to it.";
+    forAllKeys = flag "Whether keys that are not admins' may pull from it even at a private address.";
+  };
+
+  startup.options = {
+    command = mkOption {
+      type = types.listOf types.str;
+      default = [ ];
+      description = "A program and its arguments. It runs on in every sandbox, as a background command.";
+    };
+    ready = mkOption {
+      type = types.listOf types.str;
+      default = [ ];
+      description = "A program that is run until it exits with 0. Without one, `command` has to exit with 0.";
+    };
+    timeout = setting duration "How long that may take, up to `1h`.";
+  };
+
   template.options = {
     enable = mkOption {
       type = types.bool;
@@ -88,6 +128,15 @@ let
     '';
     registry = optional (types.submodule registry) ''
       An image in a public registry. The machine that builds the system fetches it, not the host.
+    '';
+    pull = optional types.nonEmptyStr ''
+      The name of an image in a registry, such as `python:3.12`. The host pulls it at run time, so it is not
+      in the system's closure.
+    '';
+
+    kernel = optional types.str "The name of one of `kernels`. Null is `services.brood.kernel`.";
+    startup = optional (types.submodule startup) ''
+      What runs once, before the snapshot that sandboxes start from. It needs `command`, `ready` or both.
     '';
 
     vcpus = setting (types.ints.between 1 32) "Each sandbox's vCPUs.";
@@ -199,6 +248,26 @@ in
       The guests' kernel: a package with an uncompressed `vmlinux`. `guest-kernel-full` adds what Docker,
       FUSE and nftables need inside a guest.
     '';
+    kernels = mkOption {
+      type = types.attrsOf types.package;
+      default.full = ours.guest-kernel-full;
+      defaultText = lib.literalMD "`full`, which is this flake's `guest-kernel-full`";
+      description = ''
+        Further kernels, which templates ask for by name. Setting any replaces the default, and a change
+        renews every pool.
+      '';
+    };
+
+    registries = mkOption {
+      type = types.attrsOf (types.submodule registryAccess);
+      default = { };
+      description = "How the host reaches registries, by `HOST[:PORT]`. One that is not listed is asked over HTTPS.";
+    };
+    # Not a Nix path, which would be copied into the store.
+    dockerConfigFile = optional types.str ''
+      A file on the host with its logins for registries, in the form of Docker's `config.json`. It reaches the
+      daemon as a systemd credential, so it must exist when `brood.service` starts; restart that after a change.
+    '';
 
     startAtBoot = mkOption {
       type = types.bool;
@@ -210,8 +279,8 @@ in
       type = types.attrsOf (types.submodule template);
       default = { };
       description = ''
-        Templates and their pools, each from exactly one of `image`, `packages` and `registry`. The API
-        refuses to change these, and those made through it are left alone.
+        Templates and their pools, each from exactly one of `image`, `packages`, `registry` and `pull`.
+        The API refuses to change these, and those made through it are left alone.
       '';
     };
 
@@ -303,6 +372,7 @@ in
       ready_timeout = setting duration "How long a worker or guest gets to become ready.";
       probe_interval = setting duration "How often each pool member is probed.";
       probe_timeout = setting duration "How long a member gets to answer its probe.";
+      pull_timeout = setting duration "How long a registry may stay silent during a pull.";
       reattach_timeout = setting duration "How long a command waits for its client after the daemon restarts.";
     };
   };

@@ -21,8 +21,16 @@ let
 
   lines =
     keys: lib.concatMapAttrsStringSep "" (key: value: "${key} = ${render value}\n") (present keys);
+
+  # Dotted keys, since nothing can be added to an inline table.
+  registries = lib.concatMapAttrsStringSep "" (
+    host: keys: lines (lib.mapAttrs' (key: lib.nameValuePair "registries.${literal host}.${key}") keys)
+  ) settings.registries;
 in
-lines settings
+lines (removeAttrs settings [ "registries" ])
+# Left out, it would be the daemon's default, which names a file that NixOS does not have.
++ lib.optionalString (settings.kernels == { }) "kernels = {}\n"
++ registries
 + lib.concatMapAttrsStringSep "" (
   name: keys: "\n[templates.${literal name}]\n${lines keys}"
 ) templates

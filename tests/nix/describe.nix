@@ -10,7 +10,12 @@ let
     appliance.extendModules {
       modules = [
         module
-        { services.brood.settings = lib.importTOML ../lab/guest/config.toml; }
+        {
+          services.brood = {
+            settings = removeAttrs (lib.importTOML ../lab/guest/config.toml) [ "registries" ];
+            registries = import ./lab-registries.nix lib;
+          };
+        }
       ];
     };
 

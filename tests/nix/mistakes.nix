@@ -20,12 +20,43 @@ let
   # By how the message goes on after "services.brood.".
   asserted = {
     "templates.Upper has a bad name" = template "Upper" { };
-    "templates.none needs exactly one of image, packages and registry, but has none" = {
+    "templates.none needs exactly one of image, packages, registry and pull, but has none" = {
       templates.none = { };
     };
-    "templates.both needs exactly one of image, packages and registry, but has image and packages" =
+    "templates.both needs exactly one of image, packages, registry and pull, but has image and packages" =
       template "both"
         { image = "/srv/image.tar"; };
+    "templates.twice needs exactly one of image, packages, registry and pull, but has packages and pull" =
+      template "twice"
+        { pull = "registry.test/app"; };
+    "templates.i.kernel is absent, which is not in services.brood.kernels" = template "i" {
+      kernel = "absent";
+    };
+    "templates.j.startup needs command, ready or both" = template "j" { startup = { }; };
+    "templates.k.startup.timeout is 61m: the most is 1h" = template "k" {
+      startup = {
+        ready = [ "true" ];
+        timeout = "61m";
+      };
+    };
+    "kernels.Upper has a bad name" = {
+      kernels.Upper = flake.packages.x86_64-linux.guest-kernel-full;
+    };
+    "registries.\"a.test\" has mirrorsOnly, but no mirrors" = {
+      registries."a.test".mirrorsOnly = true;
+    };
+    "registries.\"b.test\".mirrors has https://mirror.test: give HOST[:PORT][/PREFIX]" = {
+      registries."b.test".mirrors = [
+        "[::1]:5000/hub"
+        "https://mirror.test"
+      ];
+    };
+    "registries.\"https://c.test\" has a bad name" = {
+      registries."https://c.test" = { };
+    };
+    "dockerConfigFile is in the Nix store" = {
+      dockerConfigFile = builtins.toFile "config.json" "";
+    };
     "templates.huge has 1025 hot and parked members" = template "huge" {
       hot = 1000;
       parked = 25;
@@ -144,6 +175,7 @@ let
     # A Nix path would be copied into the store.
     "templates.base.secretEnv.A" = ./mistakes.nix;
     "api.tls.keyFile" = ./mistakes.nix;
+    "dockerConfigFile" = ./mistakes.nix;
     "templates.base.network.connections" = 4097;
     "previewUrl" = "https://192.0.2.1";
     "listeners.a.mode" = "rw";

@@ -49,6 +49,30 @@ let
     };
   };
 
+  pulling = extended appliance {
+    services.brood = {
+      kernels.mine = fullKernel.kernel;
+      dockerConfigFile = "/var/lib/secrets/docker.json";
+      settings.pull_timeout = "1m";
+      registries = import ./lab-registries.nix lib // {
+        "registry.test:5000" = {
+          caFile = "/etc/registry.crt";
+          forAllKeys = true;
+        };
+        "mirror.test".insecure = true;
+      };
+      templates.base = {
+        pull = "registry.test:5000/app:1";
+        kernel = "mine";
+        startup = {
+          command = [ "serve" ];
+          timeout = "1h";
+        };
+      };
+    };
+  };
+  noKernels = exampleWith { kernels = { }; };
+
   fullKernel.kernel = flake.packages.x86_64-linux.guest-kernel-full;
   awkward = "\"quoted\" \\ \${x} ü\t\n" + builtins.fromJSON ''"\u0001\u007f"'';
   digest = "sha256:${lib.strings.replicate 64 "a"}";
@@ -145,6 +169,43 @@ let
       (toml (exampleWith {
         templates.more.packages = [ ];
       })).gc_root == (toml example.config).gc_root;
+
+    "the full kernel is there by name" =
+      (toml example.config).kernels == {
+        full = "${fullKernel.kernel}/vmlinux";
+      };
+    "named kernels can be replaced, or left out" =
+      lib.attrNames (toml pulling).kernels == [ "mine" ] && (toml noKernels).kernels == { };
+    "named kernels are in the GC root" = (toml noKernels).gc_root != (toml example.config).gc_root;
+    "a change of named kernels is a reload" = switchTo { kernels = { }; } == "reload";
+
+    "a pulled image can replace the packages of base" =
+      (toml pulling).templates.base.image == "registry.test:5000/app:1"
+      && lib.all (it: it.assertion) pulling.assertions;
+    "a template has its kernel and its start-up" =
+      (toml pulling).templates.base.kernel == "mine"
+      &&
+        (toml pulling).templates.base.startup == {
+          command = [ "serve" ];
+          ready = [ ];
+          timeout = "1h";
+        };
+    "registries have the daemon's keys" =
+      (toml pulling).registries == (lib.importTOML ../lab/guest/config.toml).registries
+      // {
+        "registry.test:5000" = {
+          ca_file = "/etc/registry.crt";
+          for_all_keys = true;
+        };
+        "mirror.test".insecure = true;
+      };
+    "a pull's timeout is a setting" = (toml pulling).pull_timeout == "1m";
+    "the host's logins are a credential" =
+      lib.hasInfix "LoadCredential=${(toml pulling).docker_config}:/var/lib/secrets/docker.json\n" (
+        unit pulling "brood.service"
+      );
+    "the appliance has CA certificates where the daemon looks" =
+      appliance.config.environment.etc."ssl/certs/ca-certificates.crt".enable;
 
     "any text survives as TOML" =
       (toml (exampleWith {

@@ -15,6 +15,7 @@ from typing import Any
 
 STORE_PATH = re.compile(r"/nix/store/[0-9a-z]{32}-[\w.+-]+")
 ARCHIVE = "/images/test/tiny.docker.tar.gz"
+FULL_KERNEL = "/images/next/vmlinux"
 
 
 def write(path: Path, text: str, mode: int = 0o644) -> None:
@@ -49,11 +50,13 @@ class Store:
             write(out / "lib/systemd/system" / unit.name, text)
 
     def place_guest(self, config: dict[str, Any]) -> None:
-        for file in (config["kernel"], config["agent"]):
+        for file in (config["kernel"], *config["kernels"].values(), config["agent"]):
             self.placed.update(STORE_PATH.findall(file))
-            link(self.claim(file), f"/usr/lib/brood/{Path(file).name}")
+            is_full = "-guest-kernel-full-" in file
+            link(self.claim(file), FULL_KERNEL if is_full else f"/usr/lib/brood/{Path(file).name}")
         for template in config.get("templates", {}).values():
-            link(self.claim(template["image"].removeprefix("docker-archive:")), ARCHIVE)
+            if template["image"].startswith("docker-archive:"):
+                link(self.claim(template["image"].removeprefix("docker-archive:")), ARCHIVE)
 
     def place_the_rest(self, text: str) -> None:
         for path in STORE_PATH.findall(text):

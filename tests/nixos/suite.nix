@@ -44,6 +44,7 @@ in
       runtimeInputs = [
         pkgs.conntrack-tools
         pkgs.curl
+        pkgs.distribution
         pkgs.dnsmasq
         pkgs.iproute2
         pkgs.jq
@@ -58,6 +59,7 @@ in
       ];
       runtimeEnv = {
         BROOD_TEST_BASE = "docker-archive:${base}";
+        BROOD_TEST_FULL_KERNEL = "${ours.guest-kernel-full}/vmlinux";
         BROOD_TEST_IMAGES = "${pkgs.callPackage ./fixtures.nix { }}";
         BROOD_TEST_NEXT = "${next}";
         BROOD_TESTS = "${tests}/tests";
@@ -69,6 +71,7 @@ in
   services.brood = {
     # At 127.0.0.1:7070, as in the lab.
     api.enable = true;
+    registries = import ../nix/lab-registries.nix lib;
     # A burst of nested guests shares two cores with whatever else the builder runs.
     settings = {
       ready_timeout = "2m";

@@ -1,0 +1,12 @@
+# The lab's registries as services.brood.registries, so that no test ever asks a real one.
+lib:
+
+let
+  optionNames = {
+    mirrors_only = "mirrorsOnly";
+    ca_file = "caFile";
+    for_all_keys = "forAllKeys";
+  };
+  options = lib.mapAttrs' (key: lib.nameValuePair (optionNames.${key} or key));
+in
+lib.mapAttrs (_: options) (lib.importTOML ../lab/guest/config.toml).registries
