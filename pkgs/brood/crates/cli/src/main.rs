@@ -8,6 +8,7 @@ mod doctor;
 mod events;
 mod files;
 mod image;
+mod launch;
 mod manual;
 mod ports;
 mod resources;
@@ -18,8 +19,9 @@ mod terminal;
 
 use anyhow::Result;
 use arguments::{Action, Arguments, ConfigAction};
-use brood_proto::api::{CheckStatus, CreatePreview, ForkSandbox, ResumeSandbox};
+use brood_proto::api::{CheckStatus, Collect, CreatePreview, DiskItem, ForkSandbox, ResumeSandbox};
 use client::{Client, sandbox_route};
+use hyper::Method;
 
 /// brood's own failure, as opposed to the command's.
 const FAILURE: u8 = 125;
@@ -128,6 +130,14 @@ async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
         Action::Pool(action) => resources::pool(&client()?, action).await?,
         Action::Volume(action) => return resources::volume(&client()?, action).await,
         Action::Key(action) => return resources::key(&client()?, action).await,
+        Action::Df { json } => {
+            show::either(json, &client()?.get::<Vec<DiskItem>>("/v1/disk").await?, |all| show::disk(all))?
+        }
+        Action::Gc { unnamed, json } => show::either(
+            json,
+            &client()?.call(Method::POST, "/v1/gc", &Collect { unnamed }).await?,
+            show::collected,
+        )?,
 
         Action::Events { json } => return events::follow(&client()?, json).await,
         Action::Doctor { json } => {

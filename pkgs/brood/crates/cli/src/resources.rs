@@ -18,10 +18,14 @@ pub async fn remove(client: &Client, collection: &str, names: &[String], force: 
 
 pub async fn template(client: &Client, action: TemplateAction) -> Result<u8> {
     match action {
-        TemplateAction::Build { name, image, vcpus, memory, disk, env, network, json } => {
+        TemplateAction::Build { name, image, options, startup, vcpus, memory, disk, env, network, json } => {
             let request = BuildTemplate {
                 name: Some(name),
                 image,
+                pull: options.pull,
+                credential: None,
+                kernel: options.kernel,
+                startup: startup.request(),
                 vcpus,
                 memory_mib: memory,
                 disk_mib: disk,

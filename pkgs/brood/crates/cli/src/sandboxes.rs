@@ -2,25 +2,13 @@
 
 use crate::arguments::Creation;
 use crate::client::{Body, Client, code_of, idempotency_key, sandbox_route, segment};
-use crate::{image, resources, show};
+use crate::{launch::launch, show};
 use anyhow::{Result, bail};
 use brood_proto::api::{
-    BuildTemplate, CreateSandbox, Env, ErrorCode, ForkSandbox, Network, ResumeSandbox, Sandbox, SaveSandbox,
-    SetTimeout, Template,
+    CreateSandbox, Env, ErrorCode, ForkSandbox, Network, ResumeSandbox, Sandbox, SaveSandbox, SetTimeout,
+    Template,
 };
 use hyper::Method;
-
-/// Makes what the request needs. An image becomes a template, under a name that follows from its content.
-pub async fn provide(client: &Client, mut request: CreateSandbox) -> Result<CreateSandbox> {
-    if request.template.contains([':', '/']) {
-        let build = BuildTemplate { image: request.template, ..Default::default() };
-        request.template = image::build(client, build).await?.template.name;
-    }
-    for mount in &request.volumes {
-        resources::provide_volume(client, &mount.volume).await?;
-    }
-    Ok(request)
-}
 
 pub async fn create(
     client: &Client,
@@ -30,9 +18,12 @@ pub async fn create(
     json: bool,
 ) -> Result<()> {
     let key = idempotency_key(creation.idempotency_key.clone())?;
-    let request = provide(client, creation.request(env, timeout)).await?;
-    let body = || Ok(Body::json(&request)?.with_key(Some(key.clone())));
-    let sandbox: Sandbox = client.insist(Method::POST, "/v1/sandboxes", body).await?;
+    let send = async |request: CreateSandbox| {
+        let body = || Ok(Body::json(&request)?.with_key(Some(key.clone())));
+        client.insist(Method::POST, "/v1/sandboxes", body).await
+    };
+    let image = creation.image.clone();
+    let sandbox: Sandbox = launch(client, creation.request(env, timeout), image, send).await?;
     show::warning(&sandbox);
     show::either(json, &sandbox, |it| show::line(&it.id))
 }

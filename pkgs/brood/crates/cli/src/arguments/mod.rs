@@ -2,11 +2,12 @@
 
 mod commands;
 mod files;
+mod images;
 mod resources;
 mod sandboxes;
 mod values;
 
-pub use {commands::*, files::*, resources::*, sandboxes::*, values::Forward};
+pub use {commands::*, files::*, images::*, resources::*, sandboxes::*, values::Forward};
 
 use brood_proto::api::DEFAULT_SOCKET;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -250,6 +251,19 @@ pub enum Action {
     /// Manage API keys
     #[command(subcommand)]
     Key(KeyAction),
+    /// Show what takes room on the host's disk, and what holds it
+    Df {
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Remove from the host's disk what nothing holds
+    Gc {
+        /// Also the templates that `run` and `create` made from images, unless they have a pool or a sandbox
+        #[arg(long)]
+        unnamed: bool,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
     /// Check this host, boot a guest on it, and name each fix; exit 1 if a check fails
     Doctor {
         #[arg(long, help = JSON)]

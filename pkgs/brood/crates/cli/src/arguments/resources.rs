@@ -1,7 +1,7 @@
 //! The subcommands for what outlives sandboxes.
 
 use super::values::{mebibytes, milliseconds};
-use super::{EnvOptions, JSON, NetworkOptions};
+use super::{EnvOptions, ImageOptions, JSON, NetworkOptions, StartupOptions};
 use brood_proto::api::{Quotas, SetPool};
 use clap::{Args, Subcommand};
 
@@ -10,9 +10,12 @@ pub enum TemplateAction {
     /// Build a template and its snapshot; an identical build does nothing
     Build {
         name: String,
-        /// oci:DIR, oci-archive:FILE or docker-archive:FILE, with :TAG to pick one of several images
+        /// A name in a registry, such as python:3.12; or oci:DIR, oci-archive:FILE or docker-archive:FILE,
+        /// with :TAG to pick one of several images
         #[arg(long, value_name = "REF")]
         image: String,
+        #[command(flatten)]
+        options: ImageOptions,
         /// 1 to 32 [default: 1]
         #[arg(long, value_name = "N")]
         vcpus: Option<u8>,
@@ -24,6 +27,8 @@ pub enum TemplateAction {
         disk: Option<u32>,
         #[command(flatten)]
         env: EnvOptions,
+        #[command(flatten)]
+        startup: Box<StartupOptions>,
         #[command(flatten)]
         network: NetworkOptions,
         #[arg(long, help = JSON)]

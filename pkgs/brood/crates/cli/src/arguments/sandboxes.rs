@@ -1,5 +1,6 @@
 //! The options that describe a sandbox.
 
+use super::ImageOptions;
 use super::values::{mebibytes, mount, pair};
 use brood_proto::api::{CreateSandbox, Env, Limits, Mount, Network, OnTimeout, Source};
 use clap::Args;
@@ -7,9 +8,11 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 #[derive(Args)]
 pub struct Creation {
-    /// A template's name, or an image: oci:DIR, oci-archive:FILE or docker-archive:FILE
+    /// A template's name, or an image: a name in a registry, oci:DIR, oci-archive:FILE or docker-archive:FILE
     #[arg(value_name = "TEMPLATE|IMAGE")]
     pub template: String,
+    #[command(flatten)]
+    pub image: ImageOptions,
     /// Use exactly this rung, or fail [default: the highest that is ready]
     #[arg(long, value_name = "RUNG", value_parser = PossibleValuesParser::new(["hot", "parked", "restore", "cold"])
         .try_map(|name| serde_json::from_value::<Source>(name.into())))]

@@ -120,12 +120,17 @@ impl Client {
                 "the answer is not HTTP ({error}); check the address, and whether it needs https://"
             );
         }
-        anyhow::Error::new(error).context(match self.is_remote() {
+        anyhow::Error::new(error).context(self.hang_up())
+    }
+
+    /// What to say when an answer breaks off.
+    pub fn hang_up(&self) -> &'static str {
+        match self.is_remote() {
             true => {
                 "the daemon hung up; see whether it needs https://, and `journalctl -u brood` on its host"
             }
             false => "the daemon hung up; see `journalctl -u brood`",
-        })
+        }
     }
 
     /// For a request whose answer says nothing.

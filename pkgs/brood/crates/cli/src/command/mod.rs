@@ -7,7 +7,7 @@ mod stdin;
 
 use crate::arguments::{CommandOptions, RunOptions};
 use crate::client::{Body, Client, idempotency_key, sandbox_route};
-use crate::{sandboxes, show, terminal};
+use crate::{launch::launch, show, terminal};
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use brood_proto::api::{Command, CommandInfo, CommandLog, Run, Signal, Started, TerminalSize};
@@ -24,25 +24,29 @@ pub async fn run(client: &Client, run: RunOptions) -> Result<u8> {
     let mut command = options.command(argv)?;
     let controls = prepare(&options, &mut command)?;
     let key = idempotency_key(creation.idempotency_key.clone())?;
+    let image = creation.image.clone();
     // The variables are the sandbox's, so that later commands have them too.
     let sandbox = creation.request(std::mem::take(&mut command.env), sandbox_timeout);
     if options.tty && !sandbox.env.contains_key("TERM") {
         pass_term(&mut command);
     }
-    let run = Run {
-        sandbox: sandboxes::provide(client, sandbox).await?,
-        command,
-        entrypoint: entrypoint.map(|program| vec![program]),
-        keep,
-        background: options.detach,
+    let send = async |sandbox| {
+        let run = Run {
+            sandbox,
+            command: command.clone(),
+            entrypoint: entrypoint.clone().map(|program| vec![program]),
+            keep,
+            background: options.detach,
+        };
+        let body = || Ok(Body::json(&run)?.with_key(Some(key.clone())));
+        if options.detach {
+            let Started { sandbox, .. } = client.insist(Method::POST, "/v1/run", body).await?;
+            show::warning(&sandbox);
+            return show::print_line(&sandbox.id).map(|()| 0);
+        }
+        Session::new(client, Kind::Run { announce: keep }, controls).run(Method::POST, "/v1/run", body).await
     };
-    let body = || Ok(Body::json(&run)?.with_key(Some(key.clone())));
-    if options.detach {
-        let Started { sandbox, .. } = client.insist(Method::POST, "/v1/run", body).await?;
-        show::warning(&sandbox);
-        return show::print_line(&sandbox.id).map(|()| 0);
-    }
-    Session::new(client, Kind::Run { announce: keep }, controls).run(Method::POST, "/v1/run", body).await
+    launch(client, sandbox, image, send).await
 }
 
 pub async fn exec(client: &Client, id: &str, options: CommandOptions, argv: Vec<String>) -> Result<u8> {

@@ -1,9 +1,11 @@
 //! All that the CLI prints.
 
+mod disk;
 mod objects;
+mod progress;
 mod table;
 
-pub use objects::*;
+pub use {disk::*, objects::*, progress::BuildProgress};
 
 use crate::terminal;
 use anyhow::Result;
@@ -47,6 +49,16 @@ pub fn pass_on(out: impl AsFd, mut bytes: &[u8]) -> Result<()> {
 fn inert(text: &str) -> String {
     let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.replace(|c: char| c.is_control() || reorders(c), " ")
+}
+
+/// Cuts each digest or id in a name to 12 digits.
+fn short(name: &str) -> String {
+    let shorten = |part: &str| {
+        let digits = part.bytes().take_while(u8::is_ascii_hexdigit).count();
+        if digits >= 32 { format!("{}{}", &part[..12], &part[digits..]) } else { part.into() }
+    };
+    let name = name.strip_prefix("sha256:").unwrap_or(name);
+    name.split_inclusive(|c: char| !c.is_ascii_hexdigit()).map(shorten).collect()
 }
 
 pub fn notice(message: &str) {

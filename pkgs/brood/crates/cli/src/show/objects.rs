@@ -8,7 +8,7 @@ use brood_proto::api::{
 use serde::Serialize;
 use std::time::{Duration, UNIX_EPOCH};
 
-fn size(bytes: u64) -> String {
+pub(super) fn size(bytes: u64) -> String {
     format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
 }
 
@@ -127,7 +127,9 @@ pub fn templates(templates: &[Template]) -> String {
 fn notes(it: &Template) -> String {
     let network = (!it.network.is_default()).then(|| format!("network: {}", policy(&it.network)));
     let sizes = it.sizes.iter().map(|size| format!("also {} vCPU with {} MiB", size.vcpus, size.memory_mib));
-    Vec::from_iter(network.into_iter().chain(sizes)).join("; ")
+    let kernel = it.kernel.as_ref().map(|name| format!("kernel: {name}"));
+    let start = it.startup.as_ref().filter(|it| !it.command.is_empty()).map(|_| "has a start command".into());
+    Vec::from_iter([kernel, start, network].into_iter().flatten().chain(sizes)).join("; ")
 }
 
 pub fn pools(pools: &[Pool]) -> String {

@@ -1,21 +1,43 @@
-//! Building a template from an image on this machine.
+//! Building a template from an image in a registry or on this machine.
+
+mod stream;
 
 use crate::client::{Body, Client, code_of, produced};
+use crate::show;
 use anyhow::{Context, Result};
-use brood_proto::api::{BuildTemplate, Built, ErrorCode, Upload};
-use brood_proto::reference::Reference;
+use brood_proto::api::{BuildTemplate, Built, Credential, ErrorCode, Upload};
+use brood_proto::reference::{Location, Reference};
 use hyper::Method;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+pub async fn build(client: &Client, mut request: BuildTemplate) -> Result<Built> {
+    match request.image.parse() {
+        Ok(Location::Path(reference)) => return build_from_path(client, request, reference).await,
+        // An upload's id reads as a tag.
+        Ok(Location::Registry(name)) if !request.image.starts_with("upload:") => {
+            request.credential = credential(&name.registry)
+        }
+        _ => {}
+    }
+    stream::follow(client, &request).await
+}
+
+/// A failure is only a warning, since most images need none.
+fn credential(registry: &str) -> Option<Credential> {
+    let folder = std::env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+    let folder = folder.or_else(|| Some(std::env::home_dir()?.join(".docker")))?;
+    brood_config::docker::credential(&folder.join("config.json"), registry).unwrap_or_else(|error| {
+        show::notice(&format!("{error:#}; going on without it"));
+        None
+    })
+}
 
 /// A local daemon reads the image itself if it can, which costs nothing when it has it already. It runs
 /// as its own user in a sandbox, so often it cannot, and then the image is sent to it.
-pub async fn build(client: &Client, mut request: BuildTemplate) -> Result<Built> {
+async fn build_from_path(client: &Client, mut request: BuildTemplate, reference: Reference) -> Result<Built> {
     let given = request.image.clone();
-    let Ok(reference) = given.parse::<Reference>() else {
-        return client.call(Method::POST, "/v1/templates", &request).await;
-    };
     let path = reference.path.clone();
     let about = path.metadata().with_context(|| format!("cannot open the image {path:?}"))?;
     // A pipe is ours alone, and a reference cannot spell every path.
@@ -23,7 +45,7 @@ pub async fn build(client: &Client, mut request: BuildTemplate) -> Result<Built>
         fs::canonicalize(&path).ok().filter(|_| !client.is_remote() && (about.is_dir() || about.is_file()));
     if let Some(path) = absolute.filter(|path| path.to_str().is_some_and(|text| !text.contains(':'))) {
         request.image = Reference { path, ..reference.clone() }.to_string();
-        let built = client.call(Method::POST, "/v1/templates", &request).await;
+        let built = stream::follow(client, &request).await;
         if !matches!(
             built.as_ref().err().and_then(code_of),
             Some(ErrorCode::ImageUnreadable | ErrorCode::Forbidden)
@@ -39,7 +61,7 @@ pub async fn build(client: &Client, mut request: BuildTemplate) -> Result<Built>
     let upload: Upload = (client.exchange(Method::POST, "/v1/uploads", body).await)
         .with_context(|| format!("cannot upload {given}"))?;
     request.image = upload.image + &reference.tag.map(|tag| format!(":{tag}")).unwrap_or_default();
-    client.call(Method::POST, "/v1/templates", &request).await
+    stream::follow(client, &request).await
 }
 
 fn copy_file(path: &Path, out: &mut impl Write) -> io::Result<()> {
