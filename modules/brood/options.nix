@@ -372,6 +372,7 @@ in
       ready_timeout = setting duration "How long a worker or guest gets to become ready.";
       probe_interval = setting duration "How often each pool member is probed.";
       probe_timeout = setting duration "How long a member gets to answer its probe.";
+      pull_cache_mib = setting types.ints.u32 "How much of what was pulled from registries is kept.";
       pull_timeout = setting duration "How long a registry may stay silent during a pull.";
       reattach_timeout = setting duration "How long a command waits for its client after the daemon restarts.";
     };

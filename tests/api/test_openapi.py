@@ -35,7 +35,7 @@ SANDBOX = "/v1/sandboxes/{id}"
 # These never end, or take long whatever is sent.
 NOT_GENERATED = ["GET /v1/events", f"GET {SANDBOX}/files/watch", "POST /v1/host/checks"]
 # Generated names reach nothing of value here. The other operations get a key with small quotas.
-FOR_ADMIN = ("/v1/host", "/v1/keys", "/v1/metrics", "/v1/pools")
+FOR_ADMIN = ("/v1/disk", "/v1/gc", "/v1/host", "/v1/keys", "/v1/metrics", "/v1/pools")
 # How often a valid request is carried out on real things. A whole VM's memory takes seconds to write.
 SUCCESSES = collections.defaultdict(
     lambda: 5, {f"POST {SANDBOX}/{it}": 1 for it in ("fork", "pause", "save")}
@@ -210,6 +210,10 @@ def make_quick(label, body):
 
 
 def send(case, world):
+    is_build = case.operation.label == "POST /v1/templates" and isinstance(case.body, dict)
+    if is_build and case.body.get("pull", "missing") in ("missing", "always"):
+        # A generated name could be that of any registry.
+        case.body["pull"] = "never"
     client = world.admin if case.path.startswith(FOR_ADMIN) else world.tenant
     response = case.call(headers=client.headers, timeout=PATIENCE)
     # schemathesis takes null for invalid even where the schema offers it, as it does for an optional body.

@@ -36,7 +36,7 @@ build_kernel() {
 lab_packages=(
   systemd systemd-sysv dbus kmod nftables iproute2 procps curl jq strace
   e2fsprogs erofs-utils python3 python3-pytest
-  dnsmasq-base conntrack openssl python3-websockets
+  dnsmasq-base conntrack openssl python3-websockets docker-registry
 )
 
 need_lab_root() {

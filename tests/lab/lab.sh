@@ -71,6 +71,8 @@ stage() {
   # A socket cannot start while its service runs, so one that was stopped comes back with the daemon.
   ln -s /usr/lib/systemd/system/brood-tcp.socket "$to/etc/systemd/system/brood.service.wants"
   ln -s /usr/lib/systemd/system/lab.service "$to/etc/systemd/system/multi-user.target.wants"
+  # Scenarios start registries of their own, one of them on this service's port.
+  ln -s /dev/null "$to/etc/systemd/system/docker-registry.service"
   if (($#)); then printf '%s\0' "$@"; fi >"$to/etc/lab/command"
 }
 

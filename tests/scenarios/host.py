@@ -205,14 +205,18 @@ def check_nothing_is_left_over():
         assert nameless <= {"/memfd:initramfs (deleted)"}
 
 
+def as_toml(value):
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {as_toml(each)}" for key, each in value.items()) + " }"
+    return json.dumps(str(value) if isinstance(value, Path) else value)
+
+
 def configure(tables="", **changes):
     """Writes a configuration that differs from the host's own by these keys and TOML tables."""
     if not ORIGINAL_CONFIG.exists():
         CONFIG.rename(ORIGINAL_CONFIG)
     kept = [line for line in ORIGINAL_CONFIG.read_text().splitlines() if line.split(" ")[0] not in changes]
-    changed = [
-        f"{key} = {json.dumps(str(it) if isinstance(it, Path) else it)}" for key, it in changes.items()
-    ]
+    changed = [f"{key} = {as_toml(value)}" for key, value in changes.items()]
     CONFIG.write_text("\n".join([*changed, *kept, tables]))
 
 

@@ -40,7 +40,7 @@ def test_unknown_names():
     for command in ("inspect", "logs", "rm"):
         assert 'there is no sandbox "../x y?"' in failure(command, "../x y?")
     assert brood("rm", "-f", "absent") == ""
-    assert "registries are not supported" in failure("run", "python:3.12", "true")
+    assert "is not the name of an image" in failure("run", "./python:3.12", "true")
     assert "cannot open the image" in failure("run", "oci:/absent", "true")
     assert "cannot reach the daemon at /absent" in failure("--socket", "/absent", "ls")
 

@@ -28,7 +28,7 @@ from host import (
 
 DESCRIPTION = json.loads((Path(__file__).parents[2] / "pkgs/brood/openapi.json").read_text())
 ROUTES = [(method.upper(), path) for path, methods in DESCRIPTION["paths"].items() for method in methods]
-FOR_ADMINS = ("/v1/pools", "/v1/keys", "/v1/host", "/v1/metrics")
+FOR_ADMINS = ("/v1/disk", "/v1/gc", "/v1/pools", "/v1/keys", "/v1/host", "/v1/metrics")
 
 
 def remote(key, host=f"http://{TCP[0]}:{TCP[1]}", **variables):

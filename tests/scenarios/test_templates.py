@@ -66,9 +66,10 @@ def test_an_image_of_one_static_program_runs():
     assert brood("run", f"oci:{IMAGES}/assorted:bare") == "hello from 1234:5678"
 
 
-def test_paths_that_point_outside_stay_inside():
-    script = "cat /var/lib/brood/by-dots /var/lib/brood/by-link; ls /proc/1/comm"
-    assert brood("run", f"oci:{IMAGES}/assorted:escaping", "sh", "-c", script) == "insideinside/proc/1/comm"
+def test_links_that_point_outside_stay_inside_and_a_path_that_climbs_out_is_refused():
+    script = "cat /var/lib/brood/by-link; ls /proc/1/comm"
+    assert brood("run", f"oci:{IMAGES}/assorted:escaping", "sh", "-c", script) == "inside/proc/1/comm"
+    assert "by-dots: its path escapes the root" in failure("run", f"oci:{IMAGES}/assorted:climbing", "true")
     assert list(STATE.glob("by-*")) == []
 
 

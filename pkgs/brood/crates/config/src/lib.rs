@@ -2,11 +2,16 @@
 //!
 //! Values are checked while they are parsed, so that an error shows its line.
 
+pub mod docker;
+mod registries;
+
+pub use registries::Registry;
+
 use anyhow::{Context, Result, anyhow, ensure};
-use brood_proto::api::{BuildTemplate, Env, Limits, Network, SetPool};
+use brood_proto::api::{BuildTemplate, Env, Limits, Network, SetPool, Startup};
 use brood_proto::limits;
 use brood_proto::policy::Policy;
-use brood_proto::reference::Reference;
+use brood_proto::reference::Location;
 use serde::{Deserialize, Deserializer, de::Error};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
@@ -22,6 +27,9 @@ const MAX_BYTES: usize = 16 << 20;
 pub struct Config {
     #[serde(deserialize_with = "path")]
     pub kernel: PathBuf,
+    /// Others, which templates can ask for by name.
+    #[serde(deserialize_with = "kernels")]
+    pub kernels: BTreeMap<String, PathBuf>,
     #[serde(deserialize_with = "path")]
     pub agent: PathBuf,
     #[serde(deserialize_with = "path")]
@@ -64,6 +72,16 @@ pub struct Config {
     pub reattach_timeout: Duration,
     #[serde(deserialize_with = "duration")]
     pub shrink_interval: Duration,
+    /// By `HOST[:PORT]`.
+    #[serde(deserialize_with = "registries::tables")]
+    pub registries: BTreeMap<String, Registry>,
+    /// The host's own credentials for registries. A relative path is a systemd credential.
+    pub docker_config: Option<PathBuf>,
+    /// For each silence of a registry.
+    #[serde(deserialize_with = "duration")]
+    pub pull_timeout: Duration,
+    /// Beyond it, the oldest blobs that nothing needs are removed.
+    pub pull_cache_mib: u32,
     #[serde(deserialize_with = "templates")]
     pub templates: BTreeMap<String, Template>,
 }
@@ -73,6 +91,9 @@ pub struct Config {
 pub struct Template {
     #[serde(deserialize_with = "image")]
     pub image: String,
+    kernel: Option<String>,
+    #[serde(default, deserialize_with = "startup")]
+    startup: Option<Startup>,
     #[serde(default, deserialize_with = "vcpus")]
     vcpus: Option<u8>,
     #[serde(default, deserialize_with = "memory")]
@@ -115,6 +136,7 @@ impl Default for Config {
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         Self {
             kernel: "/usr/lib/brood/vmlinux".into(),
+            kernels: [("full".into(), "/usr/lib/brood/vmlinux-full".into())].into(),
             agent: "/usr/lib/brood/brood-agent".into(),
             state_dir: "/var/lib/brood".into(),
             workers_dir: "/run/brood/workers".into(),
@@ -139,6 +161,10 @@ impl Default for Config {
             probe_timeout: Duration::from_secs(5),
             reattach_timeout: Duration::from_secs(60),
             shrink_interval: Duration::from_secs(60),
+            registries: BTreeMap::new(),
+            docker_config: None,
+            pull_timeout: Duration::from_secs(20),
+            pull_cache_mib: 20 << 10,
             templates: BTreeMap::new(),
         }
     }
@@ -177,6 +203,9 @@ impl Template {
             disk_mib,
             env: self.env.clone(),
             network: self.network.clone(),
+            kernel: self.kernel.clone(),
+            startup: self.startup.clone(),
+            ..BuildTemplate::default()
         }
     }
 
@@ -232,7 +261,30 @@ fn path<'de, D: Deserializer<'de>, Field: From<PathBuf>>(from: D) -> Result<Fiel
 }
 
 fn image<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
-    checked(from, |text: &String| absolute(&text.parse::<Reference>()?.path))
+    checked(from, |text: &String| match text.parse()? {
+        Location::Path(reference) => absolute(&reference.path),
+        Location::Registry(_) => Ok(()),
+    })
+}
+
+fn kernels<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, PathBuf>, D::Error> {
+    checked(from, |kernels: &BTreeMap<String, PathBuf>| {
+        kernels.iter().try_for_each(|(name, path)| limits::name("kernel", name).and(absolute(path)))
+    })
+}
+
+fn startup<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Startup>, D::Error> {
+    #[derive(Default, Deserialize)]
+    #[serde(default, deny_unknown_fields)]
+    struct Table {
+        command: Vec<String>,
+        ready: Vec<String>,
+        #[serde(deserialize_with = "milliseconds")]
+        timeout: Option<u64>,
+    }
+    let Table { command, ready, timeout } = Table::deserialize(from)?;
+    let startup = Startup { command, ready, timeout_ms: timeout };
+    limits::startup(&startup).map(|()| Some(startup)).map_err(Error::custom)
 }
 
 fn vcpus<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u8>, D::Error> {
@@ -378,7 +430,9 @@ mod tests {
             (good, "[templates.Bad]\nimage = 'oci:/a'", "not a template name"),
             (good, "[templates.big]\nimage = 'oci:/a'\nhot = 1000\nparked = 25", "at most 1024 members"),
             (good, "[templates.empty]", "missing field `image`"),
-            ("\n[templates.a]\n", "image = 'python:3'", "registries are not supported"),
+            ("\n[templates.a]\n", "image = 'Python:3'", "not the name of an image"),
+            (good, "startup = { timeout = '1m' }", "neither a command nor"),
+            ("\n[registries.'r.test']\n", "mirrors = ['https://m.test']", "with no scheme"),
         ] {
             let error = Config::parse(format!("{before}{mistake}").as_bytes()).unwrap_err();
             assert!(error.starts_with("line 3: ") && error.contains(cause), "{error}");

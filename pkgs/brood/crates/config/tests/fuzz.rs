@@ -2,7 +2,7 @@
 
 use brood_config::{Config, parse_cpu_list};
 use brood_proto::limits;
-use brood_proto::reference::Reference;
+use brood_proto::reference::Location;
 use brood_tape::Tape;
 use std::time::Duration;
 
@@ -68,7 +68,7 @@ pub fn file(tape: &mut Tape) -> bool {
     assert!((Duration::from_millis(1)..=Duration::from_hours(24)).contains(&config.probe_interval));
     for (name, template) in &config.templates {
         let request = template.build_request(name);
-        assert!(request.image.parse::<Reference>().unwrap().path.is_absolute());
+        assert!(!matches!(request.image.parse().unwrap(), Location::Path(it) if it.path.is_relative()));
         assert!(template.secret_env.values().all(|it| !it.contains('/') && it != ".."));
         assert!(template.socket.iter().all(|socket| !socket.command.is_empty()));
         let timeout = template.socket.as_ref().and_then(|socket| socket.timeout);

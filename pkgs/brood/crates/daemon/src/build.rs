@@ -2,19 +2,21 @@
 
 use crate::db::{Db, TemplateRow};
 use crate::defaults::Defaults;
-use crate::disks;
-use crate::error::{bad_request, blocking, coded, refuse};
-use crate::keys::check_name;
+use crate::error::{bad_request, blocking, code_of, coded, refuse};
+use crate::keys::{Caller, check_name};
 use crate::launcher::Launcher;
+use crate::progress::Progress;
 use crate::store::{Artifact, Store};
 use crate::template::{Spec, Template};
+use crate::{disks, pulls};
 use anyhow::{Context, Result};
 use brood_image::{Image, Unavailable, Unreadable};
 use brood_proto::api::{BuildTemplate, ErrorCode};
 use brood_proto::limits;
 use brood_proto::policy::Policy;
-use brood_proto::reference::Reference;
+use brood_proto::reference::{Location, Reference};
 use brood_proto::zygote::Shape;
+use brood_registry::{Access, Cache};
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
@@ -26,9 +28,20 @@ static CONVERSIONS: Semaphore = Semaphore::const_new(2);
 /// An archive that a client sent, and the tag to pick from it.
 pub type Uploaded = (File, Option<String>);
 
+/// A request for a template, and who waits for it.
+pub struct Job<'a> {
+    pub request: BuildTemplate,
+    pub upload: Option<Uploaded>,
+    pub caller: &'a Caller,
+    pub progress: Progress,
+    /// Charges the caller for so many bytes that are about to be pulled.
+    pub charge: &'a (dyn Fn(u64) -> Result<()> + Sync),
+}
+
 pub async fn import_offline(state_dir: &Path, request: BuildTemplate) -> Result<()> {
     let (store, db) = (Store::open(state_dir)?, Db::open(state_dir)?);
-    let (name, image, spec) = read_request(&request, None, &store).await?;
+    let image = open(request.image.parse().map_err(bad_request)?, &store).await?;
+    let (name, spec) = identify(&request, &image)?;
     make_disks(image, &spec, &store).await?;
     let pool = db.templates().await?.into_iter().find(|row| row.name == name).and_then(|row| row.pool);
     db.put_template(TemplateRow {
@@ -63,31 +76,91 @@ pub fn spec_for(request: &BuildTemplate, image_id: &str, config: &brood_image::C
     let (shape, disk_mib) = (shape_of(request), request.disk_mib.unwrap_or(1024));
     shape.check().and(limits::disk(disk_mib)).map_err(bad_request)?;
     Policy::parse(&request.network).map_err(bad_request)?;
-    Defaults::of_template(config, &request.env, &request.network).check()?;
-    let (env, network) = (request.env.clone(), request.network.clone());
-    Ok(Spec { image_id: image_id.into(), config: config.clone(), shape, disk_mib, env, network, saved: None })
+    request.startup.as_ref().map_or(Ok(()), limits::startup).map_err(bad_request)?;
+    let BuildTemplate { env, network, kernel, startup, .. } = request.clone();
+    let (image_id, config) = (image_id.into(), config.clone());
+    let spec = Spec { image_id, config, shape, disk_mib, env, network, saved: None, kernel, startup };
+    Defaults::of_template(&spec).check().map(|()| spec)
 }
 
-/// Checks the request and reads its image's manifest. Returns the template's name first.
-pub async fn read_request(
-    request: &BuildTemplate,
-    upload: Option<Uploaded>,
-    store: &Store,
-) -> Result<(String, Image, Spec)> {
+/// The template's name, and its spec.
+fn identify(request: &BuildTemplate, image: &Image) -> Result<(String, Spec)> {
     request.name.as_deref().map_or(Ok(()), |name| check_name("template", name))?;
-    let scratch = store.scratch();
-    let image = if let Some((file, tag)) = upload {
-        blocking(move || Image::open_archive(file, tag.as_deref(), &scratch)).await
-    } else {
-        let reference: Reference = request.image.parse().map_err(bad_request)?;
-        if !reference.path.is_absolute() {
-            refuse!(BadRequest, "the path in {:?} is not absolute", request.image);
-        }
-        blocking(move || Image::open(&reference, &scratch)).await
-    };
-    let image = image.map_err(blame_image)?;
     let spec = spec_for(request, image.id(), image.config())?;
-    Ok((request.name.clone().unwrap_or_else(|| format!("image-{}", &spec.hash("")[..12])), image, spec))
+    Ok((request.name.clone().unwrap_or_else(|| spec.default_name()), spec))
+}
+
+async fn open(reference: Reference, store: &Store) -> Result<Image> {
+    if !reference.path.is_absolute() {
+        refuse!(BadRequest, "the path in {:?} is not absolute", reference.to_string());
+    }
+    let scratch = store.scratch();
+    blocking(move || Image::open(&reference, &scratch)).await.map_err(blame_image)
+}
+
+/// Finds the job's image and makes its disks, and says whether any was missing. `accept` is given the name and the
+/// spec before any layer is read, and returns what holds the disks.
+pub async fn prepare<T>(
+    job: &Job<'_>,
+    launcher: &Launcher,
+    cache: &Cache,
+    accept: impl FnOnce(String, Spec) -> Result<T>,
+) -> Result<(T, bool)> {
+    let (Job { request, caller, progress, .. }, store, settings) =
+        (job, &launcher.store, launcher.settings.now());
+    // What is wrong whatever the image holds is refused before a registry is asked.
+    identify(request, &Image::empty())?;
+    settings.guest.digest(request.kernel.as_deref())?;
+    let report = |event| progress.report(event);
+    let make_room =
+        |bytes: u64| launcher.capacity.check_disk_for(bytes >> 20).and_then(|()| (job.charge)(bytes));
+    let cannot_pull = || format!("cannot pull {}", request.image);
+    let (image, pulled) = match (&job.upload, request.image.parse()) {
+        (Some((file, tag)), _) => {
+            let (file, tag, scratch) = (file.try_clone()?, tag.clone(), store.scratch());
+            let image = blocking(move || Image::open_archive(file, tag.as_deref(), &scratch)).await;
+            (image.map_err(blame_image)?, None)
+        }
+        (None, Err(why)) => return Err(bad_request(why)),
+        (None, Ok(Location::Path(_))) if !caller.is_admin() => {
+            refuse!(Forbidden, "only an admin key may name an image by a path on the host; upload it")
+        }
+        (None, Ok(Location::Path(reference))) => (open(reference, store).await?, None),
+        (None, Ok(Location::Registry(name))) => {
+            let credentials =
+                pulls::credentials(&name, request.credential.clone(), caller.is_admin(), &settings);
+            let access = Access {
+                registries: &settings.config.registries,
+                timeout: settings.config.pull_timeout,
+                tenant: caller.tenant(),
+                pull: request.pull,
+                credentials: credentials.await.with_context(cannot_pull)?,
+                report: &report,
+                make_room: &make_room,
+            };
+            let pulled = cache.resolve(&name, access).await.with_context(cannot_pull)?;
+            let (folder, digest) = (pulled.folder().to_owned(), pulled.manifest().to_owned());
+            (
+                blocking(move || Image::open_manifest(&folder, &digest)).await.map_err(blame_image)?,
+                Some(pulled),
+            )
+        }
+    };
+    let (name, spec) = identify(request, &image)?;
+    let holder = accept(caller.qualify(&name), spec.clone())?;
+    if spec.image(store).open_image().is_err() {
+        if let Some(pulled) = &pulled {
+            pulled.fetch().await.with_context(cannot_pull)?;
+        }
+        progress.status("making the root disk");
+    }
+    let made = make_disks(image, &spec, store).await;
+    if let Some(pulled) = pulled.filter(|_| made.as_ref().is_err_and(|it| code_of(it) == ErrorCode::BadImage))
+    {
+        // They may have rotted in the cache.
+        pulled.forget_layers();
+    }
+    Ok((holder, made?))
 }
 
 fn blame_image(error: anyhow::Error) -> anyhow::Error {
@@ -105,7 +178,9 @@ fn blame_image(error: anyhow::Error) -> anyhow::Error {
 pub async fn make_disks(image: Image, spec: &Spec, store: &Arc<Store>) -> Result<bool> {
     let (scratch, mib) = (store.scratch(), spec.disk_mib);
     let is_whole = |disk: &File| brood_image::check_disk(disk).is_ok();
-    let convert = move |path: &Path| image.write_disk(path, &scratch).map_err(blame_image);
+    let waiting = Arc::new(());
+    let wanted = Arc::downgrade(&waiting);
+    let convert = move |path: &Path| image.write_disk(path, &scratch, &wanted).map_err(blame_image);
     let root = make(&spec.image(store), store, is_whole, convert).await?;
     let is_whole = |disk: &File| disk.metadata().is_ok_and(|about| about.len() == u64::from(mib) << 20);
     let empty =
@@ -114,7 +189,7 @@ pub async fn make_disks(image: Image, spec: &Spec, store: &Arc<Store>) -> Result
 }
 
 async fn make(
-    artifact: &Artifact,
+    artifact: &Arc<Artifact>,
     store: &Store,
     is_whole: impl Fn(&File) -> bool,
     write: impl FnOnce(&Path) -> Result<()> + Send + 'static,
@@ -123,9 +198,10 @@ async fn make(
     if File::open(&artifact.path).is_ok_and(|file| is_whole(&file)) {
         return Ok(false);
     }
-    let (_turn, staging) = (CONVERSIONS.acquire().await?, store.staging()?);
-    let path = staging.path().join("disk");
-    blocking(move || write(&path)).await?;
-    artifact.publish(staging.path().join("disk")).await?;
+    let (turn, staging) = (CONVERSIONS.acquire().await?, store.staging()?);
+    // The thread has both, since it may outlive a build that is cancelled.
+    let (staging, _) =
+        blocking(move || write(&staging.path().join("disk")).map(|()| (staging, turn))).await?;
+    artifact.publish(staging.path().join("disk"), staging).await?;
     Ok(true)
 }

@@ -1,6 +1,7 @@
 //! What a command inherits from its image, template and sandbox, and the checks on a request for one.
 
 use crate::error::{coded, refuse};
+use crate::template;
 use anyhow::Result;
 use brood_image::Config;
 use brood_proto::api::{Command, Env, ErrorCode, Network};
@@ -27,6 +28,7 @@ pub struct Origin {
     pub config: Config,
     pub env: Env,
     pub network: Network,
+    pub kernel: Option<String>,
 }
 
 pub fn check_env(env: &Env) -> Result<()> {
@@ -39,8 +41,13 @@ pub fn check_env(env: &Env) -> Result<()> {
 }
 
 impl Defaults {
-    pub fn of_template(image: &Config, env: &Env, network: &Network) -> Self {
-        let origin = Origin { config: image.clone(), env: env.clone(), network: network.clone() };
+    pub fn of_template(template::Spec { config: image, env, network, kernel, .. }: &template::Spec) -> Self {
+        let origin = Origin {
+            config: image.clone(),
+            env: env.clone(),
+            network: network.clone(),
+            kernel: kernel.clone(),
+        };
         let pairs = image.env.iter().filter_map(|entry| entry.split_once('='));
         let workdir = format!("/{}", image.working_dir.trim_start_matches('/'));
         let from_image = pairs.map(|(name, value)| (name.into(), value.into())).collect();

@@ -10,7 +10,7 @@ use crate::template::Template;
 use crate::volumes::Opened;
 use crate::worker::{Line, Worker};
 use crate::zygote::Urgency;
-use crate::{lock, network, snapshots};
+use crate::{lock, network, snapshots, startup};
 use anyhow::{Context, Result};
 use brood_pool::Reap;
 use brood_proto::api::{CreateSandbox, ErrorCode, Network, Sandbox, SandboxState, Source, Timings};
@@ -151,7 +151,10 @@ impl Descent<'_> {
         let (worker, setup) = self.blank(source).await?;
         let launch = match source {
             Source::Restore => launcher.restore(&worker, template, self.order.network(), false).await?,
-            _ => launcher.boot(&worker, template, self.order.network()).await?.0,
+            _ => {
+                let (boot, _) = launcher.boot(&worker, template, self.order.network()).await?;
+                startup::run(launcher, &worker, template).await.map(|()| boot)?
+            }
         };
         self.prepare(&worker, false).await?;
         let record = launcher

@@ -4,10 +4,11 @@ use crate::capacity::{Capacity, scale};
 use crate::defaults::Defaults;
 use crate::error::{blocking, code_of, coded, refuse};
 use crate::events::Events;
+use crate::guest::Guest;
 use crate::label::Record;
 use crate::settings::Live;
 use crate::store::{Artifact, Store};
-use crate::template::{Guest, Template};
+use crate::template::Template;
 use crate::volumes::{self, Opened};
 use crate::worker::{Line, Progress, Worker, Workers};
 use crate::zygote::Urgency;
@@ -19,6 +20,7 @@ use brood_proto::worker::{Call, Lease, Phases};
 use brood_proto::zygote::Shape;
 use std::fs::File;
 use std::num::NonZeroU64;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -94,7 +96,7 @@ impl Launcher {
                 File::open(&template.empty_disk.path).context("its empty disk is missing; build it again")?
             }
         };
-        self.boot_from(worker, &template.guest, &template.image, disk).await
+        self.boot_from(worker, &template.guest, template.spec.kernel.as_deref(), &template.image, disk).await
     }
 
     /// From a copy of `disk`, which it returns.
@@ -102,10 +104,11 @@ impl Launcher {
         &self,
         worker: &Worker,
         guest: &Guest,
+        kernel: Option<&str>,
         image: &Artifact,
         disk: File,
     ) -> Result<(Phases, File)> {
-        let kernel = File::open(&guest.kernel).context("cannot open the guest kernel")?;
+        let kernel = guest.open_kernel(kernel)?;
         let (image, disk) = (image.open_image()?, self.private_copy(disk).await?);
         let files = vec![kernel, guest.open_initramfs()?, image, disk.try_clone()?];
         let boot = worker.call_until_ready(Call::Boot { hostname: worker.id.clone() }, files);
@@ -122,17 +125,20 @@ impl Launcher {
     ) -> Result<Phases> {
         self.filter(worker, network).await?;
         if template.spec.saved.is_some() {
-            let loaded = saved::load(self, worker, &template.snapshot.path, &template.image, &[]).await;
-            let loaded = loaded.context("the template's saved memory is unusable")?;
-            return Ok(Phases { vmm_setup: loaded.vmm_setup, ..self.go_on(worker).await? });
+            let revived = self.revive(worker, &template.snapshot.path, &template.image).await;
+            return revived.context("the template's saved memory is unusable");
         }
         let (image, snapshot) = (template.image.open_image()?, &template.snapshot);
         let generation = snapshot.generation();
         let restore = async {
             let [state, memory, disk] = snapshots::open(template)?;
-            let files = vec![state, memory, image, self.private_copy(disk).await?];
-            let call = worker.call_until_ready(Call::Restore { hostname: worker.id.clone() }, files);
-            let phases = self.in_time("restoring the guest", call).await?;
+            let phases = if template.spec.startup.is_some() {
+                self.revive(worker, &snapshot.path, &template.image).await?
+            } else {
+                let files = vec![state, memory, image, self.private_copy(disk).await?];
+                let call = worker.call_until_ready(Call::Restore { hostname: worker.id.clone() }, files);
+                self.in_time("restoring the guest", call).await?
+            };
             if rehearse {
                 self.rehearse(worker, template).await?;
             }
@@ -158,6 +164,12 @@ impl Launcher {
             }
             error
         })
+    }
+
+    /// Restores a guest that was saved with its commands, and has no volumes.
+    pub async fn revive(&self, worker: &Worker, folder: &Path, image: &Artifact) -> Result<Phases> {
+        let loaded = saved::load(self, worker, folder, image, &[]).await?;
+        Ok(Phases { vmm_setup: loaded.vmm_setup, ..self.go_on(worker).await? })
     }
 
     /// For a guest that was loaded from saved files.

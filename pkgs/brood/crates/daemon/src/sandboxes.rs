@@ -15,6 +15,7 @@ use brood_proto::api::{EndCause, ErrorCode, OnTimeout, Sandbox, SandboxState};
 use brood_proto::worker::Call;
 use futures_util::future::OptionFuture;
 use std::collections::{HashMap, VecDeque};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use tokio::sync::{Notify, OwnedMutexGuard, SetOnce};
@@ -300,6 +301,14 @@ impl Sandboxes {
 
     pub fn each(&self, visit: impl FnMut(&Sandbox)) {
         lock(&self.registry).entries.values().map(|entry| &entry.record.sandbox).for_each(visit);
+    }
+
+    /// Each file that a sandbox keeps from being removed, after that sandbox's id.
+    pub fn pinned(&self) -> Vec<(String, PathBuf)> {
+        let registry = lock(&self.registry);
+        let pins =
+            registry.entries.iter().flat_map(|(id, entry)| entry.pins.iter().map(move |pin| (id, pin)));
+        pins.map(|(id, pin)| (id.clone(), pin.path.clone())).collect()
     }
 
     /// Changes the record of a sandbox that runs or is paused, and waits until it is stored.

@@ -35,18 +35,23 @@ impl Drop for Hold {
 /// Into a folder that goes when it is dropped.
 pub async fn write(launcher: &Launcher, line: &Line, record: &Record) -> Result<(TempDir, Hold)> {
     launcher.capacity.check_disk_for(record.sandbox.memory_mib.into())?;
-    let (staging, hold) = (launcher.store.staging()?, Hold(line.clone()));
-    let files =
-        FILES.iter().map(|name| File::create_new(staging.path().join(name))).collect::<Result<_, _>>()?;
+    let staging = launcher.store.staging()?;
+    let hold = write_into(launcher, line, &record.sandbox.id, staging.path()).await?;
+    Ok((staging, hold))
+}
+
+pub async fn write_into(launcher: &Launcher, line: &Line, id: &str, folder: &Path) -> Result<Hold> {
+    let hold = Hold(line.clone());
+    let files = FILES.iter().map(|name| File::create_new(folder.join(name))).collect::<Result<_, _>>()?;
     let patience = launcher.settings.now().config.ready_timeout;
     let written = tokio::time::timeout(patience + WRITE_TIMEOUT, line.call(Call::Save { patience }, files));
     written.await.context("writing it took too long")??;
     // Its programs may have kept these addresses, which its policy opens or closes by their names.
-    let (names, path) = (launcher.workers.net.names(&record.sandbox.id).await?, staging.path().join(NAMES));
+    let (names, path) = (launcher.workers.net.names(id).await?, folder.join(NAMES));
     if !names.is_empty() {
         blocking(move || Ok(std::fs::write(path, serde_json::to_vec(&names)?)?)).await?;
     }
-    Ok((staging, hold))
+    Ok(hold)
 }
 
 pub fn copy_names(from: &Path, to: &Path) -> Result<()> {
@@ -60,7 +65,7 @@ pub fn copy_names(from: &Path, to: &Path) -> Result<()> {
 pub async fn publish(launcher: &Launcher, staging: TempDir, id: &str) -> Result<(String, Arc<Artifact>)> {
     let name = format!("{id}-{}", crate::random_hex::<4>());
     let artifact = launcher.store.hold(Kind::Saved, &name);
-    artifact.publish(staging.path().into()).await?;
+    artifact.publish(staging.path().into(), staging).await?;
     Ok((name, artifact))
 }
 

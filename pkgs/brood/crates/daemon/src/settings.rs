@@ -1,8 +1,8 @@
 //! The configuration with all that it refers to, which a reload replaces in one step.
 
 use crate::error::blocking;
+use crate::guest::Guest;
 use crate::placement::Topology;
-use crate::template::Guest;
 use anyhow::{Context, Result, anyhow};
 use brood_config::Config;
 use brood_proto::api::Env;
@@ -56,10 +56,13 @@ impl Settings {
 }
 
 /// A relative path is a systemd credential.
-fn read_text(name: &Path, limit: usize) -> Result<String> {
+pub fn locate(name: &Path) -> Result<PathBuf> {
     let folder = || std::env::var_os("CREDENTIALS_DIRECTORY").context("the unit has no LoadCredential=");
-    let path = if name.is_absolute() { name.into() } else { PathBuf::from(folder()?).join(name) };
-    let text = std::io::read_to_string(std::fs::File::open(path)?.take(limit as u64))?;
+    Ok(if name.is_absolute() { name.into() } else { PathBuf::from(folder()?).join(name) })
+}
+
+fn read_text(name: &Path, limit: usize) -> Result<String> {
+    let text = std::io::read_to_string(std::fs::File::open(locate(name)?)?.take(limit as u64))?;
     // Editors and `echo` add these, and they are never part of a secret.
     Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
 }

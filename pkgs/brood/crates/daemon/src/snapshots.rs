@@ -3,9 +3,10 @@
 use crate::error::{blocking, coded, refuse};
 use crate::keys::owner_of;
 use crate::launcher::Launcher;
-use crate::lock;
 use crate::template::Template;
+use crate::worker::Worker;
 use crate::zygote::Urgency;
+use crate::{lock, saved, startup};
 use anyhow::{Context, Result};
 use brood_proto::api::ErrorCode;
 use brood_proto::files::clone_into;
@@ -19,7 +20,7 @@ use std::time::Duration;
 pub const FILES: [&str; 3] = ["state", "memory", "disk"];
 /// Enough to scan and write the largest guest's memory.
 pub const WRITE_TIMEOUT: Duration = Duration::from_mins(10);
-const ROOT_LINK: &str = "root";
+pub const ROOT_LINK: &str = "root";
 
 /// The state, memory and disk.
 pub fn open(template: &Template) -> Result<[File; 3]> {
@@ -89,23 +90,39 @@ pub fn ensure_in_background(launcher: Arc<Launcher>, template: Arc<Template>) {
 
 /// In a VM of its own, which no tenant ever uses.
 async fn make(launcher: &Launcher, template: &Template) -> Result<()> {
-    let _turn = launcher.snapshot_turns.acquire().await?;
-    let _promise = launcher.capacity.admit_snapshot(owner_of(&template.name).map(|_| template.spec.shape))?;
-    let (worker, _) = launcher.blank(template.spec.shape, Urgency::Refill).await?;
-    let (_, live_disk) = launcher.boot(&worker, template, &template.spec.network).await?;
+    let (spec, mut turn) = (&template.spec, Some(launcher.snapshot_turns.acquire().await?));
+    let is_untrusted = owner_of(&template.name).is_some() || spec.startup.is_some();
+    let _promise = launcher.capacity.admit_snapshot(is_untrusted.then_some(spec.shape))?;
+    let (worker, _) = launcher.blank(spec.shape, Urgency::Refill).await?;
+    let (_, live_disk) = launcher.boot(&worker, template, &spec.network).await?;
     launcher.rehearse(&worker, template).await?;
+    // A start-up may take an hour, and other templates must not wait for it.
+    drop(turn.take_if(|_| spec.startup.is_some()));
+    startup::run(launcher, &worker, template).await?;
 
     let staging = launcher.store.staging()?;
-    std::fs::hard_link(&template.image.path, staging.path().join(ROOT_LINK))?;
-    let [state, memory, disk] = FILES.map(|name| File::create_new(staging.path().join(name)));
-    let written = tokio::time::timeout(WRITE_TIMEOUT, worker.call(Call::Snapshot, vec![state?, memory?]));
-    written.await.context("writing it took too long")??;
-    // Once the worker is gone, nobody can write to these files.
+    let folder = staging.path().to_owned();
+    std::fs::hard_link(&template.image.path, folder.join(ROOT_LINK))?;
+    if spec.startup.is_some() {
+        launcher.capacity.check_disk_for(spec.shape.memory_mib.into())?;
+        let _hold = saved::write_into(launcher, &worker, &worker.id, &folder).await?;
+        finish(&worker).await;
+    } else {
+        let [state, memory, disk] = FILES.map(|name| File::create_new(folder.join(name)));
+        let written = tokio::time::timeout(WRITE_TIMEOUT, worker.call(Call::Snapshot, vec![state?, memory?]));
+        written.await.context("writing it took too long")??;
+        finish(&worker).await;
+        blocking(move || Ok(clone_into(&live_disk, &disk?)?)).await?;
+    }
+    for name in &FILES[1..] {
+        File::open(folder.join(name))?.set_modified(SEALED)?;
+    }
+    startup::try_clone(launcher, template, &folder).await?;
+    template.snapshot.publish(folder, staging).await
+}
+
+/// Once the worker is gone, nobody can write to the files that it was given.
+async fn finish(worker: &Worker) {
     worker.kill("its snapshot is made");
     worker.exited().await;
-    blocking(move || Ok(clone_into(&live_disk, &disk?)?)).await?;
-    for name in &FILES[1..] {
-        File::open(staging.path().join(name))?.set_modified(SEALED)?;
-    }
-    template.snapshot.publish(staging.path().into()).await
 }

@@ -76,13 +76,26 @@ impl Store {
         self.root.join("tmp")
     }
 
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn folder(&self, kind: Kind) -> PathBuf {
+        self.root.join(FOLDERS[kind as usize])
+    }
+
+    /// Where the last artifact that was set aside lies.
+    pub fn damaged(&self) -> PathBuf {
+        self.root.join("damaged")
+    }
+
     pub fn staging(&self) -> Result<TempDir> {
         Ok(tempfile::tempdir_in(self.scratch())?)
     }
 
     /// The handle of an artifact, which need not exist yet.
     pub fn hold(self: &Arc<Self>, kind: Kind, name: &str) -> Arc<Artifact> {
-        let (path, mut held) = (self.root.join(FOLDERS[kind as usize]).join(name), lock(&self.held));
+        let (path, mut held) = (self.folder(kind).join(name), lock(&self.held));
         held.get(&path).and_then(Weak::upgrade).unwrap_or_else(|| {
             let artifact = Arc::new(Artifact {
                 path: path.clone(),
@@ -99,7 +112,7 @@ impl Store {
 
     /// For when we cannot tell which are in use: all that exist stay for as long as this daemon runs.
     pub fn keep_all(self: &Arc<Self>, kind: Kind) -> Result<()> {
-        for entry in fs::read_dir(self.root.join(FOLDERS[kind as usize]))? {
+        for entry in fs::read_dir(self.folder(kind))? {
             std::mem::forget(self.hold(kind, &entry?.file_name().to_string_lossy()));
         }
         Ok(())
@@ -165,15 +178,16 @@ impl Artifact {
         })
     }
 
-    /// Syncs a finished file or folder and gives it this artifact's name.
-    pub async fn publish(&self, staged: PathBuf) -> Result<()> {
-        let path = self.path.clone();
+    /// Syncs a finished file or folder in `staging`, and gives it this artifact's name. Once begun, it is not cancelled.
+    pub async fn publish(self: &Arc<Self>, staged: PathBuf, staging: TempDir) -> Result<()> {
+        let artifact = self.clone();
         blocking(move || {
+            let (path, _staging) = (&artifact.path, staging);
             for entry in fs::read_dir(&staged).into_iter().flatten() {
                 File::open(entry?.path())?.sync_all()?;
             }
             File::open(&staged)?.sync_all()?;
-            fs::rename(staged, &path)?;
+            fs::rename(staged, path)?;
             Ok(File::open(path.parent().context("an artifact lies in a folder")?)?.sync_all()?)
         })
         .await
@@ -193,8 +207,7 @@ impl Artifact {
     /// Moves a damaged artifact to `damaged`, for the operator to examine, in place of the last one. It
     /// says no if the one that the caller saw has gone already.
     pub fn set_aside(&self, generation: u64, why: String) -> bool {
-        let (is_current, aside) =
-            (self.generation() == generation && self.exists(), self.store.root.join("damaged"));
+        let (is_current, aside) = (self.generation() == generation && self.exists(), self.store.damaged());
         if is_current {
             *lock(&self.last_error) = Some(why);
             let _ = self.store.delete(&aside);

@@ -1,20 +1,22 @@
 //! The named templates and their pool sizes: building, replacing and removing them.
 
-use crate::build::{Uploaded, make_disks, read_request, spec_for};
+use crate::build::{self, Job, spec_for};
 use crate::db::{Db, TemplateRow};
 use crate::error::{bad_request, coded, refuse};
 use crate::keys::{Caller, owner_of};
 use crate::launcher::Launcher;
 use crate::ledger::Reservation;
 use crate::pools::Pools;
+use crate::progress::Progress;
 use crate::settings::Live;
 use crate::template::{Spec, Template};
-use crate::{lock, snapshots};
+use crate::{lock, pulls, snapshots};
 use anyhow::Result;
 
 use brood_proto::api::{self, BuildTemplate, Built, SetPool};
 use brood_proto::limits::{self, MAX_TEMPLATES};
-use brood_proto::reference::Reference;
+use brood_proto::reference::Location;
+use brood_registry::Cache;
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
@@ -52,10 +54,15 @@ impl Entry {
         if spec.saved.is_some() {
             return u64::from(spec.shape.memory_mib + spec.disk_mib);
         }
-        let snapshots = self.sizes.iter().chain([&self.template]).map(|it| &it.snapshot.path);
+        let snapshots = self.each_size().map(|it| &it.snapshot.path);
         let files = snapshots.flat_map(|folder| snapshots::FILES.map(|name| folder.join(name)));
         let blocks = files.chain([image.path.clone()]).flat_map(std::fs::metadata).map(|it| it.blocks());
         blocks.sum::<u64>().div_ceil(2048)
+    }
+
+    /// Its own size first.
+    pub fn each_size(&self) -> impl Iterator<Item = &Arc<Template>> {
+        [&self.template].into_iter().chain(&self.sizes)
     }
 
     fn row(&self) -> TemplateRow {
@@ -84,13 +91,15 @@ pub struct Templates {
     settings: Live,
     launcher: Arc<Launcher>,
     pools: Arc<Pools>,
+    pub pulls: Cache,
 }
 
 impl Templates {
     pub async fn load(db: Db, settings: Live, launcher: Arc<Launcher>, pools: Arc<Pools>) -> Result<Self> {
         let rows = db.templates().await?;
-        let templates =
-            Self { entries: Mutex::default(), writing: Default::default(), db, settings, launcher, pools };
+        let pulls = Cache::new(launcher.store.root().join(pulls::FOLDER), launcher.store.scratch());
+        let (entries, writing) = Default::default();
+        let templates = Self { entries, writing, db, settings, launcher, pools, pulls };
         templates.insert(rows);
         Ok(templates)
     }
@@ -209,33 +218,35 @@ impl Templates {
     }
 
     /// Returns once the snapshot exists. Until then, a template that had the name goes on serving.
-    pub async fn build(
-        &self,
-        request: BuildTemplate,
-        upload: Option<Uploaded>,
-        caller: &Caller,
-        declared: bool,
-        admit: impl Admit,
-    ) -> Result<Built> {
-        let store = &self.launcher.store;
-        let (name, image, spec) = read_request(&request, upload, store).await?;
-        let name = caller.qualify(&name);
-        let check = || self.check_free(&name, declared);
-        check().and(self.launcher.capacity.check_disk())?;
-        let new = self.entry(TemplateRow {
-            name: name.clone(),
-            image: request.image,
-            spec,
-            pool: None,
-            declared,
-            pool_declared: false,
-            sizes: Vec::new(),
-        });
-        let converted = make_disks(image, &new.template.spec, store).await?;
-        let snapshotted = snapshots::ensure(&self.launcher, &new.template).await?;
+    pub async fn build(&self, job: Job<'_>, declared: bool, admit: impl Admit) -> Result<Built> {
+        let accept = |name: String, spec| {
+            self.check_free(&name, declared).and(self.launcher.capacity.check_disk())?;
+            let (image, sizes) = (job.request.image.clone(), Vec::new());
+            Ok(self.entry(TemplateRow {
+                name,
+                image,
+                spec,
+                pool: None,
+                declared,
+                pool_declared: false,
+                sizes,
+            }))
+        };
+        let make = async {
+            let (new, converted) = build::prepare(&job, &self.launcher, &self.pulls, accept).await?;
+            if !new.template.snapshot.exists() {
+                job.progress.status("making the snapshot");
+            }
+            let snapshotted = snapshots::ensure(&self.launcher, &new.template).await?;
+            Ok((new, converted || snapshotted))
+        };
+        let made = job.progress.unless_cancelled(make).await;
+        self.trim_pulls(made.as_ref().ok().map(|(new, _)| new));
+        let (new, made) = made?;
+        let name = new.template.name.clone();
 
         let _writing = self.writing.lock().await;
-        check()?;
+        self.check_free(&name, declared)?;
         let old = self.get(&name).ok();
         // A declared template also follows its reference, by which `declare` knows it.
         let is_same = |old: &Entry| {
@@ -248,7 +259,14 @@ impl Templates {
             let (pool, pool_declared) = old.map_or((None, false), |old| (old.pool, old.pool_declared));
             self.put(TemplateRow { pool, pool_declared, ..new.row() }).await?;
         }
-        Ok(Built { template: self.get(&name)?.describe(), changed: replaced || converted || snapshotted })
+        Ok(Built { template: self.get(&name)?.describe(), changed: replaced || made })
+    }
+
+    fn trim_pulls(&self, coming: Option<&Entry>) {
+        let images = self.all().iter().chain(coming).map(|it| it.template.spec.image_id.clone()).collect();
+        if let Err(error) = pulls::trim(&self.pulls, self.settings.now().config.pull_cache_mib, &images) {
+            tracing::warn!("cannot trim the cache of pulls: {error:#}");
+        }
     }
 
     /// Makes a template what the configuration says, doing nothing if it is that already.
@@ -262,7 +280,9 @@ impl Templates {
                 snapshots::ensure(&self.launcher, &old.template).await.map(drop)
             }
             None => {
-                self.build(request, None, &Caller::Local, true, |_: &Entry| Ok(None)).await?;
+                let (caller, progress) = (&Caller::Local, Progress::default());
+                let job = Job { request, upload: None, caller, progress, charge: &|_| Ok(()) };
+                self.build(job, true, |_: &Entry| Ok(None)).await?;
                 self.resize(name, wanted.pool(), true).await
             }
         }
@@ -325,9 +345,13 @@ fn unknown(name: &str) -> anyhow::Error {
     coded(api::ErrorCode::NotFound, format!("there is no template {name:?}; `brood template ls` lists them"))
 }
 
-/// A path in the Nix store never changes, so its image need not be read again at every start.
+/// A path in the Nix store never changes, so its image need not be read again at every start. A name in a registry
+/// keeps the image that it first stood for.
 fn is_known_to_match(template: &Template, request: &BuildTemplate) -> bool {
-    let immutable = request.image.parse().is_ok_and(|it: Reference| it.path.starts_with("/nix/store"));
+    let immutable = request.image.parse().is_ok_and(|location| match location {
+        Location::Path(reference) => reference.path.starts_with("/nix/store"),
+        Location::Registry(_) => true,
+    });
     let spec = spec_for(request, &template.spec.image_id, &template.spec.config);
     let whole = template.empty_disk.exists() && template.image.open_image().is_ok();
     immutable && whole && template.origin == request.image && spec.is_ok_and(|spec| spec == template.spec)

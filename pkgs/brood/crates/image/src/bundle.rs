@@ -1,6 +1,6 @@
 //! The files of an image, in a folder or in a tar archive.
 
-use crate::layer::{Bounded, MAX_UNPACKED_BYTES, decompress, for_each_entry};
+use crate::layer::{Bounded, allowance, decompress, for_each_entry};
 use crate::tree::components;
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::HashMap;
@@ -43,6 +43,10 @@ impl Blob {
     pub fn new(file: &File, offset: u64, size: u64) -> io::Result<Self> {
         Ok(Self { file: file.try_clone()?, offset, left: size })
     }
+
+    pub fn size(&self) -> u64 {
+        self.left
+    }
 }
 
 impl Read for Blob {
@@ -75,9 +79,9 @@ impl Bundle {
     pub fn archive(mut file: File, scratch: &Path) -> Result<Self> {
         let (stream, compressed) = decompress(BufReader::new(Blob::new(&file, 0, u64::MAX)?))?;
         if compressed {
+            let mut stream = Bounded::new(stream, allowance(file.metadata()?.len()));
             file = tempfile::tempfile_in(scratch)?;
-            io::copy(&mut Bounded::new(stream, MAX_UNPACKED_BYTES), &mut file)
-                .context("the archive is truncated or corrupt")?;
+            io::copy(&mut stream, &mut file).context("the archive is truncated, corrupt or too large")?;
         }
         file.rewind()?;
         let (length, mut members) = (file.metadata()?.len(), HashMap::new());

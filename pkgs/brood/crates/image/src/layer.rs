@@ -9,10 +9,25 @@ use std::path::Path;
 use tar::{Entries, Entry, EntryType};
 
 /// All layers together, uncompressed.
-pub const MAX_UNPACKED_BYTES: u64 = 64 << 30;
+const MAX_UNPACKED_BYTES: u64 = 64 << 30;
+/// Real images shrink by a factor of 2 to 10, but a small one may hold a large file of zeros.
+const MAX_RATIO: u64 = 200;
+const GRACE_BYTES: u64 = 256 << 20;
 const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 
 const BUFFER: usize = 256 << 10;
+
+/// How much may come out of so many packed bytes.
+pub fn allowance(packed: u64) -> u64 {
+    packed.saturating_mul(MAX_RATIO).saturating_add(GRACE_BYTES).min(MAX_UNPACKED_BYTES)
+}
+
+fn too_large() -> io::Error {
+    let (grace, most) = (GRACE_BYTES >> 20, MAX_UNPACKED_BYTES >> 30);
+    io::Error::other(format!(
+        "it unpacks to over {grace} MiB plus {MAX_RATIO} times its packed size, as a decompression bomb does, or to over {most} GiB"
+    ))
+}
 
 /// Goes by the first bytes, since media types often misname the compression. Says if there was any.
 pub fn decompress(mut stream: impl BufRead + 'static) -> io::Result<(Box<dyn Read>, bool)> {
@@ -41,8 +56,7 @@ impl<R> Bounded<R> {
 impl<R: Read> Read for Bounded<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.stream.read(buffer)?;
-        let over = || io::Error::other(format!("it unpacks to over {} GiB", MAX_UNPACKED_BYTES >> 30));
-        self.left = self.left.checked_sub(length as u64).ok_or_else(over)?;
+        self.left = self.left.checked_sub(length as u64).ok_or_else(too_large)?;
         self.hash.update(&buffer[..length]);
         Ok(length)
     }
@@ -143,6 +157,11 @@ impl Flattener {
         Ok(Self { tree: Tree::new(), contents, contents_length: 0, allowance: MAX_UNPACKED_BYTES })
     }
 
+    /// For layers of this size together.
+    pub fn expecting(self, packed: u64) -> Self {
+        Self { allowance: allowance(packed), ..self }
+    }
+
     pub fn apply(&mut self, blob: impl Read + 'static, diff_id: &str) -> Result<()> {
         let (stream, _) = decompress(BufReader::with_capacity(BUFFER, blob))?;
         let mut stream = Bounded::new(stream, self.allowance);
@@ -193,6 +212,7 @@ impl Flattener {
             EntryType::Regular if about.path.ends_with(b"/") => return Ok(Change::Folder(attributes)),
             EntryType::Link => return Ok(Change::HardLink(about.link.clone())),
             EntryType::Regular | EntryType::Continuous => {
+                ensure!(entry.size() <= self.allowance, too_large());
                 let (offset, size) = (self.contents_length, io::copy(entry, &mut self.contents)?);
                 ensure!(size == entry.size(), "it is truncated");
                 self.contents_length += size;

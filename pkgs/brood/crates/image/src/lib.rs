@@ -22,7 +22,9 @@ use brood_proto::reference::{Reference, Transport};
 use bundle::Bundle;
 use manifest::Manifest;
 use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
+use std::sync::Weak;
 
 /// An image whose manifest and configuration have been read, and none of its layers.
 pub struct Image {
@@ -45,6 +47,12 @@ impl Image {
         Self::read(Bundle::archive(file, scratch)?, tag)
     }
 
+    /// From a folder that has `blobs/sha256` and no index. The layers need not be there yet.
+    pub fn open_manifest(folder: &Path, digest: &str) -> Result<Self> {
+        let bundle = Bundle::folder(folder);
+        Ok(Self { manifest: Manifest::read_by_digest(&bundle, digest)?, bundle })
+    }
+
     /// An image of no layers, as Docker's `scratch` is.
     pub fn empty() -> Self {
         let manifest = Manifest { id: "0".repeat(64), config: Config::default(), layers: Vec::new() };
@@ -65,16 +73,32 @@ impl Image {
         &self.manifest.config
     }
 
-    /// Writes the root file system to `disk` as EROFS. The same image gives the same bytes.
-    pub fn write_disk(&self, disk: &Path, scratch: &Path) -> Result<()> {
-        let mut flattener = layer::Flattener::new(scratch)?;
-        let count = self.manifest.layers.len();
-        for (number, layer) in (1..).zip(&self.manifest.layers) {
-            (self.bundle.open(&layer.name, layer.size))
-                .and_then(|blob| flattener.apply(blob, &layer.diff_id))
-                .with_context(|| format!("layer {number} of {count}"))?;
+    /// Writes the root file system to `disk` as EROFS. The same image gives the same bytes. It stops reading layers
+    /// once nobody holds what `wanted` points to.
+    pub fn write_disk(&self, disk: &Path, scratch: &Path, wanted: &Weak<()>) -> Result<()> {
+        let layers = &self.manifest.layers;
+        let which = |index: usize| format!("layer {} of {}", index + 1, layers.len());
+        let open = |(index, layer): (_, &manifest::Layer)| {
+            self.bundle.open(&layer.name, layer.size).context(which(index))
+        };
+        let blobs = layers.iter().enumerate().map(open).collect::<Result<Vec<_>>>()?;
+        let mut flattener =
+            layer::Flattener::new(scratch)?.expecting(blobs.iter().map(bundle::Blob::size).sum());
+        for (index, (blob, layer)) in blobs.into_iter().zip(layers).enumerate() {
+            flattener.apply(WhileWanted(blob, wanted.clone()), &layer.diff_id).context(which(index))?;
         }
         let (tree, contents) = flattener.finish()?;
         erofs::write(&tree, &contents, self.id(), disk, scratch)
+    }
+}
+
+struct WhileWanted<R>(R, Weak<()>);
+
+impl<R: Read> Read for WhileWanted<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.1.strong_count() {
+            0 => Err(io::Error::other("the build was cancelled")),
+            _ => self.0.read(buffer),
+        }
     }
 }

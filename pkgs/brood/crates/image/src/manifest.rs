@@ -108,8 +108,16 @@ type Parts = (Vec<u8>, Vec<(String, Option<u64>)>);
 
 impl Manifest {
     pub fn read(bundle: &Bundle, tag: Option<&str>) -> Result<Self> {
-        let (config, blobs) =
-            if bundle.is_docker_archive() { docker(bundle, tag) } else { oci(bundle, tag) }?;
+        Self::of(if bundle.is_docker_archive() { docker(bundle, tag) } else { oci(bundle, tag) }?)
+    }
+
+    pub fn read_by_digest(bundle: &Bundle, digest: &str) -> Result<Self> {
+        let size = bundle.open(&format!("blobs/sha256/{}", sha256_hex(digest)?), None)?.size();
+        let (platform, annotations) = Default::default();
+        Self::of(descend(bundle, vec![Descriptor { digest: digest.into(), size, platform, annotations }])?)
+    }
+
+    fn of((config, blobs): Parts) -> Result<Self> {
         let ConfigFile { platform, config: settings, rootfs } = parse(&config, "the configuration")?;
         ensure!(
             platform.is_ours(),
@@ -184,10 +192,14 @@ fn choose<T>(mut images: Vec<T>, tag: Option<&str>, tags: impl Fn(&T) -> Vec<Str
 
 fn oci(bundle: &Bundle, tag: Option<&str>) -> Result<Parts> {
     let index: Node = parse(&bundle.read_small("index.json", None)?, "index.json")?;
-    let mut candidates = choose(index.manifests, tag, Descriptor::tags)?;
+    let candidates = choose(index.manifests, tag, Descriptor::tags)?;
     let unexplained = candidates.iter().filter(|candidate| candidate.platform.architecture.is_empty());
     let count = unexplained.map(|candidate| &candidate.digest).collect::<BTreeSet<_>>().len();
     ensure!(count <= 1, "it holds {count} images, with no tag or platform to tell them apart");
+    descend(bundle, candidates)
+}
+
+fn descend(bundle: &Bundle, mut candidates: Vec<Descriptor>) -> Result<Parts> {
     for _ in 0..MAX_INDEX_DEPTH {
         // Attestations are listed as the platform unknown/unknown.
         let ours = candidates.iter().find(|candidate| candidate.platform.is_ours());

@@ -74,7 +74,7 @@ fn layers_combine_by_the_oci_rules() {
         (&["a=1", "b=>a c=>./a", "a=2"], "a=2 b=1 c=>b"),
         (&["usr/lib/ lib->usr/lib", "lib/x=1"], "lib->usr/lib usr/ usr/lib/ usr/lib/x=1"),
         (&["usr/x=1 lib->/usr", "lib/ lib/.wh..wh..opq="], "lib/ usr/ usr/x=1"),
-        (&["../../etc/a=1 /b=2 up->../../.. up/c=3"], "b=2 c=3 etc/ etc/a=1 up->../../.."),
+        (&["x/../etc/a=1 /b=2 up->../../.. up/c=3"], "b=2 c=3 etc/ etc/a=1 up->../../.."),
         (&["odd->a//b/./"], "odd->a//b/./"),
     ] {
         assert_eq!(flatten(layers).unwrap(), expected, "{layers:?}");
@@ -86,6 +86,8 @@ fn impossible_layers_name_the_entry_and_the_cause() {
     let (deep, long) = (format!("{}x=1", "d/".repeat(300)), format!("{}=1", "n".repeat(256)));
     for (entries, cause) in [
         ("leak=>../../etc/passwd", "leak: it is a hard link to ../../etc/passwd"),
+        ("a/../../x=1", "a/../../x: its path escapes the root"),
+        ("leak=>etc/passwd", "which is not a file of the image"),
         ("a->b b->a a/x=1", "a/x: its path goes through a loop"),
         ("a=1 a/x=2", "a in its path is not a folder"),
         (".=1", "the root must be a folder"),
@@ -115,6 +117,19 @@ fn compression_is_told_from_the_bytes_and_the_digest_is_checked() {
         whole.apply(Cursor::new(blob.clone()), &digest).unwrap();
         assert_eq!(listing(whole), "a=1");
         assert!(flattener().apply(Cursor::new(blob[..blob.len() - 9].to_vec()), &digest).is_err());
+    }
+}
+
+#[test]
+fn a_bomb_is_refused_by_its_header_or_by_what_comes_out() {
+    let mut header = Header::new_ustar();
+    header.set_mode(0o644);
+    header.set_size(1 << 30);
+    header.set_cksum();
+    let zeros = zstd::encode_all(&vec![0; 16 << 20][..], 1).unwrap();
+    for blob in [header.as_bytes().to_vec(), zeros.repeat(64)] {
+        let refusal = flattener().expecting(blob.len() as u64).apply(Cursor::new(blob), "").unwrap_err();
+        assert!(format!("{refusal:#}").contains("decompression bomb"), "{refusal:#}");
     }
 }
 

@@ -70,6 +70,16 @@ pub fn components(path: &[u8]) -> Vec<&[u8]> {
     names
 }
 
+/// Whether `..` would take the path out of the root.
+fn climbs_out(path: &[u8]) -> bool {
+    let step = |depth: usize, name: &[u8]| match name {
+        b"" | b"." => Some(depth),
+        b".." => depth.checked_sub(1),
+        _ => Some(depth + 1),
+    };
+    path.split(|byte| *byte == b'/').try_fold(0, step).is_none()
+}
+
 impl Folder {
     /// For a parent that a layer uses without listing it.
     fn implied() -> Self {
@@ -110,6 +120,7 @@ impl Tree {
 
     pub fn apply(&mut self, path: &[u8], change: Change) -> Result<()> {
         self.charge(&change)?;
+        ensure!(!climbs_out(path), "its path escapes the root");
         let names = components(path);
         let Some((&name, parents)) = names.split_last() else {
             // As in Docker, the root is 0755 and root's whatever a layer says.
@@ -165,6 +176,11 @@ impl Tree {
     }
 
     fn link_target(&self, target: &[u8]) -> Result<Rc<(Attributes, Content)>> {
+        ensure!(
+            !climbs_out(target),
+            "it is a hard link to {}, which escapes the root",
+            target.escape_ascii()
+        );
         let mut names = components(target);
         let name = names.pop().unwrap_or_default();
         let mut path = self.resolve(&names)?;

@@ -19,6 +19,7 @@ pub mod fds;
 pub mod files;
 pub mod frame;
 pub mod limits;
+pub mod name;
 pub mod net;
 pub mod policy;
 pub mod reference;

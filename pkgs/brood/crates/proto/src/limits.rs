@@ -1,6 +1,6 @@
 //! The rules for templates, pools and sandboxes that the API and the configuration file share. Each error is a sentence.
 
-use crate::api::{Env, Limits, Mount, SetPool};
+use crate::api::{Env, Limits, Mount, SetPool, Startup};
 use std::ops::RangeInclusive;
 use std::path::{Component, Path};
 
@@ -67,6 +67,19 @@ pub fn sandbox(limits: &Limits) -> Result<(), String> {
     ];
     each.into_iter()
         .try_for_each(|(what, value, most)| value.map_or(Ok(()), |value| within(what, value, "", 1..=most)))
+}
+
+pub fn startup(Startup { command, ready, timeout_ms }: &Startup) -> Result<(), String> {
+    let words = || command.iter().chain(ready);
+    if words().next().is_none() {
+        return Err("the start-up has neither a command nor a readiness check".into());
+    }
+    if words().any(|word| word.contains('\0')) || words().map(|word| word.len() + 1).sum::<usize>() > 64 << 10
+    {
+        return Err("the start-up's arguments have a NUL, or are over the limit of 65536 bytes".into());
+    }
+    let fits = timeout_ms.is_none_or(|ms| (1..=60 * 60 * 1000).contains(&ms));
+    fits.then_some(()).ok_or_else(|| "the start-up's timeout must be 1 ms to an hour".into())
 }
 
 pub fn metadata(metadata: &Env) -> Result<(), String> {

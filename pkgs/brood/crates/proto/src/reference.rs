@@ -1,5 +1,6 @@
 //! `TRANSPORT:PATH[:TAG]`, as skopeo and Podman write it.
 
+use crate::name::Name;
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -25,6 +26,24 @@ pub struct Reference {
     pub tag: Option<String>,
 }
 
+/// Where an image is.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Location {
+    Path(Reference),
+    Registry(Name),
+}
+
+impl FromStr for Location {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split_once(':').is_some_and(|(first, _)| NAMES.iter().any(|(known, _)| *known == first)) {
+            true => text.parse().map(Self::Path),
+            false => text.parse().map(Self::Registry),
+        }
+    }
+}
+
 impl FromStr for Reference {
     type Err = String;
 
@@ -32,9 +51,7 @@ impl FromStr for Reference {
         let mut parts = text.splitn(3, ':');
         let name = parts.next();
         let Some(&(_, transport)) = NAMES.iter().find(|(known, _)| Some(*known) == name) else {
-            return Err(format!(
-                "{text:?} is not oci:DIR, oci-archive:FILE or docker-archive:FILE; registries are not supported"
-            ));
+            return Err(format!("{text:?} is not oci:DIR, oci-archive:FILE or docker-archive:FILE"));
         };
         let path = parts.next().unwrap_or_default();
         if path.is_empty() {

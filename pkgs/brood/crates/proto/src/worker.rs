@@ -107,6 +107,8 @@ pub enum Call {
     },
     /// For any command that runs, whoever reads it. `Abandon` is for background commands alone, ended or not.
     Steer(CommandId, Input),
+    /// How much room its writable disk takes on the host.
+    DiskBytes,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -152,6 +154,7 @@ pub enum Reply {
     Commands(Vec<Summary>),
     Output(Buffered),
     Loaded { next_command: CommandId, vmm_setup: Duration },
+    Bytes(u64),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,6 +1,8 @@
 //! The OpenAPI description, which is generated from the routes.
 
-use super::{background, commands, files, host, keys, lifecycle, network, sandboxes, templates, volumes};
+use super::{
+    background, builds, commands, files, host, keys, lifecycle, network, sandboxes, templates, volumes,
+};
 use brood_proto::api;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
@@ -45,7 +47,7 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
         network::set,
         network::connect,
         network::preview,
-        templates::build,
+        builds::build,
         templates::list,
         templates::inspect,
         templates::remove,
@@ -61,6 +63,8 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
         keys::revoke,
         host::describe,
         host::check,
+        host::disk,
+        host::collect,
         host::events,
         host::metrics,
     ),

@@ -22,7 +22,10 @@ impl IntoResponse for Failure {
             ErrorCode::BadRequest => StatusCode::BAD_REQUEST,
             ErrorCode::NotFound => StatusCode::NOT_FOUND,
             ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            ErrorCode::ImageUnreadable | ErrorCode::BadImage => StatusCode::UNPROCESSABLE_ENTITY,
+            ErrorCode::ImageUnreadable
+            | ErrorCode::BadImage
+            | ErrorCode::PullFailed
+            | ErrorCode::StartupFailed => StatusCode::UNPROCESSABLE_ENTITY,
             ErrorCode::GuestFailed
             | ErrorCode::Declared
             | ErrorCode::KeyInUse

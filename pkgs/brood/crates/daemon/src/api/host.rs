@@ -1,12 +1,13 @@
 //! The host as a whole: what it is, whether it is sound, and what happens on it.
 
+use super::extract;
 use super::{Answer, Shared, Who};
 use crate::metrics::MEDIA_TYPE;
 use axum::Json;
 use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use brood_proto::api::{Check, Event, Host};
+use brood_proto::api::{Check, Collect, Collected, DiskItem, Event, Host};
 use futures_util::StreamExt;
 use std::future::ready;
 use std::sync::Arc;
@@ -29,6 +30,23 @@ pub async fn describe(daemon: Shared) -> Answer<Json<Host>> {
     responses((status = 200, description = "Each check, passed or not", body = [Check])))]
 pub async fn check(daemon: Shared) -> Json<Vec<Check>> {
     Json(crate::checks::run(&daemon).await)
+}
+
+/// List what takes room in the state folder, and what holds it
+#[utoipa::path(get, path = "/v1/disk", operation_id = "get_disk_usage",
+    responses((status = 200, description = "By kind and name", body = [DiskItem])))]
+pub async fn disk(daemon: Shared) -> Answer<Json<Vec<DiskItem>>> {
+    Ok(Json(daemon.disk_usage().await?))
+}
+
+/// Remove what nothing holds
+#[utoipa::path(post, path = "/v1/gc", operation_id = "collect", request_body = Option<Collect>,
+    responses((status = 200, description = "What was removed", body = Collected)))]
+pub async fn collect(
+    daemon: Shared,
+    extract::Body(request, _): extract::Body<Collect>,
+) -> Answer<Json<Collected>> {
+    Ok(Json(tokio::spawn(daemon.0.collect(request)).await??))
 }
 
 /// Follow events, from now until the daemon stops

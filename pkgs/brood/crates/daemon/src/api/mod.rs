@@ -3,6 +3,7 @@
 mod access;
 mod answer;
 mod background;
+mod builds;
 mod commands;
 mod description;
 mod extract;
@@ -40,7 +41,7 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
     let for_all = Router::new()
         .route("/v1/run", post(commands::run))
         .route("/v1/sandboxes", post(sandboxes::create).get(sandboxes::list))
-        .route("/v1/templates", post(templates::build).get(templates::list))
+        .route("/v1/templates", post(builds::build).get(templates::list))
         .route("/v1/templates/{name}", get(templates::inspect).delete(templates::remove))
         .route("/v1/uploads", post(templates::upload))
         .route("/v1/volumes", post(volumes::create).get(volumes::list))
@@ -81,6 +82,8 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
         .route("/v1/keys/{name}", delete(keys::revoke))
         .route("/v1/host", get(host::describe))
         .route("/v1/host/checks", post(host::check))
+        .route("/v1/disk", get(host::disk))
+        .route("/v1/gc", post(host::collect))
         .route("/v1/metrics", get(host::metrics))
         .route_layer(from_fn(access::admins_only));
     for_all

@@ -4,47 +4,13 @@
 
 use super::extract::{Body, Path, chunks};
 use super::{Answer, Shared, Who};
-use crate::build::shape_of;
 use crate::daemon::Daemon;
 use crate::error::refuse;
 use crate::keys::owner_of;
-use crate::ledger::Intent;
-use crate::network;
 use crate::templates::Entry;
 use axum::Json;
 use axum::http::StatusCode;
-use brood_proto::api::{BuildTemplate, Built, Network, Pool, SetPool, Template, Upload};
-
-/// Build a template, or replace the one of that name
-#[utoipa::path(post, path = "/v1/templates", operation_id = "build_template", request_body = BuildTemplate,
-    responses((status = 200, description = "Its snapshot exists", body = Built)))]
-pub async fn build(
-    daemon: Shared,
-    caller: Who,
-    Body(mut request, _): Body<BuildTemplate>,
-) -> Answer<Json<Built>> {
-    network::check(&request.network, &Network::default(), caller.is_admin())?;
-    request.name = request.name.map(|name| caller.qualify(&name));
-    let upload = daemon.uploads.take(&request.image)?;
-    if upload.is_none() && !caller.is_admin() {
-        refuse!(Forbidden, "only an admin key may name an image by a path on the host; upload it");
-    }
-    // The archive's size stands in for that of the root disk, which is not known yet.
-    let mib = upload.as_ref().map(|(file, _)| file.metadata()).transpose()?.map_or(0, |it| it.len() >> 20);
-    // The image's own shell runs before the snapshot, in a VM of the template's size.
-    let (vcpus, memory_mib) = (shape_of(&request).vcpus.into(), shape_of(&request).memory_mib.into());
-    let templates = request.name.as_ref().is_none_or(|name| daemon.templates.get(name).is_err()).into();
-    let estimate =
-        daemon.reserve(Intent { templates, vcpus, memory_mib, ..Intent::storage(caller.owner(), mib) })?;
-    let build = async move {
-        let admit = |new: &Entry| {
-            drop(estimate);
-            daemon.reserve_template(new)
-        };
-        daemon.templates.build(request, upload, &caller, false, admit).await
-    };
-    Ok(Json(tokio::spawn(build).await??))
-}
+use brood_proto::api::{Pool, SetPool, Template, Upload};
 
 /// A declared template goes on serving when its next version cannot be built.
 fn describe(daemon: &Daemon, entry: &Entry) -> Template {

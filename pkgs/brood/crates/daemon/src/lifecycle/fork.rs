@@ -157,6 +157,8 @@ impl Daemon {
             env: origin.env,
             network,
             saved: Some(saved),
+            kernel: origin.kernel,
+            startup: None,
         };
         let admit = |new: &Entry| {
             drop(estimate);

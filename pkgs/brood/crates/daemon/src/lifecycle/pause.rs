@@ -140,9 +140,8 @@ impl Daemon {
         // Once a guest may have written to the volumes, what the saved memory knows of them is wrong.
         let spoil = || _ = saved::spoil_memory(&files.path);
         if boot {
-            launcher
-                .boot_from(worker, &launcher.settings.now().guest, &image, saved::open_disk(&files.path)?)
-                .await?;
+            let (guest, kernel) = (&launcher.settings.now().guest, defaults.origin.kernel.as_deref());
+            launcher.boot_from(worker, guest, kernel, &image, saved::open_disk(&files.path)?).await?;
             if record.writes_to_volumes() {
                 spoil();
             }

@@ -165,6 +165,13 @@ impl Line {
         }
     }
 
+    pub async fn disk_bytes(&self) -> Result<u64> {
+        match self.call(Call::DiskBytes, Vec::new()).await? {
+            Reply::Bytes(bytes) => Ok(bytes),
+            other => bail!("the worker answered {other:?}"),
+        }
+    }
+
     pub async fn usage(&self) -> Result<Usage> {
         match self.call(Call::Usage, Vec::new()).await? {
             Reply::Usage(usage) => Ok(usage),

@@ -1,15 +1,20 @@
 //! The bodies of `/v1`. The comments here become the OpenAPI file's descriptions.
 
 mod commands;
+mod disk;
 mod files;
 mod host;
 mod keys;
 mod network;
+mod pulls;
 mod sandboxes;
 mod templates;
 mod volumes;
 
-pub use {commands::*, files::*, host::*, keys::*, network::*, sandboxes::*, templates::*, volumes::*};
+pub use {
+    commands::*, disk::*, files::*, host::*, keys::*, network::*, pulls::*, sandboxes::*, templates::*,
+    volumes::*,
+};
 
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -72,6 +77,10 @@ pub enum ErrorCode {
     FileRefused,
     /// Nothing in the sandbox accepts connections on the port.
     PortClosed,
+    /// The registry lacks the image, refused it, sent something else, or could not be reached.
+    PullFailed,
+    /// The template's start command failed, or its readiness check did not pass in time.
+    StartupFailed,
     #[serde(other)]
     Internal,
 }

@@ -1,6 +1,6 @@
 //! Templates and their pools.
 
-use super::{Env, Network, Source};
+use super::{Credential, Env, Error, Network, Pull, Source};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -9,9 +9,16 @@ use utoipa::ToSchema;
 pub struct BuildTemplate {
     /// By default, `image-` and the start of a hash of the rest.
     pub name: Option<String>,
-    /// `oci:DIR[:TAG]`, `oci-archive:FILE[:TAG]` or `docker-archive:FILE[:NAME:TAG]` with an absolute
-    /// path that the daemon can read, or `upload:ID[:TAG]`.
+    /// A name in a registry, such as `python:3.12`; `oci:DIR[:TAG]`, `oci-archive:FILE[:TAG]` or
+    /// `docker-archive:FILE[:NAME:TAG]` with an absolute path that the daemon can read; or `upload:ID[:TAG]`.
     pub image: String,
+    #[serde(default)]
+    pub pull: Pull,
+    /// For the image's registry. Without it, an admin's build uses the host's own.
+    pub credential: Option<Credential>,
+    /// One of the host's `kernels`, such as `full`. By default its `kernel`.
+    pub kernel: Option<String>,
+    pub startup: Option<Startup>,
     /// 1 to 32. By default 1.
     pub vcpus: Option<u8>,
     /// By default 256.
@@ -25,6 +32,32 @@ pub struct BuildTemplate {
     /// What its sandboxes get unless they ask for another.
     #[serde(default)]
     pub network: Network,
+}
+
+/// What runs before a template's snapshot, as the image's user and with the template's environment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Startup {
+    /// A program and its arguments. It runs on in every sandbox, as a background command.
+    pub command: Vec<String>,
+    /// A program that is run again and again, until it exits with 0. Without one, `command` has to exit with 0.
+    pub ready: Vec<String>,
+    /// How long that may take: up to an hour, and by default two minutes.
+    pub timeout_ms: Option<u64>,
+}
+
+/// A line of a build's streamed answer. Skip kinds that you do not know.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum BuildEvent {
+    /// For people: what the build is doing now.
+    Status { text: String },
+    /// How much of a layer has arrived.
+    Layer { digest: String, bytes: u64, size: u64 },
+    /// The last line of a build that succeeded.
+    Built { built: Box<Built> },
+    /// The last line of one that did not.
+    Failed { error: Error },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -50,6 +83,8 @@ pub struct Template {
     pub saved: bool,
     /// The other sizes that creates have asked for lately.
     pub sizes: Vec<TemplateSize>,
+    pub kernel: Option<String>,
+    pub startup: Option<Startup>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

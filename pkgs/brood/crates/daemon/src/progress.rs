@@ -1,0 +1,37 @@
+//! The client that follows a build, if there is one.
+
+use crate::error::refuse;
+use anyhow::Result;
+use brood_proto::api::BuildEvent;
+use tokio::sync::mpsc;
+
+/// A client that is further behind misses events. The outcome does not come this way.
+const BACKLOG: usize = 256;
+
+#[derive(Default)]
+pub struct Progress(Option<mpsc::Sender<BuildEvent>>);
+
+impl Progress {
+    /// Dropping the receiver cancels the build.
+    pub fn followed() -> (Self, mpsc::Receiver<BuildEvent>) {
+        let (sender, events) = mpsc::channel(BACKLOG);
+        (Self(Some(sender)), events)
+    }
+
+    pub fn report(&self, event: BuildEvent) {
+        let _ = self.0.as_ref().map(|client| client.try_send(event));
+    }
+
+    pub fn status(&self, text: &str) {
+        self.report(BuildEvent::Status { text: text.into() });
+    }
+
+    /// For work that leaves nothing behind when it is dropped.
+    pub async fn unless_cancelled<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let Some(client) = &self.0 else { return work.await };
+        tokio::select! {
+            outcome = work => outcome,
+            () = client.closed() => refuse!(BadRequest, "the build was cancelled"),
+        }
+    }
+}

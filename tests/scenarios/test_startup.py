@@ -1,0 +1,72 @@
+"""What a template does before its snapshot, and the kernel that it does it on."""
+
+import json
+import os
+
+from host import IMAGES, brood, build, failure, full_pool, get, inspect, member_ids, settings, sh
+
+TINY = f"oci:{IMAGES}/tiny"
+FULL_KERNEL = os.environ.get("BROOD_TEST_FULL_KERNEL", "/images/next/vmlinux")
+FETCH = "wget -qO- http://127.0.0.1:8000/page"
+SERVE = 'sleep 1; echo "$V $(hostname)" >/tmp/page; echo serving; exec httpd -f -p 8000 -h /tmp'
+
+
+def test_a_sandbox_from_any_rung_begins_with_its_server_up():
+    build("web", TINY, "-e", "V=1", "--start", SERVE, "--ready", FETCH)
+    brood("pool", "set", "web", "--hot", 1, "--parked", 1)
+    full_pool("web")
+    pages = [
+        brood("run", "--source", rung, "web", *FETCH.split()) for rung in ("hot", "parked", "restore", "cold")
+    ]
+    # Only a cold boot runs the start command again.
+    assert len(set(pages[:3])) == 1 and pages[3] != pages[0] and pages[3].startswith("1 ")
+
+    sandbox = brood("create", "web")
+    (server,) = json.loads(brood("ps", sandbox, "--json"))
+    assert (server["exit"], brood("logs", sandbox, server["command"])) == (None, "serving")
+    assert sh(sandbox, "hostname") == sandbox
+
+
+def test_a_start_command_with_no_check_runs_to_its_end():
+    build("prepared", TINY, "--start", '["sh", "-c", "sleep 1; echo done >/tmp/mark"]')
+    assert brood("run", "prepared", "cat", "/tmp/mark") == "done"
+    assert "start command" in brood("template", "ls")
+
+
+def test_the_old_version_serves_until_a_sandbox_of_the_new_one_has_passed():
+    old = build("web", TINY, "-e", "V=1", "--start", SERVE, "--ready", FETCH)["template"]["id"]
+    brood("pool", "set", "web", "--hot", 1)
+    full_pool("web")
+    members = member_ids("web")
+    for start, ready, causes in (
+        ("echo no database; exit 3", FETCH, ["start command ended with status 3", "no database"]),
+        ("true", "echo refused; false", ["not ready within 10s", "refused"]),
+        # It is ready only in the guest that it started in.
+        ("hostname >/tmp/name", "grep $(hostname) /tmp/name", ["a sandbox restored from it failed"]),
+    ):
+        options = ("--image", TINY, "-e", "V=2", "--start", start, "--ready", ready, "--ready-timeout", "10s")
+        error = failure("template", "build", "web", *options)
+        assert all(cause in error for cause in causes), error
+    assert (get("/v1/templates/web")["id"], member_ids("web")) == (old, members)
+    assert brood("run", "--source", "hot", "web", *FETCH.split()).startswith("1 ")
+
+    build("web", TINY, "-e", "V=2", "--start", SERVE, "--ready", FETCH)
+    assert brood("run", "web", *FETCH.split()).startswith("2 ")
+
+
+def test_a_template_keeps_the_kernel_that_it_names():
+    assert 'no kernel "other"' in failure("template", "build", "x", "--image", TINY, "--kernel", "other")
+    has_fuse = "grep -cw fuse /proc/filesystems; true"
+    declared = f"""
+        [templates.roomy]
+        image = "{TINY}"
+        kernel = "full"
+        startup = {{ command = ["touch", "/tmp/started"], timeout = "2m" }}
+    """
+    with settings(declared, kernels={"full": FULL_KERNEL}):
+        assert sh(brood("create", "base"), has_fuse) == "0"
+        sandbox = brood("create", "roomy")
+        assert (inspect(sandbox)["source"], sh(sandbox, "ls /tmp; " + has_fuse)) == ("restore", "started\n1")
+        brood("pause", sandbox)
+        brood("resume", "--boot", sandbox)
+        assert sh(sandbox, has_fuse) == "1"
