@@ -30,7 +30,7 @@ let
 
   registry =
     it:
-    lib.filterAttrs (_: value: value != false && value != [ ]) {
+    lib.filterAttrs (_: value: !(lib.elem value [ false [ ] ])) {
       mirrors_only = it.mirrorsOnly;
       ca_file = lib.mapNullable (file: "${file}") it.caFile;
       for_all_keys = it.forAllKeys;

@@ -1,7 +1,6 @@
 //! The steps of a template's build that need no VM: from a request to a spec, and on to its disks.
 
 use crate::db::{Db, TemplateRow};
-use crate::defaults::Defaults;
 use crate::error::{bad_request, blocking, code_of, coded, refuse};
 use crate::keys::{Caller, check_name};
 use crate::launcher::Launcher;
@@ -80,7 +79,7 @@ pub fn spec_for(request: &BuildTemplate, image_id: &str, config: &brood_image::C
     let BuildTemplate { env, network, kernel, startup, .. } = request.clone();
     let (image_id, config) = (image_id.into(), config.clone());
     let spec = Spec { image_id, config, shape, disk_mib, env, network, saved: None, kernel, startup };
-    Defaults::of_template(&spec).check().map(|()| spec)
+    spec.defaults().check().map(|()| spec)
 }
 
 /// The template's name, and its spec.

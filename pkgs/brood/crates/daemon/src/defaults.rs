@@ -1,7 +1,6 @@
 //! What a command inherits from its image, template and sandbox, and the checks on a request for one.
 
 use crate::error::{coded, refuse};
-use crate::template;
 use anyhow::Result;
 use brood_image::Config;
 use brood_proto::api::{Command, Env, ErrorCode, Network};
@@ -41,17 +40,12 @@ pub fn check_env(env: &Env) -> Result<()> {
 }
 
 impl Defaults {
-    pub fn of_template(template::Spec { config: image, env, network, kernel, .. }: &template::Spec) -> Self {
-        let origin = Origin {
-            config: image.clone(),
-            env: env.clone(),
-            network: network.clone(),
-            kernel: kernel.clone(),
-        };
+    pub fn of_template(origin: Origin) -> Self {
+        let (image, env) = (&origin.config, origin.env.clone());
         let pairs = image.env.iter().filter_map(|entry| entry.split_once('='));
         let workdir = format!("/{}", image.working_dir.trim_start_matches('/'));
         let from_image = pairs.map(|(name, value)| (name.into(), value.into())).collect();
-        Self { env: from_image, user: image.user.clone(), workdir, origin }.with_env(env)
+        Self { env: from_image, user: image.user.clone(), workdir, origin }.with_env(&env)
     }
 
     pub fn with_env(&self, env: &Env) -> Self {

@@ -1,6 +1,6 @@
 //! One template: its spec, the id that follows from it, and its files.
 
-use crate::defaults::Defaults;
+use crate::defaults::{Defaults, Origin};
 use crate::guest::Guest;
 use crate::lock;
 use crate::store::{Artifact, Kind, Store};
@@ -40,6 +40,11 @@ impl Spec {
         format!("image-{}", &self.hash("")[..12])
     }
 
+    pub fn defaults(&self) -> Defaults {
+        let Self { config, env, network, kernel, .. } = self.clone();
+        Defaults::of_template(Origin { config, env, network, kernel })
+    }
+
     pub fn image(&self, store: &Arc<Store>) -> Arc<Artifact> {
         store.image(&self.image_id)
     }
@@ -75,7 +80,7 @@ impl Template {
         let snapshot = spec.saved.as_ref().map_or((Kind::Snapshot, &id), |name| (Kind::Saved, name));
         Self {
             spec_hash: spec.hash(""),
-            defaults: Defaults::of_template(&spec),
+            defaults: spec.defaults(),
             image: spec.image(store),
             empty_disk: spec.empty_disk(store),
             snapshot: store.hold(snapshot.0, snapshot.1),
