@@ -46,7 +46,12 @@ impl Daemon {
             self.sandboxes.list(|it| it.state == SandboxState::Running).into_iter().map(async |it| {
                 // One that has just ended has no disk.
                 let line = self.sandboxes.line(&it.id).ok()?;
-                let bytes = self.launcher.in_probe_time(line.disk_bytes()).await.ok()?;
+                let bytes = self.launcher.in_probe_time(line.disk_bytes()).await;
+                let bytes = bytes
+                    .inspect_err(|error| {
+                        tracing::warn!(id = it.id, "cannot measure the disk of {}: {error:#}", it.id)
+                    })
+                    .ok()?;
                 Some(DiskItem {
                     kind: DiskKind::Sandbox,
                     holders: vec![format!("sandbox {}", it.id)],

@@ -13,6 +13,7 @@ use serde_bytes::ByteBuf;
 use std::fs::File;
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::time::Instant;
 
 pub struct Config {
@@ -135,6 +136,12 @@ impl Vm {
     pub fn with_disk<T>(&self, action: impl FnOnce(&File) -> T) -> Result<T> {
         self.expect(State::Paused)?;
         self.bus.disk.with_device(|block| block.file().map(action)).context("the VM has no disk")
+    }
+
+    /// How much room the writable disk takes on the host.
+    pub fn disk_bytes(&self) -> Result<u64> {
+        let about = self.bus.disk.with_device(|block| block.file().map(File::metadata));
+        Ok(about.context("the VM has no disk")??.blocks() * 512)
     }
 
     /// Fills the next spare slot. The guest finds the device when it next probes that.

@@ -12,7 +12,6 @@ use brood_proto::command::{CommandId, End, Event, Input, Obstacle, Spec};
 use brood_proto::worker::{Call, FromWorker, Lease, Phases, Refusal, Reply};
 use brood_vmm::{Disks, Likeness};
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 const MAX_DEFERRED: usize = 128;
@@ -112,7 +111,7 @@ impl Session {
         match call {
             Call::Usage => return Ok(Reply::Usage(self.terms.as_ref().context(NOT_LEASED)?.usage(&self.vm))),
             Call::Console => return Ok(Reply::Console(self.vm.console())),
-            Call::DiskBytes => return Ok(Reply::Bytes(self.vm.with_disk(File::metadata)??.blocks() * 512)),
+            Call::DiskBytes => return Ok(Reply::Bytes(self.vm.disk_bytes()?)),
             Call::Commands => return Ok(Reply::Commands(self.guest.commands.summaries())),
             Call::Read { command, offset, .. } => {
                 return Ok(Reply::Output(background::read(
