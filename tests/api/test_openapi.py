@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import requests
 import schemathesis
+from schemathesis.core import NotSet
 from schemathesis.specs.openapi import checks
 from world import FOLDER, PATIENCE, URL, World
 
@@ -216,10 +217,9 @@ def send(case, world):
         case.body["pull"] = "never"
     client = world.admin if case.path.startswith(FOR_ADMIN) else world.tenant
     response = case.call(headers=client.headers, timeout=PATIENCE)
-    # schemathesis takes null for invalid even where the schema offers it, as it does for an optional body.
-    is_allowed_null = case.body is None and {"type": "null"} in json_schema(case.operation.label).get(
-        "oneOf", []
-    )
+    # schemathesis takes null, and no body at all, for invalid even where the body is optional.
+    is_optional = {"type": "null"} in json_schema(case.operation.label).get("oneOf", [])
+    is_allowed_null = is_optional and (case.body is None or isinstance(case.body, NotSet))
     try:
         excluded = [checks.negative_data_rejection] if is_allowed_null else []
         case.validate_response(response, checks=CHECKS, excluded_checks=excluded)
