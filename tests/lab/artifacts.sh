@@ -78,9 +78,27 @@ build_base_image() {
     rm root.tar'
 }
 
-# The small images and programs that scenarios use.
-need_test_images() {
+# The images python, redis and podman. They are an entry of their own, since they need downloads.
+need_debian_images() {
   need_tools
-  test_images=$(cached test-images "$(digest "$repo/tests/fixtures")" "the scenarios' images" build_test_images)
+  debian_images=$(cached debian-images "$(digest "$repo/tests/fixtures/debian.sh" "$(declare -f build_debian_images)")" \
+    'images of Python, Redis and Podman, about half a minute' build_debian_images)
 }
-build_test_images() { in_tools tests/fixtures/build.sh "$1"; }
+
+build_debian_images() {
+  bootstrap "$1/root" --variant=extract --include='base-files python3 python3-redis redis-server podman crun netavark nftables'
+  in_tools tests/fixtures/debian.sh "$1" "$1/root"
+  as_root rm -r --one-file-system "$1/root"
+}
+
+# All the images and programs that scenarios use.
+need_test_images() {
+  need_debian_images
+  test_images=$(cached test-images "$(digest "$repo/tests/fixtures" "$(basename "$debian_images")")" \
+    "the scenarios' images" build_test_images)
+}
+
+build_test_images() {
+  in_tools tests/fixtures/build.sh "$1"
+  as_root cp -al "$debian_images"/* "$1"
+}
