@@ -1,6 +1,7 @@
 # The scenarios' images, by the lab's own recipe. It unpacks device nodes and owners, so it needs a root.
 {
   lib,
+  callPackage,
   glibc,
   linkFarm,
   pkgsStatic,
@@ -28,6 +29,6 @@ vmTools.runInLinuxVM (
     ''
       mkdir -p /tmp/images /var/tmp $out
       HOME=/tmp bash ${../fixtures}/build.sh /tmp/images
-      cp -r /tmp/images/. $out
+      cp -r /tmp/images/. ${callPackage ./programs.nix { }}/* $out
     ''
 )
