@@ -373,6 +373,7 @@ in
       probe_interval = setting duration "How often each pool member is probed.";
       probe_timeout = setting duration "How long a member gets to answer its probe.";
       pull_cache_mib = setting types.ints.u32 "How much of what was pulled from registries is kept.";
+      step_cache_mib = setting types.ints.u32 "How much of what the steps of Dockerfiles left is kept.";
       pull_timeout = setting duration "How long a registry may stay silent during a pull.";
       reattach_timeout = setting duration "How long a command waits for its client after the daemon restarts.";
     };

@@ -4,7 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("host")
 
-from host import IMAGES, api, brood, build, check_nothing_is_left_over, eventually, get, until  # noqa: E402
+from host import IMAGES, STATE, api, brood, build, check_nothing_is_left_over, eventually, get, until  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +19,8 @@ def _leave_nothing_behind():
     for template in get("/v1/templates"):
         if template["name"] != "base":
             assert api("DELETE", f"/v1/templates/{template['name']}")[0] == 204
+    if any((STATE / "steps").iterdir()):
+        until(lambda: api("POST", "/v1/gc", {})[0] == 200 and not any((STATE / "steps").iterdir()))
     assert api("PUT", "/v1/pools/base", {"hot": 4, "parked": 0, "max_hot": 0, "max_parked": 0})[0] == 200
     eventually(check_nothing_is_left_over, patience=180)
 

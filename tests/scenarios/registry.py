@@ -38,9 +38,9 @@ def read_image(layout, tag="latest"):
 
 
 class Registry:
-    """Distribution's own server. With a certificate and its key, it takes TLS and a password."""
+    """Distribution's own server. It takes a password if private, or if given a certificate and key for TLS."""
 
-    def __init__(self, folder, host, tls=None):
+    def __init__(self, folder, host, tls=None, private=False):
         self.host, self.log = host, folder / "log"
         self.url = f"{'https' if tls else 'http'}://{host}"
         self.context = tls and ssl.create_default_context(cafile=tls[0])
@@ -51,8 +51,9 @@ class Registry:
             "http": {"addr": host},
         }
         if tls:
-            (folder / "htpasswd").write_text(HTPASSWD)
             config["http"]["tls"] = {"certificate": str(tls[0]), "key": str(tls[1])}
+        if tls or private:
+            (folder / "htpasswd").write_text(HTPASSWD)
             config["auth"] = {"htpasswd": {"realm": "test", "path": str(folder / "htpasswd")}}
         (folder / "config.yml").write_text(json.dumps(config))
         program = shutil.which("docker-registry") or "registry"

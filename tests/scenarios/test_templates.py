@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 
-from host import IMAGES, STATE, attempt, brood, build, failure, get, sh
+from host import IMAGES, STATE, brood, build, failure, get, sh
 
 
 def files_on_disk():
@@ -41,17 +41,6 @@ def test_every_packing_of_an_image_gives_the_same_disk():
     assert len(disks) == 1
 
 
-def test_layers_combine_as_umoci_combines_them():
-    sandbox = brood("create", f"oci:{IMAGES}/layered")
-    seen = brood("exec", "-i", sandbox, "sh", input=(IMAGES / "describe-tree.sh").read_bytes())
-    assert seen == (IMAGES / "layered.expected").read_text().strip()
-    assert "/t/opaque/new" in seen and "/t/opaque/old" not in seen
-    # Only the copy with file capabilities may read it.
-    assert attempt("exec", "-u", "nobody", sandbox, "cat", "/t/secret").returncode == 1
-    assert brood("exec", "-u", "nobody", sandbox, "/t/cat", "/t/secret") == "classified"
-    assert sh(sandbox, "echo changed >/t/original; cat /t/link") == "changed"
-
-
 def test_the_images_settings_apply_as_in_docker():
     build("configured", f"oci:{IMAGES}/assorted:configured", "-e", "FROM=template")
     assert brood("run", "configured") == "entry default"
@@ -60,10 +49,6 @@ def test_the_images_settings_apply_as_in_docker():
     assert brood("run", "--entrypoint", "", "-u", "root", "configured", "whoami") == "root"
     surroundings = sh(brood("create", "configured"), "echo $FROM $KEPT $PWD $HOME $(whoami)")
     assert surroundings == "template image /made/on/demand /nowhere nobody"
-
-
-def test_an_image_of_one_static_program_runs():
-    assert brood("run", f"oci:{IMAGES}/assorted:bare") == "hello from 1234:5678"
 
 
 def test_links_that_point_outside_stay_inside_and_a_path_that_climbs_out_is_refused():

@@ -90,3 +90,11 @@ def test_every_slot_works_and_a_bad_mount_is_refused_with_its_cause(tiny):
         found, error = api("POST", "/v1/sandboxes", {"template": "tiny", "volumes": volumes})
         assert found == status and cause in error["message"], error
     assert api("POST", "/v1/volumes", {"name": "v0"})[0] == 409
+
+
+def test_only_a_new_volume_gets_the_files_that_it_covers():
+    with_volume = ("run", "-v", "home:/home/user", "-u", "user", "base", "sh", "-c")
+    look = "cd; stat -c '%n %U %a %s' .bashrc .profile"
+    original = brood("run", "-u", "user", "base", "sh", "-c", look)
+    assert brood(*with_volume, f"{look}; rm .bashrc") == original
+    assert brood(*with_volume, "ls -A ~").split() == [".bash_logout", ".profile"]

@@ -1,11 +1,12 @@
 //! Mounting volumes, and bringing every writable file system to rest.
 
+use crate::tasks::{export, place::Placer};
 use anyhow::{Context, Result};
 use brood_proto::agent::{FIRST_SPARE_SLOT, Volume};
 use rustix::mount::{MountFlags, mount};
 use std::fs::{self, File, Permissions};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
 const FIFREEZE: libc::Ioctl = libc::_IOWR::<i32>(b'X' as u32, 119);
@@ -38,18 +39,24 @@ impl FileSystems {
     }
 
     fn mount_one(&mut self, Volume { path, read_only }: &Volume, device: &str) -> Result<()> {
-        let covered = fs::metadata(path).ok();
+        let covered = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path).ok();
         fs::create_dir_all(path)?;
         if *read_only {
             return Ok(mount(device, path, "ext4", MountFlags::RDONLY, c"")?);
         }
         mount(device, path, "ext4", MountFlags::NOATIME, c"noinit_itable")?;
-        let root = File::open(path)?;
-        // Only a new volume has this. It takes after the folder that it covers, or else is open to all, like /tmp.
-        if fs::remove_dir(Path::new(path).join("lost+found")).is_ok() {
-            let (uid, gid, mode) = covered.map_or((0, 0, 0o1777), |it| (it.uid(), it.gid(), it.mode()));
+        let (root, mark) = (File::open(path)?, Path::new(path).join("lost+found"));
+        // Only a new volume has this. As in Docker, it takes after the folder that it covers, with its files. Over no
+        // folder it is open to all, like /tmp.
+        if mark.is_dir() {
+            let about = covered.as_ref().map(File::metadata).transpose()?;
+            let (uid, gid, mode) = about.map_or((0, 0, 0o1777), |it| (it.uid(), it.gid(), it.mode()));
             fchown(&root, Some(uid), Some(gid))?;
             root.set_permissions(Permissions::from_mode(mode))?;
+            covered
+                .map_or(Ok(()), |folder| seed(&folder, path.as_ref()))
+                .context("cannot copy the files there")?;
+            let _ = fs::remove_dir(mark);
         }
         self.volumes.push(root);
         Ok(())
@@ -62,6 +69,12 @@ impl FileSystems {
     pub fn thaw(&self) {
         self.volumes.iter().chain([&self.disk]).for_each(|root| command(root, FITHAW));
     }
+}
+
+fn seed(covered: &File, volume: &Path) -> std::io::Result<()> {
+    let (from, mut placer) = (format!("/proc/self/fd/{}", covered.as_raw_fd()), Placer::default());
+    export::walk(from.as_ref(), &[], &mut |item, bytes| placer.put(volume, item, bytes))?;
+    placer.finish()
 }
 
 /// It fails only on a file system that is in that state already.

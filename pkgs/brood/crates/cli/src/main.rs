@@ -3,6 +3,7 @@
 mod arguments;
 mod client;
 mod command;
+mod compose;
 mod copy;
 mod doctor;
 mod events;
@@ -126,6 +127,7 @@ async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
         }
         Action::Rm { ids, force } => return resources::remove(&client()?, "sandboxes", &ids, force).await,
 
+        Action::Compose(options) => return compose::act(client, options).await,
         Action::Template(action) => return resources::template(&client()?, action).await,
         Action::Pool(action) => resources::pool(&client()?, action).await?,
         Action::Volume(action) => return resources::volume(&client()?, action).await,

@@ -18,12 +18,25 @@ pub async fn remove(client: &Client, collection: &str, names: &[String], force: 
 
 pub async fn template(client: &Client, action: TemplateAction) -> Result<u8> {
     match action {
-        TemplateAction::Build { name, image, options, startup, vcpus, memory, disk, env, network, json } => {
+        TemplateAction::Build {
+            name,
+            image,
+            dockerfile,
+            options,
+            startup,
+            vcpus,
+            memory,
+            disk,
+            env,
+            network,
+            json,
+        } => {
             let request = BuildTemplate {
                 name: Some(name),
-                image,
+                image: image.unwrap_or_default(),
                 pull: options.pull,
                 credential: None,
+                dockerfile: None,
                 kernel: options.kernel,
                 startup: startup.request(),
                 vcpus,
@@ -32,7 +45,14 @@ pub async fn template(client: &Client, action: TemplateAction) -> Result<u8> {
                 env: env.resolve()?,
                 network: network.policy().unwrap_or_default(),
             };
-            show::either(json, &image::build(client, request).await?, show::built)?;
+            let built = match dockerfile.request() {
+                Some((dockerfile, file, context)) => {
+                    let request = BuildTemplate { dockerfile: Some(dockerfile), ..request };
+                    image::build_dockerfile(client, request, &file, &context).await?
+                }
+                None => image::build(client, request).await?,
+            };
+            show::either(json, &built, show::built)?;
         }
         TemplateAction::Ls { json } => {
             let templates: Vec<Template> = client.get("/v1/templates").await?;

@@ -82,6 +82,7 @@ pub struct Config {
     pub pull_timeout: Duration,
     /// Beyond it, the oldest blobs that nothing needs are removed.
     pub pull_cache_mib: u32,
+    pub step_cache_mib: u32,
     #[serde(deserialize_with = "templates")]
     pub templates: BTreeMap<String, Template>,
 }
@@ -165,6 +166,7 @@ impl Default for Config {
             docker_config: None,
             pull_timeout: Duration::from_secs(20),
             pull_cache_mib: 20 << 10,
+            step_cache_mib: 20 << 10,
             templates: BTreeMap::new(),
         }
     }

@@ -8,10 +8,11 @@ use crate::worker::Ending;
 use anyhow::{Context, Result};
 use brood_proto::api::{Command, CreateSandbox};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Instant;
 
 /// Returns once the worker has the connection. On a failure the client sees it close.
-pub async fn serve(daemon: &Daemon, template: &str, connection: OwnedFd) -> Result<()> {
+pub async fn serve(daemon: &Arc<Daemon>, template: &str, connection: OwnedFd) -> Result<()> {
     let (arrival, settings) = (Instant::now(), daemon.launcher.settings.now());
     let socket = settings.config.templates.get(template).and_then(|it| it.socket.as_ref());
     let socket = socket.context("the configuration gives it no socket.command")?;

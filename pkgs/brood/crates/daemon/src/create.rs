@@ -1,4 +1,4 @@
-//! From a request for a sandbox to one that runs: its checks, its key's quotas, its volumes, and then the ladder.
+//! From a request for a sandbox to one that runs: its checks, its ports, its key's quotas, its volumes, and then the ladder.
 
 use crate::daemon::Daemon;
 use crate::defaults::check_env;
@@ -35,6 +35,12 @@ impl Daemon {
         request.template = self.templates.name_for(caller, &request.template)?;
         let mut template = self.declared.complete(&mut request).await?;
         check_env(&request.env)?;
+        if !request.ports.is_empty() && !caller.is_admin() {
+            refuse!(
+                Forbidden,
+                "only an admin key may publish a port of the host; use a preview or `brood port-forward`"
+            );
+        }
         request.volumes.iter_mut().for_each(|mount| mount.volume = caller.qualify(&mount.volume));
         let own = template.spec.shape;
         let shape = Shape {
@@ -45,6 +51,8 @@ impl Daemon {
             .and(limits::metadata(&request.metadata))
             .and(limits::sandbox(&request.limits))
             .and(limits::mounts(&request.volumes))
+            .and(request.private_network.as_ref().map_or(Ok(()), limits::private_network))
+            .and(limits::ports(&request.ports))
             .and(shape.check())
             .map_err(bad_request)?;
         if let Some(wanted) = &request.network {
@@ -67,12 +75,14 @@ impl Daemon {
         Ok(Order { template, resized, request, owner: caller.owner(), purpose, key, arrival })
     }
 
-    pub async fn create(&self, order: Order) -> Result<Created> {
+    pub async fn create(self: &Arc<Self>, mut order: Order) -> Result<Created> {
         let turn = order.key.as_ref().map(|key| self.sandboxes.turn(&format!("key {}", key.name)));
         let _turn = OptionFuture::from(turn).await;
         if let Some(before) = order.key.as_ref().map(|key| self.sandboxes.find(key)).transpose()?.flatten() {
             return Ok(Created::Before(before));
         }
+        let listeners: Vec<_> =
+            order.request.ports.iter_mut().map(|port| self.bind(port)).collect::<Result<_>>()?;
         let (shape, mounts) = (order.template.spec.shape, &order.request.volumes);
         let intent = Intent { mounts: mounts.clone(), ..Intent::sandboxes(order.owner.clone(), 1, shape) };
         let _reserved = self.reserve(intent)?;
@@ -81,7 +91,11 @@ impl Daemon {
         if order.resized {
             tokio::spawn(self.templates.clone().remember_size(order.template));
         }
-        Ok(Created::New(self.admit(leased), afterwards))
+        let sandbox = self.admit(leased);
+        if !listeners.is_empty() {
+            self.publish(&sandbox.id, listeners);
+        }
+        Ok(Created::New(sandbox, afterwards))
     }
 
     pub fn admit(&self, leased: Leased) -> Sandbox {

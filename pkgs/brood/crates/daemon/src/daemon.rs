@@ -122,6 +122,7 @@ async fn start(config: &Path) -> Result<Arc<Daemon>> {
         settings,
     });
     recovery::recover(&daemon, &live.now().config).await.context("cannot take over the running workers")?;
+    daemon.publish_again();
     tokio::spawn(store.collect_forever());
     tokio::spawn(daemon.clone().pause_at_timeouts());
     tokio::spawn(daemon.pools.clone().reconcile_forever());

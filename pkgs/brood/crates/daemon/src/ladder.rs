@@ -176,12 +176,16 @@ impl Descent<'_> {
     /// What only some sandboxes need. With none of it, the worker is not called.
     async fn prepare(&self, worker: &Worker, refilter: bool) -> Result<()> {
         let (launcher, limits) = (self.launcher, &self.order.request.limits);
-        if limits.cpus.is_some() || refilter || !self.volumes.is_empty() {
+        let private = self.order.request.private_network.as_ref();
+        if limits.cpus.is_some() || refilter || private.is_some() || !self.volumes.is_empty() {
             // If we die now, the next daemon must not take it for a member.
             launcher.in_probe_time(worker.call(Call::Label(String::new()), Vec::new())).await?;
         }
         if refilter {
             launcher.workers.net.set_policy(&worker.id, self.order.network()).await?;
+        }
+        if let Some(private) = private {
+            launcher.workers.net.join(&worker.id, self.order.owner.as_deref(), private).await?;
         }
         if !self.volumes.is_empty() {
             // One that failed on a higher rung shares our lock on them, and may not be dead yet.
@@ -226,6 +230,8 @@ impl Descent<'_> {
             parent: None,
             address: worker.address(),
             network: self.order.network().clone(),
+            private_network: request.private_network.clone(),
+            ports: request.ports.clone(),
             volumes: request.volumes.clone(),
             on_timeout: request.on_timeout,
             wake: request.wake,

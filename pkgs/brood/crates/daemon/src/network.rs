@@ -3,7 +3,7 @@
 use crate::error::{bad_request, refuse};
 use crate::settings::Live;
 use anyhow::{Context, Result, bail};
-use brood_proto::api::Network;
+use brood_proto::api::{Network, PrivateNetwork};
 use brood_proto::fds;
 use brood_proto::frame::{self, Decoder};
 use brood_proto::net::{Interface, Learned, MAX_PACKET, Reply, Request, VERSION};
@@ -31,6 +31,14 @@ impl Net {
     pub async fn set_policy(&self, id: &str, network: &Network) -> Result<()> {
         let request = Request::SetPolicy { id: id.into(), network: network.clone() };
         self.ask(request).await.map(drop).context("cannot apply the network policy")
+    }
+
+    /// Each key has its own names for networks, and so has the unix socket.
+    pub async fn join(&self, id: &str, owner: Option<&str>, network: &PrivateNetwork) -> Result<()> {
+        let PrivateNetwork { name, aliases } = network;
+        let network = format!("{name}@{}", owner.unwrap_or_default());
+        let request = Request::Join { id: id.into(), network, aliases: aliases.clone() };
+        self.ask(request).await.map(drop).with_context(|| format!("cannot join the private network {name}"))
     }
 
     pub async fn names(&self, id: &str) -> Result<Vec<Learned>> {

@@ -5,7 +5,7 @@ use anyhow::Result;
 use brood_proto::api::BuildEvent;
 use tokio::sync::mpsc;
 
-/// A client that is further behind misses events. The outcome does not come this way.
+/// A client that is further behind misses reports. The outcome does not come this way.
 const BACKLOG: usize = 256;
 
 #[derive(Default)]
@@ -20,6 +20,13 @@ impl Progress {
 
     pub fn report(&self, event: BuildEvent) {
         let _ = self.0.as_ref().map(|client| client.try_send(event));
+    }
+
+    /// For what must not be missed. A slow client holds the build up.
+    pub async fn deliver(&self, event: BuildEvent) {
+        if let Some(client) = &self.0 {
+            let _ = client.send(event).await;
+        }
     }
 
     pub fn status(&self, text: &str) {

@@ -8,6 +8,7 @@ use crate::label::{Key, Label, Purpose, Record};
 use crate::ladder::Leased;
 use crate::launcher::Launcher;
 use crate::lock;
+use crate::published::Ports;
 use crate::store::{Artifact, Kind};
 use crate::worker::{Claim, Ending, Line, Worker};
 use anyhow::Result;
@@ -28,6 +29,8 @@ struct Entry {
     vm: Option<(Worker, Promise)>,
     /// Its root disk until it has ended, and its saved files while it is paused.
     pins: Vec<Arc<Artifact>>,
+    /// Until it has ended.
+    ports: Option<Ports>,
     /// `None` in an adopted sandbox, whose worker's label has them.
     defaults: Option<Arc<Defaults>>,
     /// A `run` of an earlier daemon, whose client has yet to come back.
@@ -174,7 +177,27 @@ impl Sandboxes {
         if record.sandbox.on_timeout == OnTimeout::Pause {
             self.rescheduled.notify_one();
         }
-        registry.entries.insert(id, Entry { record, vm, pins, defaults, orphan, closing: None });
+        let ports = registry.entries.get_mut(&id).and_then(|before| before.ports.take());
+        registry.entries.insert(id, Entry { record, vm, pins, ports, defaults, orphan, closing: None });
+    }
+
+    /// For a sandbox that runs or is paused.
+    pub fn keep_ports(&self, id: &str, ports: Ports) {
+        let _ = self.with(id, |entry| entry.ports = Some(ports));
+    }
+
+    pub fn find_by_ports(&self, wanted: impl Fn(&Ports) -> bool) -> Option<String> {
+        let registry = lock(&self.registry);
+        registry
+            .entries
+            .iter()
+            .find(|(_, it)| it.ports.as_ref().is_some_and(&wanted))
+            .map(|(id, _)| id.clone())
+    }
+
+    /// For what each daemon finds out anew, and so need not store.
+    pub fn set_warning(&self, id: &str, warning: Option<String>) {
+        let _ = self.with(id, |entry| entry.record.sandbox.warning = warning);
     }
 
     /// `None` unless the sandbox was made for one command, and is new or has lost its client.
@@ -230,7 +253,7 @@ impl Sandboxes {
             if cause == EndCause::HostRestarted { SandboxState::Lost } else { SandboxState::Ended };
         (sandbox.worker_pid, sandbox.ended_at) = (None, Some(crate::timestamp(Duration::ZERO)));
         (sandbox.end_cause, sandbox.end_reason, sandbox.address) = (Some(cause), Some(reason), None);
-        (entry.defaults, entry.orphan) = (None, false);
+        (entry.ports, entry.defaults, entry.orphan) = (None, None, false);
 
         let (sandboxes, closed) = (self.clone(), entry.closing.insert(Arc::default()).clone());
         self.remember(&mut registry, id);

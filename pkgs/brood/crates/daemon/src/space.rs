@@ -1,6 +1,7 @@
 //! What takes room in the state folder, what holds it, and the removal of what nothing does.
 //!
-//! The store deletes its own files as soon as nothing needs them. That leaves pulled blobs and a damaged snapshot.
+//! The store deletes its own files as soon as nothing needs them. That leaves pulled blobs, cached steps and a damaged
+//! snapshot.
 
 use crate::daemon::Daemon;
 use crate::error::blocking;
@@ -16,6 +17,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 const WORK: &str = "work in progress";
+/// Holds the roots that cached steps lie on.
+const STEPS: &str = "cached steps";
 
 /// A snapshot's link to its root disk counts as that disk.
 fn bytes_at(path: &Path) -> u64 {
@@ -77,6 +80,12 @@ impl Daemon {
         for (id, path) in self.sandboxes.pinned() {
             holders.entry(path).or_default().push(format!("sandbox {id}"));
         }
+        for ([disk, root], in_use) in self.templates.steps.list() {
+            holders.entry(disk.path.clone()).or_default().extend(in_use.then(|| WORK.into()));
+            let (holders, holder) =
+                (holders.entry(root.path.clone()).or_default(), if in_use { WORK } else { STEPS });
+            holders.extend(holders.iter().all(|it| it != holder).then(|| holder.into()));
+        }
         holders
     }
 
@@ -87,6 +96,7 @@ impl Daemon {
             (Kind::Disk, DiskKind::EmptyDisk),
             (Kind::Snapshot, DiskKind::Snapshot),
             (Kind::Saved, DiskKind::Saved),
+            (Kind::Step, DiskKind::Step),
         ] {
             for entry in fs::read_dir(store.folder(kind))? {
                 let path = entry?.path();
@@ -139,7 +149,9 @@ impl Daemon {
                 templates.push(name.clone());
             }
         }
-        let gone: Vec<_> = templates.iter().map(|name| held_by_template(name)).collect();
+        self.templates.steps.clear();
+        let gone: Vec<_> =
+            templates.iter().map(|name| held_by_template(name)).chain([STEPS.into()]).collect();
         removed.retain(|item| item.holders.iter().all(|holder| gone.contains(holder)));
         if removed.iter().any(|item| item.kind == DiskKind::Damaged) {
             self.launcher.store.delete(&self.launcher.store.damaged())?;

@@ -26,9 +26,11 @@ pub enum Kind {
     Snapshot,
     /// The same of a sandbox at work, which cannot be made again.
     Saved,
+    /// The writable disk that a step of a Dockerfile left.
+    Step,
 }
 
-const FOLDERS: [&str; 4] = ["images", "disks", "snapshots", "saved"];
+const FOLDERS: [&str; 5] = ["images", "disks", "snapshots", "saved", "steps"];
 
 pub struct Store {
     root: PathBuf,
@@ -120,6 +122,10 @@ impl Store {
 
     pub fn image(self: &Arc<Self>, id: &str) -> Arc<Artifact> {
         self.hold(Kind::Image, &format!("{id}.erofs"))
+    }
+
+    pub fn empty_disk(self: &Arc<Self>, mib: u32) -> Arc<Artifact> {
+        self.hold(Kind::Disk, &format!("{mib}.ext4"))
     }
 
     /// Start it only once every template and sandbox holds its artifacts.

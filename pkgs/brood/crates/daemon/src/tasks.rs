@@ -1,6 +1,7 @@
 //! Having the agent work on a file or connect to a port. All that comes back is the guest's word, and is bounded here.
 
 use crate::daemon::Daemon;
+use crate::defaults::Defaults;
 use crate::error::{code_of, coded, refuse};
 use crate::worker::{Line, Progress, Running};
 use anyhow::{Context, Result};
@@ -46,15 +47,21 @@ fn describe(task: &Task) -> String {
         Task::Move { from, to } => format!("move {from:?} to {to:?}"),
         Task::Remove { path, .. } => format!("remove {path:?}"),
         Task::Watch { path, .. } => format!("watch {path:?}"),
+        Task::Export { .. } => "read the files".into(),
+        Task::Place(_) => "write the files".into(),
         Task::Connect(port) => format!("connect to port {port} of the sandbox"),
     }
 }
 
 impl Job {
     pub async fn start(daemon: &Arc<Daemon>, id: &str, task: Task, user: Option<String>) -> Result<Self> {
-        let (line, what, is_connection) =
-            (daemon.awake(id).await?, describe(&task), matches!(task, Task::Connect(_)));
-        let running = line.start(daemon.sandboxes.defaults(id).await?.task(task, user)?).await?;
+        let line = daemon.awake(id).await?;
+        Self::start_on(line, &*daemon.sandboxes.defaults(id).await?, task, user).await
+    }
+
+    pub async fn start_on(line: Line, defaults: &Defaults, task: Task, user: Option<String>) -> Result<Self> {
+        let (what, is_connection) = (describe(&task), matches!(task, Task::Connect(_)));
+        let running = line.start(defaults.task(task, user)?).await?;
         Ok(Self {
             line,
             running,

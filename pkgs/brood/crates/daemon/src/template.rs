@@ -4,7 +4,7 @@ use crate::defaults::{Defaults, Origin};
 use crate::guest::Guest;
 use crate::lock;
 use crate::store::{Artifact, Kind, Store};
-use brood_proto::api::{self, Env, Network, Startup};
+use brood_proto::api::{self, Env, ImageNotes, Network, Startup};
 use brood_proto::zygote::Shape;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -27,6 +27,11 @@ pub struct Spec {
     pub kernel: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub startup: Option<Startup>,
+    #[serde(default, skip_serializing_if = "ImageNotes::is_empty")]
+    pub notes: ImageNotes,
+    /// The hash of the files that its Dockerfile was given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub context: Option<String>,
 }
 
 impl Spec {
@@ -50,7 +55,7 @@ impl Spec {
     }
 
     pub fn empty_disk(&self, store: &Arc<Store>) -> Arc<Artifact> {
-        store.hold(Kind::Disk, &format!("{}.ext4", self.disk_mib))
+        store.empty_disk(self.disk_mib)
     }
 }
 
@@ -115,6 +120,7 @@ impl Template {
             sizes: Vec::new(),
             kernel: self.spec.kernel.clone(),
             startup: self.spec.startup.clone(),
+            notes: self.spec.notes.clone(),
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use crate::build::{self, Job, spec_for};
 use crate::db::{Db, TemplateRow};
+use crate::dockerfile::Steps;
 use crate::error::{bad_request, coded, refuse};
+use crate::images::Finder;
 use crate::keys::{Caller, owner_of};
 use crate::launcher::Launcher;
 use crate::ledger::Reservation;
@@ -92,14 +94,15 @@ pub struct Templates {
     launcher: Arc<Launcher>,
     pools: Arc<Pools>,
     pub pulls: Cache,
+    pub steps: Steps,
 }
 
 impl Templates {
     pub async fn load(db: Db, settings: Live, launcher: Arc<Launcher>, pools: Arc<Pools>) -> Result<Self> {
         let rows = db.templates().await?;
         let pulls = Cache::new(launcher.store.root().join(pulls::FOLDER), launcher.store.scratch());
-        let (entries, writing) = Default::default();
-        let templates = Self { entries, writing, db, settings, launcher, pools, pulls };
+        let ((entries, writing), steps) = (Default::default(), Steps::load(&launcher.store)?);
+        let templates = Self { entries, writing, db, settings, launcher, pools, pulls, steps };
         templates.insert(rows);
         Ok(templates)
     }
@@ -219,9 +222,14 @@ impl Templates {
 
     /// Returns once the snapshot exists. Until then, a template that had the name goes on serving.
     pub async fn build(&self, job: Job<'_>, declared: bool, admit: impl Admit) -> Result<Built> {
+        // A Dockerfile's steps may take hours, so what can be refused before them is.
+        if let Some(name) = job.request.name.as_ref().filter(|_| job.request.dockerfile.is_some()) {
+            self.check_free(name, declared)?;
+        }
         let accept = |name: String, spec| {
             self.check_free(&name, declared).and(self.launcher.capacity.check_disk())?;
-            let (image, sizes) = (job.request.image.clone(), Vec::new());
+            let image = if job.request.dockerfile.is_some() { "dockerfile" } else { &job.request.image };
+            let (image, sizes) = (image.into(), Vec::new());
             Ok(self.entry(TemplateRow {
                 name,
                 image,
@@ -233,7 +241,8 @@ impl Templates {
             }))
         };
         let make = async {
-            let (new, converted) = build::prepare(&job, &self.launcher, &self.pulls, accept).await?;
+            let finder = Finder::new(&job, &self.launcher, &self.pulls);
+            let (new, converted) = build::prepare(&finder, &self.steps, accept).await?;
             if !new.template.snapshot.exists() {
                 job.progress.status("making the snapshot");
             }
@@ -242,6 +251,7 @@ impl Templates {
         };
         let made = job.progress.unless_cancelled(make).await;
         self.trim_pulls(made.as_ref().ok().map(|(new, _)| new));
+        self.steps.trim(self.settings.now().config.step_cache_mib);
         let (new, made) = made?;
         let name = new.template.name.clone();
 
@@ -352,7 +362,7 @@ fn is_known_to_match(template: &Template, request: &BuildTemplate) -> bool {
         Location::Path(reference) => reference.path.starts_with("/nix/store"),
         Location::Registry(_) => true,
     });
-    let spec = spec_for(request, &template.spec.image_id, &template.spec.config);
+    let spec = spec_for(request, &template.spec.image_id, &template.spec.config, &template.spec.notes);
     let whole = template.empty_disk.exists() && template.image.open_image().is_ok();
     immutable && whole && template.origin == request.image && spec.is_ok_and(|spec| spec == template.spec)
 }

@@ -3,6 +3,7 @@
 use crate::bundle::Blob;
 use crate::tree::{Attributes, Content, Folder, Node, Tree};
 use anyhow::{Result, ensure};
+use sha2::{Digest, Sha256};
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, Write};
@@ -57,18 +58,30 @@ pub fn check_disk(disk: &File) -> Result<()> {
 
 /// Parents come before children, in byte order, and no path passes through a link.
 pub fn write_tar(tree: &Tree, contents: &File, out: impl Write) -> io::Result<()> {
-    let mut writer = Writer { tar: Builder::new(out), contents, first_names: HashMap::new() };
-    writer.folder(b".", &tree.root)?;
-    writer.tar.into_inner()?.flush()
+    Writer { tar: Builder::new(out), contents, first_names: HashMap::new(), has_times: true }.write(tree)
+}
+
+/// Of all but the files' times, in hex.
+pub fn digest(tree: &Tree, contents: &File) -> io::Result<String> {
+    let mut hash = Sha256::new();
+    Writer { tar: Builder::new(&mut hash), contents, first_names: HashMap::new(), has_times: false }
+        .write(tree)?;
+    Ok(hex::encode(hash.finalize()))
 }
 
 struct Writer<'a, W: Write> {
     tar: Builder<W>,
     contents: &'a File,
     first_names: HashMap<*const (Attributes, Content), Vec<u8>>,
+    has_times: bool,
 }
 
 impl<W: Write> Writer<'_, W> {
+    fn write(mut self, tree: &Tree) -> io::Result<()> {
+        self.folder(b".", &tree.root)?;
+        self.tar.into_inner()?.flush()
+    }
+
     fn folder(&mut self, path: &[u8], folder: &Folder) -> io::Result<()> {
         self.entry(path, &folder.attributes, EntryType::Directory, None, None)?;
         for (name, (_, node)) in &folder.children {
@@ -120,7 +133,7 @@ impl<W: Write> Writer<'_, W> {
         header.set_mode(attributes.mode);
         header.set_uid(attributes.uid.into());
         header.set_gid(attributes.gid.into());
-        header.set_mtime(attributes.mtime);
+        header.set_mtime(if self.has_times { attributes.mtime } else { 0 });
         let (offset, size) = match content {
             Some(&Content::File { offset, size }) => (offset, size),
             Some(&Content::Special { major, minor, .. }) => {

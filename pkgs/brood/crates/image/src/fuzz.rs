@@ -2,7 +2,7 @@
 //! damage, so that it reaches what lies behind them.
 
 use crate::erofs::write_tar;
-use crate::layer::Flattener;
+use crate::flatten::Flattener;
 use crate::tree::{Content, Folder, MAX_DEPTH, MAX_NAME_BYTES, MAX_PATH_BYTES, Node};
 use crate::{Image, check_disk};
 use brood_proto::reference::Reference;

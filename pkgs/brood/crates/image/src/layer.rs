@@ -1,28 +1,27 @@
-//! Reading layers: compression, tar's extensions, and the check against the layer's digest.
+//! Reading layers: compression, its bounds, and tar's extensions.
 
-use crate::tree::{Attributes, Change, Content, MAX_PATH_BYTES, Tree};
+use crate::tree::MAX_PATH_BYTES;
 use anyhow::{Context, Result, bail, ensure};
+use brood_proto::parcel::{Attributes, Content, Item};
 use sha2::{Digest, Sha256};
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, BufWriter, Read};
-use std::path::Path;
+use std::io::{self, BufRead, Read};
 use tar::{Entries, Entry, EntryType};
 
 /// All layers together, uncompressed.
-const MAX_UNPACKED_BYTES: u64 = 64 << 30;
+pub const MAX_UNPACKED_BYTES: u64 = 64 << 30;
 /// Real images shrink by a factor of 2 to 10, but a small one may hold a large file of zeros.
 const MAX_RATIO: u64 = 200;
 const GRACE_BYTES: u64 = 256 << 20;
 const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 
-const BUFFER: usize = 256 << 10;
+pub const BUFFER: usize = 256 << 10;
 
 /// How much may come out of so many packed bytes.
 pub fn allowance(packed: u64) -> u64 {
     packed.saturating_mul(MAX_RATIO).saturating_add(GRACE_BYTES).min(MAX_UNPACKED_BYTES)
 }
 
-fn too_large() -> io::Error {
+pub fn too_large() -> io::Error {
     let (grace, most) = (GRACE_BYTES >> 20, MAX_UNPACKED_BYTES >> 30);
     io::Error::other(format!(
         "it unpacks to over {grace} MiB plus {MAX_RATIO} times its packed size, as a decompression bomb does, or to over {most} GiB"
@@ -43,8 +42,8 @@ pub fn decompress(mut stream: impl BufRead + 'static) -> io::Result<(Box<dyn Rea
 /// Hashes what passes through, and fails past a limit.
 pub struct Bounded<R> {
     stream: R,
-    left: u64,
-    hash: Sha256,
+    pub left: u64,
+    pub hash: Sha256,
 }
 
 impl<R> Bounded<R> {
@@ -144,100 +143,58 @@ pub fn for_each_entry<R: Read>(
     Ok(())
 }
 
-pub struct Flattener {
-    tree: Tree,
-    contents: BufWriter<File>,
-    contents_length: u64,
-    allowance: u64,
+/// What a tar entry is, apart from a file's bytes.
+fn item(entry: &Entry<impl Read>, about: &About) -> Result<Item> {
+    let header = entry.header();
+    // Some writers leave a field blank for zero.
+    let id = |key, field: io::Result<u64>| -> Result<u32> {
+        about
+            .number(key)?
+            .or(field.ok())
+            .unwrap_or(0)
+            .try_into()
+            .with_context(|| format!("its {key} is too large"))
+    };
+    let attributes = Attributes {
+        mode: header.mode()? & 0o7777,
+        uid: id("uid", header.uid())?,
+        gid: id("gid", header.gid())?,
+        mtime: about.number("mtime")?.or(header.mtime().ok()).unwrap_or(0),
+        xattrs: (about.records.iter())
+            .filter_map(|(key, value)| {
+                Some((str::from_utf8(key).ok()?.strip_prefix("SCHILY.xattr.")?, value))
+            })
+            .filter(|(name, _)| is_kept_xattr(name))
+            .map(|(name, value)| (name.to_owned(), value.clone()))
+            .collect(),
+    };
+    let content = match header.entry_type() {
+        EntryType::Directory => Content::Folder,
+        EntryType::Regular if about.path.ends_with(b"/") => Content::Folder,
+        EntryType::Link => Content::HardLink(about.link.clone()),
+        EntryType::Regular | EntryType::Continuous => Content::File { size: entry.size() },
+        EntryType::Symlink if !about.link.is_empty() => Content::Symlink(about.link.clone()),
+        EntryType::Fifo => Content::Fifo,
+        kind @ (EntryType::Char | EntryType::Block) => Content::Device {
+            is_block: kind.is_block_special(),
+            major: header.device_major()?.unwrap_or(0),
+            minor: header.device_minor()?.unwrap_or(0),
+        },
+        kind => bail!("it is an unusable entry of type {kind:?}"),
+    };
+    Ok(Item { path: about.path.clone(), is_source: false, content, attributes })
 }
 
-impl Flattener {
-    pub fn new(scratch: &Path) -> Result<Self> {
-        let contents = BufWriter::with_capacity(BUFFER, tempfile::tempfile_in(scratch)?);
-        Ok(Self { tree: Tree::new(), contents, contents_length: 0, allowance: MAX_UNPACKED_BYTES })
-    }
-
-    /// For layers of this size together.
-    pub fn expecting(self, packed: u64) -> Self {
-        Self { allowance: allowance(packed), ..self }
-    }
-
-    pub fn apply(&mut self, blob: impl Read + 'static, diff_id: &str) -> Result<()> {
-        let (stream, _) = decompress(BufReader::with_capacity(BUFFER, blob))?;
-        let mut stream = Bounded::new(stream, self.allowance);
-        self.tree.begin_layer();
-        // umoci leaves out the padding after a layer's last file. The digest still shows a real cut.
-        let padded = (&mut stream).chain(io::repeat(0).take(511 + 1024));
-        for_each_entry(tar::Archive::new(padded).entries()?, |entry, about| {
-            let change = self.change(entry, &about);
-            change
-                .and_then(|change| self.tree.apply(&about.path, change))
-                .with_context(|| about.path.escape_ascii().to_string())
-        })?;
-        io::copy(&mut stream, &mut io::sink())?;
-        self.allowance = stream.left;
-        ensure!(
-            hex::encode(stream.hash.finalize()) == diff_id,
-            "it is truncated or altered: its digest is not {diff_id}"
-        );
-        Ok(())
-    }
-
-    fn change(&mut self, entry: &mut Entry<impl Read>, about: &About) -> Result<Change> {
-        let header = entry.header().clone();
-        // Some writers leave a field blank for zero.
-        let id = |key, field: io::Result<u64>| -> Result<u32> {
-            about
-                .number(key)?
-                .or(field.ok())
-                .unwrap_or(0)
-                .try_into()
-                .with_context(|| format!("its {key} is too large"))
-        };
-        let attributes = Attributes {
-            mode: header.mode()? & 0o7777,
-            uid: id("uid", header.uid())?,
-            gid: id("gid", header.gid())?,
-            mtime: about.number("mtime")?.or(header.mtime().ok()).unwrap_or(0),
-            xattrs: (about.records.iter())
-                .filter_map(|(key, value)| {
-                    Some((str::from_utf8(key).ok()?.strip_prefix("SCHILY.xattr.")?, value))
-                })
-                .filter(|(name, _)| is_kept_xattr(name))
-                .map(|(name, value)| (name.to_owned(), value.clone()))
-                .collect(),
-        };
-        let content = match header.entry_type() {
-            EntryType::Directory => return Ok(Change::Folder(attributes)),
-            EntryType::Regular if about.path.ends_with(b"/") => return Ok(Change::Folder(attributes)),
-            EntryType::Link => return Ok(Change::HardLink(about.link.clone())),
-            EntryType::Regular | EntryType::Continuous => {
-                ensure!(entry.size() <= self.allowance, too_large());
-                let (offset, size) = (self.contents_length, io::copy(entry, &mut self.contents)?);
-                ensure!(size == entry.size(), "it is truncated");
-                self.contents_length += size;
-                Content::File { offset, size }
-            }
-            EntryType::Symlink if !about.link.is_empty() => Content::Symlink(about.link.clone()),
-            EntryType::Fifo => Content::Special { kind: EntryType::Fifo, major: 0, minor: 0 },
-            kind @ (EntryType::Char | EntryType::Block) => Content::Special {
-                kind,
-                major: header.device_major()?.unwrap_or(0),
-                minor: header.device_minor()?.unwrap_or(0),
-            },
-            kind => bail!("it is an unusable entry of type {kind:?}"),
-        };
-        Ok(Change::Leaf(attributes, content))
-    }
-
-    /// The tree, and the file that its contents' offsets refer to.
-    pub fn finish(self) -> Result<(Tree, File)> {
-        Ok((self.tree, self.contents.into_inner()?))
-    }
+/// Gives `each` the items of an uncompressed tar, and puts the path on its errors.
+pub fn for_each_item(tar: impl Read, mut each: impl FnMut(Item, &mut dyn Read) -> Result<()>) -> Result<()> {
+    for_each_entry(tar::Archive::new(tar).entries()?, |entry, about| {
+        (item(entry, &about).and_then(|item| each(item, entry)))
+            .with_context(|| about.path.escape_ascii().to_string())
+    })
 }
 
 /// Those that Linux can store, less overlayfs' own, which would steer the guest's root.
-fn is_kept_xattr(name: &str) -> bool {
+pub fn is_kept_xattr(name: &str) -> bool {
     let storable = ["user.", "security.", "trusted."].iter().any(|space| name.starts_with(space))
         || ["system.posix_acl_access", "system.posix_acl_default"].contains(&name);
     storable && !name.starts_with("trusted.overlay.")

@@ -3,19 +3,26 @@
 //! Layers are flattened in memory, with file contents set aside in one unnamed file, and the result
 //! streams into `mkfs.erofs`. No path from an image is ever opened or created on the host.
 
+mod built;
 mod bundle;
+mod copy;
 mod erofs;
+mod flatten;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod layer;
 mod manifest;
+mod notes;
 #[cfg(test)]
 mod tests;
 mod tree;
 
+pub use built::{CONTEXT_FOLDER, Target};
 pub use bundle::Unreadable;
+pub use copy::{Packed, Packer, Treatment};
 pub use erofs::{Unavailable, check_disk};
 pub use manifest::Config;
+pub use notes::Extras;
 
 use anyhow::{Context, Result};
 use brood_proto::reference::{Reference, Transport};
@@ -55,7 +62,8 @@ impl Image {
 
     /// An image of no layers, as Docker's `scratch` is.
     pub fn empty() -> Self {
-        let manifest = Manifest { id: "0".repeat(64), config: Config::default(), layers: Vec::new() };
+        let (config, extras, layers) = Default::default();
+        let manifest = Manifest { id: "0".repeat(64), config, extras, layers };
         Self { bundle: Bundle::folder(Path::new("/")), manifest }
     }
 
@@ -73,6 +81,10 @@ impl Image {
         &self.manifest.config
     }
 
+    pub fn extras(&self) -> &Extras {
+        &self.manifest.extras
+    }
+
     /// Writes the root file system to `disk` as EROFS. The same image gives the same bytes. It stops reading layers
     /// once nobody holds what `wanted` points to.
     pub fn write_disk(&self, disk: &Path, scratch: &Path, wanted: &Weak<()>) -> Result<()> {
@@ -83,7 +95,7 @@ impl Image {
         };
         let blobs = layers.iter().enumerate().map(open).collect::<Result<Vec<_>>>()?;
         let mut flattener =
-            layer::Flattener::new(scratch)?.expecting(blobs.iter().map(bundle::Blob::size).sum());
+            flatten::Flattener::new(scratch)?.expecting(blobs.iter().map(bundle::Blob::size).sum());
         for (index, (blob, layer)) in blobs.into_iter().zip(layers).enumerate() {
             flattener.apply(WhileWanted(blob, wanted.clone()), &layer.diff_id).context(which(index))?;
         }

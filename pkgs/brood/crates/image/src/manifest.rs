@@ -1,6 +1,7 @@
 //! From an OCI index or a `docker save` manifest to one image's configuration and layers.
 
 use crate::bundle::Bundle;
+use crate::notes::{Extras, Written};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 use sha2::{Digest, Sha256};
@@ -27,7 +28,7 @@ pub struct Config {
 }
 
 /// Docker writes `null` for what is empty.
-fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(from: D) -> Result<T, D::Error> {
+pub fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(from: D) -> Result<T, D::Error> {
     Ok(Option::deserialize(from)?.unwrap_or_default())
 }
 
@@ -41,6 +42,7 @@ pub struct Layer {
 pub struct Manifest {
     pub id: String,
     pub config: Config,
+    pub extras: Extras,
     pub layers: Vec<Layer>,
 }
 
@@ -93,8 +95,16 @@ struct ConfigFile {
     #[serde(flatten)]
     platform: Platform,
     #[serde(default, deserialize_with = "or_default")]
-    config: Config,
+    config: Settings,
     rootfs: RootFs,
+}
+
+#[derive(Default, Deserialize)]
+struct Settings {
+    #[serde(flatten)]
+    inherited: Config,
+    #[serde(flatten)]
+    extras: Written,
 }
 
 #[derive(Deserialize)]
@@ -131,7 +141,8 @@ impl Manifest {
             .map(|((name, size), digest)| Ok(Layer { name, size, diff_id: sha256_hex(digest)?.into() }));
         Ok(Self {
             id: hex::encode(Sha256::digest(&config)),
-            config: settings,
+            config: settings.inherited,
+            extras: settings.extras.read()?,
             layers: layers.collect::<Result<_>>()?,
         })
     }

@@ -1,7 +1,8 @@
 //! Layer semantics, from tar bytes to the flattened listing. Scenarios cover the rest, up to what a
 //! guest sees.
 
-use crate::layer::{Flattener, for_each_entry};
+use crate::flatten::Flattener;
+use crate::layer::for_each_entry;
 use anyhow::Result;
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use sha2::{Digest, Sha256};
@@ -9,7 +10,7 @@ use std::io::{Cursor, Read, Write};
 use tar::{EntryType, Header};
 
 /// From entries written as `folder/`, `file=text`, `symlink->target` and `hardlink=>target`.
-fn layer(entries: &str) -> Vec<u8> {
+pub fn layer(entries: &str) -> Vec<u8> {
     let mut tar = tar::Builder::new(Vec::new());
     for entry in entries.split_whitespace() {
         let (kind, (path, rest)) =

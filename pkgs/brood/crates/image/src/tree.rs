@@ -1,6 +1,7 @@
 //! The flattened file tree, and the OCI rules by which each layer changes it.
 
 use anyhow::{Context, Result, bail, ensure};
+pub use brood_proto::parcel::Attributes;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -13,15 +14,6 @@ pub const MAX_NAME_BYTES: usize = 255;
 const MAX_SYMLINKS: usize = 40;
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
-
-#[derive(Debug, Default)]
-pub struct Attributes {
-    pub mode: u32,
-    pub uid: u32,
-    pub gid: u32,
-    pub mtime: u64,
-    pub xattrs: BTreeMap<String, Vec<u8>>,
-}
 
 #[derive(Debug)]
 pub enum Content {
@@ -52,6 +44,8 @@ pub struct Folder {
 
 pub struct Tree {
     pub root: Folder,
+    /// Outside an image's layers, `.wh.` starts a name like any other.
+    pub has_whiteouts: bool,
     layer: u32,
     nodes: usize,
     metadata_bytes: usize,
@@ -71,7 +65,7 @@ pub fn components(path: &[u8]) -> Vec<&[u8]> {
 }
 
 /// Whether `..` would take the path out of the root.
-fn climbs_out(path: &[u8]) -> bool {
+pub fn climbs_out(path: &[u8]) -> bool {
     let step = |depth: usize, name: &[u8]| match name {
         b"" | b"." => Some(depth),
         b".." => depth.checked_sub(1),
@@ -111,11 +105,17 @@ impl Folder {
 
 impl Tree {
     pub fn new() -> Self {
-        Self { root: Folder::implied(), layer: 0, nodes: 0, metadata_bytes: 0 }
+        Self { root: Folder::implied(), has_whiteouts: true, layer: 0, nodes: 0, metadata_bytes: 0 }
     }
 
     pub fn begin_layer(&mut self) {
         self.layer += 1;
+    }
+
+    /// Moves all of it into a folder of this name.
+    pub fn nest(&mut self, name: &str) {
+        let old = std::mem::replace(&mut self.root, Folder::implied());
+        self.root.children.insert(name.into(), (self.layer, Node::Folder(old)));
     }
 
     pub fn apply(&mut self, path: &[u8], change: Change) -> Result<()> {
@@ -128,7 +128,7 @@ impl Tree {
             return Ok(());
         };
         // AUFS kept its own bookkeeping below such names.
-        if parents.iter().any(|parent| parent.starts_with(WHITEOUT)) {
+        if self.has_whiteouts && parents.iter().any(|parent| parent.starts_with(WHITEOUT)) {
             return Ok(());
         }
         let (parents, layer) = (self.resolve(parents)?, self.layer);
@@ -136,7 +136,7 @@ impl Tree {
         let length = parents.iter().map(|parent| parent.len() + 1).sum::<usize>() + name.len();
         ensure!(length <= MAX_PATH_BYTES, "its path comes to over {MAX_PATH_BYTES} bytes");
         self.metadata_bytes += length;
-        if let Some(hidden) = name.strip_prefix(WHITEOUT) {
+        if let Some(hidden) = name.strip_prefix(WHITEOUT).filter(|_| self.has_whiteouts) {
             if parents.is_empty() || matches!(self.find(&parents), Some(Node::Folder(_))) {
                 let folder = self.enter(&parents)?;
                 if name == OPAQUE { folder.hide_all(layer) } else { folder.hide(hidden, layer) }

@@ -1,5 +1,6 @@
 //! Guests' connections, as the kernel tracks them: once in the namespace, and again on the host.
 
+use crate::layout::Slot;
 use crate::netlink::{ACK, Attributes, DUMP, Netlink, attribute, message, nested};
 use anyhow::{Context, Result};
 use rustix::io::Errno;
@@ -16,6 +17,7 @@ const REPLY: u16 = 2;
 const FILTER: u16 = 25;
 const FILTER_ORIGINAL: u16 = 1;
 const BY_SOURCE: u32 = 1;
+const BY_DESTINATION: u32 = 2;
 const ADDRESSES: u16 = 1;
 const SOURCE: u16 = 1;
 const DESTINATION: u16 = 2;
@@ -35,6 +37,11 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// Whether it is between members of a private network. The host never sees those.
+    pub fn is_private(&self) -> bool {
+        Slot::of_address(*self.remote.ip()).is_some()
+    }
+
     fn parse(entry: Attributes) -> Option<Self> {
         let end = |tuple: Attributes, address, port| {
             let port = tuple.get(TRANSPORT)?.array(port).map_or(0, u16::from_be_bytes);
@@ -64,19 +71,29 @@ impl Conntrack {
 
     /// It walks the kernel's whole table, so ask for many guests at once.
     pub fn of_guests(&mut self, guests: &BTreeSet<Ipv4Addr>) -> Result<Vec<Connection>> {
-        // The kernel can pick out one address, but not several.
-        let filter = guests.first().filter(|_| guests.len() == 1).map_or_else(Vec::new, |guest| {
-            vec![
-                nested(ORIGINAL, &[nested(ADDRESSES, &[attribute(SOURCE, &guest.octets())])]),
-                nested(FILTER, &[attribute(FILTER_ORIGINAL, &BY_SOURCE.to_ne_bytes())]),
-            ]
-        });
+        self.list(&only(guests, SOURCE, BY_SOURCE), |it| guests.contains(it.guest.ip()))
+    }
+
+    /// Also those that other members opened to them.
+    pub fn of_or_to_guests(&mut self, guests: &BTreeSet<Ipv4Addr>) -> Result<Vec<Connection>> {
+        let is_to = |it: &Connection| guests.contains(it.remote.ip());
+        if guests.len() > 1 {
+            return self.list(&[], |it| guests.contains(it.guest.ip()) || is_to(it));
+        }
+        let mut found = self.of_guests(guests)?;
+        found.extend(self.list(&only(guests, DESTINATION, BY_DESTINATION), is_to)?);
+        Ok(found)
+    }
+
+    fn list(
+        &mut self,
+        filter: &[Vec<u8>],
+        is_wanted: impl Fn(&Connection) -> bool,
+    ) -> Result<Vec<Connection>> {
         let mut found = Vec::new();
         self.namespace
-            .ask(&message(GET, DUMP, IPV4, 0, &filter), |entry| {
-                found.extend(
-                    Connection::parse(entry.attributes()).filter(|it| guests.contains(it.guest.ip())),
-                );
+            .ask(&message(GET, DUMP, IPV4, 0, filter), |entry| {
+                found.extend(Connection::parse(entry.attributes()).filter(&is_wanted));
             })
             .context("cannot list guests' connections; is the module nf_conntrack_netlink there?")?;
         Ok(found)
@@ -85,7 +102,7 @@ impl Conntrack {
     /// The host would otherwise keep an idle one for days. It forgets a ping by itself within seconds.
     pub fn forget_on_host(&mut self, connection: &Connection) -> Result<()> {
         let Connection { protocol, masqueraded: from, remote: to, .. } = connection;
-        if to.port() == 0 {
+        if to.port() == 0 || connection.is_private() {
             return Ok(());
         }
         let addresses = [attribute(SOURCE, &from.ip().octets()), attribute(DESTINATION, &to.ip().octets())];
@@ -101,6 +118,16 @@ impl Conntrack {
     pub fn forget_in_namespace(&mut self, connection: &Connection) -> Result<()> {
         delete(&mut self.namespace, std::slice::from_ref(&connection.original))
     }
+}
+
+/// A filter for a dump. The kernel can pick out one address, but not several.
+fn only(guests: &BTreeSet<Ipv4Addr>, end: u16, by: u32) -> Vec<Vec<u8>> {
+    guests.first().filter(|_| guests.len() == 1).map_or_else(Vec::new, |guest| {
+        vec![
+            nested(ORIGINAL, &[nested(ADDRESSES, &[attribute(end, &guest.octets())])]),
+            nested(FILTER, &[attribute(FILTER_ORIGINAL, &by.to_ne_bytes())]),
+        ]
+    })
 }
 
 fn delete(netlink: &mut Netlink, tuple: &[Vec<u8>]) -> Result<()> {

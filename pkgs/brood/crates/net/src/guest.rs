@@ -1,6 +1,7 @@
 //! What is known of one guest, and the file that keeps it across a restart.
 
 use crate::layout::Slot;
+use crate::private::Membership;
 use crate::reach::Reach;
 use anyhow::{Context, Result};
 use brood_proto::api::Network;
@@ -24,6 +25,8 @@ pub struct Guest {
     policy: Policy,
     /// The latest is last.
     learned: Vec<Learned>,
+    /// `State` changes it, along with its index.
+    pub membership: Option<Membership>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -32,19 +35,21 @@ struct Record {
     since: i64,
     network: Network,
     learned: Vec<Learned>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    membership: Option<Membership>,
 }
 
 impl TryFrom<Record> for Guest {
     type Error = String;
 
-    fn try_from(Record { id, since, network, learned }: Record) -> Result<Self, String> {
-        Ok(Self { id, since, policy: Policy::parse(&network)?, network, learned })
+    fn try_from(Record { id, since, network, learned, membership }: Record) -> Result<Self, String> {
+        Ok(Self { id, since, policy: Policy::parse(&network)?, network, learned, membership })
     }
 }
 
 impl From<Guest> for Record {
-    fn from(Guest { id, since, network, learned, .. }: Guest) -> Self {
-        Self { id, since, network, learned }
+    fn from(Guest { id, since, network, learned, membership, .. }: Guest) -> Self {
+        Self { id, since, network, learned, membership }
     }
 }
 
@@ -61,7 +66,8 @@ impl Guest {
     fn with(id: String, network: Network) -> Self {
         let now = clock_gettime(ClockId::Monotonic);
         let since = now.tv_sec * 1_000_000_000 + now.tv_nsec;
-        Record { id, since, network, learned: Vec::new() }.try_into().expect("it has no lists or limits")
+        let record = Record { id, since, network, learned: Vec::new(), membership: None };
+        record.try_into().expect("it has no lists or limits")
     }
 
     pub fn policy(&self) -> &Policy {
@@ -160,9 +166,17 @@ mod tests {
         let (folder, mut guest) = (tempfile::tempdir().unwrap(), Guest::new("a".into()));
         guest.set_network(Network { allow: vec!["a.test".into()], ..Network::default() }).unwrap();
         guest.learn("a.test", ADDRESS);
+        guest.membership = Some(Membership::new("x".into(), vec!["db".into()]).unwrap());
         guest.save(folder.path(), Slot(3)).unwrap();
         assert_eq!(Guest::load(folder.path(), Slot(3)).unwrap(), guest);
         Guest::remove(folder.path(), Slot(3)).unwrap();
         assert!(Guest::load(folder.path(), Slot(3)).is_err());
+    }
+
+    #[test]
+    fn a_file_from_before_private_networks_is_read() {
+        let file = r#"{"id":"a","since":1,"network":{"enabled":false},"learned":[]}"#;
+        let guest: Guest = serde_json::from_str(file).unwrap();
+        assert_eq!((guest.policy.enabled, guest.membership), (false, None));
     }
 }

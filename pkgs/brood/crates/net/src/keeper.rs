@@ -8,7 +8,8 @@ use crate::state::Shared;
 use crate::tap::{Tap, attach_free};
 use anyhow::Result;
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::mem::take;
+use std::time::{Duration, Instant};
 
 /// With this many spares left, the server asks for more.
 pub const LOW_SPARES: usize = 16;
@@ -16,6 +17,8 @@ pub const LOW_SPARES: usize = 16;
 const BATCH: usize = 32;
 /// On a quiet host, a dead guest's connections and chain stay for this long at most.
 const SCAN_INTERVAL: Duration = Duration::from_secs(30);
+/// Members of private networks are looked at more often, since a dead one's aliases still resolve.
+const MEMBER_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Keeper {
     shared: &'static Shared,
@@ -34,6 +37,7 @@ impl Keeper {
                 eprintln!("cutting off the guest at {}: {error:#}", slot.address());
                 Guest::unknown()
             });
+            guest.membership.iter().for_each(|it| state.networks.add(slot, it));
             state.guests.insert(slot, guest);
         }
         state.wants_spares = true;
@@ -42,16 +46,24 @@ impl Keeper {
     }
 
     pub fn run(mut self) -> Result<()> {
-        let shared = self.shared;
+        let (shared, mut all_due, mut members_due) = (self.shared, Instant::now(), Instant::now());
         loop {
-            let mut state = shared.lock_when(&shared.for_keeper, SCAN_INTERVAL, |state| {
-                state.wants_spares || !state.released.is_empty()
+            let due = if shared.lock().networks.is_empty() { all_due } else { all_due.min(members_due) };
+            let patience = due.saturating_duration_since(Instant::now());
+            let mut state = shared.lock_when(&shared.for_keeper, patience, |state| {
+                state.wants_spares || !state.released.is_empty() || !state.doubted.is_empty()
             });
             // Scanning whenever the filter returns taps would send them to it one by one.
-            let scans = std::mem::take(&mut state.wants_spares) || state.released.is_empty();
-            let in_use = Vec::from_iter(state.guests.keys().copied().filter(|_| scans));
+            let (now, mut doubted) = (Instant::now(), take(&mut state.doubted));
+            if take(&mut state.wants_spares) || now >= all_due {
+                doubted.extend(state.guests.keys());
+                all_due = now + SCAN_INTERVAL;
+            } else if now >= members_due {
+                doubted.extend(state.networks.members());
+                members_due = now + MEMBER_INTERVAL;
+            }
             drop(state);
-            let released = self.take_back(attach_free(in_use)?);
+            let released = self.take_back(attach_free(doubted)?);
             self.make_spare(released)?;
             if self.is_short() {
                 let slots = Vec::from_iter(std::iter::from_fn(|| self.unmade.pop_first()).take(BATCH));
@@ -64,8 +76,11 @@ impl Keeper {
     fn take_back(&self, free: Vec<Tap>) -> Vec<Tap> {
         let mut state = self.shared.lock();
         for tap in free {
+            state.leave(tap.slot);
             state.guests.remove(&tap.slot);
-            if state.in_force.contains_key(&tap.slot) || state.in_round.contains(&tap.slot) {
+            state.doubted.remove(&tap.slot);
+            let is_in_filter = state.in_force.contains_key(&tap.slot) || state.joined.contains_key(&tap.slot);
+            if is_in_filter || state.in_round.contains(&tap.slot) {
                 state.retired.push(tap);
                 state.is_urgent = true;
                 self.shared.for_filter.notify_one();
@@ -74,7 +89,7 @@ impl Keeper {
                 state.released.push(tap);
             }
         }
-        std::mem::take(&mut state.released)
+        take(&mut state.released)
     }
 
     fn is_short(&self) -> bool {
@@ -88,7 +103,7 @@ impl Keeper {
             return Ok(());
         }
         let addresses = BTreeSet::from_iter(taps.iter().map(|tap| tap.slot.address()));
-        for connection in self.conntrack.of_guests(&addresses)? {
+        for connection in self.conntrack.of_or_to_guests(&addresses)? {
             self.conntrack.forget_on_host(&connection)?;
             self.conntrack.forget_in_namespace(&connection)?;
         }

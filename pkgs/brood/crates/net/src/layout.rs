@@ -17,6 +17,8 @@ pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 253);
 pub const UPLINK_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 254);
 /// Of the taps and the veth. It fits jumbo frames, so that the host's own uplink is the narrowest link.
 pub const LINK_MTU: u32 = 9216;
+/// The filter puts this on a packet between members of one private network, and a routing rule looks for it.
+pub const PRIVATE_MARK: u32 = 1;
 
 /// A tap and its guest's address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -6,7 +6,7 @@
 //! |---|---|---|
 //! | [`server`] | host | answers the daemon |
 //! | [`keeper`] | `brood` | takes taps back, cleans them and makes more |
-//! | [`filter`] | `brood` | puts policies in force |
+//! | [`filter`] | `brood` | puts policies and [`private`] networks in force |
 //! | [`watch`] | one in each | notices when our tables are removed or changed |
 //! | [`names`] | host | answers the resolver |
 //! | [`dns`] | host | the resolver: a process with no privileges, which alone parses what guests send |
@@ -21,6 +21,7 @@ mod meters;
 mod names;
 mod netlink;
 mod prepare;
+mod private;
 mod reach;
 mod reset;
 mod rules;

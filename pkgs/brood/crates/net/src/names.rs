@@ -4,13 +4,13 @@
 use crate::dns::{MAX_ADDRESSES, Question, Verdict};
 use crate::layout::{Slot, in_namespace};
 use crate::reach::DEFAULT;
-use crate::state::Shared;
+use crate::state::{Shared, State};
 use anyhow::{Context, Result, ensure};
 use brood_proto::fds;
 use brood_proto::frame::{self, Decoder};
 use brood_proto::net::GATEWAY;
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -75,9 +75,12 @@ fn judge(question: &Question, shared: &Shared, tell: impl FnOnce(Verdict) + Send
     ensure!(name.len() <= MAX_NAME && addresses.len() <= MAX_ADDRESSES, "the resolver broke its limits");
     let mut guard = shared.lock();
     let state = &mut *guard;
-    let found = Slot::of_address(*guest).and_then(|slot| Some((slot, state.guests.get_mut(&slot)?)));
+    let slot = Slot::of_address(*guest);
+    let members = slot.and_then(|slot| members_called(state, slot, name)).unwrap_or_default();
+    let found = slot.and_then(|slot| Some((slot, state.guests.get_mut(&slot)?)));
     let verdict = match found.filter(|(_, guest)| since.is_none_or(|since| since == guest.since)) {
         None => Verdict::Gone,
+        Some(_) if !members.is_empty() => Verdict::Members(members),
         Some((_, guest)) if !guest.policy().resolves(name) => Verdict::Forbidden,
         Some((slot, guest)) => {
             let verdict = Verdict::Allowed { since: guest.since };
@@ -102,11 +105,47 @@ fn judge(question: &Question, shared: &Shared, tell: impl FnOnce(Verdict) + Send
     Ok(())
 }
 
+/// Of the asker's private network, and only those that the filter already lets it reach.
+fn members_called(state: &State, asker: Slot, alias: &str) -> Option<Vec<Ipv4Addr>> {
+    let network = state.network_of(asker)?;
+    let is_in_force = |slot: &Slot| state.joined.get(slot) == Some(&network.number);
+    Some(network.called(alias).filter(is_in_force).map(Slot::address).collect())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::guest::Guest;
+    use crate::private::Membership;
     use brood_proto::api::Network;
+
+    #[test]
+    fn an_alias_resolves_under_any_policy_but_only_in_its_network() {
+        let shared = Shared::default();
+        for (slot, network, alias) in [(0, "x", "web"), (1, "x", "DB"), (2, "x", "db"), (3, "y", "other")] {
+            let (slot, mut guest, mut state) = (Slot(slot), Guest::new(slot.to_string()), shared.lock());
+            guest.set_network(Network { enabled: false, ..Network::default() }).unwrap();
+            state.guests.insert(slot, guest);
+            state.join(slot, Membership::new(network.into(), vec![alias.into()]).unwrap()).unwrap();
+            let number = state.network_of(slot).unwrap().number;
+            state.joined.insert(slot, number);
+        }
+        let ask = |slot, name: &str| {
+            let (told, verdict) = std::sync::mpsc::channel();
+            let question = Question {
+                guest: Slot(slot).address(),
+                since: None,
+                name: name.into(),
+                addresses: Vec::new(),
+            };
+            judge(&question, &shared, move |verdict| told.send(verdict).unwrap()).unwrap();
+            verdict.try_recv().unwrap()
+        };
+        assert_eq!(ask(0, "db"), Verdict::Members(vec![Slot(1).address(), Slot(2).address()]));
+        assert_eq!([ask(3, "db"), ask(0, "other"), ask(0, "db.test")], [const { Verdict::Forbidden }; 3]);
+        shared.lock().leave(Slot(1));
+        assert_eq!(ask(0, "db"), Verdict::Members(vec![Slot(2).address()]));
+    }
 
     #[test]
     fn an_answer_waits_for_its_address_and_never_reaches_a_later_guest() {

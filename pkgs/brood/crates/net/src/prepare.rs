@@ -1,7 +1,9 @@
 //! Makes the guests' namespace and joins it to the host. It leaves a finished one alone.
 
-use crate::layout::{HOST_ADDRESS, LINK_MTU, NAMESPACE, UPLINK_ADDRESS, in_namespace, interfaces};
-use crate::tools::ip;
+use crate::layout::{
+    HOST_ADDRESS, LINK_MTU, NAMESPACE, PRIVATE_MARK, UPLINK_ADDRESS, in_namespace, interfaces,
+};
+use crate::tools::{ask_ip, ip};
 use anyhow::{Context, Result};
 use brood_proto::net::GATEWAY;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -42,6 +44,7 @@ pub fn prepare() -> Result<()> {
     if !in_namespace(|| Ok(has_interface("uplink")? && is_on(FORWARDING)?))? {
         build().context("cannot set up the guests' network namespace")?;
     }
+    in_namespace(route_private_networks).context("cannot set up routing for private networks")?;
     // Writing it resets other settings of the host's.
     if !is_on(FORWARDING)? {
         set(FORWARDING, "1")?;
@@ -81,6 +84,16 @@ fn build() -> Result<()> {
         ))?;
         set(FORWARDING, "1")
     })
+}
+
+/// Apart from `build`, because a namespace with running guests may be from a release that had none.
+fn route_private_networks() -> Result<()> {
+    let rule = format!("priority 2 fwmark {PRIVATE_MARK} lookup main");
+    if ask_ip(&format!("rule list {rule}\n"))?.is_empty() {
+        ip(&format!("rule add {rule}\n"))?;
+    }
+    // `rp_filter` looks up the way back, which is prohibited too without the mark.
+    set("ipv4/conf/all/src_valid_mark", "1")
 }
 
 fn set_sysctls() -> Result<()> {

@@ -5,7 +5,7 @@
 //! So we send what a keep-alive does: an empty segment outside the window. The guest acknowledges that, and
 //! the filter resets it.
 
-use crate::conntrack::{Connection, TCP};
+use crate::conntrack::TCP;
 use anyhow::{Context, Result};
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, ipproto, sendto, socket_with};
 use std::net::SocketAddrV4;
@@ -21,8 +21,10 @@ impl Resetter {
             .context("cannot open a raw socket; brood-net needs CAP_NET_RAW")
     }
 
-    pub fn provoke(&self, connection: &Connection) {
-        let &Connection { protocol: TCP, guest, remote, .. } = connection else { return };
+    pub fn provoke(&self, protocol: u8, guest: SocketAddrV4, remote: SocketAddrV4) {
+        if protocol != TCP {
+            return;
+        }
         // The connection is cut in any case, and the guest's next packet gets the reset.
         if let Err(error) = sendto(&self.0, &keep_alive(remote, guest), SendFlags::DONTWAIT, &guest) {
             eprintln!("cannot tell {guest} that its connection to {remote} is cut: {error}");

@@ -1,6 +1,6 @@
 //! The text that `nft` is given. Nothing goes into it but addresses and numbers.
 
-use crate::layout::{Slot, TABLE, UPLINK_ADDRESS};
+use crate::layout::{PRIVATE_MARK, Slot, TABLE, UPLINK_ADDRESS};
 use crate::reach::{DEFAULT, Reach};
 use brood_proto::net::GATEWAY;
 use brood_proto::policy::MAX_CONNECTIONS;
@@ -28,7 +28,10 @@ pub fn host_tables() -> String {
 /// The namespace's table, with every guest under the default policy.
 pub fn definition() -> String {
     format!(
-        "define GATEWAY = {GATEWAY}\ndefine INTERNET = {}\n{}",
+        "define GATEWAY = {GATEWAY}\ndefine GUESTS = {}-{}\ndefine PRIVATE = {PRIVATE_MARK}\n\
+         define INTERNET = {}\n{}",
+        Slot(0).address(),
+        Slot(Slot::COUNT - 1).address(),
         set(&DEFAULT).expect("the default reaches something"),
         include_str!("../../../nftables/guests.nft")
     )
@@ -37,7 +40,10 @@ pub fn definition() -> String {
 /// Puts [`definition`] in place of whatever is there.
 pub fn reset(keep_meters: bool) -> String {
     let clear = clear(if keep_meters { "flush" } else { "delete" }, "inet");
-    format!("{clear}{}flush map inet {TABLE} policies\n", definition())
+    format!(
+        "{clear}{}flush map inet {TABLE} policies\nflush map inet {TABLE} networks\nflush set inet {TABLE} members\n",
+        definition()
+    )
 }
 
 /// Gives the guest this reach, whatever it had.
@@ -54,17 +60,31 @@ pub fn policy(slot: Slot, reach: &Reach) -> String {
             );
     }
     let mut rule = |rule: &str| script += &format!("add rule inet {TABLE} {chain} {rule}\n");
-    let Some(set) = set(reach) else {
-        rule("goto refuse");
-        return script;
-    };
-    rule(&format!("ct original ip daddr != {set} goto refuse"));
+    let outside = set(reach).map(|set| format!("ct original ip daddr != {set} ")).unwrap_or_default();
+    rule(&format!("{outside}meta mark != {PRIVATE_MARK} goto refuse"));
     if reach.connections < MAX_CONNECTIONS {
         let count = format!("add @limited {{ ip saddr ct count over {} }}", reach.connections);
         rule(&format!("ct status & confirmed == 0 {count} goto refuse"));
     }
     rule("goto admit");
     script
+}
+
+pub fn join(slot: Slot, network: u32) -> String {
+    let address = slot.address();
+    format!(
+        "add element inet {TABLE} networks {{ {address} : {network} }}\n\
+         add element inet {TABLE} members {{ {network} . {address} }}\n"
+    )
+}
+
+pub fn leave(slot: Slot, network: u32) -> String {
+    let address = slot.address();
+    format!(
+        "{}delete element inet {TABLE} networks {{ {address} }}\n\
+         delete element inet {TABLE} members {{ {network} . {address} }}\n",
+        join(slot, network)
+    )
 }
 
 /// A count keeps the limit that it began with, so a new limit needs a new count.
@@ -108,7 +128,7 @@ mod tests {
             rules(&network, &learned),
             [
                 "ct original ip daddr != { 198.51.100.1, 203.0.113.0-203.0.113.7, 203.0.113.16-203.0.113.255 } \
-                 goto refuse",
+                 meta mark != 1 goto refuse",
                 "ct status & confirmed == 0 add @limited { ip saddr ct count over 5 } goto refuse",
                 "goto admit"
             ]
@@ -116,12 +136,10 @@ mod tests {
     }
 
     #[test]
-    fn with_nothing_to_reach_all_is_refused() {
-        assert_eq!(rules(&Network { enabled: false, ..Network::default() }, &[]), ["goto refuse"]);
-        assert_eq!(
-            rules(&Network { allow: vec!["a.test".into()], ..Network::default() }, &[]),
-            ["goto refuse"]
-        );
+    fn with_nothing_to_reach_all_but_members_are_refused() {
+        let expected = ["meta mark != 1 goto refuse", "goto admit"];
+        assert_eq!(rules(&Network { enabled: false, ..Network::default() }, &[]), expected);
+        assert_eq!(rules(&Network { allow: vec!["a.test".into()], ..Network::default() }, &[]), expected);
     }
 
     #[test]

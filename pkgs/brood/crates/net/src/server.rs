@@ -3,6 +3,7 @@
 use crate::guest::Guest;
 use crate::keeper::LOW_SPARES;
 use crate::layout::{LINK_MTU, STATE_FOLDER, Slot};
+use crate::private::Membership;
 use crate::state::{Shared, State};
 use anyhow::{Context, Result, bail, ensure};
 use brood_proto::fds;
@@ -59,14 +60,22 @@ fn answer(client: &OwnedFd, packet: &mut [u8], shared: &Shared) -> Result<()> {
     let (Request::Attach { id }
     | Request::SetPolicy { id, .. }
     | Request::Names { id }
-    | Request::Remind { id, .. }) = &request;
+    | Request::Remind { id, .. }
+    | Request::Join { id, .. }) = &request;
     ensure!(is_worker_id(id), "the request's id is not a worker's");
     match request {
         Request::Attach { id } => attach(client, id, shared),
-        Request::SetPolicy { id, network } => change(client, &id, shared, |guest| guest.set_network(network)),
-        Request::Remind { id, names } => change(client, &id, shared, |guest| {
+        Request::SetPolicy { id, network } => {
+            change(client, &id, shared, |state, slot| guest(state, slot).set_network(network))
+        }
+        Request::Remind { id, names } => change(client, &id, shared, |state, slot| {
+            let guest = guest(state, slot);
             names.iter().for_each(|it| _ = guest.learn(&it.name, it.address));
             Ok(())
+        }),
+        Request::Join { id, network, aliases } => change(client, &id, shared, |state, slot| {
+            shared.for_keeper.notify_one();
+            state.join(slot, Membership::new(network, aliases)?)
         }),
         Request::Names { id } => {
             let names = find(&mut shared.lock(), &id)?.1.names();
@@ -119,16 +128,20 @@ fn find<'a>(state: &'a mut State, id: &str) -> Result<(&'a Slot, &'a mut Guest)>
         .with_context(|| format!("worker {id} has no tap"))
 }
 
+fn guest(state: &mut State, slot: Slot) -> &mut Guest {
+    state.guests.get_mut(&slot).expect("it was found under this lock")
+}
+
 /// The answer goes out once the change is in force.
 fn change(
     client: &OwnedFd,
     id: &str,
     shared: &Shared,
-    change: impl FnOnce(&mut Guest) -> Result<(), String>,
+    change: impl FnOnce(&mut State, Slot) -> Result<(), String>,
 ) -> Result<()> {
     let (client, mut state) = (client.try_clone()?, shared.lock());
-    let (&slot, guest) = find(&mut state, id)?;
-    change(guest).map_err(anyhow::Error::msg)?;
+    let slot = *find(&mut state, id)?.0;
+    change(&mut state, slot).map_err(anyhow::Error::msg)?;
     state.changed.insert(slot);
     state.is_urgent = true;
     state.waiters.push(Box::new(move |outcome| match outcome {

@@ -6,6 +6,7 @@
 
 use crate::guest::Guest;
 use crate::layout::Slot;
+use crate::private::{MAX_MEMBERS, Membership, Network, Networks};
 use crate::reach::Reach;
 use crate::tap::Tap;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -22,7 +23,13 @@ pub struct State {
     pub guests: BTreeMap<Slot, Guest>,
     /// What nftables has, where that is not the default.
     pub in_force: BTreeMap<Slot, Reach>,
-    /// Guests whose chain or file is behind.
+    /// An index of the guests' memberships.
+    pub networks: Networks,
+    /// The members that nftables has, with their networks' numbers.
+    pub joined: BTreeMap<Slot, u32>,
+    /// Members that the keeper is to look at now, in case they have ended.
+    pub doubted: BTreeSet<Slot>,
+    /// Guests whose chain, membership or file is behind.
     pub changed: BTreeSet<Slot>,
     /// Those that the filter is working on.
     pub in_round: BTreeSet<Slot>,
@@ -33,6 +40,36 @@ pub struct State {
     pub is_urgent: bool,
     pub table_is_damaged: bool,
     pub wants_spares: bool,
+}
+
+impl State {
+    pub fn network_of(&self, slot: Slot) -> Option<&Network> {
+        self.networks.get(self.guests.get(&slot)?.membership.as_ref()?)
+    }
+
+    pub fn join(&mut self, slot: Slot, membership: Membership) -> Result<(), String> {
+        let members = self.networks.get(&membership).map(|it| it.members.clone()).unwrap_or_default();
+        // It may be here already, or still have the tap from before its pause.
+        let (own, others): (Vec<_>, Vec<_>) =
+            members.into_iter().partition(|it| self.guests[it].id == self.guests[&slot].id);
+        // It may take the place of one that has just ended.
+        self.doubted.extend(others.iter().chain([&slot]));
+        if others.len() >= MAX_MEMBERS {
+            return Err(format!("a private network has at most {MAX_MEMBERS} members; remove or pause some"));
+        }
+        own.into_iter().chain([slot]).for_each(|it| self.leave(it));
+        self.networks.add(slot, &membership);
+        self.guests.get_mut(&slot).expect("only a guest joins").membership = Some(membership);
+        self.changed.insert(slot);
+        Ok(())
+    }
+
+    pub fn leave(&mut self, slot: Slot) {
+        if let Some(membership) = self.guests.get_mut(&slot).and_then(|guest| guest.membership.take()) {
+            self.networks.remove(slot, &membership);
+            self.changed.insert(slot);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -58,5 +95,36 @@ impl Shared {
         is_ready: impl Fn(&State) -> bool,
     ) -> MutexGuard<'_, State> {
         signal.wait_timeout_while(self.lock(), patience, |state| !is_ready(state)).expect(POISONED).0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn join(state: &mut State, slot: u32, id: &str, network: &str) -> Result<(), String> {
+        state.guests.entry(Slot(slot)).or_insert_with(|| Guest::new(id.into()));
+        state.join(Slot(slot), Membership::new(network.into(), Vec::new())?)
+    }
+
+    #[test]
+    fn a_full_network_takes_only_a_member_that_comes_back() {
+        let mut state = State::default();
+        for slot in 0..256 {
+            join(&mut state, slot, &slot.to_string(), "x").unwrap();
+        }
+        join(&mut state, 300, "late", "y").unwrap();
+        assert!(join(&mut state, 300, "late", "x").unwrap_err().contains("at most 256 members"));
+        assert_eq!(state.network_of(Slot(300)).unwrap().members.len(), 1);
+
+        state.changed.clear();
+        join(&mut state, 301, "7", "x").unwrap();
+        assert!(state.network_of(Slot(7)).is_none());
+        assert_eq!(state.changed, [Slot(7), Slot(301)].into());
+
+        join(&mut state, 8, "8", "y").unwrap();
+        join(&mut state, 300, "late", "x").unwrap();
+        assert_eq!(state.network_of(Slot(8)).unwrap().members, [Slot(8)].into());
+        assert_eq!(state.networks.members().count(), 257);
     }
 }

@@ -6,7 +6,7 @@
 //! | [`zygote`] | the daemon and the zygote |
 //! | [`net`] | the daemon and `brood-net` |
 //! | [`worker`] | the daemon and a worker |
-//! | [`agent`], [`command`], [`task`] | a worker and its guest's agent |
+//! | [`agent`], [`command`], [`task`], [`parcel`] | a worker and its guest's agent |
 //!
 //! The internal protocols are [`frame`]s of postcard, which identifies variants and fields by
 //! position. So released messages never change: add a variant at the end and raise the protocol's
@@ -21,6 +21,7 @@ pub mod frame;
 pub mod limits;
 pub mod name;
 pub mod net;
+pub mod parcel;
 pub mod policy;
 pub mod reference;
 pub mod stream;

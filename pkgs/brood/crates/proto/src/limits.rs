@@ -1,6 +1,7 @@
 //! The rules for templates, pools and sandboxes that the API and the configuration file share. Each error is a sentence.
 
-use crate::api::{Env, Limits, Mount, SetPool, Startup};
+use crate::api::{Env, Limits, Mount, PrivateNetwork, PublishedPort, SetPool, Startup};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::{Component, Path};
 
@@ -140,4 +141,62 @@ pub fn mounts(mounts: &[Mount]) -> Result<(), String> {
         }
     }
     Ok(())
+}
+
+pub const MAX_ALIASES: usize = 16;
+
+pub fn private_network(PrivateNetwork { name, aliases }: &PrivateNetwork) -> Result<(), String> {
+    let is_word = |word: &str, most: usize| {
+        (1..=most).contains(&word.len())
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    if !is_word(name, 128) {
+        return Err(format!("{name:?} is not a network name: 1 to 128 letters, digits, '-', '_' and '.'"));
+    }
+    if aliases.len() > MAX_ALIASES {
+        return Err(format!("a sandbox has at most {MAX_ALIASES} aliases"));
+    }
+    // The lengths are those that DNS can carry.
+    match aliases.iter().find(|it| it.len() > 253 || !it.split('.').all(|label| is_word(label, 63))) {
+        Some(alias) => Err(format!(
+            "the alias {alias:?} is not a host name: up to 253 letters, digits, '-' and '_', with '.' between parts of 1 to 63"
+        )),
+        None => Ok(()),
+    }
+}
+
+pub const MAX_PORTS: usize = 64;
+
+pub fn ports(ports: &[PublishedPort]) -> Result<(), String> {
+    if ports.len() > MAX_PORTS {
+        return Err(format!("a sandbox has at most {MAX_PORTS} published ports"));
+    }
+    let mut seen = Vec::new();
+    for port in ports {
+        within("the sandbox's port", port.port.into(), "", 1..=65535)?;
+        let address = host_side(port)?;
+        if address.port() != 0 && seen.contains(&address) {
+            return Err(format!("{address} is published twice"));
+        }
+        seen.push(address);
+    }
+    Ok(())
+}
+
+/// Where the host is to listen.
+pub fn host_side(
+    PublishedPort { host_port, host_address, .. }: &PublishedPort,
+) -> Result<SocketAddr, String> {
+    if (1..1024).contains(host_port) {
+        return Err(format!(
+            "the host's port is {host_port}, and must be 1024 or more, since the daemon is not root"
+        ));
+    }
+    let text = host_address.as_deref().unwrap_or("0.0.0.0");
+    match text.parse().map(|address: IpAddr| address.to_canonical()) {
+        Ok(address) if !address.is_multicast() && address != Ipv4Addr::BROADCAST => {
+            Ok((address, *host_port).into())
+        }
+        _ => Err(format!("{text:?} is not an IP address to listen on, such as 0.0.0.0, 127.0.0.1 or ::1")),
+    }
 }

@@ -39,6 +39,9 @@ pub enum Request {
     Names { id: String },
     /// Gives those to the guest that goes on from its saved memory. Answered like `SetPolicy`.
     Remind { id: String, names: Vec<Learned> },
+    /// Makes it a member of a private network until its tap is taken back, and of no other. Answered like `SetPolicy`.
+    /// `network` has the owner in it, and is only ever compared. It fails if the network is full.
+    Join { id: String, network: String, aliases: Vec<String> },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

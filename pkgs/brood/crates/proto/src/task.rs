@@ -49,10 +49,29 @@ pub enum Task {
     Unpack(String),
     /// Streams a TCP connection to this port of the loopback, and sends it standard input.
     Connect(u16),
+    /// Streams a [`crate::parcel`] of what these paths or patterns name below `root`, as COPY sees them: of a folder,
+    /// what it holds. Neither links nor mounts lead anywhere else.
+    Export {
+        root: String,
+        sources: Vec<String>,
+    },
+    /// Standard input is a parcel.
+    Place(Placement),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Placement {
+    /// A folder, which is made if need be.
+    pub destination: String,
+    /// The parcel has one file, which becomes the destination unless that is a folder already.
+    pub rename: bool,
+    /// `USER` or `USER:GROUP`, for all that is placed and the folders that are made on the way.
+    pub owner: Option<String>,
+    pub mode: Option<u32>,
 }
 
 impl Task {
     pub fn takes_input(&self) -> bool {
-        matches!(self, Self::Write { .. } | Self::Unpack(_) | Self::Connect(_))
+        matches!(self, Self::Write { .. } | Self::Unpack(_) | Self::Connect(_) | Self::Place(_))
     }
 }

@@ -109,6 +109,8 @@ pub enum Call {
     Steer(CommandId, Input),
     /// How much room its writable disk takes on the host.
     DiskBytes,
+    /// Answered when the guest has written out its own disk too, and its commands stand still for good.
+    Freeze,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,7 +1,9 @@
 //! What a child of the agent does in place of running a program; see [`brood_proto::task`].
 
 mod archive;
+pub mod export;
 mod files;
+pub mod place;
 mod port;
 mod watch;
 
@@ -10,6 +12,7 @@ use brood_proto::task::{OTHER_FAILURE, Task};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::FromRawFd;
+use std::path::Path;
 
 pub fn perform(task: &Task) -> ! {
     // SAFETY: this never returns, so the agent's own descriptors are not touched again, and the standard streams get
@@ -32,6 +35,8 @@ pub fn perform(task: &Task) -> ! {
         Task::Pack(path) => archive::pack(path, &mut out),
         Task::Unpack(path) => archive::unpack(path, &mut input),
         Task::Connect(port) => port::relay(*port, &input, &mut out),
+        Task::Export { root, sources } => export::export(root, sources, &mut out),
+        Task::Place(placement) => place::place(placement, &mut input),
     };
     let status = outcome.map_or_else(|error| complain(&error), |()| 0);
     // SAFETY: this ends the child without running the parent's clean-up.
@@ -44,6 +49,10 @@ fn complain(error: &io::Error) -> i32 {
     // SAFETY: the descriptor is open for good.
     let _ = rustix::io::write(unsafe { std::os::fd::BorrowedFd::borrow_raw(2) }, text.as_bytes());
     error.raw_os_error().unwrap_or(OTHER_FAILURE.into())
+}
+
+fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::other(format!("{}: {error}", path.display()))
 }
 
 /// Says that what the task was given is open, and its stream follows.

@@ -64,16 +64,16 @@ pub struct CommandOptions {
     #[arg(short, long)]
     pub detach: bool,
     #[command(flatten)]
-    env: EnvOptions,
+    pub env: EnvOptions,
     /// The working directory [default: the image's]
     #[arg(short, long, value_name = "DIR")]
-    workdir: Option<String>,
+    pub workdir: Option<String>,
     /// NAME or UID, optionally with :GROUP or :GID [default: the image's]
     #[arg(short, long)]
-    user: Option<String>,
+    pub user: Option<String>,
     /// Kill the command and all that it started after this long, such as 30 or 500ms or 2m, and exit 124
     #[arg(long, value_parser = milliseconds, value_name = "TIME")]
-    timeout: Option<u64>,
+    pub timeout: Option<u64>,
 }
 
 impl CommandOptions {

@@ -1,9 +1,12 @@
-//! The options that say how an image becomes a template.
+//! The options that say how an image or a Dockerfile becomes a template.
 
-use super::values::milliseconds;
-use brood_proto::api::{Pull, Startup};
+use super::values::{mebibytes, milliseconds};
+use anyhow::{Context, Result};
+use brood_proto::api::{Dockerfile, Network, Pull, Startup};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use std::env::VarError;
+use std::path::PathBuf;
 
 #[derive(Args, Clone)]
 pub struct ImageOptions {
@@ -14,6 +17,72 @@ pub struct ImageOptions {
     /// Boot the image with another of the host's kernels, such as full
     #[arg(long, value_name = "NAME")]
     pub kernel: Option<String>,
+}
+
+#[derive(Args)]
+#[group(conflicts_with = "image")]
+pub struct DockerfileOptions {
+    /// Build from a Dockerfile, whose COPY and ADD see this folder
+    #[arg(value_name = "DIR", required_unless_present = "image")]
+    context: Option<PathBuf>,
+    /// The Dockerfile, or - for standard input [default: DIR/Dockerfile]
+    #[arg(short, long, value_name = "FILE", help_heading = DOCKERFILE)]
+    file: Option<PathBuf>,
+    /// Give an ARG its value; NAME alone passes on this shell's
+    #[arg(long, value_parser = build_arg, value_name = "NAME[=VALUE]", help_heading = DOCKERFILE)]
+    build_arg: Vec<(String, Option<String>)>,
+    /// Build this stage [default: the last]
+    #[arg(long, value_name = "STAGE", help_heading = DOCKERFILE)]
+    target: Option<String>,
+    /// Run every step again
+    #[arg(long, help_heading = DOCKERFILE)]
+    no_cache: bool,
+    /// Of the VM that a step runs in [default: 1]
+    #[arg(long, value_name = "N", help_heading = DOCKERFILE)]
+    build_vcpus: Option<u8>,
+    /// Of that VM, in MiB, or with M or G [default: 1G]
+    #[arg(long, value_parser = mebibytes, value_name = "SIZE", help_heading = DOCKERFILE)]
+    build_memory: Option<u32>,
+    /// How much the steps of a stage may write, in MiB, or with M or G [default: 8G]
+    #[arg(long, value_parser = mebibytes, value_name = "SIZE", help_heading = DOCKERFILE)]
+    build_disk: Option<u32>,
+    /// Let RUN reach nothing
+    #[arg(long, conflicts_with = "build_allow", help_heading = DOCKERFILE)]
+    build_no_network: bool,
+    /// Let RUN reach only these addresses, ranges and names
+    #[arg(long, value_delimiter = ',', value_name = "LIST", help_heading = DOCKERFILE)]
+    build_allow: Vec<String>,
+}
+
+const DOCKERFILE: &str = "Dockerfile";
+
+impl DockerfileOptions {
+    /// The options, the file and the context. `None` if the build is of an image.
+    pub fn request(self) -> Option<(Dockerfile, PathBuf, PathBuf)> {
+        let context = self.context?;
+        let allow = self.build_allow.iter().map(|entry| entry.trim().to_owned()).collect();
+        let options = Dockerfile {
+            args: self.build_arg.into_iter().filter_map(|(name, value)| Some((name, value?))).collect(),
+            target: self.target,
+            no_cache: self.no_cache,
+            vcpus: self.build_vcpus,
+            memory_mib: self.build_memory,
+            disk_mib: self.build_disk,
+            network: Network { enabled: !self.build_no_network, allow, ..Network::default() },
+            ..Dockerfile::default()
+        };
+        Some((options, self.file.unwrap_or_else(|| context.join("Dockerfile")), context))
+    }
+}
+
+/// A name that this shell does not set has no value, and so keeps the Dockerfile's default.
+fn build_arg(text: &str) -> Result<(String, Option<String>)> {
+    let (name, value) = match text.split_once('=') {
+        Some((name, value)) => (name, Ok(value.into())),
+        None => (text, std::env::var(text)),
+    };
+    let name = Some(name).filter(|name| !name.is_empty()).context("it has no name")?;
+    Ok((name.into(), if value == Err(VarError::NotPresent) { None } else { Some(value?) }))
 }
 
 #[derive(Args)]

@@ -5,7 +5,7 @@ mod files;
 mod images;
 mod resources;
 mod sandboxes;
-mod values;
+pub mod values;
 
 pub use {commands::*, files::*, images::*, resources::*, sandboxes::*, values::Forward};
 
@@ -239,6 +239,8 @@ pub enum Action {
         #[arg(short, long)]
         force: bool,
     },
+    /// Run the services of a Compose file, each in a sandbox
+    Compose(crate::compose::Options),
     /// Manage templates
     #[command(subcommand)]
     Template(TemplateAction),
@@ -329,6 +331,19 @@ mod tests {
     }
 
     #[test]
+    fn a_build_takes_an_image_or_a_folder() {
+        let request = |words| match action(&format!("brood template build a {words}")) {
+            Ok(Action::Template(TemplateAction::Build { dockerfile, .. })) => Some(dockerfile.request()),
+            _ => None,
+        };
+        assert!(matches!(request("--image b"), Some(None)));
+        assert!(["--json", "-f b", ". --build-arg =c"].into_iter().all(|words| request(words).is_none()));
+        assert_eq!(request("b").flatten().unwrap().1, PathBuf::from("b/Dockerfile"));
+        let (options, file, _) = request("-f - --build-arg A=b=c --build-arg NOT_SET .").flatten().unwrap();
+        assert_eq!((options.args, file), ([("A".into(), "b=c".into())].into(), "-".into()));
+    }
+
+    #[test]
     fn options_that_contradict_each_other_are_refused() {
         Arguments::command().debug_assert();
         assert!(action("brood key create ci --admin").is_ok());
@@ -338,6 +353,9 @@ mod tests {
             "brood create --no-network --allow a base",
             "brood network id --reset --deny a",
             "brood key create ci --admin --max-vcpus 1",
+            "brood template build a --image b .",
+            "brood template build a --image b --no-cache",
+            "brood template build a --build-no-network --build-allow b .",
         ] {
             assert_eq!(
                 action(line).err().map(|error| error.kind()),

@@ -1,19 +1,20 @@
 //! The subcommands for what outlives sandboxes.
 
 use super::values::{mebibytes, milliseconds};
-use super::{EnvOptions, ImageOptions, JSON, NetworkOptions, StartupOptions};
+use super::{DockerfileOptions, EnvOptions, ImageOptions, JSON, NetworkOptions, StartupOptions};
 use brood_proto::api::{Quotas, SetPool};
 use clap::{Args, Subcommand};
 
 #[derive(Subcommand)]
 pub enum TemplateAction {
-    /// Build a template and its snapshot; an identical build does nothing
+    /// Build a template and its snapshot, from an image or a Dockerfile; an identical build does nothing
+    #[command(override_usage = "brood template build [OPTIONS] <NAME> <DIR|--image <REF>>")]
     Build {
         name: String,
         /// A name in a registry, such as python:3.12; or oci:DIR, oci-archive:FILE or docker-archive:FILE,
         /// with :TAG to pick one of several images
         #[arg(long, value_name = "REF")]
-        image: String,
+        image: Option<String>,
         #[command(flatten)]
         options: ImageOptions,
         /// 1 to 32 [default: 1]
@@ -27,6 +28,8 @@ pub enum TemplateAction {
         disk: Option<u32>,
         #[command(flatten)]
         env: EnvOptions,
+        #[command(flatten)]
+        dockerfile: Box<DockerfileOptions>,
         #[command(flatten)]
         startup: Box<StartupOptions>,
         #[command(flatten)]

@@ -1,8 +1,10 @@
 //! The options that describe a sandbox.
 
 use super::ImageOptions;
-use super::values::{mebibytes, mount, pair};
-use brood_proto::api::{CreateSandbox, Env, Limits, Mount, Network, OnTimeout, Source};
+use super::values::{mebibytes, mount, pair, published};
+use brood_proto::api::{
+    CreateSandbox, Env, Limits, Mount, Network, OnTimeout, PrivateNetwork, PublishedPort, Source,
+};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
@@ -41,6 +43,15 @@ pub struct Creation {
     wake: bool,
     #[command(flatten)]
     network: NetworkOptions,
+    /// Lead a TCP port of the host to one of the sandbox's [default: a free one, on 0.0.0.0]
+    #[arg(short, long, value_parser = published, value_name = "[[ADDRESS:]HOST_PORT:]PORT", help_heading = NETWORK)]
+    publish: Vec<PublishedPort>,
+    /// Reach your other sandboxes that give this name, and be reached by them
+    #[arg(long, value_name = "NAME", help_heading = NETWORK)]
+    private_network: Option<String>,
+    /// A host name under which they find this one
+    #[arg(long = "alias", requires = "private_network", value_name = "NAME", help_heading = NETWORK)]
+    aliases: Vec<String>,
     /// Limit its use of the host's CPUs, such as 0.5
     #[arg(long, value_name = "N", help_heading = LIMITS)]
     cpus: Option<f64>,
@@ -80,6 +91,8 @@ impl Creation {
             vcpus: self.vcpus,
             memory_mib: self.memory,
             network: self.network.policy(),
+            private_network: self.private_network.map(|name| PrivateNetwork { name, aliases: self.aliases }),
+            ports: self.publish,
             volumes: self.volumes,
             on_timeout: self.on_timeout,
             wake: self.wake,

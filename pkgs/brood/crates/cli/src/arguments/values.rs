@@ -1,8 +1,8 @@
 //! Reading the values of options.
 
 use anyhow::Result;
-use brood_proto::api::Mount;
-use std::net::{Ipv4Addr, SocketAddr};
+use brood_proto::api::{Mount, PublishedPort};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 pub fn pair(text: &str) -> Result<(String, String), &'static str> {
@@ -71,15 +71,38 @@ pub struct Forward {
 
 pub fn forward(text: &str) -> Result<Forward, &'static str> {
     let mut parts = text.rsplitn(3, ':');
-    let port = parts.next().and_then(|port| port.parse().ok()).filter(|port| *port != 0);
-    let port = port.ok_or("PORT must be 1 to 65535")?;
+    let port = guest_port(parts.next())?;
     let local = parts.next().map_or(Ok(port), str::parse).map_err(|_| "LOCAL must be 0 to 65535")?;
-    let address = match parts.next() {
-        None | Some("localhost") => Ok(Ipv4Addr::LOCALHOST.into()),
-        Some(address) => address.trim_start_matches('[').trim_end_matches(']').parse(),
-    };
-    let address = address.map_err(|_| "ADDRESS must be an IP address, such as 0.0.0.0 or [::1]")?;
-    Ok(Forward { local: SocketAddr::new(address, local), port })
+    Ok(Forward { local: SocketAddr::new(address(parts.next().unwrap_or("localhost"))?, local), port })
+}
+
+/// As in Docker, a host's port that is left out or empty is a free one.
+pub fn published(text: &str) -> Result<PublishedPort, &'static str> {
+    let (text, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
+    if !protocol.eq_ignore_ascii_case("tcp") {
+        return Err("only TCP ports can be published");
+    }
+    if text.rsplit(':').take(2).any(|port| port.contains('-')) {
+        return Err("a range cannot be published; give each port by itself");
+    }
+    let mut parts = text.rsplitn(3, ':');
+    let port = guest_port(parts.next())?;
+    let host_port = parts.next().filter(|it| !it.is_empty()).map_or(Ok(0), str::parse);
+    let host_port = host_port.map_err(|_| "HOST_PORT must be 1024 to 65535, or 0 or empty for a free one")?;
+    let host_address = parts.next().map(address).transpose()?.map(|it| it.to_string());
+    Ok(PublishedPort { port, host_port, host_address })
+}
+
+fn guest_port(text: Option<&str>) -> Result<u16, &'static str> {
+    text.and_then(|port| port.parse().ok()).filter(|port| *port != 0).ok_or("PORT must be 1 to 65535")
+}
+
+fn address(text: &str) -> Result<IpAddr, &'static str> {
+    if text == "localhost" {
+        return Ok(Ipv4Addr::LOCALHOST.into());
+    }
+    let address = text.trim_start_matches('[').trim_end_matches(']').parse();
+    address.map_err(|_| "ADDRESS must be an IP address, such as 0.0.0.0 or [::1]")
 }
 
 #[cfg(test)]
@@ -115,6 +138,32 @@ mod tests {
             assert_eq!((forward.local.to_string().as_str(), forward.port), (local, 80));
         }
         assert!(["", "0", "65536", ":80", "::80", "127.0.0.1:80"].iter().all(|text| forward(text).is_err()));
+    }
+
+    #[test]
+    fn a_published_port_reads_as_in_docker() {
+        for (text, address, host_port) in [
+            ("80", None, 0),
+            ("8080:80/tcp", None, 8080),
+            ("0:80/TCP", None, 0),
+            ("127.0.0.1::80", Some("127.0.0.1"), 0),
+            ("localhost:8080:80", Some("127.0.0.1"), 8080),
+            ("[::1]:8080:80", Some("::1"), 8080),
+        ] {
+            let wanted = PublishedPort { port: 80, host_port, host_address: address.map(String::from) };
+            assert_eq!(published(text), Ok(wanted), "{text}");
+        }
+        for (text, complaint) in [
+            ("", "PORT must be 1 to"),
+            ("8080:0", "PORT must be 1 to"),
+            ("65536:80", "HOST_PORT"),
+            ("127.0.0.1:80", "HOST_PORT"),
+            ("my-host:8080:80", "ADDRESS"),
+            ("53:53/udp", "only TCP"),
+            ("8000-8009:80", "range"),
+        ] {
+            assert!(published(text).unwrap_err().contains(complaint), "{text}");
+        }
     }
 
     #[test]

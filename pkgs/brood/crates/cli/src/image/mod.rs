@@ -1,6 +1,10 @@
-//! Building a template from an image in a registry or on this machine.
+//! Building a template from an image in a registry or on this machine, or from a Dockerfile.
 
+mod context;
+mod dockerfile;
 mod stream;
+
+pub use dockerfile::build_dockerfile;
 
 use crate::client::{Body, Client, code_of, produced};
 use crate::show;

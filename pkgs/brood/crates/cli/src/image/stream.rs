@@ -22,6 +22,10 @@ pub async fn follow(client: &Client, request: &BuildTemplate) -> Result<Built> {
         match event(&line).context("cannot read the daemon's answer")? {
             Some(BuildEvent::Status { text }) => progress.status(&text),
             Some(BuildEvent::Layer { digest, bytes, size }) => progress.layer(digest, bytes, size),
+            Some(BuildEvent::Step { number, of, text, cached, .. }) => {
+                progress.step(number, of, &text, cached)
+            }
+            Some(BuildEvent::Log { text }) => progress.log(&text),
             Some(BuildEvent::Built { built }) => return Ok(*built),
             Some(BuildEvent::Failed { error }) => return Err(error.into()),
             None => {}
@@ -35,7 +39,7 @@ fn event(line: &[u8]) -> serde_json::Result<Option<BuildEvent>> {
         return Ok(None);
     }
     let Kind { event } = serde_json::from_slice(line)?;
-    ["status", "layer", "built", "failed"]
+    ["status", "layer", "step", "log", "built", "failed"]
         .contains(&&*event)
         .then(|| serde_json::from_slice(line))
         .transpose()

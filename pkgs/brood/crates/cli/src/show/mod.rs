@@ -1,9 +1,10 @@
 //! All that the CLI prints.
 
 mod disk;
+mod log;
 mod objects;
 mod progress;
-mod table;
+pub mod table;
 
 pub use {disk::*, objects::*, progress::BuildProgress};
 

@@ -3,7 +3,7 @@
 use super::table::{fields, headed, heading_if, table};
 use brood_proto::api::{
     ApiKey, Built, Check, CheckStatus, CommandInfo, Event, FileEvent, FileInfo, FileKind, Mount, Network,
-    OnTimeout, Pool, Quotas, Sandbox, Template, Usage, Volume,
+    OnTimeout, Pool, PrivateNetwork, PublishedPort, Quotas, Sandbox, Template, Usage, Volume,
 };
 use serde::Serialize;
 use std::time::{Duration, UNIX_EPOCH};
@@ -61,6 +61,8 @@ pub fn sandbox(it: &Sandbox) -> String {
         ("limits", entries(&it.limits)),
         ("address", it.address.clone()),
         ("network", Some(policy(&it.network))),
+        ("private network", it.private_network.as_ref().map(membership)),
+        ("ports", (!it.ports.is_empty()).then(|| joined(&it.ports, published))),
         ("volumes", (!it.volumes.is_empty()).then(|| joined(&it.volumes, mount))),
         ("metadata", entries(&it.metadata)),
         ("created", Some(it.created_at.clone())),
@@ -159,6 +161,17 @@ pub fn checks(checks: &[Check]) -> String {
 
 fn mount(it: &Mount) -> String {
     format!("{}:{}{}", it.volume, it.path, if it.read_only { ":ro" } else { "" })
+}
+
+fn membership(PrivateNetwork { name, aliases }: &PrivateNetwork) -> String {
+    if aliases.is_empty() { name.clone() } else { format!("{name}, as {}", aliases.join(", ")) }
+}
+
+fn published(PublishedPort { port, host_port, host_address }: &PublishedPort) -> String {
+    match host_address.as_deref().unwrap_or("0.0.0.0") {
+        six if six.contains(':') => format!("[{six}]:{host_port} -> {port}"),
+        four => format!("{four}:{host_port} -> {port}"),
+    }
 }
 
 fn rules(it: &Network) -> Vec<(&'static str, Option<String>)> {

@@ -1,40 +1,86 @@
-//! How far a build is, on a terminal.
+//! How far a build is: its steps and their output, and on a terminal its bars.
 
-use super::{inert, short};
+use super::log::Log;
+use super::{inert, line, pass_on, short};
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
-/// It leaves nothing on the screen when it is dropped.
+/// It leaves no bar on the screen when it is dropped.
 pub struct BuildProgress {
     bars: MultiProgress,
     status: Option<ProgressBar>,
     layers: BTreeMap<String, ProgressBar>,
+    /// Only for a terminal. A file or a pipe gets the output as it is.
+    log: Option<Log>,
+    /// Whether the output stopped within a line.
+    mid_line: bool,
 }
 
 impl Default for BuildProgress {
     fn default() -> Self {
-        let target = if io::stderr().is_terminal() {
-            ProgressDrawTarget::stderr()
-        } else {
-            ProgressDrawTarget::hidden()
-        };
-        Self { bars: MultiProgress::with_draw_target(target), status: None, layers: BTreeMap::new() }
+        let log = io::stderr().is_terminal().then(Log::default);
+        let target = if log.is_some() { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
+        Self {
+            bars: MultiProgress::with_draw_target(target),
+            status: None,
+            layers: BTreeMap::new(),
+            log,
+            mid_line: false,
+        }
     }
 }
 
 impl BuildProgress {
     pub fn status(&mut self, text: &str) {
-        if self.bars.is_hidden() {
-            return;
+        if !self.bars.is_hidden() {
+            self.spinner("{spinner} {wide_msg}").set_message(inert(text));
         }
-        let status = self.status.get_or_insert_with(|| {
-            let status = self.bars.insert(0, bar("{spinner} {wide_msg}"));
+    }
+
+    /// The status line, as a count of the bytes that were sent.
+    pub fn upload(&mut self) -> ProgressBar {
+        self.spinner("{spinner} sending the context: {bytes}").clone()
+    }
+
+    fn spinner(&mut self, template: &'static str) -> &ProgressBar {
+        self.status.get_or_insert_with(|| {
+            let status = self.bars.insert(0, bar(template));
             status.enable_steady_tick(Duration::from_millis(100));
             status
-        });
-        status.set_message(inert(text));
+        })
+    }
+
+    pub fn step(&mut self, number: u32, of: u32, text: &str, cached: bool) {
+        self.end_line();
+        self.status("");
+        self.print(&line(&format!("[{number}/{of}] {text}{}", if cached { " (cached)" } else { "" })));
+    }
+
+    /// On a terminal a line that has no end yet is shown beside the spinner, which would otherwise erase it.
+    pub fn log(&mut self, text: &str) {
+        if text.is_empty() {
+            return;
+        }
+        self.mid_line = !text.ends_with('\n');
+        let Some(log) = &mut self.log else { return self.print(text) };
+        let (lines, unfinished) = (log.add(text), log.unfinished());
+        self.status(&unfinished);
+        self.print(&lines);
+    }
+
+    fn end_line(&mut self) {
+        if self.mid_line {
+            self.log("\n");
+        }
+    }
+
+    /// A build goes on though nobody reads this.
+    fn print(&self, text: &str) {
+        if !text.is_empty() {
+            let _ = self.bars.suspend(|| pass_on(io::stderr(), text.as_bytes()));
+        }
     }
 
     /// Only layers that are on their way have a bar, since an image can have more than a screen has lines.
@@ -57,6 +103,7 @@ impl BuildProgress {
 
 impl Drop for BuildProgress {
     fn drop(&mut self) {
+        self.end_line();
         self.status.iter().chain(self.layers.values()).for_each(ProgressBar::finish_and_clear);
         let _ = self.bars.clear();
     }

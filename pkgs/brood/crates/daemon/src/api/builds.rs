@@ -9,13 +9,14 @@ use crate::keys::Caller;
 use crate::ledger::Intent;
 use crate::progress::Progress;
 use crate::templates::Entry;
-use crate::{lock, network};
+use crate::{dockerfile, lock, network};
 use anyhow::Result;
 use axum::Json;
 use axum::http::HeaderMap;
 use axum::http::header::{ACCEPT, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use brood_proto::api::{BuildEvent, BuildTemplate, Built, Network};
+use brood_proto::zygote::Shape;
 use futures_util::{StreamExt, stream};
 use std::sync::{Arc, Mutex};
 
@@ -56,11 +57,20 @@ async fn carry_out(
 ) -> Result<Built> {
     network::check(&request.network, &Network::default(), caller.is_admin())?;
     request.name = request.name.map(|name| caller.qualify(&name));
-    let upload = daemon.uploads.take(&request.image)?;
+    let (mut shape, mut reference) = (shape_of(&request), &*request.image);
+    if let Some(options) = &request.dockerfile {
+        dockerfile::check(&request, options, caller.is_admin())?;
+        // Its VMs come one at a time, and before the template's.
+        let steps = dockerfile::shape_of(options);
+        shape =
+            Shape { vcpus: shape.vcpus.max(steps.vcpus), memory_mib: shape.memory_mib.max(steps.memory_mib) };
+        reference = options.context.as_deref().unwrap_or_default();
+    }
+    let upload = daemon.uploads.take(reference)?;
     // The size of the archive or the layers stands in for that of the root disk, which is not known yet.
     let mib = upload.as_ref().map(|(file, _)| file.metadata()).transpose()?.map_or(0, |it| it.len() >> 20);
     // The image's own programs run before the snapshot, in a VM of the template's size.
-    let (vcpus, memory_mib) = (shape_of(&request).vcpus.into(), shape_of(&request).memory_mib.into());
+    let (vcpus, memory_mib) = (shape.vcpus.into(), shape.memory_mib.into());
     let templates = request.name.as_ref().is_none_or(|name| daemon.templates.get(name).is_err()).into();
     let intent = Intent { templates, vcpus, memory_mib, ..Intent::storage(caller.owner(), mib) };
     let estimates = Mutex::new(vec![daemon.reserve(intent)?]);

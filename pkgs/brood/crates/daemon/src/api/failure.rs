@@ -25,7 +25,8 @@ impl IntoResponse for Failure {
             ErrorCode::ImageUnreadable
             | ErrorCode::BadImage
             | ErrorCode::PullFailed
-            | ErrorCode::StartupFailed => StatusCode::UNPROCESSABLE_ENTITY,
+            | ErrorCode::StartupFailed
+            | ErrorCode::StepFailed => StatusCode::UNPROCESSABLE_ENTITY,
             ErrorCode::GuestFailed
             | ErrorCode::Declared
             | ErrorCode::KeyInUse

@@ -73,7 +73,7 @@ impl Daemon {
         let it = &mut model.sandbox;
         it.metadata.extend(request.metadata);
         (it.state, it.source, it.parent) = (SandboxState::Running, Source::Restore, Some(id.clone()));
-        (it.warning, it.paused_at) = (None, None);
+        (it.warning, it.paused_at, it.private_network, it.ports) = (None, None, None, Vec::new());
         request
             .timeout_ms
             .map_or(Ok(()), limits::timeout)
@@ -159,6 +159,8 @@ impl Daemon {
             saved: Some(saved),
             kernel: origin.kernel,
             startup: None,
+            notes: Default::default(),
+            context: None,
         };
         let admit = |new: &Entry| {
             drop(estimate);

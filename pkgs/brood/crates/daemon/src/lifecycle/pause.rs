@@ -11,7 +11,7 @@ use crate::ladder::Leased;
 use crate::ledger::Intent;
 use crate::store::Artifact;
 use crate::worker::Worker;
-use crate::{defaults::Defaults, saved};
+use crate::{defaults::Defaults, published, saved};
 use anyhow::{Context, Result};
 use brood_proto::api::{ErrorCode, OnTimeout, ResumeSandbox, Sandbox, SandboxState};
 use brood_proto::limits;
@@ -55,7 +55,8 @@ impl Daemon {
         let mut paused = Record { saved: Some(name), ..running.clone() };
         let it = &mut paused.sandbox;
         (it.state, it.paused_at) = (SandboxState::Paused, Some(crate::timestamp(Duration::ZERO)));
-        (it.worker_pid, it.address, it.expires_at, it.warning) = (None, None, None, None);
+        (it.worker_pid, it.address, it.expires_at) = (None, None, None);
+        it.warning.take_if(|warning| !published::is_about_ports(warning));
         // If it ends or is deleted from here on, that is written after this.
         self.sandboxes.line(id)?;
         if let Err(error) = self.db.commit_sandbox(&paused, console).await {
@@ -137,6 +138,9 @@ impl Daemon {
         let (volumes, image) =
             (self.volumes.open(&sandbox.volumes, launcher).await?, launcher.store.image(&record.image_id));
         launcher.filter(worker, &sandbox.network).await?;
+        if let Some(private) = &sandbox.private_network {
+            launcher.workers.net.join(&worker.id, sandbox.owner.as_deref(), private).await?;
+        }
         // Once a guest may have written to the volumes, what the saved memory knows of them is wrong.
         let spoil = || _ = saved::spoil_memory(&files.path);
         if boot {

@@ -96,6 +96,7 @@ async fn answer(parent: &Parent, guest: Ipv4Addr, bytes: &[u8], transport: Trans
     let forbidden = || query.empty_answer(RCODE::NameError);
     let since = match ask(None, Vec::new()).await? {
         Verdict::Allowed { since } => since,
+        Verdict::Members(addresses) => return query.answer_with(addresses, transport),
         Verdict::Forbidden => return forbidden(),
         Verdict::Gone => return None,
     };
@@ -108,6 +109,7 @@ async fn answer(parent: &Parent, guest: Ipv4Addr, bytes: &[u8], transport: Trans
     };
     match ask(Some(since), addresses).await? {
         Verdict::Allowed { .. } => Some(bytes),
+        Verdict::Members(addresses) => query.answer_with(addresses, transport),
         Verdict::Forbidden => forbidden(),
         Verdict::Gone => None,
     }

@@ -3,7 +3,7 @@
 
 use super::MAX_ADDRESSES;
 use simple_dns::rdata::{OPT, RData};
-use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QCLASS, QTYPE, Question, RCODE, TYPE};
+use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QCLASS, QTYPE, Question, RCODE, ResourceRecord, TYPE};
 use std::net::Ipv4Addr;
 
 /// It fits any path without fragments.
@@ -11,6 +11,12 @@ pub const MAX_UDP_ANSWER: u16 = 1232;
 const HEADER: usize = 12;
 const IS_ANSWER: u8 = 0x80;
 const IS_TRUNCATED: u8 = 0x02;
+/// For a guest that does not say.
+const PLAIN_UDP_ANSWER: u16 = 512;
+/// An A record whose name points to the question's.
+const ADDRESS_RECORD: usize = 16;
+/// In seconds. Members come and go, and come back from a pause at another address.
+const ALIAS_TTL: u32 = 1;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Transport {
@@ -66,7 +72,7 @@ impl Query {
             id,
             name: qname.to_string().to_ascii_lowercase(),
             question: Question::new(qname.into_owned(), qtype, qclass, false),
-            udp_size: packet.opt().map(|opt| opt.udp_packet_size.clamp(512, MAX_UDP_ANSWER)),
+            udp_size: packet.opt().map(|opt| opt.udp_packet_size.clamp(PLAIN_UDP_ANSWER, MAX_UDP_ANSWER)),
         })
     }
 
@@ -76,6 +82,30 @@ impl Query {
 
     pub fn empty_answer(&self, code: RCODE) -> Option<Vec<u8>> {
         self.finish(reply(self.id, code))
+    }
+
+    /// For a name that has these addresses, and no other record.
+    pub fn answer_with(&self, mut addresses: Vec<Ipv4Addr>, transport: Transport) -> Option<Vec<u8>> {
+        let empty = self.empty_answer(RCODE::NoError)?;
+        if self.question.qtype != QTYPE::TYPE(TYPE::A) {
+            return Some(empty);
+        }
+        // Most programs take the first, so this spreads them.
+        let first = usize::from(self.id).checked_rem(addresses.len())?;
+        addresses.rotate_left(first);
+        let size = match transport {
+            Transport::Udp => self.udp_size.unwrap_or(PLAIN_UDP_ANSWER),
+            Transport::Tcp => u16::MAX,
+        };
+        let room = (usize::from(size) - empty.len()) / ADDRESS_RECORD;
+        let mut packet = reply(self.id, RCODE::NoError);
+        if addresses.len() > room {
+            packet.set_flags(PacketFlag::TRUNCATION);
+        }
+        packet.answers.extend(addresses.into_iter().take(room).map(|address| {
+            ResourceRecord::new(self.question.qname.clone(), CLASS::IN, ALIAS_TTL, RData::A(address.into()))
+        }));
+        self.finish(packet)
     }
 
     pub fn for_upstream(&self, id: u16) -> Option<Vec<u8>> {
@@ -88,7 +118,7 @@ impl Query {
         packet.questions.push(self.question.clone());
         *packet.opt_mut() =
             self.udp_size.map(|udp_packet_size| OPT { udp_packet_size, version: 0, opt_codes: Vec::new() });
-        packet.build_bytes_vec().ok()
+        packet.build_bytes_vec_compressed().ok()
     }
 
     /// None unless `bytes` answer what `for_upstream(id)` asked.
@@ -147,6 +177,24 @@ mod tests {
         assert_eq!(accepted.bytes, [b"id", &answer()[2..]].concat());
         assert_eq!(accepted.addresses, [Ipv4Addr::new(203, 0, 113, 1)]);
         assert!(query.accept(8, &answer()).is_none());
+    }
+
+    #[test]
+    fn the_addresses_of_an_alias_are_cut_to_what_the_guest_takes() {
+        let addresses = Vec::from_iter((0..=255).map(|last| Ipv4Addr::new(198, 18, 1, last)));
+        let plain = |kind| [&b"id\x01\0\0\x01\0\0\0\0\0\0\x02Db\0\0"[..], &[kind, 0, 1]].concat();
+        for (query, transport, size, count, is_cut) in [
+            (plain(1), Transport::Udp, 500, 30, true),
+            (query(), Transport::Udp, 1229, 74, true),
+            (plain(1), Transport::Tcp, 4116, 256, false),
+            (plain(28), Transport::Udp, 20, 0, false),
+            (plain(15), Transport::Udp, 20, 0, false),
+        ] {
+            let bytes = Query::parse(&query).unwrap().answer_with(addresses.clone(), transport).unwrap();
+            let packet = Packet::parse(&bytes).unwrap();
+            assert_eq!((bytes.len(), packet.answers.len(), packet.rcode()), (size, count, RCODE::NoError));
+            assert_eq!(packet.has_flags(PacketFlag::TRUNCATION), is_cut);
+        }
     }
 
     #[test]

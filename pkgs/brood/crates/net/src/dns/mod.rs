@@ -31,11 +31,13 @@ pub struct Question {
     pub addresses: Vec<Ipv4Addr>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Verdict {
     Allowed {
         since: i64,
     },
+    /// The name is an alias in the guest's private network, of the members at these addresses.
+    Members(Vec<Ipv4Addr>),
     Forbidden,
     /// The guest that asked has ended, and its address may be another's.
     Gone,

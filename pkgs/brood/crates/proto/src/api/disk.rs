@@ -30,6 +30,8 @@ pub enum DiskKind {
     Volume,
     /// A layer, manifest or configuration from a registry.
     Blob,
+    /// The disk that a step of a Dockerfile left.
+    Step,
     /// The last snapshot that was set aside.
     Damaged,
     /// The database, and work in progress.

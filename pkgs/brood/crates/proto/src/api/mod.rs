@@ -2,6 +2,7 @@
 
 mod commands;
 mod disk;
+mod dockerfiles;
 mod files;
 mod host;
 mod keys;
@@ -12,8 +13,8 @@ mod templates;
 mod volumes;
 
 pub use {
-    commands::*, disk::*, files::*, host::*, keys::*, network::*, pulls::*, sandboxes::*, templates::*,
-    volumes::*,
+    commands::*, disk::*, dockerfiles::*, files::*, host::*, keys::*, network::*, pulls::*, sandboxes::*,
+    templates::*, volumes::*,
 };
 
 use serde::{Deserialize, Serialize};
@@ -81,6 +82,8 @@ pub enum ErrorCode {
     PullFailed,
     /// The template's start command failed, or its readiness check did not pass in time.
     StartupFailed,
+    /// A step of the Dockerfile failed. The message has its line.
+    StepFailed,
     #[serde(other)]
     Internal,
 }

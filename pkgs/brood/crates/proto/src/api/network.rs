@@ -36,6 +36,30 @@ impl Network {
     }
 }
 
+/// Sandboxes of one key that give the same name reach each other, on every port.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PrivateNetwork {
+    /// Up to 128 letters, digits, `-`, `_` and `.`.
+    pub name: String,
+    /// The host names under which its members find this sandbox. Up to 16.
+    #[serde(default)]
+    pub aliases: Vec<String>,
+}
+
+/// A TCP port of the host that leads to one of the sandbox's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PublishedPort {
+    /// In the sandbox.
+    pub port: u16,
+    /// From 1024. By default, or with 0, a free one, which the answer then has.
+    #[serde(default)]
+    pub host_port: u16,
+    /// An IP address of the host. By default `0.0.0.0`.
+    pub host_address: Option<String>,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreatePreview {

@@ -1,6 +1,6 @@
 //! Sandboxes, from their creation to their end.
 
-use super::{Env, Mount, Network};
+use super::{Env, Mount, Network, PrivateNetwork, PublishedPort};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use utoipa::ToSchema;
@@ -45,6 +45,10 @@ pub struct CreateSandbox {
     pub memory_mib: Option<u32>,
     /// In place of the template's.
     pub network: Option<Network>,
+    pub private_network: Option<PrivateNetwork>,
+    /// Up to 64. They take an admin key.
+    #[serde(default)]
+    pub ports: Vec<PublishedPort>,
     /// Up to 8.
     #[serde(default)]
     pub volumes: Vec<Mount>,
@@ -184,6 +188,9 @@ pub struct Sandbox {
     pub address: Option<String>,
     #[serde(default)]
     pub network: Network,
+    pub private_network: Option<PrivateNetwork>,
+    #[serde(default)]
+    pub ports: Vec<PublishedPort>,
     #[serde(default)]
     pub volumes: Vec<Mount>,
     #[serde(default)]

@@ -1,6 +1,6 @@
 //! Templates and their pools.
 
-use super::{Credential, Env, Error, Network, Pull, Source};
+use super::{Credential, Dockerfile, Env, Error, ImageNotes, Network, Pull, Source};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -11,7 +11,10 @@ pub struct BuildTemplate {
     pub name: Option<String>,
     /// A name in a registry, such as `python:3.12`; `oci:DIR[:TAG]`, `oci-archive:FILE[:TAG]` or
     /// `docker-archive:FILE[:NAME:TAG]` with an absolute path that the daemon can read; or `upload:ID[:TAG]`.
+    #[serde(default)]
     pub image: String,
+    /// In place of `image`.
+    pub dockerfile: Option<Dockerfile>,
     #[serde(default)]
     pub pull: Pull,
     /// For the image's registry. Without it, an admin's build uses the host's own.
@@ -54,6 +57,10 @@ pub enum BuildEvent {
     Status { text: String },
     /// How much of a layer has arrived.
     Layer { digest: String, bytes: u64, size: u64 },
+    /// A step of a Dockerfile begins, or was found in the cache. Steps count from 1.
+    Step { number: u32, of: u32, line: u32, text: String, cached: bool },
+    /// What the step wrote, on either stream. It need not be whole lines.
+    Log { text: String },
     /// The last line of a build that succeeded.
     Built { built: Box<Built> },
     /// The last line of one that did not.
@@ -65,9 +72,10 @@ pub struct Template {
     pub name: String,
     /// The hash of all that decides what a sandbox holds. Templates with one id share a snapshot.
     pub id: String,
-    /// The reference that it was built from, or `sandbox:ID`.
+    /// The reference that it was built from, `dockerfile`, or `sandbox:ID`.
     pub image: String,
-    /// The digest of the image's configuration, which Docker shows as the image id.
+    /// The digest of the image's configuration, which Docker shows as the image id. For a Dockerfile with steps, the
+    /// name of their result.
     pub image_id: String,
     pub vcpus: u8,
     pub memory_mib: u32,
@@ -85,6 +93,8 @@ pub struct Template {
     pub sizes: Vec<TemplateSize>,
     pub kernel: Option<String>,
     pub startup: Option<Startup>,
+    #[serde(default)]
+    pub notes: ImageNotes,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

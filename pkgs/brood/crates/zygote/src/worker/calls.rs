@@ -89,6 +89,7 @@ impl Session {
                 self.guest.queue(&ToAgent::Mount(volumes));
             }
             Call::Seal => self.seal(),
+            Call::Freeze => self.guest.queue(&ToAgent::Freeze { disk: true }),
             Call::Continue => self.go_on()?,
             Call::Save { patience } => return self.begin_saving(number, patience).map(|()| None),
             Call::Read { command, offset, reader: Some(reader) } => {

@@ -1,0 +1,150 @@
+//! The VM in which one step runs, or from which files are read. It is as untrusted as a sandbox.
+
+use crate::capacity::Promise;
+use crate::commands::exit;
+use crate::defaults::{Defaults, Origin};
+use crate::error::refuse;
+use crate::images::Finder;
+use crate::network;
+use crate::progress::Progress;
+use crate::snapshots::WRITE_TIMEOUT;
+use crate::store::Artifact;
+use crate::tasks::Job;
+use crate::worker::{self, Worker};
+use crate::zygote::Urgency;
+use anyhow::{Context, Result};
+use brood_dockerfile::Run;
+use brood_proto::api::{BuildEvent, Command, Network};
+use brood_proto::command::{CHUNK, End};
+use brood_proto::task::{Placement, Task};
+use brood_proto::worker::Call;
+use brood_proto::zygote::Shape;
+use bytes::{Bytes, BytesMut};
+use futures_util::stream;
+use std::fs::File;
+use std::io::Seek;
+use std::path::Path;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+/// In a file system that does not reach the image.
+const SCRIPT: &str = "/dev/brood-script";
+/// How much of the end of a step's output its error quotes.
+const TAIL: usize = 1024;
+
+/// Dropping it kills the VM.
+pub struct Machine {
+    worker: Worker,
+    disk: File,
+    /// Those of no image: root, in `/`.
+    defaults: Defaults,
+    _promise: Promise,
+}
+
+impl Machine {
+    /// From a copy of `disk`.
+    pub async fn boot(
+        finder: &Finder<'_>,
+        shape: Shape,
+        network: &Network,
+        [root, disk]: [&Artifact; 2],
+    ) -> Result<Self> {
+        let (launcher, kernel) = (finder.launcher, finder.job.request.kernel.as_deref());
+        let _promise = launcher.capacity.admit_snapshot(Some(shape))?;
+        let (worker, _) = launcher.blank(shape, Urgency::Refill).await?;
+        launcher.filter(&worker, network).await?;
+        if let limit @ Some(_) = network::bytes_per_second(network) {
+            worker
+                .call(Call::Amend { label: String::new(), network_bytes_per_second: limit }, Vec::new())
+                .await?;
+        }
+        let (guest, disk) = (launcher.settings.now().guest.clone(), File::open(&disk.path)?);
+        let (_, disk) = launcher.boot_from(&worker, &guest, kernel, root, disk).await?;
+        Ok(Self { worker, disk, defaults: Defaults::of_template(Origin::default()), _promise })
+    }
+
+    async fn start(&self, task: Task) -> Result<Job> {
+        Job::start_on(self.worker.line(), &self.defaults, task, None).await
+    }
+
+    pub async fn run(&self, run: &Run, progress: &Progress) -> Result<()> {
+        let Run { mut argv, script, env, user, workdir, .. } = run.clone();
+        if let Some(script) = script {
+            let job = self.start(Task::Write { path: SCRIPT.into(), mode: Some(0o755) }).await?;
+            job.feed(stream::iter([Ok(Bytes::from(script))])).await?;
+            argv = vec![SCRIPT.into()];
+        }
+        let command = Command { argv, env, user: Some(user), workdir: Some(workdir), ..Command::default() };
+        let mut running = self.worker.start(self.defaults.resolve(&command, true)?).await?;
+        let (mut unsent, mut tail) = ([Vec::new(), Vec::new()], String::new());
+        let end = loop {
+            match running.next().await? {
+                worker::Progress::Output(stream, chunk) => {
+                    let unsent = &mut unsent[stream as usize];
+                    unsent.extend(chunk);
+                    let text = take_text(unsent);
+                    tail.push_str(&text);
+                    tail.drain(..tail.ceil_char_boundary(tail.len().saturating_sub(TAIL)));
+                    progress.deliver(BuildEvent::Log { text }).await;
+                }
+                worker::Progress::Ended(End::Exited(0)) => return Ok(()),
+                worker::Progress::Ended(end) => break end,
+            }
+        };
+        let advice = if end == End::OutOfMemory { "; raise the build's memory_mib" } else { "" };
+        let exit = exit(end);
+        let why = exit.message.map(|why| format!(" ({why}{advice})")).unwrap_or_default();
+        let wrote =
+            Some(tail.trim()).filter(|it| !it.is_empty()).map(|it| format!(", and last wrote {it:?}"));
+        refuse!(StepFailed, "it ended with status {}{why}{}", exit.code, wrote.unwrap_or_default())
+    }
+
+    /// A parcel of up to `most` bytes, in a file with no name.
+    pub async fn export(&self, task: Task, most: u64, scratch: &Path) -> Result<File> {
+        let mut job = self.start(task).await?.opened().await?;
+        let (mut file, mut length) = (tokio::fs::File::from_std(tempfile::tempfile_in(scratch)?), 0);
+        while let Some(chunk) = job.next().await? {
+            length += chunk.len() as u64;
+            if length > most {
+                refuse!(StepFailed, "the files come to more than their disks hold, as sparse ones can");
+            }
+            file.write_all(&chunk).await?;
+        }
+        file.flush().await?;
+        Ok(file.into_std().await)
+    }
+
+    pub async fn place(&self, placement: Placement, mut parcel: File) -> Result<()> {
+        parcel.rewind()?;
+        let chunks = stream::try_unfold(tokio::fs::File::from_std(parcel), async |mut file| {
+            let mut chunk = BytesMut::with_capacity(CHUNK);
+            Ok((file.read_buf(&mut chunk).await? > 0).then(|| (chunk.freeze(), file)))
+        });
+        self.start(Task::Place(placement)).await?.feed(Box::pin(chunks)).await
+    }
+
+    /// Once the worker is gone, nobody can write to it.
+    pub async fn into_disk(self) -> Result<File> {
+        let frozen = tokio::time::timeout(WRITE_TIMEOUT, self.worker.call(Call::Freeze, Vec::new()));
+        frozen.await.context("writing out its disk took too long")??;
+        self.worker.retire("its step is done").await;
+        Ok(self.disk)
+    }
+}
+
+/// Leaves the start of a character that a later chunk may complete.
+fn take_text(bytes: &mut Vec<u8>) -> String {
+    let last = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    let kept =
+        if str::from_utf8(last).is_err_and(|error| error.error_len().is_none()) { last.len() } else { 0 };
+    String::from_utf8_lossy(bytes.drain(..bytes.len() - kept).as_slice()).into()
+}
+
+#[test]
+fn a_character_that_chunks_split_arrives_whole() {
+    let (bytes, mut unsent) = ([b"\xff", "é€".as_bytes()].concat(), Vec::new());
+    let texts = bytes.iter().map(|byte| {
+        unsent.push(*byte);
+        take_text(&mut unsent)
+    });
+    assert_eq!(texts.collect::<Vec<_>>(), ["\u{fffd}", "", "é", "", "", "€"]);
+}

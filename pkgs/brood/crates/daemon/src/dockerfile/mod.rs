@@ -1,0 +1,144 @@
+//! From a Dockerfile and its context to a root disk.
+//!
+//! Each step boots a VM on its base image's root and the writable disk that the step before it left. The last one's
+//! files are then read out, and become a root disk like an image's.
+
+mod builder;
+mod machine;
+mod steps;
+
+pub use steps::Steps;
+
+use crate::error::{bad_request, blocking, coded, refuse};
+use crate::images::{self, Finder, Found};
+use crate::network;
+use crate::store::Artifact;
+use anyhow::{Context, Result};
+use brood_dockerfile::{Plan, Stage};
+use brood_image::{Config, Extras, Image, Target};
+use brood_proto::api::{BuildTemplate, Dockerfile, ErrorCode, ImageNotes, Network};
+use brood_proto::limits;
+use brood_proto::name::Name;
+use brood_proto::zygote::Shape;
+use builder::{Builder, Files};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+const MAX_CREDENTIALS: usize = 64;
+
+pub struct Built {
+    pub image_id: String,
+    pub config: Config,
+    pub notes: ImageNotes,
+    /// The hash of the context.
+    pub context: String,
+    /// Whether the root disk was missing.
+    pub made: bool,
+    _root: Arc<Artifact>,
+}
+
+pub fn shape_of(options: &Dockerfile) -> Shape {
+    Shape { vcpus: options.vcpus.unwrap_or(1), memory_mib: options.memory_mib.unwrap_or(1024) }
+}
+
+fn disk_mib(options: &Dockerfile) -> u32 {
+    options.disk_mib.unwrap_or(8192)
+}
+
+/// All but the text.
+pub fn check(request: &BuildTemplate, options: &Dockerfile, is_admin: bool) -> Result<()> {
+    if !request.image.is_empty() || request.credential.is_some() {
+        refuse!(BadRequest, "`dockerfile` stands in place of `image` and `credential`");
+    }
+    if options.context.as_ref().is_some_and(|context| !context.starts_with("upload:")) {
+        refuse!(BadRequest, "the context is not `upload:ID`; send a tar to /v1/uploads first");
+    }
+    if options.credentials.len() > MAX_CREDENTIALS {
+        refuse!(BadRequest, "`credentials` is over the limit of {MAX_CREDENTIALS} registries");
+    }
+    let sizes = shape_of(options).check().and(limits::disk(disk_mib(options))).map_err(bad_request);
+    (sizes.and_then(|()| crate::defaults::check_env(&options.args)))
+        .and_then(|()| network::check(&options.network, &Network::default(), is_admin))
+        .context("in `dockerfile`")
+}
+
+pub async fn build(finder: &Finder<'_>, steps: &Steps, options: &Dockerfile) -> Result<Built> {
+    let (job, store) = (finder.job, &finder.launcher.store);
+    let (plan, found) = plan(finder, options).await?;
+    plan.warnings.iter().for_each(|warning| job.progress.status(&format!("warning: {warning}")));
+    (job.charge)(u64::from(disk_mib(options)) << 20)?;
+
+    let ((context, context_hash), scratch) = (context(finder).await?, hold(finder, Image::empty().id()));
+    let (empty_disk, (images, stages)) = (store.empty_disk(disk_mib(options)), Default::default());
+    let mut builder = Builder { finder, steps, options, empty_disk, context, scratch, images, stages };
+    images::convert(Image::empty(), store).await?;
+    images::make_empty_disk(disk_mib(options), store).await?;
+    for (line, name, found) in found {
+        builder.images.insert(name, hold(finder, found.image.id()));
+        finder.make_root(found).await.with_context(|| at(line))?;
+    }
+
+    let (mut number, of) = (0, plan.stages.iter().map(|stage| stage.steps.len()).sum::<usize>().try_into()?);
+    for stage in &plan.stages {
+        let mut files = builder.files(&stage.base).clone();
+        for step in &stage.steps {
+            number += 1;
+            files = builder.take(step, files, [number, of]).await?;
+        }
+        builder.stages.push(files);
+    }
+    let (Stage { config, .. }, files) =
+        plan.stages.into_iter().zip(&builder.stages).next_back().context("it has no stage")?;
+    let (Files { image_id, root, .. }, made) = builder.flatten(files).await?;
+    let brood_dockerfile::Config { user, env, entrypoint, cmd, working_dir, notes, .. } = config;
+    let config = Config { user, env, entrypoint, cmd, working_dir };
+    Ok(Built { image_id, config, notes, context: context_hash, made, _root: root })
+}
+
+fn at(line: usize) -> String {
+    format!("Dockerfile line {line}")
+}
+
+fn hold(finder: &Finder, image_id: &str) -> Files {
+    Files { image_id: image_id.into(), root: finder.launcher.store.image(image_id), step: None }
+}
+
+/// Also the images that it names, each with its line. All that the text can get wrong shows before a layer is pulled.
+async fn plan<'a>(
+    finder: &'a Finder<'_>,
+    options: &Dockerfile,
+) -> Result<(Plan, Vec<(usize, String, Found<'a>)>)> {
+    let (given, refusal) = (options.clone(), |error| coded(ErrorCode::BadRequest, error));
+    let (given, parsed, named) = blocking(move || {
+        let parsed = brood_dockerfile::Dockerfile::parse(&given.text).map_err(refusal)?;
+        let named = parsed.images(&given.args, given.target.as_deref()).map_err(refusal)?;
+        Ok((given, parsed, named))
+    })
+    .await?;
+    let (mut configs, mut all) = (BTreeMap::new(), Vec::new());
+    for (line, text) in named {
+        let name: Name = text.parse().map_err(bad_request).with_context(|| at(line))?;
+        let credential = options.credentials.get(&name.registry).cloned();
+        let found = finder.in_registry(&name, &text, credential).await.with_context(|| at(line))?;
+        let Config { user, env, entrypoint, cmd, working_dir } = found.image.config().clone();
+        let Extras { shell, on_build, notes } = found.image.extras().clone();
+        let config =
+            brood_dockerfile::Config { user, env, entrypoint, cmd, working_dir, shell, on_build, notes };
+        configs.insert(text.clone(), config);
+        all.push((line, text, found));
+    }
+    let plan = blocking(move || parsed.plan(&given.args, given.target.as_deref(), &configs).map_err(refusal));
+    Ok((plan.await?, all))
+}
+
+/// As a root disk, with the hash of its files.
+async fn context(finder: &Finder<'_>) -> Result<(Files, String)> {
+    let files = hold(finder, &crate::random_hex::<32>());
+    let tar = finder.job.upload.as_ref().map(|(file, _)| file.try_clone()).transpose()?;
+    let write = move |target: Target| {
+        let written = target.write_context(tar.as_ref()).context("cannot use the context");
+        written.map_err(|error| images::blame(ErrorCode::BadRequest, error))
+    };
+    let hash = images::write_root(&files.image_id, &finder.launcher.store, write).await?;
+    Ok((files, hash.context("the context's disk has a name that is taken")?))
+}

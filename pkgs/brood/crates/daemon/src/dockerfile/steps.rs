@@ -1,0 +1,102 @@
+//! The cache of steps: for each, the writable disk that it left over its base image's root.
+//!
+//! A file's name is `KEY-RESULT-BASE`, which is all the index that there is. A step may give other files each time that
+//! it runs, so each run has a random result id, and the next step's key follows from that.
+
+use crate::error::blocking;
+use crate::lock;
+use crate::store::{Artifact, Kind, Store};
+use anyhow::Result;
+use brood_proto::files::clone_into;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+const MAX_STEPS: usize = 10_000;
+
+/// A build that holds one keeps it in the cache.
+pub struct Cached {
+    pub result: String,
+    pub disk: Arc<Artifact>,
+    /// Held, so that the next build need not pull and convert it again.
+    pub root: Arc<Artifact>,
+}
+
+pub struct Steps {
+    /// By key.
+    entries: Mutex<BTreeMap<String, Arc<Cached>>>,
+    store: Arc<Store>,
+}
+
+fn is_idle(step: &Arc<Cached>) -> bool {
+    Arc::strong_count(step) == 1
+}
+
+impl Steps {
+    pub fn load(store: &Arc<Store>) -> Result<Self> {
+        let steps = Self { entries: Mutex::default(), store: store.clone() };
+        for entry in fs::read_dir(store.folder(Kind::Step))? {
+            let name = entry?.file_name().to_string_lossy().into_owned();
+            if let [key, result, base] = name.split('-').collect::<Vec<_>>()[..] {
+                lock(&steps.entries).insert(key.into(), steps.hold(key, result, base));
+            }
+        }
+        Ok(steps)
+    }
+
+    fn hold(&self, key: &str, result: &str, base: &str) -> Arc<Cached> {
+        let disk = self.store.hold(Kind::Step, &format!("{key}-{result}-{base}"));
+        Arc::new(Cached { result: result.into(), disk, root: self.store.image(base) })
+    }
+
+    /// Builds that want one step at once take turns at its `making`.
+    pub fn turn(&self, key: &str) -> Arc<Artifact> {
+        self.store.hold(Kind::Step, key)
+    }
+
+    pub fn get(&self, key: &str) -> Option<Arc<Cached>> {
+        let step = lock(&self.entries).get(key)?.clone();
+        File::open(&step.disk.path).and_then(|disk| disk.set_modified(SystemTime::now())).ok().map(|()| step)
+    }
+
+    /// Nobody may be able to write to `disk` any more.
+    pub async fn put(&self, key: &str, base: &str, disk: File) -> Result<Arc<Cached>> {
+        let (step, staging) = (self.hold(key, &crate::random_hex::<32>(), base), self.store.staging()?);
+        let staged = staging.path().join("disk");
+        let copy = File::create_new(&staged)?;
+        blocking(move || Ok(clone_into(&disk, &copy)?)).await?;
+        step.disk.publish(staged, staging).await?;
+        lock(&self.entries).insert(key.into(), step.clone());
+        Ok(step)
+    }
+
+    /// Each one's disk and root, and whether a build is using it.
+    pub fn list(&self) -> Vec<([Arc<Artifact>; 2], bool)> {
+        lock(&self.entries).values().map(|it| ([it.disk.clone(), it.root.clone()], !is_idle(it))).collect()
+    }
+
+    pub fn clear(&self) {
+        lock(&self.entries).retain(|_, step| !is_idle(step));
+    }
+
+    /// Drops those that were used longest ago, until the rest and their roots fit.
+    pub fn trim(&self, mib: u32) {
+        let mut entries = lock(&self.entries);
+        let about = |artifact: &Artifact| {
+            artifact.path.metadata().map_or((0, 0), |it| (it.mtime(), it.blocks() * 512))
+        };
+        let mut newest: Vec<_> = entries.iter().map(|(key, step)| (about(&step.disk), key.clone())).collect();
+        newest.sort_by(|a, b| b.cmp(a));
+        let (mut bytes, mut roots) = (0, BTreeMap::new());
+        for (count, ((_, size), key)) in newest.into_iter().enumerate() {
+            let step = &entries[&key];
+            roots.entry(step.root.path.clone()).or_insert_with(|| bytes += about(&step.root).1);
+            bytes += size;
+            if (bytes > u64::from(mib) << 20 || count >= MAX_STEPS) && is_idle(step) {
+                entries.remove(&key);
+            }
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Finding a build's images, and making the disks that guests boot from.
+
+use crate::build::Job;
+use crate::error::{bad_request, blocking, code_of, coded, refuse};
+use crate::launcher::Launcher;
+use crate::settings::Settings;
+use crate::store::{Artifact, Store};
+use crate::{disks, pulls};
+use anyhow::{Context, Result};
+use brood_image::{Image, Target, Unavailable, Unreadable};
+use brood_proto::api::{BuildEvent, Credential, ErrorCode};
+use brood_proto::name::Name;
+use brood_proto::reference::{Location, Reference};
+use brood_registry::{Access, Cache, Resolved};
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+use tokio::sync::Semaphore;
+
+/// Further builds wait their turn to convert an image.
+static CONVERSIONS: Semaphore = Semaphore::const_new(2);
+
+pub struct Finder<'a> {
+    pub job: &'a Job<'a>,
+    pub launcher: &'a Launcher,
+    cache: &'a Cache,
+    settings: Arc<Settings>,
+    report: Box<dyn Fn(BuildEvent) + Send + Sync + 'a>,
+    make_room: Box<dyn Fn(u64) -> Result<()> + Send + Sync + 'a>,
+}
+
+/// No layer of it has been read yet.
+pub struct Found<'a> {
+    pub image: Image,
+    /// With the name that it was given by.
+    pulled: Option<(Resolved<'a>, String)>,
+}
+
+impl<'a> Finder<'a> {
+    pub fn new(job: &'a Job<'a>, launcher: &'a Launcher, cache: &'a Cache) -> Self {
+        let report = Box::new(|event| job.progress.report(event));
+        let make_room = Box::new(|bytes: u64| {
+            launcher.capacity.check_disk_for(bytes >> 20).and_then(|()| (job.charge)(bytes))
+        });
+        Self { job, launcher, cache, settings: launcher.settings.now(), report, make_room }
+    }
+
+    /// The request's `image`.
+    pub async fn requested(&self) -> Result<Found<'_>> {
+        let (Job { request, caller, upload, .. }, store) = (self.job, &self.launcher.store);
+        let image = match (upload, request.image.parse()) {
+            (Some((file, tag)), _) => {
+                let (file, tag, scratch) = (file.try_clone()?, tag.clone(), store.scratch());
+                blocking(move || Image::open_archive(file, tag.as_deref(), &scratch))
+                    .await
+                    .map_err(blame_image)?
+            }
+            (None, Err(why)) => return Err(bad_request(why)),
+            (None, Ok(Location::Path(_))) if !caller.is_admin() => {
+                refuse!(Forbidden, "only an admin key may name an image by a path on the host; upload it")
+            }
+            (None, Ok(Location::Path(reference))) => open(reference, store).await?,
+            (None, Ok(Location::Registry(name))) => {
+                return self.in_registry(&name, &request.image, request.credential.clone()).await;
+            }
+        };
+        Ok(image.into())
+    }
+
+    pub async fn in_registry(
+        &self,
+        name: &Name,
+        given: &str,
+        credential: Option<Credential>,
+    ) -> Result<Found<'_>> {
+        let (Job { request, caller, .. }, config) = (self.job, &self.settings.config);
+        let credentials = pulls::credentials(name, credential, caller.is_admin(), &self.settings);
+        let access = Access {
+            registries: &config.registries,
+            timeout: config.pull_timeout,
+            tenant: caller.tenant(),
+            pull: request.pull,
+            credentials: credentials.await.with_context(|| cannot_pull(given))?,
+            report: &*self.report,
+            make_room: &*self.make_room,
+        };
+        let pulled = self.cache.resolve(name, access).await.with_context(|| cannot_pull(given))?;
+        let (folder, digest) = (pulled.folder().to_owned(), pulled.manifest().to_owned());
+        let image = blocking(move || Image::open_manifest(&folder, &digest)).await.map_err(blame_image)?;
+        Ok(Found { image, pulled: Some((pulled, given.into())) })
+    }
+
+    /// Pulls what the root disk takes, and makes it. The caller holds its artifact. Says whether it was missing.
+    pub async fn make_root(&self, Found { image, pulled }: Found<'_>) -> Result<bool> {
+        let store = &self.launcher.store;
+        if store.image(image.id()).open_image().is_err() {
+            if let Some((pulled, given)) = &pulled {
+                pulled.fetch().await.with_context(|| cannot_pull(given))?;
+            }
+            self.job.progress.status("making the root disk");
+        }
+        let made = convert(image, store).await;
+        if let Some((pulled, _)) =
+            pulled.filter(|_| made.as_ref().is_err_and(|it| code_of(it) == ErrorCode::BadImage))
+        {
+            // They may have rotted in the cache.
+            pulled.forget_layers();
+        }
+        made
+    }
+}
+
+impl From<Image> for Found<'_> {
+    fn from(image: Image) -> Self {
+        Self { image, pulled: None }
+    }
+}
+
+fn cannot_pull(name: &str) -> String {
+    format!("cannot pull {name}")
+}
+
+pub async fn open(reference: Reference, store: &Store) -> Result<Image> {
+    if !reference.path.is_absolute() {
+        refuse!(BadRequest, "the path in {:?} is not absolute", reference.to_string());
+    }
+    let scratch = store.scratch();
+    blocking(move || Image::open(&reference, &scratch)).await.map_err(blame_image)
+}
+
+fn blame_image(error: anyhow::Error) -> anyhow::Error {
+    blame(ErrorCode::BadImage, error.context("cannot use the image"))
+}
+
+/// Gives the code to a failure to convert files, unless the host is at fault.
+pub fn blame(code: ErrorCode, error: anyhow::Error) -> anyhow::Error {
+    let disk_full =
+        error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == std::io::ErrorKind::StorageFull);
+    let code = match () {
+        () if error.is::<Unreadable>() => ErrorCode::ImageUnreadable,
+        () if error.is::<Unavailable>() || disk_full => ErrorCode::Internal,
+        () => code,
+    };
+    coded(code, error)
+}
+
+/// Makes the image's root disk if that is missing or damaged, and says whether it was.
+pub async fn convert(image: Image, store: &Arc<Store>) -> Result<bool> {
+    let id = image.id().to_owned();
+    let write = move |it: Target| image.write_disk(it.disk, it.scratch, it.wanted).map_err(blame_image);
+    Ok(write_root(&id, store, write).await?.is_some())
+}
+
+/// `None` if the root disk of that id is whole already.
+pub async fn write_root<T: Send + 'static>(
+    id: &str,
+    store: &Arc<Store>,
+    write: impl FnOnce(Target) -> Result<T> + Send + 'static,
+) -> Result<Option<T>> {
+    let (root, id, scratch, waiting) = (store.image(id), id.to_owned(), store.scratch(), Arc::new(()));
+    let wanted = Arc::downgrade(&waiting);
+    let write = move |disk: &Path| write(Target { id: &id, disk, scratch: &scratch, wanted: &wanted });
+    make(&root, store, |disk| brood_image::check_disk(disk).is_ok(), write).await
+}
+
+/// Says whether it was missing or damaged.
+pub async fn make_empty_disk(mib: u32, store: &Arc<Store>) -> Result<bool> {
+    let is_whole = |disk: &File| disk.metadata().is_ok_and(|about| about.len() == u64::from(mib) << 20);
+    let made =
+        make(&store.empty_disk(mib), store, is_whole, move |path| disks::format(path, mib, false)).await;
+    Ok(made.context("cannot make the writable disk")?.is_some())
+}
+
+async fn make<T: Send + 'static>(
+    artifact: &Arc<Artifact>,
+    store: &Store,
+    is_whole: impl Fn(&File) -> bool,
+    write: impl FnOnce(&Path) -> Result<T> + Send + 'static,
+) -> Result<Option<T>> {
+    let _making = artifact.making.lock().await;
+    if File::open(&artifact.path).is_ok_and(|file| is_whole(&file)) {
+        return Ok(None);
+    }
+    let staging = store.staging()?;
+    // The thread has it, since it may outlive a build that is cancelled.
+    let (written, staging) = in_turn(move || Ok((write(&staging.path().join("disk"))?, staging))).await?;
+    artifact.publish(staging.path().join("disk"), staging).await?;
+    Ok(Some(written))
+}
+
+/// For work that takes a core and much memory.
+pub async fn in_turn<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let turn = CONVERSIONS.acquire().await?;
+    blocking(move || {
+        let _turn = turn;
+        work()
+    })
+    .await
+}
