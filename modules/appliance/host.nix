@@ -24,6 +24,8 @@ in
       "kernel.dmesg_restrict" = mkDefault 1;
       "kernel.kptr_restrict" = lib.mkOverride 900 2;
       "kernel.unprivileged_bpf_disabled" = mkDefault 1;
+      # So that the daemon can publish a web server's ports. Those of SSH and DNS stay root's.
+      "net.ipv4.ip_unprivileged_port_start" = mkDefault 80;
     };
   };
 

@@ -4,7 +4,17 @@ import pytest
 
 pytest.register_assert_rewrite("host")
 
-from host import IMAGES, STATE, api, brood, build, check_nothing_is_left_over, eventually, get, until  # noqa: E402
+from host import (  # noqa: E402
+    IMAGES,
+    STATE,
+    api,
+    brood,
+    build,
+    check_nothing_is_left_over,
+    eventually,
+    get,
+    until,
+)
 
 
 @pytest.fixture(autouse=True)

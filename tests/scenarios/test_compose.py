@@ -148,7 +148,7 @@ def test_a_python_service_with_redis_answers_on_its_published_port(tmp_path):
 def test_projects_keep_apart_and_only_what_changed_is_replaced(tmp_path):
     def files(word):
         return small(
-            server={"command": SERVE, "environment": {"WORD": word}}, client={"command": "sleep 900"}
+            server={"command": SERVE, "environment": {"WORD": word}}, client={"command": "sh", "tty": True}
         )
 
     def heard(project):
@@ -202,10 +202,10 @@ def test_in_the_foreground_it_follows_the_output_and_stops_at_an_interrupt(tmp_p
 
 
 def test_every_key_that_is_not_supported_is_named_and_nothing_starts(tmp_path):
-    write(tmp_path, small(web={"privileged": True, "volumes": ["./src:/src"]}, db={"secrets": ["x"]}))
+    write(tmp_path, small(web={"read_only": True, "volumes": ["./src:/src"]}, db={"secrets": ["x"]}))
     error = failure("compose", "up", "-d", cwd=tmp_path)
     for place in (
-        "web.privileged: not supported",
+        "web.read_only: not supported",
         "db.secrets: not supported",
         "web.volumes[0]: bind mounts",
     ):

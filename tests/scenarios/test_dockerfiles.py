@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import socket
 import tarfile
 
 import pytest
@@ -137,16 +138,19 @@ def test_copy_follows_docker(tmp_path):
         "COPY one.txt /t/renamed",
         "COPY two.txt /t/sub",
         "COPY --chown=ann:staff --chmod=640 *.txt /t/wild/",
+        "COPY --chown=ann:absent *.txt /t/last",
+        "COPY absent* /t/nothing",
         "FROM toolbox",
         "COPY --from=first /t /t",
     )
     write(tmp_path, {"Dockerfile": dockerfile})
     Build(tmp_path)
     describe = 'for it in $(find . -type f | sort); do echo "$(stat -c "%n %a %u:%g" $it) $(cat $it)"; done'
-    assert look(f"cd /t; {describe}; readlink link").splitlines() == [
+    assert look(f"cd /t; {describe}; readlink link; echo noth*; stat -c %a wild").splitlines() == [
         "./.wh.kept 644 0:0 tree/.wh.kept",
         "./inner 644 0:0 other/inner",
         "./kept 644 0:0 old",
+        "./last 644 1000:1000 two.txt",
         "./renamed 644 0:0 one.txt",
         "./run 755 0:0 tree/run",
         "./sub/new 644 0:0 tree/sub/new",
@@ -155,6 +159,8 @@ def test_copy_follows_docker(tmp_path):
         "./wild/one.txt 640 1000:50 one.txt",
         "./wild/two.txt 640 1000:50 two.txt",
         "/nowhere",
+        "noth*",
+        "640",
     ]
 
 
@@ -239,11 +245,28 @@ def test_a_failing_step_is_named_and_the_old_template_serves_on(tmp_path):
     assert (get("/v1/templates/app")["id"], look("echo $VERSION")) == (old.id, "old")
 
 
-def test_output_arrives_while_a_step_runs_and_the_build_ends_with_its_client(tmp_path):
-    def builders():
-        waiting = pool()["members"] + get("/v1/host")["blank_workers"]
-        return worker_pids() - {it["worker_pid"] for it in waiting}
+def builders():
+    waiting = pool()["members"] + get("/v1/host")["blank_workers"]
+    return worker_pids() - {it["worker_pid"] for it in waiting}
 
+
+def test_a_build_with_no_client_ends_when_its_key_is_revoked():
+    wanted = {
+        "dockerfile": {"text": lines("FROM toolbox", "RUN sleep 600"), "memory_mib": 128, "disk_mib": 64}
+    }
+    body, key = json.dumps(wanted), brood("key", "create", "ann")
+    until(lambda: not builders())
+    with socket.create_connection(TCP) as client:
+        head = (
+            f"POST /v1/templates HTTP/1.1\r\nHost: brood\r\nX-API-Key: {key}\r\nContent-Length: {len(body)}"
+        )
+        client.sendall(f"{head}\r\n\r\n{body}".encode())
+        until(builders)
+    brood("key", "revoke", "ann")
+    until(lambda: not builders())
+
+
+def test_output_arrives_while_a_step_runs_and_the_build_ends_with_its_client(tmp_path):
     write(tmp_path, {"Dockerfile": lines("FROM toolbox", "RUN echo begun; sleep 600")})
     with background(*command(tmp_path)) as client:
         try:

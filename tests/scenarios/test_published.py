@@ -2,9 +2,10 @@
 
 import json
 import socket
+from pathlib import Path
 
 import pytest
-from host import PATIENCE, TCP, api, brood, failure, get, inspect, sh, spawn, systemctl, until
+from host import PATIENCE, TCP, api, brood, get, inspect, sh, spawn, systemctl, until
 
 # Below the range from which Linux picks free ones.
 CHOSEN, OTHER = 18080, 18081
@@ -86,8 +87,9 @@ def test_a_port_that_cannot_be_had_is_refused_and_leaves_nothing(tiny):
     )
     assert refusal({"host_address": "example.com"}).startswith('bad_request: "example.com" is not an IP')
     assert refusal({"host_address": "192.0.2.77"}).startswith("bad_request: cannot publish 192.0.2.77")
-    assert refusal({"host_port": 1023}).startswith("bad_request: the host's port is 1023")
-    assert "1024 or more" in failure("run", "-p", "80:80", "tiny", "true")
+    assert refusal({"host_port": 1023}).startswith(
+        "bad_request: cannot publish 0.0.0.0:1023: the daemon is not root"
+    )
     tenant = {"X-API-Key": brood("key", "create", "ann")}
     status, error = api(
         "POST", "/v1/sandboxes", {"template": "base", "ports": [{"port": 80}]}, tenant, address=TCP
@@ -113,3 +115,14 @@ def test_a_fork_has_neither_the_ports_nor_the_private_network(tiny):
     assert (child["ports"], child["private_network"]) == ([], None)
     brood("rm", child["id"])
     assert count(CHOSEN) == 3
+
+
+def test_a_low_port_can_be_published_where_the_host_allows_it(tiny):
+    lowest = Path("/proc/sys/net/ipv4/ip_unprivileged_port_start")
+    before = lowest.read_text()
+    try:
+        lowest.write_text("80")
+        serving("-p", "127.0.0.1:80:9000")
+        assert count(80) == 3
+    finally:
+        lowest.write_text(before)

@@ -96,5 +96,5 @@ def test_only_a_new_volume_gets_the_files_that_it_covers():
     with_volume = ("run", "-v", "home:/home/user", "-u", "user", "base", "sh", "-c")
     look = "cd; stat -c '%n %U %a %s' .bashrc .profile"
     original = brood("run", "-u", "user", "base", "sh", "-c", look)
-    assert brood(*with_volume, f"{look}; rm .bashrc") == original
-    assert brood(*with_volume, "ls -A ~").split() == [".bash_logout", ".profile"]
+    assert brood(*with_volume, f"{look}; rm .bashrc; mkdir lost+found") == original
+    assert brood(*with_volume, "ls -A ~").split() == [".bash_logout", ".profile", "lost+found"]

@@ -9,6 +9,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
+/// In a new volume until it has all its files, so that a copy that is cut off starts again.
+const SEEDING: &str = ".brood-seeding";
 const FIFREEZE: libc::Ioctl = libc::_IOWR::<i32>(b'X' as u32, 119);
 const FITHAW: libc::Ioctl = libc::_IOWR::<i32>(b'X' as u32, 120);
 
@@ -45,9 +47,16 @@ impl FileSystems {
             return Ok(mount(device, path, "ext4", MountFlags::RDONLY, c"")?);
         }
         mount(device, path, "ext4", MountFlags::NOATIME, c"noinit_itable")?;
-        let (root, mark) = (File::open(path)?, Path::new(path).join("lost+found"));
-        // Only a new volume has this. As in Docker, it takes after the folder that it covers, with its files. Over no
-        // folder it is open to all, like /tmp.
+        let (root, mark) = (File::open(path)?, Path::new(path).join(SEEDING));
+        let names = fs::read_dir(path)?.take(2).map(|entry| Ok(entry?.file_name()));
+        let found = Path::new(path).join("lost+found");
+        if names.collect::<Result<Vec<_>>>()? == ["lost+found"]
+            && fs::read_dir(&found).is_ok_and(|it| it.count() == 0)
+        {
+            fs::rename(found, &mark)?;
+        }
+        // As in Docker, a new volume takes after the folder that it covers, with its files. Over no folder it is open to
+        // all, like /tmp.
         if mark.is_dir() {
             let about = covered.as_ref().map(File::metadata).transpose()?;
             let (uid, gid, mode) = about.map_or((0, 0, 0o1777), |it| (it.uid(), it.gid(), it.mode()));
@@ -56,7 +65,7 @@ impl FileSystems {
             covered
                 .map_or(Ok(()), |folder| seed(&folder, path.as_ref()))
                 .context("cannot copy the files there")?;
-            let _ = fs::remove_dir(mark);
+            fs::remove_dir(mark)?;
         }
         self.volumes.push(root);
         Ok(())

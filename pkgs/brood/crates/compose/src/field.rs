@@ -52,6 +52,10 @@ impl<'a> Field<'a> {
         self.refuse("not supported");
     }
 
+    pub fn allow_only(&self, known: &[&str]) {
+        self.keys().iter().filter(|(key, _)| !known.contains(key)).for_each(|(_, field)| field.unsupported());
+    }
+
     pub fn ignored(&self) {
         self.warn("ignored");
     }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_NAME_BYTES: usize = 63;
-const NAMES: [&str; 4] = ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"];
+const NAMES: [&str; 4] = ["compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml"];
 
 /// Without a BOM, and with plain newlines.
 pub fn read(path: &Path) -> Result<String, String> {
@@ -77,6 +77,7 @@ impl Sources {
     pub fn merged(&self, documents: Vec<Value>) -> Result<Value, Vec<String>> {
         let (mut tree, mut errors) = (Value::Null, Vec::new());
         for mut document in documents {
+            merge::clear(&mut tree, &mut document);
             self.variables.expand_tree(&mut document, "", &mut errors);
             merge::normalise(&mut document);
             merge::merge(&mut tree, document, &[]);

@@ -6,7 +6,9 @@
 mod env_file;
 mod field;
 mod files;
+mod machine;
 mod merge;
+mod networks;
 mod ports;
 mod project;
 mod service;
@@ -72,6 +74,8 @@ pub struct Service {
     pub environment: Env,
     pub user: Option<String>,
     pub working_dir: Option<String>,
+    pub tty: bool,
+    pub stdin_open: bool,
     /// Its host names.
     pub aliases: Vec<String>,
     pub ports: Vec<PublishedPort>,

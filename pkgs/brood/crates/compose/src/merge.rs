@@ -1,6 +1,22 @@
 //! Laying one file over another.
 
+use crate::yaml::REPLACEMENT;
 use serde_json::{Map, Value, json};
+
+/// Removes from `base` what `over` tags as replaced or reset, and leaves plain values in `over`.
+pub fn clear(base: &mut Value, over: &mut Value) {
+    let Value::Object(over) = over else { return };
+    over.retain(|key, value| {
+        let Some(replacement) = value.get_mut(REPLACEMENT).map(Value::take) else {
+            clear(base.get_mut(key).unwrap_or(&mut Value::Null), value);
+            return true;
+        };
+        base.as_object_mut().map(|base| base.remove(key));
+        *value = replacement;
+        clear(&mut Value::Null, value);
+        !value.is_null()
+    });
+}
 
 /// Gives the keys that have two forms their long one, so that either merges with the other.
 pub fn normalise(file: &mut Value) {
@@ -15,6 +31,7 @@ pub fn normalise(file: &mut Value) {
         to_map(service.get_mut("depends_on"), |name| {
             (name.into(), json!({ "condition": "service_started" }))
         });
+        to_map(service.get_mut("networks"), |name| (name.into(), Value::Null));
         for pointer in ["/environment", "/build/args"] {
             to_map(service.pointer_mut(pointer), |entry| {
                 entry

@@ -74,9 +74,6 @@ fn expand(
     if hosts.as_ref().is_some_and(|hosts| hosts.len() != targets.len()) {
         return Err(format!("{published} and {target} are not the same number of ports"));
     }
-    if hosts.as_ref().is_some_and(|hosts| *hosts.start() < 1024) {
-        return Err(format!("the host's port {published} is not supported; take one from 1024 up"));
-    }
     let hosts = hosts.into_iter().flatten().chain(std::iter::repeat(0));
     let publish = |(port, host_port)| PublishedPort { port, host_port, host_address: host_address.clone() };
     Ok(targets.zip(hosts).map(publish).collect())

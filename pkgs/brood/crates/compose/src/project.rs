@@ -2,7 +2,7 @@
 
 use crate::field::{Field, Report};
 use crate::files::Sources;
-use crate::{Options, Project, Service, service, volumes};
+use crate::{Options, Project, Service, networks, service, volumes};
 use brood_proto::api::PublishedPort;
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,7 +22,7 @@ pub fn read(
         match key {
             "name" => _ = field.text(),
             "version" => field.ignored(),
-            "services" | "volumes" => {}
+            "networks" | "services" | "volumes" => {}
             _ => field.unsupported(),
         }
     }
@@ -73,6 +73,7 @@ pub fn read(
     let order = list.check(order(&services)).unwrap_or_default();
     check_volumes(&services, &root.get("volumes"));
     check_ports(&services, &list);
+    networks::check(&root.get("networks"), services.keys().map(|name| &all[&**name]));
     let defined = all.keys().map(|name| name.to_string()).collect();
     let [errors, mut warnings] =
         [&report.errors, &report.warnings].map(|notes| Vec::from_iter(BTreeSet::from_iter(notes.take())));

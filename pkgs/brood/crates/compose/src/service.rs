@@ -2,26 +2,18 @@
 
 use crate::field::Field;
 use crate::files::Sources;
-use crate::{Build, Condition, Dependency, Health, Service, Volume, env_file, ports, values, volumes};
+use crate::{
+    Build, Condition, Dependency, Health, Service, Volume, env_file, machine, networks, ports, values,
+    volumes,
+};
 use brood_proto::api::{Env, PrivateNetwork, Pull};
 use brood_proto::limits;
 use brood_proto::reference::Location;
 use std::collections::BTreeMap;
 
-/// They change neither what a service sees nor what it may do.
-const HARMLESS: [&str; 10] = [
-    "annotations",
-    "attach",
-    "develop",
-    "expose",
-    "init",
-    "labels",
-    "logging",
-    "restart",
-    "stdin_open",
-    "tty",
-];
-const LEAST_MEMORY_MIB: u32 = 64;
+/// They change neither what a service sees nor what it may do: root in a VM has every privilege.
+const HARMLESS: [&str; 9] =
+    ["annotations", "attach", "cap_add", "develop", "expose", "init", "labels", "logging", "privileged"];
 
 pub fn read(name: &str, item: &Field, sources: &Sources, declared: &BTreeMap<String, Volume>) -> Service {
     let mut service = Service {
@@ -50,29 +42,31 @@ pub fn read(name: &str, item: &Field, sources: &Sources, declared: &BTreeMap<Str
             "stop_grace_period" => {
                 service.stop_grace_period_ms = field.parse(values::milliseconds).unwrap_or(0)
             }
-            "mem_limit" => {
-                let limit = field.parse(values::mebibytes).filter(|mib| *mib > 0);
-                service.memory_mib = limit.map_or(service.memory_mib, |mib| mib.max(LEAST_MEMORY_MIB));
+            "tty" => service.tty = field.flag(),
+            "stdin_open" => service.stdin_open = field.flag(),
+            "restart" if field.value == "no" => {}
+            "restart" => {
+                field.warn("ignored; to wait for another service, depend on it with service_healthy")
             }
-            "cpus" => (service.cpus, service.vcpus) = field.parse(cpus).unwrap_or((None, 1)),
-            "container_name" => {
-                field.warn("only gives the service another host name");
+            "container_name" | "hostname" => {
+                field.warn("only gives the service another name on its network");
                 service.aliases.extend(field.text().filter(|other| other != name));
             }
             "platform" if field.value == "linux/amd64" => {}
-            "environment" | "env_file" | "profiles" | "x-brood" => {}
+            "environment" | "env_file" | "networks" | "profiles" => {}
+            "cpus" | "deploy" | "mem_limit" | "x-brood" => {}
             _ if HARMLESS.contains(&key) => field.ignored(),
             _ => field.unsupported(),
         }
     }
-    machine(&item.get("x-brood"), &mut service);
+    service.aliases.extend(networks::aliases(&item.get("networks")));
+    machine::read(item, &mut service);
     if item.value["build"].is_null() && item.value["image"].as_str().is_none_or(str::is_empty) {
         item.refuse("it needs an image or a build");
     }
     if service.working_dir.as_ref().is_some_and(|path| !path.starts_with('/')) {
         item.get("working_dir").refuse("expected an absolute path");
     }
-    item.check(limits::memory(service.memory_mib));
     item.check(limits::private_network(&PrivateNetwork {
         name: "default".into(),
         aliases: service.aliases.clone(),
@@ -129,6 +123,8 @@ fn argv(field: &Field) -> Vec<String> {
 
 fn environment(service: &Field, sources: &Sources) -> Env {
     let mut env = Env::new();
+    // First, so that the files can use them, and again last, since they win.
+    assign(&service.get("environment"), sources, &mut env);
     for item in service.get("env_file").list() {
         let (mut path, mut required) = (item.clone(), true);
         if item.value.is_object() {
@@ -188,7 +184,7 @@ fn health(item: &Field) -> Health {
             "timeout" => check.timeout_ms = time(&field),
             "start_period" => check.start_period_ms = time(&field),
             "start_interval" => check.start_interval_ms = time(&field),
-            "retries" => check.retries = field.parse(whole).filter(|count| *count > 0),
+            "retries" => check.retries = field.parse(values::whole).filter(|count| *count > 0),
             "disable" => disable |= field.flag(),
             _ => field.unsupported(),
         }
@@ -214,37 +210,4 @@ fn dependency((name, item): &(&str, Field)) -> (String, Dependency) {
         }
     }
     (name.to_string(), dependency)
-}
-
-/// The limit, and enough vCPUs to reach it.
-fn cpus(text: &str) -> Result<(Option<f64>, u8), String> {
-    let cpus = text.parse().ok().filter(|cpus| *cpus == 0.0 || (0.01..=32.0).contains(cpus));
-    let vcpus = cpus.and_then(values::round_up).and_then(|count| u8::try_from(count).ok());
-    let vcpus = vcpus.ok_or_else(|| format!("{text:?} is not a number from 0.01 to 32"))?;
-    Ok((cpus.filter(|cpus| *cpus > 0.0), vcpus.max(1)))
-}
-
-fn whole<T: std::str::FromStr>(text: &str) -> Result<T, String> {
-    text.parse().map_err(|_| format!("{text:?} is not a whole number, or is too large"))
-}
-
-/// `x-brood`, which wins over `cpus` and `mem_limit`.
-fn machine(item: &Field, service: &mut Service) {
-    fn set<T: Copy>(
-        field: &Field,
-        place: &mut T,
-        read: fn(&str) -> Result<T, String>,
-        limit: fn(T) -> Result<(), String>,
-    ) {
-        *place = field.parse(|text| read(text).and_then(|it| limit(it).map(|()| it))).unwrap_or(*place);
-    }
-    for (key, field) in item.keys() {
-        match key {
-            "kernel" => service.kernel = field.text(),
-            "vcpus" => set(&field, &mut service.vcpus, whole, limits::vcpus),
-            "memory" => set(&field, &mut service.memory_mib, values::mebibytes, limits::memory),
-            "disk" => set(&field, &mut service.disk_mib, values::mebibytes, limits::disk),
-            _ => field.unsupported(),
-        }
-    }
 }

@@ -72,3 +72,7 @@ pub fn words(line: &str) -> Result<Vec<String>, String> {
         None => Ok(words.into_iter().chain(word).collect()),
     }
 }
+
+pub fn whole<T: std::str::FromStr>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|_| format!("{text:?} is not a whole number, or is too large"))
+}

@@ -14,6 +14,7 @@ pub fn declared(map: &Field, project: &str) -> BTreeMap<String, Volume> {
         for (key, field) in item.keys() {
             match key {
                 "name" => name = field.text(),
+                "external" if field.value.is_object() => (name, external) = (field.get("name").text(), true),
                 "external" => external = field.flag(),
                 "driver" if field.value == "local" => {}
                 "labels" => field.ignored(),
@@ -32,24 +33,29 @@ pub fn declared(map: &Field, project: &str) -> BTreeMap<String, Volume> {
 }
 
 pub fn mounts(list: &Field, declared: &BTreeMap<String, Volume>) -> Vec<Mount> {
-    let mut mounts = BTreeMap::new();
-    for item in list.list() {
+    // A later file's takes the place of an earlier one's, which then need not be supported.
+    let by_path: BTreeMap<_, _> = list.list().into_iter().map(|item| (path_of(&item), item)).collect();
+    let mut mounts = Vec::new();
+    for item in by_path.into_values() {
         let Some(mut mount) = (if item.value.is_object() { long(&item) } else { item.parse(short) }) else {
             continue;
         };
         match (&*mount.volume, declared.get(&mount.volume)) {
             (_, Some(volume)) => {
                 mount.volume = volume.name.clone();
-                // A later file's takes the place of an earlier one's.
-                mounts.insert(mount.path.trim_end_matches('/').to_owned(), mount);
+                mounts.push(mount);
             }
-            ("", None) => item.refuse("a volume without a name is not supported"),
+            ("", None) => item.warn("has no name, so its files stay on the service's own disk"),
             (name, None) => item.refuse(&format!("{name:?} is not among the file's top-level volumes")),
         }
     }
-    let mounts: Vec<_> = mounts.into_values().collect();
     list.check(limits::mounts(&mounts));
     mounts
+}
+
+fn path_of<'a>(item: &Field<'a>) -> Option<&'a str> {
+    let short = item.value.as_str().map(|text| text.split(':').nth(1).unwrap_or(text));
+    short.or(item.value["target"].as_str()).map(|path| path.trim_end_matches('/'))
 }
 
 /// `NAME:PATH[:OPTIONS]`.

@@ -1,12 +1,15 @@
 //! YAML as a tree whose scalars are all null or text, so that `1.10`, `no` and `22:22` stay as written.
 
-use saphyr_parser::{Event, Parser, ScalarStyle, StrInput, Tag};
-use serde_json::{Map, Value};
+use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
+use serde_json::{Map, Value, json};
 use std::collections::HashMap;
 
 const MAX_DEPTH: usize = 32;
 /// What anchors and aliases may copy, in about the bytes that it takes.
 const MAX_COPIED: usize = 8 << 20;
+
+/// A value with the tag `!override` or `!reset` becomes a map with only this key, which no key of Compose is.
+pub const REPLACEMENT: &str = "\0";
 
 /// Each document that is not empty. An error starts with its line.
 pub fn parse(text: &str) -> Result<Vec<Value>, String> {
@@ -42,26 +45,32 @@ impl<'a> Reader<'a> {
 
     fn node(&mut self, event: Event, depth: usize) -> Result<Value, String> {
         check_depth(depth)?;
+        let tag = match &event {
+            Event::Scalar(.., tag) | Event::SequenceStart(_, tag) | Event::MappingStart(_, tag) => {
+                tag.as_deref()
+            }
+            _ => None,
+        };
+        let tag = tag.filter(|tag| !tag.is_yaml_core_schema()).map(|tag| tag.suffix.clone());
         let (value, anchor) = match event {
             Event::Alias(anchor) => {
                 let value = self.anchors.get(&anchor).ok_or("an alias lies within its own anchor")?;
                 return charge(value, depth, &mut self.copied).map(|()| value.clone());
             }
             Event::Scalar(text, style, anchor, tag) => {
-                check_tag(tag.as_deref())?;
                 let is_bare = style == ScalarStyle::Plain && tag.is_none_or(|tag| tag.suffix == "null");
                 let is_null = is_bare && ["", "~", "null", "Null", "NULL"].contains(&&*text);
                 (if is_null { Value::Null } else { text.into() }, anchor)
             }
-            Event::SequenceStart(anchor, tag) => {
-                check_tag(tag.as_deref())?;
-                (self.list(depth + 1)?, anchor)
-            }
-            Event::MappingStart(anchor, tag) => {
-                check_tag(tag.as_deref())?;
-                (self.map(depth + 1)?, anchor)
-            }
+            Event::SequenceStart(anchor, _) => (self.list(depth + 1)?, anchor),
+            Event::MappingStart(anchor, _) => (self.map(depth + 1)?, anchor),
             _ => return Err("a value is missing".into()),
+        };
+        let value = match tag.as_deref() {
+            None => value,
+            Some("override") => json!({ REPLACEMENT: value }),
+            Some("reset") => json!({ REPLACEMENT: null }),
+            Some(other) => return Err(format!("the tag !{other} is not supported")),
         };
         if anchor != 0 {
             charge(&value, depth, &mut self.copied)?;
@@ -105,13 +114,6 @@ impl<'a> Reader<'a> {
             source.into_iter().for_each(|(key, value)| _ = map.entry(key).or_insert(value));
         }
         Ok(map.into())
-    }
-}
-
-fn check_tag(tag: Option<&Tag>) -> Result<(), String> {
-    match tag {
-        Some(tag) if !tag.is_yaml_core_schema() => Err(format!("the tag !{} is not supported", tag.suffix)),
-        _ => Ok(()),
     }
 }
 

@@ -134,36 +134,49 @@ fn an_override_file_merges_maps_adds_to_lists_and_replaces_commands() {
 }
 
 #[test]
+fn an_override_file_can_remove_what_is_not_supported() {
+    let keys = "ports: ['53:53/udp'], secrets: [x], volumes: ['./src:/src/', /anonymous]";
+    let over = "services: { a: { ports: !override ['81:80'], secrets: !reset [], volumes: ['v:/src'] } }\nvolumes: { v: }";
+    let a = service(keys, &[("compose.override.yaml", over)]).unwrap();
+    assert_eq!(shown(a.ports), json!([{ "port": 80, "host_port": 81, "host_address": null }]));
+    assert_eq!(shown(a.volumes), json!([{ "volume": "myapp_v", "path": "/src", "read_only": false }]));
+}
+
+#[test]
+fn one_network_gives_aliases_and_limits_size_the_vm() {
+    let keys = "networks: { only: { aliases: [b] } }, mem_limit: 1g, deploy: { resources: { limits: { cpus: 1.5 } } }";
+    let a = service(keys, &[]).unwrap();
+    assert_eq!((a.aliases.join(" "), a.memory_mib, a.cpus, a.vcpus), ("a b".into(), 1024, Some(1.5), 2));
+}
+
+#[test]
 fn only_the_chosen_services_and_their_dependencies_are_read() {
-    let text =
-        format!("{SHOP}---\nservices: {{ tool: {{ image: x, profiles: [debug], privileged: true }} }}");
+    let text = format!("{SHOP}---\nservices: {{ tool: {{ image: x, profiles: [debug], read_only: true }} }}");
     let order = |options| load_with(&[("compose.yaml", &text)], options).map(|it| it.order.join(" "));
     assert_eq!(order(Options::default()).unwrap(), "cache web");
     assert_eq!(order(Options { services: vec!["web".into()], ..Options::default() }).unwrap(), "cache web");
     assert_eq!(order(Options { services: vec!["cache".into()], ..Options::default() }).unwrap(), "cache");
-    assert_refused(
-        order(Options { profiles: vec!["debug".into()], ..Options::default() }),
-        "tool.privileged",
-    );
+    assert_refused(order(Options { profiles: vec!["debug".into()], ..Options::default() }), "tool.read_only");
 }
 
 #[test]
 fn what_is_not_supported_is_named() {
     for (keys, cause) in [
-        ("privileged: true", "services.a.privileged: not supported"),
+        ("read_only: true", "services.a.read_only: not supported"),
         ("imgae: x", "services.a.imgae: not supported"),
         ("build: { ssh: [default] }", "services.a.build.ssh: not supported"),
         ("volumes: ['./src:/src']", "volumes[0]: bind mounts"),
         ("volumes: ['data:/data']", "top-level volumes"),
         ("ports: ['53:53/udp']", "only tcp"),
-        ("ports: ['80:80']", "from 1024 up"),
         ("ports: ['8080:80', '8080:81']", "8080 already"),
         ("command: a && b", "no shell reads"),
         ("depends_on: [b]", "no service \"b\""),
         ("depends_on: [a]", "cycle: a -> a"),
         ("healthcheck: { interval: 5 }", "not a time"),
         ("image: y", "line 1: the key \"image\" appears twice"),
-        ("ports: !reset []", "!reset"),
+        ("ports: !other []", "!other"),
+        ("networks: [front, back]", "networks: only one is supported"),
+        ("deploy: { replicas: 2 }", "deploy.replicas: not supported"),
     ] {
         assert_refused(service(keys, &[]), cause);
     }
@@ -172,8 +185,8 @@ fn what_is_not_supported_is_named() {
         load(&format!("{{ services: {{ a: {shared}, b: {shared} }}, volumes: {{ v: }} }}")),
         "one writer",
     );
-    let warnings = load("services: { a: { image: x, restart: always } }").unwrap().warnings;
-    assert_eq!(warnings, ["services.a.restart: ignored"]);
+    let warnings = load("services: { a: { image: x, init: true } }").unwrap().warnings;
+    assert_eq!(warnings, ["services.a.init: ignored"]);
 }
 
 #[test]

@@ -125,7 +125,11 @@ fn check_names(user: &str, workdir: &str) -> Result<()> {
 
 /// Docker's rule for what `run` starts.
 pub fn run_argv(image: &Config, entrypoint: Option<Vec<String>>, argv: Vec<String>) -> Vec<String> {
-    let argv = if argv.is_empty() && entrypoint.is_none() { image.cmd.clone() } else { argv };
+    let argv = if argv.is_empty() && entrypoint.as_ref().is_none_or(Vec::is_empty) {
+        image.cmd.clone()
+    } else {
+        argv
+    };
     let entrypoint = entrypoint.unwrap_or_else(|| image.entrypoint.clone());
     // `ENTRYPOINT [""]` is how an image drops its parent's.
     if entrypoint == [""] { argv } else { [entrypoint, argv].concat() }

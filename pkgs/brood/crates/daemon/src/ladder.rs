@@ -109,8 +109,10 @@ impl Descent<'_> {
             match self.try_rung(source).await {
                 Ok(Some(leased)) => return Ok(leased),
                 Ok(None) => {}
-                // A volume that cannot be mounted fares no better on a lower rung.
-                Err(error) if code_of(&error) == ErrorCode::BadRequest => return Err(error),
+                // A volume that cannot be mounted, or a full network, fares no better on a lower rung.
+                Err(error) if matches!(code_of(&error), ErrorCode::BadRequest | ErrorCode::Conflict) => {
+                    return Err(error);
+                }
                 Err(_) if source != Source::Restore => {}
                 // A boot needs these as much as a restore does.
                 Err(error) if matches!(code_of(&error), ErrorCode::KvmUnusable | ErrorCode::BadImage) => {

@@ -83,6 +83,7 @@ impl Net {
                 }
                 return match decoder.pop()?.context("its reply is cut short")? {
                     Reply::Failed(why) => bail!(why),
+                    Reply::Refused(why) => refuse!(Conflict, "{why}"),
                     reply => Ok((reply, handed.pop())),
                 };
             }

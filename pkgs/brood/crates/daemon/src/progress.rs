@@ -7,6 +7,8 @@ use tokio::sync::mpsc;
 
 /// A client that is further behind misses reports. The outcome does not come this way.
 const BACKLOG: usize = 256;
+/// Of one event, which bounds what the backlog holds.
+const MAX_LOG_BYTES: usize = 4096;
 
 #[derive(Default)]
 pub struct Progress(Option<mpsc::Sender<BuildEvent>>);
@@ -26,6 +28,14 @@ impl Progress {
     pub async fn deliver(&self, event: BuildEvent) {
         if let Some(client) = &self.0 {
             let _ = client.send(event).await;
+        }
+    }
+
+    pub async fn log(&self, mut text: &str) {
+        while !text.is_empty() {
+            let (piece, rest) = text.split_at(text.floor_char_boundary(MAX_LOG_BYTES));
+            self.deliver(BuildEvent::Log { text: piece.into() }).await;
+            text = rest;
         }
     }
 

@@ -100,6 +100,10 @@ impl Daemon {
                     let by = holder.map(|id| format!(" by the sandbox {id}")).unwrap_or_default();
                     refuse!(Conflict, "cannot publish {address}: the port is in use{by}")
                 }
+                Some(Errno::ACCESS) => refuse!(
+                    BadRequest,
+                    "cannot publish {address}: the daemon is not root; take a port from 1024 up, or lower the host's net.ipv4.ip_unprivileged_port_start"
+                ),
                 Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT | Errno::INVAL) => {
                     refuse!(
                         BadRequest,

@@ -15,7 +15,7 @@ use crate::template::{Spec, Template};
 use crate::{lock, pulls, snapshots};
 use anyhow::Result;
 
-use brood_proto::api::{self, BuildTemplate, Built, SetPool};
+use brood_proto::api::{self, BuildTemplate, Built, ErrorCode, SetPool};
 use brood_proto::limits::{self, MAX_TEMPLATES};
 use brood_proto::reference::Location;
 use brood_registry::Cache;
@@ -249,7 +249,10 @@ impl Templates {
             let snapshotted = snapshots::ensure(&self.launcher, &new.template).await?;
             Ok((new, converted || snapshotted))
         };
-        let made = job.progress.unless_cancelled(make).await;
+        let made = tokio::select! {
+            made = job.progress.unless_cancelled(make) => made,
+            () = job.caller.revoked() => Err(coded(ErrorCode::Unauthorized, "the build's key was revoked")),
+        };
         self.trim_pulls(made.as_ref().ok().map(|(new, _)| new));
         self.steps.trim(self.settings.now().config.step_cache_mib);
         let (new, made) = made?;

@@ -32,8 +32,9 @@ pub struct Packed {
     pub parcel: File,
     /// Of all but the files' times, in hex.
     pub digest: String,
-    /// Whether it is a single file that was itself a source, and so may be renamed.
-    pub is_one_file: bool,
+    pub items: u64,
+    /// The items that were themselves sources, and not found inside one.
+    pub sources: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -51,6 +52,8 @@ impl<'a> Packer<'a> {
     }
 
     pub fn add_parcel(&mut self, parcel: &File, treatment: Treatment, wanted: &Weak<()>) -> Result<()> {
+        // One for all its archives, or many small ones could each be a bomb.
+        let mut left = allowance(parcel.metadata()?.len());
         parcel::read(reader(parcel, wanted)?, |mut item, bytes| {
             if treatment.as_root {
                 (item.attributes.uid, item.attributes.gid) = (0, 0);
@@ -61,11 +64,13 @@ impl<'a> Packer<'a> {
             // Only its unpacked start shows whether it is a tar, and if not, its own bytes are needed again.
             let mut file = tempfile::tempfile_in(self.scratch)?;
             let size = io::copy(bytes, &mut file)?;
-            match open_tar(reader(&file, wanted)?) {
-                Some(tar) => (self.unpack(Bounded::new(tar, allowance(size))))
-                    .with_context(|| format!("cannot unpack {}", item.path.escape_ascii())),
-                None => self.add(&item, &mut Blob::new(&file, 0, size)?),
-            }
+            let Some(tar) = open_tar(reader(&file, wanted)?) else {
+                return self.add(&item, &mut Blob::new(&file, 0, size)?);
+            };
+            let mut tar = Bounded::new(tar, left);
+            self.unpack(&mut tar).with_context(|| format!("cannot unpack {}", item.path.escape_ascii()))?;
+            left = tar.left;
+            Ok(())
         })
     }
 
@@ -105,8 +110,8 @@ impl<'a> Packer<'a> {
 
     pub fn finish(mut self) -> Result<Packed> {
         parcel::finish(&mut self.out)?;
-        let (digest, is_one_file) = (hex::encode(self.hash.finalize()), (self.items, self.sources) == (1, 1));
-        Ok(Packed { parcel: self.out.into_inner()?, digest, is_one_file })
+        let (digest, items, sources) = (hex::encode(self.hash.finalize()), self.items, self.sources);
+        Ok(Packed { parcel: self.out.into_inner()?, digest, items, sources })
     }
 }
 
@@ -163,6 +168,6 @@ mod tests {
         assert!(refusal(&layer("a=>../b")).contains("escapes the destination"));
         let bomb = zstd::encode_all(&layer(&format!("a={}", "0".repeat(2 << 20)))[..], 1).unwrap();
         assert!(refusal(&bomb).contains("larger than the build's disk"));
-        assert!(!add(&layer("a=1"), 0, 1 << 20).unwrap().is_one_file);
+        assert!(matches!(add(&layer("a=1"), 0, 1 << 20), Ok(Packed { items: 1, sources: 0, .. })));
     }
 }

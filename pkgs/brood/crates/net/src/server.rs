@@ -141,7 +141,10 @@ fn change(
 ) -> Result<()> {
     let (client, mut state) = (client.try_clone()?, shared.lock());
     let slot = *find(&mut state, id)?.0;
-    change(&mut state, slot).map_err(anyhow::Error::msg)?;
+    if let Err(why) = change(&mut state, slot) {
+        reply(&client, &Reply::Refused(why), &[]);
+        return Ok(());
+    }
     state.changed.insert(slot);
     state.is_urgent = true;
     state.waiters.push(Box::new(move |outcome| match outcome {

@@ -187,11 +187,6 @@ pub fn ports(ports: &[PublishedPort]) -> Result<(), String> {
 pub fn host_side(
     PublishedPort { host_port, host_address, .. }: &PublishedPort,
 ) -> Result<SocketAddr, String> {
-    if (1..1024).contains(host_port) {
-        return Err(format!(
-            "the host's port is {host_port}, and must be 1024 or more, since the daemon is not root"
-        ));
-    }
     let text = host_address.as_deref().unwrap_or("0.0.0.0");
     match text.parse().map(|address: IpAddr| address.to_canonical()) {
         Ok(address) if !address.is_multicast() && address != Ipv4Addr::BROADCAST => {

@@ -52,4 +52,6 @@ pub enum Reply {
     Done,
     Failed(String),
     Names(Vec<Learned>),
+    /// It would be for any other worker too.
+    Refused(String),
 }

@@ -63,7 +63,7 @@ pub enum Task {
 pub struct Placement {
     /// A folder, which is made if need be.
     pub destination: String,
-    /// The parcel has one file, which becomes the destination unless that is a folder already.
+    /// Each file of the parcel becomes the destination in turn, unless that is a folder already.
     pub rename: bool,
     /// `USER` or `USER:GROUP`, for all that is placed and the folders that are made on the way.
     pub owner: Option<String>,

@@ -24,18 +24,21 @@ pub fn place(Placement { destination, rename, owner, mode }: &Placement, input: 
     if !rename {
         placer.make_folders(destination).map_err(naming(destination))?;
     }
+    // A file is written through a link.
+    let file = destination.canonicalize().unwrap_or(destination.into());
     parcel::read(BufReader::with_capacity(CHUNK, input), |mut item, bytes| {
         if rename {
-            item.path = destination.as_os_str().as_bytes().into();
+            item.path = file.as_os_str().as_bytes().into();
         }
         placer.put(destination, item, bytes)
     })?;
     placer.finish()
 }
 
-/// Unlike in USER, a bare number is the group's too.
+/// Unlike in USER, a bare number is the group's too, and an unknown group stands for the user's own.
 fn look_up(owner: &str) -> Result<(u32, u32)> {
-    let user = user::look_up(owner).map_err(Error::other)?;
+    let without_group = |_| user::look_up(owner.split(':').next().unwrap_or_default());
+    let user = user::look_up(owner).or_else(without_group).map_err(Error::other)?;
     Ok((user.uid, owner.parse().unwrap_or(user.gid)))
 }
 
@@ -90,6 +93,7 @@ impl Placer {
                 return Err(Error::other(format!("{} is in the way, and is not a folder", path.display())));
             }
             fs::create_dir(path).and_then(|()| lchown(path, uid, gid))?;
+            self.mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode)))?;
         }
         Ok(())
     }

@@ -88,7 +88,7 @@ pub fn published(text: &str) -> Result<PublishedPort, &'static str> {
     let mut parts = text.rsplitn(3, ':');
     let port = guest_port(parts.next())?;
     let host_port = parts.next().filter(|it| !it.is_empty()).map_or(Ok(0), str::parse);
-    let host_port = host_port.map_err(|_| "HOST_PORT must be 1024 to 65535, or 0 or empty for a free one")?;
+    let host_port = host_port.map_err(|_| "HOST_PORT must be 1 to 65535, or 0 or empty for a free one")?;
     let host_address = parts.next().map(address).transpose()?.map(|it| it.to_string());
     Ok(PublishedPort { port, host_port, host_address })
 }

@@ -7,7 +7,7 @@ use crate::image;
 use anyhow::{Context, Result, anyhow};
 use brood_compose::{Project, Service};
 use brood_proto::api::{
-    BuildTemplate, Command, CreateSandbox, Dockerfile, Limits, PrivateNetwork, Run, Template,
+    BuildTemplate, Command, CreateSandbox, Dockerfile, Limits, PrivateNetwork, Run, Template, TerminalSize,
 };
 use brood_proto::limits;
 use sha2::{Digest, Sha256};
@@ -51,6 +51,9 @@ impl Plan {
                 argv: service.command.clone(),
                 user: settings.user.clone(),
                 workdir: settings.workdir.clone(),
+                tty: service.tty.then_some(TerminalSize { rows: 24, columns: 80 }),
+                // Nothing is ever typed, but a shell on a terminal has to wait for it.
+                stdin: service.stdin_open || service.tty,
                 ..Command::default()
             },
             entrypoint: service.entrypoint.clone(),
@@ -83,6 +86,9 @@ async fn template(client: &Client, service: &Service) -> Result<Template> {
         args: build.args.clone(),
         target: build.target.clone(),
         no_cache: build.no_cache,
+        vcpus: Some(service.vcpus),
+        memory_mib: Some(service.memory_mib.max(Dockerfile::MEMORY_MIB)),
+        disk_mib: Some(service.disk_mib.max(Dockerfile::DISK_MIB)),
         ..Dockerfile::default()
     });
     Ok(image::build_dockerfile(client, request, &build.dockerfile, &build.context).await?.template)

@@ -130,8 +130,10 @@ mod tests {
         root
     }
 
-    /// Each entry's name, header, and content or target.
-    fn packed(root: &Path, ignore: &str) -> Result<Vec<(Vec<u8>, Header, Vec<u8>)>> {
+    /// Its name, header, and content or target.
+    type Entry = (Vec<u8>, Header, Vec<u8>);
+
+    fn packed(root: &Path, ignore: &str) -> Result<Vec<Entry>> {
         let mut bytes = Vec::new();
         pack(root, &Ignore::parse(ignore).unwrap(), &mut bytes)?;
         let mut found = Vec::new();

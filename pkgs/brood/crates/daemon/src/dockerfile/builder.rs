@@ -32,6 +32,16 @@ pub struct Files {
     pub step: Option<Arc<Cached>>,
 }
 
+impl Files {
+    pub fn written_bytes(&self) -> Result<u64> {
+        self.step.as_ref().map_or(Ok(0), |step| Ok(step.disk.path.metadata()?.blocks() * 512))
+    }
+
+    fn bytes(&self) -> Result<u64> {
+        Ok(self.root.path.metadata()?.len() + self.written_bytes()?)
+    }
+}
+
 pub struct Builder<'a> {
     pub finder: &'a Finder<'a>,
     pub steps: &'a Steps,
@@ -42,6 +52,14 @@ pub struct Builder<'a> {
     pub images: BTreeMap<String, Files>,
     /// Those that are done.
     pub stages: Vec<Files>,
+    /// Of the steps so far.
+    pub keys: Vec<String>,
+}
+
+impl Drop for Builder<'_> {
+    fn drop(&mut self) {
+        self.steps.touch(&self.keys);
+    }
 }
 
 impl Builder<'_> {
@@ -61,7 +79,7 @@ impl Builder<'_> {
     }
 
     /// `number` counts from 1, up to `of`.
-    pub async fn take(&self, step: &Step, files: Files, [number, of]: [u32; 2]) -> Result<Files> {
+    pub async fn take(&mut self, step: &Step, files: Files, [number, of]: [u32; 2]) -> Result<Files> {
         let (line, text) = (step.line.try_into()?, &step.text);
         let begin = |cached| BuildEvent::Step { number, of, line, text: text.clone(), cached };
         let taken = in_time(self.find_or_run(&step.action, &files, begin)).await;
@@ -70,7 +88,7 @@ impl Builder<'_> {
     }
 
     async fn find_or_run(
-        &self,
+        &mut self,
         action: &Action,
         files: &Files,
         begin: impl Fn(bool) -> BuildEvent,
@@ -78,6 +96,7 @@ impl Builder<'_> {
         let (Finder { job, launcher, .. }, scratch) = (self.finder, self.finder.launcher.store.scratch());
         let packed = if let Action::Copy(copy) = action { Some(self.gather(copy).await?) } else { None };
         let key = self.key(action, files, packed.as_ref())?;
+        self.keys.push(key.clone());
         let turn = self.steps.turn(&key);
         let _turn = turn.making.lock().await;
         let cached = self.steps.get(&key).filter(|_| !self.options.no_cache);
@@ -88,13 +107,12 @@ impl Builder<'_> {
         let machine = self.boot(files, matches!(action, Action::Run(run) if run.network)).await?;
         match (action, packed) {
             (Action::Run(run), _) => machine.run(run, &job.progress).await?,
-            (Action::Copy(Copy { destination, chown, chmod, .. }), Some(packed)) => {
-                let rename = packed.is_one_file && !destination.ends_with('/');
+            (Action::Copy(copy), Some(packed)) => {
                 let placement = Placement {
-                    destination: destination.clone(),
-                    rename,
-                    owner: chown.clone(),
-                    mode: *chmod,
+                    destination: copy.destination.clone(),
+                    rename: renames(copy, &packed),
+                    owner: copy.chown.clone(),
+                    mode: copy.chmod,
                 };
                 machine.place(placement, packed.parcel).await?
             }
@@ -106,6 +124,7 @@ impl Builder<'_> {
             }
         }
         let step = self.steps.put(&key, &files.image_id, machine.into_disk().await?).await?;
+        self.steps.touch(&self.keys);
         self.steps.trim(launcher.settings.now().config.step_cache_mib);
         Ok(step)
     }
@@ -113,14 +132,16 @@ impl Builder<'_> {
     /// API keys share no step, since what one leaves depends on what its network gave it.
     fn key(&self, action: &Action, files: &Files, packed: Option<&Packed>) -> Result<String> {
         let (mut action, root) = (action.clone(), files.root.path.metadata()?);
-        if let Action::Copy(copy) = &mut action {
+        let mut content = None;
+        if let (Action::Copy(copy), Some(packed)) = (&mut action, packed) {
             // Only what they gave matters.
+            content = Some((&packed.digest, renames(copy, packed)));
             (copy.from, copy.sources) = (None, Vec::new());
         }
         // A writable disk fits only the very root file that it was made over.
         let before =
             (&files.image_id, root.mtime(), root.mtime_nsec(), files.step.as_ref().map(|it| &it.result));
-        let (tenant, content) = (self.finder.job.caller.tenant(), packed.map(|it| &it.digest));
+        let tenant = self.finder.job.caller.tenant();
         let all = (KEY_VERSION, tenant, disk_mib(self.options), before, action, content);
         Ok(hex::encode(Sha256::digest(serde_json::to_vec(&all)?)))
     }
@@ -149,11 +170,7 @@ impl Builder<'_> {
     }
 
     async fn export(&self, files: &Files, root: String, sources: Vec<String>) -> Result<File> {
-        let launcher = self.finder.launcher;
-        let mut held = files.root.path.metadata()?.len();
-        if let Some(step) = &files.step {
-            held += step.disk.path.metadata()?.blocks() * 512;
-        }
+        let (launcher, held) = (self.finder.launcher, files.bytes()?);
         let most = held + SLACK_BYTES;
         launcher.capacity.check_disk_for(held >> 20)?;
         let machine = self.boot(files, false).await?;
@@ -170,6 +187,8 @@ impl Builder<'_> {
             return Ok((flat, false));
         }
         self.finder.job.progress.status("making the root disk from the last step");
+        // The parcel, its contents set aside, and the disk.
+        self.finder.launcher.capacity.check_disk_for((3 * files.bytes()?) >> 20)?;
         let make = async {
             let parcel = self.export(files, "/".into(), vec![".".into()]).await?;
             let write = move |target: brood_image::Target| {
@@ -179,6 +198,15 @@ impl Builder<'_> {
         };
         in_time(make).await.context("cannot make a root disk of the build's files")?;
         Ok((flat, true))
+    }
+}
+
+/// Whether the destination may be a file. As in Docker, the last of several wins, and patterns that match nothing make
+/// no folder.
+fn renames(Copy { sources, destination, .. }: &Copy, packed: &Packed) -> bool {
+    match packed.items {
+        0 => sources.iter().all(|source| source.contains(['*', '?', '['])),
+        items => items == packed.sources && !destination.ends_with('/'),
     }
 }
 

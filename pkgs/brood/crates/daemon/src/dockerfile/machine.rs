@@ -14,7 +14,7 @@ use crate::worker::{self, Worker};
 use crate::zygote::Urgency;
 use anyhow::{Context, Result};
 use brood_dockerfile::Run;
-use brood_proto::api::{BuildEvent, Command, Network};
+use brood_proto::api::{Command, Network};
 use brood_proto::command::{CHUNK, End};
 use brood_proto::task::{Placement, Task};
 use brood_proto::worker::Call;
@@ -84,7 +84,7 @@ impl Machine {
                     let text = take_text(unsent);
                     tail.push_str(&text);
                     tail.drain(..tail.ceil_char_boundary(tail.len().saturating_sub(TAIL)));
-                    progress.deliver(BuildEvent::Log { text }).await;
+                    progress.log(&text).await;
                 }
                 worker::Progress::Ended(End::Exited(0)) => return Ok(()),
                 worker::Progress::Ended(end) => break end,

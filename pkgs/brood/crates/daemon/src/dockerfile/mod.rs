@@ -38,11 +38,14 @@ pub struct Built {
 }
 
 pub fn shape_of(options: &Dockerfile) -> Shape {
-    Shape { vcpus: options.vcpus.unwrap_or(1), memory_mib: options.memory_mib.unwrap_or(1024) }
+    Shape {
+        vcpus: options.vcpus.unwrap_or(1),
+        memory_mib: options.memory_mib.unwrap_or(Dockerfile::MEMORY_MIB),
+    }
 }
 
 fn disk_mib(options: &Dockerfile) -> u32 {
-    options.disk_mib.unwrap_or(8192)
+    options.disk_mib.unwrap_or(Dockerfile::DISK_MIB)
 }
 
 /// All but the text.
@@ -65,12 +68,14 @@ pub fn check(request: &BuildTemplate, options: &Dockerfile, is_admin: bool) -> R
 pub async fn build(finder: &Finder<'_>, steps: &Steps, options: &Dockerfile) -> Result<Built> {
     let (job, store) = (finder.job, &finder.launcher.store);
     let (plan, found) = plan(finder, options).await?;
-    plan.warnings.iter().for_each(|warning| job.progress.status(&format!("warning: {warning}")));
+    for warning in &plan.warnings {
+        job.progress.log(&format!("warning: {warning}\n")).await;
+    }
     (job.charge)(u64::from(disk_mib(options)) << 20)?;
 
     let ((context, context_hash), scratch) = (context(finder).await?, hold(finder, Image::empty().id()));
-    let (empty_disk, (images, stages)) = (store.empty_disk(disk_mib(options)), Default::default());
-    let mut builder = Builder { finder, steps, options, empty_disk, context, scratch, images, stages };
+    let (empty_disk, (images, stages, keys)) = (store.empty_disk(disk_mib(options)), Default::default());
+    let mut builder = Builder { finder, steps, options, empty_disk, context, scratch, images, stages, keys };
     images::convert(Image::empty(), store).await?;
     images::make_empty_disk(disk_mib(options), store).await?;
     for (line, name, found) in found {
@@ -80,6 +85,8 @@ pub async fn build(finder: &Finder<'_>, steps: &Steps, options: &Dockerfile) -> 
 
     let (mut number, of) = (0, plan.stages.iter().map(|stage| stage.steps.len()).sum::<usize>().try_into()?);
     for stage in &plan.stages {
+        // What the stage before wrote is held to the end, beside what this one may write.
+        builder.stages.last().map_or(Ok(()), |before| (job.charge)(before.written_bytes()?))?;
         let mut files = builder.files(&stage.base).clone();
         for step in &stage.steps {
             number += 1;
@@ -135,6 +142,10 @@ async fn plan<'a>(
 async fn context(finder: &Finder<'_>) -> Result<(Files, String)> {
     let files = hold(finder, &crate::random_hex::<32>());
     let tar = finder.job.upload.as_ref().map(|(file, _)| file.try_clone()).transpose()?;
+    if let Some(tar) = &tar {
+        // Its contents set aside, and the disk.
+        finder.launcher.capacity.check_disk_for((2 * tar.metadata()?.len()) >> 20)?;
+    }
     let write = move |target: Target| {
         let written = target.write_context(tar.as_ref()).context("cannot use the context");
         written.map_err(|error| images::blame(ErrorCode::BadRequest, error))

@@ -61,6 +61,11 @@ impl Steps {
         File::open(&step.disk.path).and_then(|disk| disk.set_modified(SystemTime::now())).ok().map(|()| step)
     }
 
+    /// Makes a build's first step the last to go, since the others cannot be found without it.
+    pub fn touch(&self, keys: &[String]) {
+        keys.iter().rev().for_each(|key| drop(self.get(key)));
+    }
+
     /// Nobody may be able to write to `disk` any more.
     pub async fn put(&self, key: &str, base: &str, disk: File) -> Result<Arc<Cached>> {
         let (step, staging) = (self.hold(key, &crate::random_hex::<32>(), base), self.store.staging()?);
@@ -85,7 +90,7 @@ impl Steps {
     pub fn trim(&self, mib: u32) {
         let mut entries = lock(&self.entries);
         let about = |artifact: &Artifact| {
-            artifact.path.metadata().map_or((0, 0), |it| (it.mtime(), it.blocks() * 512))
+            artifact.path.metadata().map_or((None, 0), |it| (it.modified().ok(), it.blocks() * 512))
         };
         let mut newest: Vec<_> = entries.iter().map(|(key, step)| (about(&step.disk), key.clone())).collect();
         newest.sort_by(|a, b| b.cmp(a));

@@ -35,6 +35,11 @@ pub struct Dockerfile {
     pub network: Network,
 }
 
+impl Dockerfile {
+    pub const MEMORY_MIB: u32 = 1024;
+    pub const DISK_MIB: u32 = 8192;
+}
+
 /// What an image says to those who run it. The daemon acts on none of it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]

@@ -53,7 +53,7 @@ pub struct PrivateNetwork {
 pub struct PublishedPort {
     /// In the sandbox.
     pub port: u16,
-    /// From 1024. By default, or with 0, a free one, which the answer then has.
+    /// By default, or with 0, a free one, which the answer then has.
     #[serde(default)]
     pub host_port: u16,
     /// An IP address of the host. By default `0.0.0.0`.
