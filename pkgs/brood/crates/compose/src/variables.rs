@@ -5,6 +5,7 @@ use serde_json::Value;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
+const UNCLOSED: &str = "a ${ is never closed; write $$ for a dollar sign";
 const MAX_DEPTH: usize = 32;
 /// Of all the values that are put in, which can double with each line of an env file.
 const MAX_INSERTED: usize = 16 << 20;
@@ -70,13 +71,16 @@ impl Variables {
                 }
             }
         }
-        if depth == 0 { Ok(out) } else { Err("a ${ is never closed; write $$ for a dollar sign".into()) }
+        if depth == 0 { Ok(out) } else { Err(UNCLOSED.into()) }
     }
 
     fn braced(&self, rest: &mut &str, local: &Env, depth: usize, used: bool) -> Result<String, String> {
         let name = take_name(rest);
         if !name.is_empty() && eat(rest, '}') {
             return if used { self.value(name, local) } else { Ok(String::new()) };
+        }
+        if rest.is_empty() {
+            return Err(UNCLOSED.into());
         }
         let needs_text = eat(rest, ':');
         let Some(operator) = ['-', '?', '+'].into_iter().find(|c| !name.is_empty() && eat(rest, *c)) else {
