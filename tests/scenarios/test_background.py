@@ -15,6 +15,7 @@ def test_it_runs_on_alone_and_is_listed_signalled_and_read_later_across_a_restar
     systemctl("restart", "brood.service")
     listed = commands(sandbox)[number]
     assert (listed["argv"][:2], listed["background"], listed["exit"]) == (["sh", "-c"], True, None)
+    assert sh(sandbox, f"cat /proc/{listed['pid']}/comm") == "sh"
     readers = [background("attach", sandbox, number) for _ in range(2)]
     assert [reader.stdout.readline() for reader in readers] == [b"hello\n"] * 2
     brood("kill", "-s", "TERM", sandbox, number)

@@ -158,7 +158,7 @@ def test_projects_keep_apart_and_only_what_changed_is_replaced(tmp_path):
     one.change("up", "-d")
     two.change("up", "-d")
     assert (heard(one), heard(two)) == ("one", "two")
-    assert one("logs") == "server | serving"
+    assert one("logs", "server") == "server | serving"
 
     before = one.services()
     write(one.folder, files("changed"))

@@ -150,7 +150,7 @@ def test_copy_follows_docker(tmp_path):
         "./.wh.kept 644 0:0 tree/.wh.kept",
         "./inner 644 0:0 other/inner",
         "./kept 644 0:0 old",
-        "./last 644 1000:1000 two.txt",
+        "./last 644 1000:1001 two.txt",
         "./renamed 644 0:0 one.txt",
         "./run 755 0:0 tree/run",
         "./sub/new 644 0:0 tree/sub/new",

@@ -2,7 +2,7 @@
 
 use crate::cgroups::Cgroup;
 use crate::launch::{Failure, Launched, resize};
-use brood_proto::command::{End, Event, Input, Stream, WINDOW, cost};
+use brood_proto::command::{End, Event, Input, Spec, Stream, WINDOW, cost};
 use brood_proto::frame::Decoder;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::{Errno, ioctl_fionread, read, write};
@@ -30,6 +30,9 @@ pub struct Command {
     pub pid: Pid,
     cgroup: Cgroup,
     report: OwnedFd,
+    failure: Option<Failure>,
+    /// Whether the worker has yet to hear that its program was loaded.
+    owes_pid: bool,
     is_terminal: bool,
     /// The other end of its terminal, until it exits.
     held_open: Option<OwnedFd>,
@@ -50,12 +53,14 @@ pub struct Command {
 }
 
 impl Command {
-    pub fn new(launched: Launched, cgroup: Cgroup, timeout_ms: Option<u64>) -> Self {
+    pub fn new(launched: Launched, cgroup: Cgroup, spec: &Spec) -> Self {
         let outputs = [Stream::Stdout, Stream::Stderr].into_iter().zip(launched.outputs);
         Self {
             pid: launched.pid,
             cgroup,
             report: launched.report,
+            failure: None,
+            owes_pid: spec.tell_pid,
             is_terminal: launched.terminal.is_some(),
             held_open: launched.terminal,
             outputs: outputs.map(|(stream, pipe)| Output { stream, pipe, owed: 0 }).collect(),
@@ -63,7 +68,7 @@ impl Command {
             stdin: launched.stdin,
             stdin_queue: VecDeque::new(),
             stdin_offset: 0,
-            deadline: timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms))),
+            deadline: spec.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms))),
             drain_bytes_left: DRAIN_BYTES,
             stalled: false,
             timed_out: false,
@@ -117,7 +122,8 @@ impl Command {
         let byte = |number: i32| u8::try_from(number).unwrap_or(u8::MAX);
         // Asked at every failure, so that an old strike is not blamed on a later command.
         let struck = status.exit_status() != Some(0) && out_of_memory();
-        self.end = Some(match (self.failure(), status.terminating_signal()) {
+        self.read_report();
+        self.end = Some(match (self.failure.clone(), status.terminating_signal()) {
             (Some((obstacle, message)), _) => End::NotStarted(obstacle, message),
             (None, Some(libc::SIGKILL)) if self.timed_out => End::TimedOut,
             (None, Some(libc::SIGKILL)) if struck => End::OutOfMemory,
@@ -134,11 +140,13 @@ impl Command {
         }
     }
 
-    fn failure(&self) -> Option<Failure> {
+    /// Says whether it is known how the start went. Loading the program closes the pipe.
+    fn read_report(&mut self) -> bool {
         let (mut bytes, mut decoder) = ([0; 2048], Decoder::default());
-        let length = read(&self.report, &mut bytes).ok()?;
+        let Ok(length) = read(&self.report, &mut bytes) else { return false };
         decoder.push(&bytes[..length]);
-        decoder.pop().ok()?
+        self.failure = self.failure.take().or_else(|| decoder.pop().ok()?);
+        true
     }
 
     /// How many bytes of output the window has room for.
@@ -151,6 +159,7 @@ impl Command {
         let stdin = self.stdin.iter().filter(|_| !self.stdin_queue.is_empty());
         (outputs.map(|output| PollFd::new(&output.pipe, PollFlags::IN)))
             .chain(stdin.map(|pipe| PollFd::new(pipe, PollFlags::OUT)))
+            .chain(self.owes_pid.then(|| PollFd::new(&self.report, PollFlags::IN)))
     }
 
     /// Does what can be done without waiting, and returns the command's end once it is complete.
@@ -158,6 +167,12 @@ impl Command {
         if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() && self.is_running() {
             self.timed_out = true;
             self.signal(libc::SIGKILL);
+        }
+        if self.owes_pid && self.read_report() {
+            self.owes_pid = false;
+            if self.failure.is_none() {
+                emit(Event::Started(self.pid.as_raw_pid().cast_unsigned()));
+            }
         }
         self.feed_stdin(&mut emit);
         self.read_outputs(buffer, &mut emit);

@@ -158,7 +158,7 @@ impl Server {
     fn start(&mut self, id: CommandId, spec: &Spec) -> io::Result<()> {
         let cgroup = self.cgroups.take()?;
         match launch(spec, &cgroup, &self.null) {
-            Ok(launched) => self.commands.push((id, Command::new(launched, cgroup, spec.timeout_ms))),
+            Ok(launched) => self.commands.push((id, Command::new(launched, cgroup, spec))),
             Err(error) => {
                 self.cgroups.release(cgroup);
                 return Err(error);

@@ -94,7 +94,7 @@ impl Defaults {
             stdin: command.stdin || command.input.is_some(),
             timeout_ms: command.timeout_ms,
             tty: command.tty,
-            task: None,
+            ..Spec::default()
         })
     }
 

@@ -41,6 +41,8 @@ pub struct Spec {
     pub tty: Option<TerminalSize>,
     /// In place of a program.
     pub task: Option<Task>,
+    /// Whether to send [`Event::Started`].
+    pub tell_pid: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -64,6 +66,8 @@ pub enum Event {
     StdinTaken(u32),
     /// The last event.
     Ended(End),
+    /// Its program has been loaded, in the process that has this number in the guest.
+    Started(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -170,6 +170,7 @@ pub struct Summary {
     /// The range of its output that the worker has.
     pub output: std::ops::Range<u64>,
     pub end: Option<End>,
+    pub pid: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use super::instance::{Instance, State};
 use super::plan::Plan;
 use super::{health, logs};
-use crate::client::{Body, Client, idempotency_key, sandbox_route};
+use crate::client::{Body, Client, idempotency_key};
 use crate::show;
 use anyhow::{Result, anyhow, bail};
 use brood_compose::{Condition, Dependency, Project};
@@ -13,9 +13,12 @@ use hyper::Method;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::RwLock;
 
 const QUOTED_LINES: usize = 20;
+/// Between looks at a command that is being started.
+const PAUSE: Duration = Duration::from_millis(20);
 
 /// It happens once however many wait for it, and only if somebody does.
 type Stage<'a> = Shared<LocalBoxFuture<'a, Result<Instance, Rc<Failure>>>>;
@@ -177,12 +180,13 @@ async fn create(client: &Client, plan: &Plan, requests: Arc<RwLock<()>>) -> Resu
 
 /// That the program could be run. What it does then is its own affair.
 async fn confirm(client: &Client, instance: &Instance) -> Result<()> {
-    // The guest takes requests in order, so any answer to this one comes after its attempt at the command.
-    _ = client.bytes(Method::GET, &(sandbox_route(&instance.sandbox.id) + "/files/stat?path=/")).await;
-    match instance.state(client).await? {
-        State::Running(_) => Ok(()),
-        State::Exited(_, exit) if exit.reason != ExitReason::NotStarted => Ok(()),
-        state => bail!("it {state}"),
+    loop {
+        match instance.state(client).await? {
+            State::Running(command) if command.pid.is_none() => tokio::time::sleep(PAUSE).await,
+            State::Running(_) => return Ok(()),
+            State::Exited(_, exit) if exit.reason != ExitReason::NotStarted => return Ok(()),
+            state => bail!("it {state}"),
+        }
     }
 }
 

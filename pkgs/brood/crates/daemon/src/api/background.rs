@@ -42,10 +42,11 @@ pub async fn start(
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/commands", operation_id = "list_commands", params(("id" = String, Path)),
     responses((status = 200, description = "Oldest first", body = [CommandInfo])))]
 pub async fn list(daemon: Shared, Path(id): Path<String>) -> Answer<Json<Vec<CommandInfo>>> {
-    let describe = |Summary { command, argv, background, tty, stdin, output, end, .. }| CommandInfo {
+    let describe = |Summary { command, argv, background, pid, tty, stdin, output, end, .. }| CommandInfo {
         command,
         argv,
         background,
+        pid,
         tty,
         stdin,
         output_bytes: output.end,

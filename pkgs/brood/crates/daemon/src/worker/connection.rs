@@ -94,7 +94,7 @@ impl Shared {
                 _ = routes.calls.remove(&number).map(|caller| caller.send(reply))
             }
             FromWorker::Command(id, event) => match (event, routes.commands.get(&id)) {
-                (_, None) => {}
+                (_, None) | (Event::Started(_), _) => {}
                 (Event::StdinTaken(cost), Some(route)) => {
                     ensure!(
                         route.stdin_room.available_permits() + cost as usize <= WINDOW as usize,

@@ -166,7 +166,7 @@ impl Running {
                 Ok(Progress::Output(stream, chunk))
             }
             Some(Event::Ended(end)) => Ok(Progress::Ended(end)),
-            Some(Event::StdinTaken(_)) | None => Err(self.line.failure().await),
+            Some(Event::StdinTaken(_) | Event::Started(_)) | None => Err(self.line.failure().await),
         }
     }
 }

@@ -124,6 +124,8 @@ pub struct CommandInfo {
     pub argv: Vec<String>,
     /// Whether it outlives its clients.
     pub background: bool,
+    /// In the guest. A background command has one once its program has been loaded.
+    pub pid: Option<u32>,
     pub tty: bool,
     /// Whether it was started with a standard input.
     pub stdin: bool,

@@ -150,7 +150,7 @@ impl Session {
                 self.relay(id, Input::Start(spec));
             }
             Call::Background(id, spec) => {
-                self.start(id, spec).map_err(Full)?;
+                self.start(id, Spec { tell_pid: true, ..*spec }.into()).map_err(Full)?;
                 self.guest.commands.0.get_mut(&id).into_iter().for_each(Record::move_to_background);
             }
             Call::Leave { command, reader } => {

@@ -44,6 +44,7 @@ pub struct Record {
     pub held: std::ops::Range<u64>,
     pub end: Option<End>,
     detached: bool,
+    pub pid: Option<u32>,
 }
 
 impl Record {
@@ -117,6 +118,7 @@ impl Commands {
             stdin_offset: record.stdin_offset,
             output: record.held.clone(),
             end: record.end.clone(),
+            pid: record.pid,
         };
         commands.map(summary).collect()
     }
@@ -175,6 +177,10 @@ impl Commands {
                     "its message is too long"
                 );
                 record.end = Some(end.clone());
+            }
+            Event::Started(pid) => {
+                record.pid = record.pid.or(Some(*pid));
+                return Ok(false);
             }
         }
         Ok(!record.detached && record.kind != Kind::Background)

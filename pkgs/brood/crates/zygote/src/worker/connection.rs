@@ -68,6 +68,7 @@ impl Connection {
                 self.outbox.extend(if stream == Stream::Stdout { &chunk[..] } else { &[] });
             }
             Event::StdinTaken(taken) => self.stdin_in_flight -= taken,
+            Event::Started(_) => {}
             Event::Ended(end) => self.end = Some(end),
         }
     }

@@ -31,6 +31,7 @@ impl Ledger {
                 self.heard.push(cost(chunk));
                 self.owed <= WINDOW
             }
+            Event::Started(_) => true,
             Event::StdinTaken(taken) => {
                 let honest = (1..=self.stdin).contains(taken);
                 self.stdin = self.stdin.saturating_sub(*taken);
