@@ -24,6 +24,8 @@ pub fn write(tree: &Tree, contents: &File, id: &str, disk: &Path, scratch: &Path
     // The time is fixed for the superblock alone: Python's caches depend on files keeping theirs.
     let mut mkfs = Command::new("mkfs.erofs")
         .args(["--tar=f", "--quiet", "-b4096", "-T0", "--mkfs-time", "-U", &uuid])
+        // It would keep the end of every file in memory until the last. This costs the disk half a block for each.
+        .arg("-Enoinline_data")
         .arg(disk)
         .env("TMPDIR", scratch)
         .env_remove("SOURCE_DATE_EPOCH")
