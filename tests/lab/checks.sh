@@ -34,6 +34,19 @@ check_lint() {
   "$python/ruff" format --quiet --no-cache --diff "$repo"
   "$python/python" -m mypy --strict --cache-dir "$cache/mypy" "$repo"/tests/{lab,bench,fixtures,alerts}/*.py
 
+  if need_go; then
+    say 'gofmt, go vet and the generated Go client'
+    local unformatted
+    unformatted=$(gofmt -l "$repo/pkgs/brood-go")
+    [[ -z $unformatted ]] || die "run gofmt -w on $unformatted"
+    go_in . vet ./...
+    go_in generator vet ./...
+    go_in generator run . "$repo/pkgs/brood/openapi.json" /dev/stdout | diff -u "$repo/pkgs/brood-go/api.gen.go" - ||
+      die 'the Go client is out of date; run go generate in pkgs/brood-go'
+  else
+    skip 'the checks of the Go client, which need Go 1.26, or micromamba to install that'
+  fi
+
   say shellcheck
   local scripts
   mapfile -t scripts < <(tracked dev .ci/run '*.sh' tests/lab/guest/{init,run-command})
@@ -137,7 +150,7 @@ check_power() (
 
 run_checks() {
   local stage
-  (($#)) || set -- lint unit alerts kernel nix api scenarios power
+  (($#)) || set -- lint unit alerts kernel nix api clients scenarios power
   for stage; do declare -F "check_$stage" >/dev/null || die "test has no stage $stage"; done
   for stage; do "check_$stage"; done
   say "passed: $*"
