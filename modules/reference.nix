@@ -60,5 +60,5 @@ in
 ''
 + section "General" groups.general
 + lib.concatMapAttrsStringSep "" (
-  name: section (if name == "api" then "API" else lib.toSentenceCase name)
+  name: section (if lib.stringLength name == 3 then lib.toUpper name else lib.toSentenceCase name)
 ) (removeAttrs groups [ "general" ])

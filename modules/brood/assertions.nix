@@ -257,6 +257,14 @@ in
   assertions = lib.mkIf cfg.enable (
     [ (require [ ] (system == "x86_64-linux") "runs on x86_64-linux, not on ${system}") ]
     ++ lib.optionals cfg.api.enable (lib.flatten (checkApi cfg.api))
+    ++ lib.optionals (cfg.e2b.domain != null) [
+      (require [ "e2b" "domain" ] (
+        cfg.api.enable && (cfg.api.tls.certificateFile != null || cfg.api.port != 443)
+      ) "needs api.tls, or a proxy that ends TLS and another api.port")
+      (require [ "e2b" "domain" ] (
+        cfg.previewUrl == "https://${cfg.e2b.domain}"
+      ) "is ${cfg.e2b.domain}, but the SDKs would look for sandboxes below ${cfg.previewUrl}: leave previewUrl unset")
+    ]
     ++ lib.optionals (cfg.dockerConfigFile != null) (
       lib.flatten (checkSecretFile [ "dockerConfigFile" ] cfg.dockerConfigFile)
     )

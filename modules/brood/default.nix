@@ -25,6 +25,7 @@ let
   );
   remote = lib.mapAttrs (name: _: name) hostFiles // {
     preview_url = cfg.previewUrl;
+    e2b_public_traffic = cfg.e2b.publicTraffic;
     registries = lib.mapAttrs (_: registry) cfg.registries;
   };
 
@@ -95,6 +96,7 @@ in
 {
   imports = [
     ./assertions.nix
+    ./e2b.nix
     ./network.nix
     ./options.nix
   ];

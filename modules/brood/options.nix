@@ -294,7 +294,7 @@ in
     };
 
     api = {
-      enable = lib.mkEnableOption "the API and preview URLs on TCP, for clients with a key from `brood key create`";
+      enable = lib.mkEnableOption "the API, the E2B protocol and preview URLs on TCP, for clients with a key from `brood key create`";
       address = mkOption {
         type = types.str;
         default = "127.0.0.1";
@@ -336,6 +336,29 @@ in
         A preview's URL is this with `PORT-ID.` before the name, so DNS and the certificate need a wildcard
         below that name.
       '';
+    };
+
+    e2b = {
+      domain = mkOption {
+        type = types.nullOr (
+          types.strMatching "[a-z0-9.-]*[a-z]" // { description = "lower-case host name"; }
+        );
+        default = null;
+        example = "sandboxes.example.com";
+        description = ''
+          What clients set `E2B_DOMAIN` to. It puts `api` on port 443 of every address, opens that, and sets
+          `previewUrl`. It needs `api.tls`, and a wildcard below the name in DNS and in the certificate.
+          For `E2B_API_URL` with `E2B_SANDBOX_URL`, `api.enable` is enough.
+        '';
+      };
+      publicTraffic = mkOption {
+        type = types.bool;
+        default = true;
+        description = ''
+          Whether the ports of an E2B client's sandbox answer anybody who has their host name, unless the client
+          says otherwise. Without it, they always need a token.
+        '';
+      };
     };
 
     metrics = {

@@ -86,6 +86,7 @@ const (
 	ErrorCodeStepFailed      ErrorCode = "step_failed"
 	ErrorCodeTooLarge        ErrorCode = "too_large"
 	ErrorCodeUnauthorized    ErrorCode = "unauthorized"
+	ErrorCodeUnsupported     ErrorCode = "unsupported"
 )
 
 // Defines values for ExitReason.

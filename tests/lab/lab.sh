@@ -143,9 +143,11 @@ beside_lab() (
   trap 'as_root rm -rf "$link"' EXIT
   mkfifo "$link"/{to,from}-lab
   mkdir "$link/client"
+  echo 'nameserver 127.0.0.1' >"$link/resolv.conf"
   lab -- python3 /src/tests/lab/link.py inside <"$link/to-lab" >"$link/from-lab" 2>"$link/log" &
   local status=0
   as_root bwrap --die-with-parent --unshare-net --unshare-pid --dev-bind / / --proc /proc --chdir "$link/client" \
+    --ro-bind "$link/resolv.conf" "$(realpath /etc/resolv.conf)" \
     --clearenv --setenv PATH "$PATH" --setenv HOME "$link/client" --setenv LANG C.UTF-8 \
     /usr/bin/python3 "$repo/tests/lab/link.py" outside "$link"/{from,to}-lab "$@" || status=$?
   # Were the link never opened, the lab would wait for it for ever.

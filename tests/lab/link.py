@@ -1,12 +1,13 @@
-"""Carries connections to the lab's TCP API over the lab's standard input and output.
+"""Carries connections to the lab's loopback over the lab's standard input and output.
 
 `link.py inside` is the lab's command. `link.py outside FROM TO COMMAND…` has those streams as files, listens
-at the API's own address in a network namespace of its own, and runs COMMAND. So the lab needs no network
+at the same addresses in a network namespace of its own, and runs COMMAND. So the lab needs no network
 card, and the machine no tap.
 """
 
 import contextlib
 import enum
+import functools
 import itertools
 import json
 import os
@@ -19,13 +20,16 @@ import threading
 from collections.abc import Callable
 from typing import BinaryIO
 
-API = ("127.0.0.1", 7070)
+LOOPBACK = "127.0.0.1"
+# The last gives each connection a root shell in the lab.
+API, HTTPS, SHELL = 7070, 443, 7022
 # The connection's number, the kind, and the length of what follows.
 HEADER = struct.Struct(">IBI")
 FAILURE = 125
 
 
 class Kind(enum.IntEnum):
+    # With the port, in decimal.
     OPEN = 0
     # With no bytes, the end of that direction.
     DATA = 1
@@ -39,12 +43,24 @@ def in_background(work: Callable[[], object]) -> threading.Thread:
     return thread
 
 
+def reach(port: int) -> socket.socket:
+    if port == SHELL:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            in_background(subprocess.Popen(["bash"], stdin=theirs, stdout=theirs, stderr=theirs).wait)
+        return ours
+    connection = socket.create_connection((LOOPBACK, port))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
 class Link:
     def __init__(self, incoming: BinaryIO, outgoing: BinaryIO) -> None:
         self.incoming, self.outgoing, self.sending = incoming, outgoing, threading.Lock()
         # These have no bound, so that a client that stops reading holds up no other.
         self.inboxes: dict[int, queue.SimpleQueue[bytes]] = {}
         self.broken: set[int] = set()
+        self.numbers = itertools.count()
 
     def send(self, number: int, kind: Kind, data: bytes = b"") -> None:
         with self.sending:
@@ -57,17 +73,18 @@ class Link:
             data = self.incoming.read(length)
             if kind == Kind.OPEN:
                 self.inboxes[number] = inbox = queue.SimpleQueue[bytes]()
-                self.carry(number, socket.create_connection(API), inbox)
+                self.carry(number, reach(int(data)), inbox)
             elif kind == Kind.BROKEN:
                 self.broken.add(number)
             elif found := self.inboxes.get(number):
                 found.put(data)
 
     def accept(self, listener: socket.socket) -> None:
-        for number in itertools.count():
-            connection, _ = listener.accept()
+        while True:
+            (connection, _), number = listener.accept(), next(self.numbers)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self.inboxes[number] = inbox = queue.SimpleQueue[bytes]()
-            self.send(number, Kind.OPEN)
+            self.send(number, Kind.OPEN, b"%d" % listener.getsockname()[1])
             self.carry(number, connection, inbox)
 
     def carry(self, number: int, connection: socket.socket, inbox: queue.SimpleQueue[bytes]) -> None:
@@ -89,7 +106,6 @@ class Link:
                 reader.join()
             del self.inboxes[number]
 
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         in_background(write)
 
 
@@ -108,8 +124,10 @@ def outside(from_lab: str, to_lab: str, *command: str) -> int:
     outgoing, incoming = open(to_lab, "wb"), open(from_lab, "rb")  # noqa: SIM115
     if not (keys := incoming.readline()):
         return FAILURE
-    link, listener = Link(incoming, outgoing), socket.create_server(API)
-    environment = {**os.environ, **json.loads(keys), "BROOD_TEST_URL": "http://{}:{}".format(*API)}
+    link = Link(incoming, outgoing)
+    for port in (API, HTTPS, SHELL):
+        in_background(functools.partial(link.accept, socket.create_server((LOOPBACK, port))))
+    environment = {**os.environ, **json.loads(keys), "BROOD_TEST_URL": f"http://{LOOPBACK}:{API}"}
     client = subprocess.Popen(command, env=environment)
 
     def receive() -> None:
@@ -117,7 +135,6 @@ def outside(from_lab: str, to_lab: str, *command: str) -> int:
         print("the lab stopped before its client", file=sys.stderr)
         client.terminate()
 
-    in_background(lambda: link.accept(listener))
     in_background(receive)
     return client.wait()
 

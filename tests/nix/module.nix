@@ -49,6 +49,20 @@ let
     };
   };
 
+  withDomain =
+    brood:
+    extended appliance {
+      services.brood = lib.recursiveUpdate { e2b.domain = "sandboxes.example.com"; } brood;
+    };
+  e2b = withDomain {
+    e2b.publicTraffic = false;
+    api.tls = {
+      certificateFile = "/var/lib/secrets/brood.crt";
+      keyFile = "/var/lib/secrets/brood.key";
+    };
+  };
+  complaints = config: map (it: it.message) (lib.filter (it: !it.assertion) config.assertions);
+
   pulling = extended appliance {
     services.brood = {
       kernels.mine = fullKernel.kernel;
@@ -135,6 +149,19 @@ let
       && lib.hasInfix "LoadCredential=${(toml example.config).tls_certificate}:/var/lib/secrets/brood.crt\n" daemon
       && lib.hasInfix "LoadCredential=${(toml example.config).tls_key}:/var/lib/secrets/brood.key\n" daemon;
     "the API's port can be opened" = example.config.networking.firewall.allowedTCPPorts == [ 7443 ];
+    "a domain for E2B sets up TLS on port 443, and previews below it" =
+      complaints e2b == [ ]
+      && (apiSocket e2b).ListenStream == "[::]:443"
+      && (apiSocket e2b).FileDescriptorName == "tls"
+      && lib.elem 443 e2b.networking.firewall.allowedTCPPorts
+      && (toml e2b).preview_url == "https://sandboxes.example.com"
+      && !(toml e2b).e2b_public_traffic;
+    "a domain for E2B needs TLS, and previews of its own" =
+      lib.count (lib.hasPrefix "services.brood.e2b.domain ") (
+        complaints (withDomain {
+          previewUrl = "https://other.example.com";
+        })
+      ) == 2;
     "previews follow the listener" =
       map (config: (toml config).preview_url) [
         local

@@ -3,7 +3,7 @@
 use crate::cgroups::Cgroup;
 use crate::user;
 use brood_proto::api::TerminalSize;
-use brood_proto::command::{Obstacle, Spec};
+use brood_proto::command::{DEFAULT_PATH, LOGIN_USER, Obstacle, Spec};
 use brood_proto::frame;
 use rustix::fs::{Gid, OFlags, Uid, fchown, fcntl_setfl};
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -11,14 +11,15 @@ use rustix::process::{Pid, ioctl_tiocsctty, setsid};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::termios::{Winsize, tcsetwinsize};
+use rustix::thread::{CapabilitiesSecureBits, set_capabilities_secure_bits};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 pub type Failure = (Obstacle, String);
@@ -102,13 +103,16 @@ fn fork_into(cgroup: &Cgroup) -> io::Result<Option<Pid>> {
 
 fn become_command(spec: &Spec, stdio: [OwnedFd; 3]) -> Result<Infallible, Failure> {
     let setup = |message: String| (Obstacle::Setup, message);
-    let user = user::look_up(&spec.user).map_err(setup)?;
+    let usual = (spec.login && spec.user.is_empty()).then(|| user::look_up(LOGIN_USER).ok()).flatten();
+    let user = usual.map_or_else(|| user::look_up(&spec.user), Ok).map_err(setup)?;
+    let home = Some(Path::new(&user.home)).filter(|home| spec.login && home.is_dir());
+    let workdir = home.unwrap_or(Path::new("/")).join(&spec.workdir);
     if spec.create_workdir {
         // If this fails, so does entering it, with the better message.
-        let _ = std::fs::create_dir_all(&spec.workdir);
+        let _ = std::fs::create_dir_all(&workdir);
     }
-    std::env::set_current_dir(&spec.workdir)
-        .map_err(|error| setup(format!("cannot enter the working directory {:?}: {error}", spec.workdir)))?;
+    std::env::set_current_dir(&workdir)
+        .map_err(|error| setup(format!("cannot enter the working directory {workdir:?}: {error}")))?;
     assume(&user, &stdio, spec).map_err(|error| setup(format!("cannot become {:?}: {error}", spec.user)))?;
 
     if let Some(task) = &spec.task {
@@ -120,11 +124,12 @@ fn become_command(spec: &Spec, stdio: [OwnedFd; 3]) -> Result<Infallible, Failur
         .args(arguments)
         .env_clear()
         .envs([("PATH", DEFAULT_PATH), ("HOME", &user.home), ("HOSTNAME", &hostname)])
+        .envs(user.name.iter().filter(|_| spec.login).flat_map(|name| [("USER", name), ("LOGNAME", name)]))
         .envs(spec.tty.map(|_| ("TERM", "xterm")))
         .envs(spec.env.iter().map(|(name, value)| (name, value)))
         .exec();
     Err(match error.kind() {
-        ErrorKind::NotFound if program.contains('/') && std::path::Path::new(program).exists() => {
+        ErrorKind::NotFound if program.contains('/') && Path::new(program).exists() => {
             (Obstacle::NotFound, format!("{program}: its interpreter or loader is not in the image"))
         }
         ErrorKind::NotFound => (Obstacle::NotFound, format!("{program}: command not found")),
@@ -147,6 +152,10 @@ fn assume(user: &user::User, stdio: &[OwnedFd; 3], spec: &Spec) -> io::Result<()
         for pipe in &stdio[usize::from(!spec.stdin)..] {
             fchown(pipe, Some(uid), Some(gid))?;
         }
+    }
+    if spec.login && spec.task.is_some() {
+        // It keeps root's capabilities, and what it makes belongs to the user.
+        set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
     }
     set_thread_groups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
     set_thread_res_gid(gid, gid, gid)?;

@@ -1,5 +1,6 @@
 //! Docker's rules for `USER`, read from the sandbox's own passwd and group files.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 
 /// Only this much of each file is read.
@@ -7,6 +8,7 @@ const MAX_FILE: u64 = 16 << 20;
 
 #[derive(Debug, PartialEq)]
 pub struct User {
+    pub name: Option<String>,
     pub uid: u32,
     pub gid: u32,
     pub groups: Vec<u32>,
@@ -14,13 +16,21 @@ pub struct User {
 }
 
 /// An image need not have either file.
+fn read(path: &str) -> String {
+    let mut bytes = Vec::new();
+    let _ = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
 pub fn look_up(spec: &str) -> Result<User, String> {
-    let read = |path| {
-        let mut bytes = Vec::new();
-        let _ = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes));
-        String::from_utf8_lossy(&bytes).into_owned()
-    };
     resolve(spec, &read("/etc/passwd"), &read("/etc/group"))
+}
+
+/// The first name of each id in a passwd or group file.
+pub fn names(path: &str) -> BTreeMap<u32, String> {
+    let mut names = BTreeMap::new();
+    records(&read(path)).for_each(|(name, id, _)| _ = names.entry(id).or_insert_with(|| name.into()));
+    names
 }
 
 /// Each line's name, id and later fields.
@@ -40,16 +50,17 @@ pub fn resolve(spec: &str, passwd: &str, group: &str) -> Result<User, String> {
     let (who, wanted_group) = spec.split_once(':').unwrap_or((spec, ""));
     let uid = if who.is_empty() { Some(0) } else { number(who) };
     let entry = records(passwd).find(|(name, id, _)| uid.map_or(*name == who, |uid| uid == *id));
-    let (name, mut user) = match (entry, uid.or((who == "root").then_some(0))) {
+    let mut user = match (entry, uid.or((who == "root").then_some(0))) {
         (Some((name, uid, mut rest)), _) if uid != u32::MAX => {
             let gid = rest.next().and_then(number).unwrap_or(0);
             let home = rest.nth(1).filter(|home| !home.is_empty()).unwrap_or("/").into();
-            (Some(name), User { uid, gid, groups: Vec::new(), home })
+            User { name: Some(name.into()), uid, gid, groups: Vec::new(), home }
         }
-        (None, Some(uid)) => (None, User { uid, gid: 0, groups: Vec::new(), home: "/".into() }),
+        (None, Some(uid)) => User { name: None, uid, gid: 0, groups: Vec::new(), home: "/".into() },
         _ => return Err(format!("the sandbox's /etc/passwd has no user {who:?}")),
     };
     if wanted_group.is_empty() {
+        let name = user.name.as_deref();
         for (_, gid, mut rest) in records(group).filter(|(_, gid, _)| *gid != u32::MAX) {
             if rest.next().is_some_and(|members| members.split(',').any(|member| Some(member) == name)) {
                 user.groups.push(gid);
@@ -75,7 +86,8 @@ mod tests {
     const GROUP: &str = "users:x:100:\nwheel:x:10:bob,ann\r\n";
 
     fn user(uid: u32, gid: u32, groups: &[u32], home: &str) -> Result<User, String> {
-        Ok(User { uid, gid, groups: groups.into(), home: home.into() })
+        let name = home.rsplit('/').next().filter(|name| !name.is_empty()).map(String::from);
+        Ok(User { name, uid, gid, groups: groups.into(), home: home.into() })
     }
 
     #[test]

@@ -46,6 +46,8 @@ pub struct Config {
     /// Preview URLs are this with `PORT-ID.` before the name.
     #[serde(deserialize_with = "origin")]
     pub preview_url: String,
+    /// Whether sandboxes of the E2B protocol can have previews that need no token, as they do there by default.
+    pub e2b_public_traffic: bool,
     #[serde(deserialize_with = "path")]
     pub gc_roots_dir: PathBuf,
     #[serde(deserialize_with = "path")]
@@ -146,6 +148,7 @@ impl Default for Config {
             tls_certificate: None,
             tls_key: None,
             preview_url: "http://localhost:7070".into(),
+            e2b_public_traffic: true,
             gc_roots_dir: "/nix/var/nix/gcroots/brood".into(),
             gc_root: None,
             max_sandboxes: const { NonZeroUsize::new(1024).unwrap() },

@@ -1,23 +1,27 @@
 //! A template's build, up to its snapshot: from a request to a spec, and on to its disks.
 
+use crate::daemon::Daemon;
 use crate::db::{Db, TemplateRow};
-use crate::dockerfile::{self, Steps};
+use crate::dockerfile::{self, Recipe, Steps};
 use crate::error::bad_request;
 use crate::images::{self, Finder};
 use crate::keys::{Caller, check_name};
 use crate::launcher::Launcher;
+use crate::ledger::Intent;
 use crate::progress::Progress;
 use crate::store::Store;
 use crate::template::{Spec, Template};
+use crate::templates::Entry;
+use crate::{lock, network};
 use anyhow::Result;
 use brood_image::{Config, Image};
-use brood_proto::api::{BuildTemplate, ImageNotes};
+use brood_proto::api::{BuildTemplate, Built, ImageNotes, Network};
 use brood_proto::limits;
 use brood_proto::policy::Policy;
 use brood_proto::zygote::Shape;
 use std::fs::File;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 /// An archive that a client sent, and the tag to pick from it.
 pub type Uploaded = (File, Option<String>);
@@ -27,10 +31,56 @@ pub struct Job<'a> {
     pub request: BuildTemplate,
     /// The image, or a Dockerfile's context.
     pub upload: Option<Uploaded>,
+    /// In place of the Dockerfile's text and context.
+    pub recipe: Option<Recipe>,
     pub caller: &'a Caller,
     pub progress: Progress,
     /// Charges the caller for so many bytes that are about to be written.
     pub charge: &'a (dyn Fn(u64) -> Result<()> + Sync),
+}
+
+impl Daemon {
+    /// Holds a request to its key's rights and quotas, and carries it out. It should run as a task of its own.
+    pub async fn build(
+        self: Arc<Self>,
+        caller: Caller,
+        mut request: BuildTemplate,
+        recipe: Option<Recipe>,
+        progress: Progress,
+    ) -> Result<Built> {
+        network::check(&request.network, &Network::default(), caller.is_admin())?;
+        request.name = request.name.map(|name| caller.qualify(&name));
+        let (mut shape, mut reference) = (shape_of(&request), &*request.image);
+        if let Some(options) = &request.dockerfile {
+            dockerfile::check(&request, options, caller.is_admin())?;
+            // Its VMs come one at a time, and before the template's.
+            let steps = dockerfile::shape_of(options);
+            shape = Shape {
+                vcpus: shape.vcpus.max(steps.vcpus),
+                memory_mib: shape.memory_mib.max(steps.memory_mib),
+            };
+            reference = options.context.as_deref().unwrap_or_default();
+        }
+        let upload = self.uploads.take(reference)?;
+        // The size of the archive or the layers stands in for that of the root disk, which is not known yet.
+        let mib =
+            upload.as_ref().map(|(file, _)| file.metadata()).transpose()?.map_or(0, |it| it.len() >> 20);
+        // The image's own programs run before the snapshot, in a VM of the template's size.
+        let (vcpus, memory_mib) = (shape.vcpus.into(), shape.memory_mib.into());
+        let templates = request.name.as_ref().is_none_or(|name| self.templates.get(name).is_err()).into();
+        let intent = Intent { templates, vcpus, memory_mib, ..Intent::storage(caller.owner(), mib) };
+        let estimates = Mutex::new(vec![self.reserve(intent)?]);
+        let charge = |bytes: u64| {
+            self.reserve(Intent::storage(caller.owner(), bytes >> 20))
+                .map(|share| lock(&estimates).push(share))
+        };
+        let admit = |new: &Entry| {
+            lock(&estimates).clear();
+            self.reserve_template(new)
+        };
+        let job = Job { request, upload, recipe, caller: &caller, progress, charge: &charge };
+        self.templates.build(job, false, admit).await
+    }
 }
 
 pub async fn import_offline(state_dir: &Path, request: BuildTemplate) -> Result<()> {

@@ -72,7 +72,16 @@ impl Daemon {
         if resized {
             template = Arc::new(template.resized(shape, &self.launcher.store));
         }
-        Ok(Order { template, resized, request, owner: caller.owner(), purpose, key, arrival })
+        Ok(Order {
+            template,
+            resized,
+            request,
+            owner: caller.owner(),
+            purpose,
+            key,
+            arrival,
+            is_public: false,
+        })
     }
 
     pub async fn create(self: &Arc<Self>, mut order: Order) -> Result<Created> {

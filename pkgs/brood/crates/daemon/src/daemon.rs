@@ -35,6 +35,7 @@ pub struct Daemon {
     /// Signs preview tokens. It is read when the first is made or checked.
     pub preview_secret: OnceCell<String>,
     pub uploads: Uploads,
+    pub e2b: crate::e2b::State,
     pub templates: Arc<Templates>,
     pub declared: Arc<Declared>,
     pub pools: Arc<Pools>,
@@ -111,6 +112,7 @@ async fn start(config: &Path) -> Result<Arc<Daemon>> {
         sandboxes: Arc::new(Sandboxes::new(db.clone(), launcher.clone())),
         keys: Keys::load(db.clone()).await?,
         ledger: Ledger::default(),
+        e2b: Default::default(),
         volumes: Volumes::new(&live.now().config.state_dir),
         preview_secret: OnceCell::new(),
         stopping: Stopping::default(),

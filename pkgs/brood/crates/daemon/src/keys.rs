@@ -16,7 +16,9 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, SetOnce};
 
 const MAX_KEYS: usize = 10_000;
-/// Of the large answers that wait in memory for one key's clients to read them.
+/// Of one key, before their answers begin.
+pub const MAX_REQUESTS: usize = 4096;
+/// Of the large answers that wait in memory for one key's clients to read them, and the large messages that they send.
 pub const MAX_UNREAD_KIB: usize = 256 << 10;
 
 pub struct Key {
@@ -24,11 +26,14 @@ pub struct Key {
     pub revoked: SetOnce<()>,
     /// What is left of `MAX_UNREAD_KIB`.
     pub unread_room: Arc<Semaphore>,
+    /// The same for `MAX_REQUESTS`.
+    pub requests: Semaphore,
 }
 
 impl Key {
     fn new(about: ApiKey) -> Self {
-        Self { about, revoked: SetOnce::new(), unread_room: Semaphore::new(MAX_UNREAD_KIB).into() }
+        let [unread_room, requests] = [MAX_UNREAD_KIB, MAX_REQUESTS].map(Semaphore::new);
+        Self { about, revoked: SetOnce::new(), unread_room: unread_room.into(), requests }
     }
 }
 
@@ -105,8 +110,8 @@ impl Keys {
         Ok(Self { by_hash: Mutex::new(keys.collect()), writing: Default::default(), db })
     }
 
-    pub fn authenticate(&self, secret: &[u8]) -> Option<Caller> {
-        lock(&self.by_hash).get(&hash(secret)).cloned().map(Caller::Key)
+    pub fn authenticate(&self, secret: &[u8]) -> Option<Arc<Key>> {
+        lock(&self.by_hash).get(&hash(secret)).cloned()
     }
 
     pub fn named(&self, name: &str) -> Option<Arc<Key>> {

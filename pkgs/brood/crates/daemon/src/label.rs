@@ -41,6 +41,9 @@ pub struct Record {
     pub timeout_ms: Option<u64>,
     /// While it is paused, the name of its files.
     pub saved: Option<String>,
+    /// Whether its previews need no token.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_public: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -29,6 +29,8 @@ pub struct Order {
     pub purpose: Purpose,
     pub key: Option<Key>,
     pub arrival: Instant,
+    /// Whether its previews need no token.
+    pub is_public: bool,
 }
 
 impl Order {
@@ -240,8 +242,15 @@ impl Descent<'_> {
             paused_at: None,
         };
         let image_id = template.spec.image_id.clone();
-        let mut record =
-            Record { sandbox, purpose: *purpose, key: key.clone(), image_id, timeout_ms: None, saved: None };
+        let mut record = Record {
+            sandbox,
+            purpose: *purpose,
+            key: key.clone(),
+            image_id,
+            timeout_ms: None,
+            saved: None,
+            is_public: self.order.is_public,
+        };
         record.set_timeout(request.timeout_ms);
         let wake = self.launcher.lease(worker, &record, self.defaults).await?;
         record.sandbox.timings = timings(*arrival, setup, &[launch, wake]);

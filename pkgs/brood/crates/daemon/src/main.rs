@@ -17,10 +17,12 @@ mod declared;
 mod defaults;
 mod disks;
 mod dockerfile;
+mod e2b;
 mod error;
 mod events;
 #[cfg(test)]
 mod fuzz;
+mod gate;
 mod guest;
 mod images;
 mod keys;

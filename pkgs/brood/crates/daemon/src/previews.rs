@@ -2,9 +2,11 @@
 //!
 //! Each port of each sandbox has a host name of its own, `PORT-ID.` before that of `preview_url`, so that a browser keeps
 //! their pages apart. A token is its expiry and an HMAC of that with the sandbox and the port, so none is stored.
+//! The tokens of the E2B protocol are made in the same way, and last as long as their sandbox.
 
 use crate::daemon::Daemon;
 use crate::error::{coded, refuse};
+use crate::keys::{Caller, Key};
 use crate::tasks;
 use anyhow::Result;
 use axum::body::Body;
@@ -13,19 +15,22 @@ use axum::http::{Request, Response, StatusCode};
 use brood_proto::api::{CreatePreview, ErrorCode, Preview};
 use hmac::{Hmac, Mac};
 use hyper_util::rt::TokioIo;
-use sha2::Sha256;
+use sha2::{Digest, Sha256};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 /// The name of the query parameter and of the cookie.
 const TOKEN: &str = "brood_token";
 const TOKEN_HEADER: &str = "brood-preview-token";
+const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
+/// Of one sandbox. Visitors must leave some of its tasks to its owner's file requests.
+const MAX_CONNECTIONS: usize = 192;
 const DEFAULT_TTL_MS: u64 = 60 * 60 * 1000;
 const MAX_TTL_MS: u64 = 30 * 24 * DEFAULT_TTL_MS;
 
 pub struct Target {
-    id: String,
-    port: u16,
+    pub id: String,
+    pub port: u16,
 }
 
 fn now_ms() -> u64 {
@@ -42,9 +47,14 @@ impl Target {
         Some(Self { id: id.into(), port: port.parse().ok()? })
     }
 
+    /// Errors quote the id, and anybody can send one.
+    pub fn clipped(mut self) -> Self {
+        self.id.truncate(self.id.floor_char_boundary(64));
+        self
+    }
+
     fn signer(&self, secret: &str, expiry_ms: u64) -> Hmac<Sha256> {
-        let mac = Hmac::<Sha256>::new_from_slice(secret.as_bytes()).expect("HMAC takes a key of any length");
-        mac.chain_update(format!("preview {} {} {expiry_ms}", self.id, self.port))
+        signer(secret).chain_update(format!("preview {} {} {expiry_ms}", self.id, self.port))
     }
 
     fn sign(&self, secret: &str, expiry_ms: u64) -> String {
@@ -59,12 +69,50 @@ impl Target {
     }
 }
 
-/// It depends on the key that owns the sandbox, so that tokens end with that key, even if a later one takes its name.
-async fn secret(daemon: &Daemon, id: &str) -> Result<String> {
-    let secret = daemon.preview_secret.get_or_try_init(|| daemon.db.preview_secret()).await?;
-    let key = daemon.sandboxes.look(id, |it| it.owner.clone()).ok().flatten();
-    let key = key.and_then(|name| daemon.keys.named(&name));
-    Ok(format!("{secret}{}", key.as_ref().map_or("", |key| &key.about.created_at)))
+/// What signs a sandbox's tokens. It depends on the key that owns the sandbox, so that they end with that key, even if a
+/// later one takes its name.
+#[derive(Clone)]
+pub struct Secret(String);
+
+/// What a token of the E2B protocol opens.
+#[derive(Clone, Copy, Debug)]
+pub enum Scope {
+    /// Commands and files.
+    Envd,
+    /// The previews of all ports.
+    Traffic,
+}
+
+impl Secret {
+    pub async fn of_key(daemon: &Daemon, key: Option<&Key>) -> Result<Self> {
+        let secret = daemon.preview_secret.get_or_try_init(|| daemon.db.preview_secret()).await?;
+        Ok(Self(format!("{secret}{}", key.map_or("", |key| &key.about.created_at))))
+    }
+
+    pub async fn of(daemon: &Daemon, id: &str) -> Result<Self> {
+        Self::of_key(daemon, key_of(daemon, id).as_deref()).await
+    }
+
+    pub fn token(&self, scope: Scope, id: &str) -> String {
+        hex::encode(signer(&self.0).chain_update(format!("{scope:?} {id}")).finalize().into_bytes())
+    }
+
+    pub fn accepts(&self, scope: Scope, id: &str, token: &HeaderValue) -> bool {
+        is_same(token.as_bytes(), self.token(scope, id).as_bytes())
+    }
+}
+
+/// In a time that tells nothing of either.
+pub fn is_same(a: &[u8], b: &[u8]) -> bool {
+    Sha256::digest(a) == Sha256::digest(b)
+}
+
+fn signer(secret: &str) -> Hmac<Sha256> {
+    Hmac::new_from_slice(secret.as_bytes()).expect("HMAC takes a key of any length")
+}
+
+pub fn key_of(daemon: &Daemon, id: &str) -> Option<Arc<Key>> {
+    daemon.keys.named(&daemon.sandboxes.look(id, |it| it.owner.clone()).ok()??)
 }
 
 pub async fn create(
@@ -79,7 +127,7 @@ pub async fn create(
     if !daemon.sandboxes.look(id, |it| it.state.is_alive())? {
         daemon.sandboxes.line(id)?;
     }
-    let token = Target { id: id.into(), port }.sign(&secret(daemon, id).await?, now_ms() + ttl);
+    let token = Target { id: id.into(), port }.sign(&Secret::of(daemon, id).await?.0, now_ms() + ttl);
     let origin =
         daemon.launcher.settings.now().config.preview_url.replacen("://", &format!("://{port}-{id}."), 1);
     Ok(Preview {
@@ -134,13 +182,18 @@ fn next_hop(headers: &mut HeaderMap, upgrading: bool) {
     }
 }
 
-pub async fn serve(
-    daemon: &Arc<Daemon>,
-    target: Target,
-    mut request: Request<Body>,
-) -> Result<Response<Body>> {
-    let (secret, (tokens, in_query)) = (&secret(daemon, &target.id).await?, take_tokens(&mut request)?);
-    let valid = tokens.iter().enumerate().filter_map(|(at, token)| Some((at, target.verify(secret, token)?)));
+/// Takes the tokens out of a request that may pass. Returns the cookie to set, if it is to get one.
+async fn authorize(daemon: &Daemon, target: &Target, request: &mut Request<Body>) -> Result<Option<String>> {
+    let (secret, (tokens, in_query)) = (Secret::of(daemon, &target.id).await?, take_tokens(request)?);
+    let is_public = daemon.sandboxes.is_public(&target.id)
+        && daemon.launcher.settings.now().config.e2b_public_traffic
+        && key_of(daemon, &target.id).is_some();
+    let traffic = request.headers_mut().remove(TRAFFIC_HEADER);
+    if is_public || traffic.is_some_and(|token| secret.accepts(Scope::Traffic, &target.id, &token)) {
+        return Ok(None);
+    }
+    let valid =
+        tokens.iter().enumerate().filter_map(|(at, token)| Some((at, target.verify(&secret.0, token)?)));
     let Some((at, expiry)) = valid.max_by_key(|(at, expiry)| (*expiry, std::cmp::Reverse(*at))) else {
         refuse!(
             Unauthorized,
@@ -150,13 +203,30 @@ pub async fn serve(
     let Some(left_ms) = expiry.checked_sub(now_ms()) else {
         refuse!(Unauthorized, "the preview's token has expired");
     };
+    // The page's own requests carry no query of ours.
+    let (token, seconds) = (&tokens[at], left_ms.div_ceil(1000));
+    Ok((at < in_query).then(|| format!("{TOKEN}={token}; Max-Age={seconds}; Path=/; HttpOnly; SameSite=Lax")))
+}
+
+pub async fn serve(
+    daemon: &Arc<Daemon>,
+    target: Target,
+    mut request: Request<Body>,
+) -> Result<Response<Body>> {
+    let cookie = authorize(daemon, &target, &mut request).await?;
     let is_secure = daemon.launcher.settings.now().config.preview_url.starts_with("https");
+    if request.version() == hyper::Version::HTTP_2 {
+        *request.version_mut() = hyper::Version::HTTP_11;
+    }
     let upgrade = request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
     next_hop(request.headers_mut(), upgrade.is_some());
     request
         .headers_mut()
         .insert("x-forwarded-proto", HeaderValue::from_static(if is_secure { "https" } else { "http" }));
 
+    let Some(seat) = daemon.awake(&target.id).await?.take_seat(MAX_CONNECTIONS) else {
+        refuse!(AtCapacity, "the sandbox's previews have their limit of {MAX_CONNECTIONS} connections");
+    };
     let (stream, tunnel) = tasks::connect(daemon, &target.id, target.port).await?;
     let not_http = |error| {
         coded(
@@ -166,7 +236,7 @@ pub async fn serve(
     };
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(not_http)?;
-    let tunnel = Arc::new(tunnel);
+    let tunnel = Arc::new((tunnel, seat));
     let held = tunnel.clone();
     tokio::spawn(async move {
         let _ = connection.with_upgrades().await;
@@ -180,18 +250,22 @@ pub async fn serve(
     }
     next_hop(response.headers_mut(), upgrade.is_some());
     if let Some(client) = upgrade {
-        let server = hyper::upgrade::on(&mut response);
+        let (server, owner) = (
+            hyper::upgrade::on(&mut response),
+            key_of(daemon, &target.id).map_or(Caller::Local, Caller::Key),
+        );
         tokio::spawn(async move {
             let (_tunnel, (client, server)) = (tunnel, tokio::try_join!(client, server).ok()?);
-            tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await.ok()
+            let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
+            tokio::select! {
+                copied = tokio::io::copy_bidirectional(&mut client, &mut server) => copied.ok(),
+                () = owner.revoked() => None,
+            }
         });
     }
-    // The page's own requests carry no query of ours.
-    if at < in_query {
-        let (token, seconds, secure) =
-            (&tokens[at], left_ms.div_ceil(1000), if is_secure { "; Secure" } else { "" });
-        let cookie = format!("{TOKEN}={token}; Max-Age={seconds}; Path=/; HttpOnly; SameSite=Lax{secure}");
-        response.headers_mut().append(header::SET_COOKIE, cookie.parse()?);
+    if let Some(cookie) = cookie {
+        let secure = if is_secure { "; Secure" } else { "" };
+        response.headers_mut().append(header::SET_COOKIE, (cookie + secure).parse()?);
     }
     *response.version_mut() = hyper::Version::HTTP_11;
     Ok(response.map(Body::new))

@@ -318,6 +318,10 @@ impl Sandboxes {
         self.with(id, |entry| entry.record.clone())
     }
 
+    pub fn is_public(&self, id: &str) -> bool {
+        self.with(id, |entry| entry.record.is_public).unwrap_or(false)
+    }
+
     pub fn look<T>(&self, id: &str, question: impl FnOnce(&Sandbox) -> T) -> Result<T> {
         self.with(id, |entry| question(&entry.record.sandbox))
     }

@@ -88,7 +88,9 @@ fn load_tls(config: &Config) -> Result<Option<TlsAcceptor>> {
     let server = rustls::ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
     let server =
         server.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, secret);
-    Ok(Some(Arc::new(server.context("tls_key does not suit tls_certificate")?).into()))
+    let mut server = server.context("tls_key does not suit tls_certificate")?;
+    server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    Ok(Some(Arc::new(server).into()))
 }
 
 fn read_secrets(credentials: &Env) -> Result<Env> {

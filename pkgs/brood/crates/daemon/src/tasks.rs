@@ -6,9 +6,9 @@ use crate::error::{code_of, coded, refuse};
 use crate::worker::{Line, Progress, Running};
 use anyhow::{Context, Result};
 use brood_proto::api::ErrorCode;
-use brood_proto::command::{CHUNK, End, Input, Obstacle, Stream};
+use brood_proto::command::{CHUNK, End, Input, Obstacle, Spec, Stream};
 use brood_proto::frame::Decoder;
-use brood_proto::task::Task;
+use brood_proto::task::{MAX_PATH, Task};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use rustix::io::Errno;
@@ -37,12 +37,20 @@ pub struct Job {
     decoder: Decoder,
 }
 
+pub fn checked(path: String) -> Result<String> {
+    if !(1..=MAX_PATH).contains(&path.len()) || path.contains('\0') {
+        refuse!(BadRequest, "a path has 1 to {MAX_PATH} bytes, and no NUL");
+    }
+    Ok(path)
+}
+
 fn describe(task: &Task) -> String {
     match task {
         Task::Read(path) | Task::Pack(path) => format!("read {path:?}"),
         Task::Write { path, .. } | Task::Unpack(path) => format!("write {path:?}"),
         Task::Stat { path, .. } => format!("examine {path:?}"),
-        Task::List(path) => format!("list {path:?}"),
+        Task::Survey { path, depth: 0 } => format!("examine {path:?}"),
+        Task::List(path) | Task::Survey { path, .. } => format!("list {path:?}"),
         Task::MakeFolder(path) => format!("make {path:?}"),
         Task::Move { from, to } => format!("move {from:?} to {to:?}"),
         Task::Remove { path, .. } => format!("remove {path:?}"),
@@ -60,8 +68,13 @@ impl Job {
     }
 
     pub async fn start_on(line: Line, defaults: &Defaults, task: Task, user: Option<String>) -> Result<Self> {
-        let (what, is_connection) = (describe(&task), matches!(task, Task::Connect(_)));
-        let running = line.start(defaults.task(task, user)?).await?;
+        Self::of(line, defaults.task(task, user)?).await
+    }
+
+    pub async fn of(line: Line, spec: Spec) -> Result<Self> {
+        let task = spec.task.as_ref().context("it is no task")?;
+        let (what, is_connection) = (describe(task), matches!(task, Task::Connect(_)));
+        let running = line.start(spec).await?;
         Ok(Self {
             line,
             running,
@@ -114,6 +127,12 @@ impl Job {
             }
         };
         coded(code, format!("cannot {}: {why}", self.what))
+    }
+
+    /// For a task that streams. A later failure breaks the body off.
+    pub async fn into_body(self) -> Result<axum::body::Body> {
+        let next = async |mut job: Self| anyhow::Ok(job.next().await?.map(|chunk| (chunk, job)));
+        Ok(axum::body::Body::from_stream(futures_util::stream::try_unfold(self.opened().await?, next)))
     }
 
     pub async fn finish(&mut self) -> Result<()> {

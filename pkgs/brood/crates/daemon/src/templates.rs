@@ -294,7 +294,7 @@ impl Templates {
             }
             None => {
                 let (caller, progress) = (&Caller::Local, Progress::default());
-                let job = Job { request, upload: None, caller, progress, charge: &|_| Ok(()) };
+                let job = Job { request, upload: None, recipe: None, caller, progress, charge: &|_| Ok(()) };
                 self.build(job, true, |_: &Entry| Ok(None)).await?;
                 self.resize(name, wanted.pool(), true).await
             }
@@ -340,6 +340,15 @@ impl Templates {
         self.db.put_template(row.clone()).await?;
         self.insert(vec![row]);
         Ok(())
+    }
+
+    pub async fn remove_for(&self, caller: &Caller, name: &str) -> Result<()> {
+        let name = self.name_for(caller, name)?;
+        if !caller.sees(owner_of(&name)) {
+            self.get(&name)?;
+            refuse!(Forbidden, "all keys share the template {name}, so removing it takes an admin key");
+        }
+        self.remove(&name, false).await
     }
 
     /// Its pool goes with it. Its sandboxes run on.

@@ -25,8 +25,15 @@ const LIFETIME: Duration = Duration::from_mins(10);
 /// A key's quota is charged in such steps.
 const STEP_MIB: u64 = 16;
 
-/// The file, its place, and its share of the key's quota.
-type Waiting = (File, Arc<Option<String>>, Vec<Reservation>);
+/// It counts against its key's quota until its last copy is dropped.
+#[derive(Clone)]
+pub struct Archive {
+    pub file: Arc<File>,
+    _charged: Vec<Reservation>,
+}
+
+/// With its place.
+type Waiting = (Archive, Arc<Option<String>>);
 
 pub struct Uploads {
     scratch: PathBuf,
@@ -59,11 +66,29 @@ impl Uploads {
     /// Returns the reference by which a build names it.
     pub async fn receive(
         &self,
-        mut body: impl Stream<Item = Result<Bytes>> + Unpin,
+        body: impl Stream<Item = Result<Bytes>> + Unpin,
         daemon: &Daemon,
         tenant: Option<&str>,
     ) -> Result<String> {
         let place = self.take_place(tenant)?;
+        let (archive, waiting) = (self.store(body, daemon, tenant).await?, self.waiting.clone());
+        let id = crate::random_hex::<16>();
+        lock(&waiting).insert(id.clone(), (archive, place));
+        let reference = format!("{PREFIX}{id}");
+        tokio::spawn(async move {
+            tokio::time::sleep(LIFETIME).await;
+            lock(&waiting).remove(&id);
+        });
+        Ok(reference)
+    }
+
+    /// The caller limits how many it keeps.
+    pub async fn store(
+        &self,
+        mut body: impl Stream<Item = Result<Bytes>> + Unpin,
+        daemon: &Daemon,
+        tenant: Option<&str>,
+    ) -> Result<Archive> {
         let (mut file, mut length) = (tokio::fs::File::from_std(tempfile::tempfile_in(&self.scratch)?), 0);
         let mut charged = Vec::new();
         loop {
@@ -82,23 +107,17 @@ impl Uploads {
             file.write_all(&chunk).await.context("cannot store the upload")?;
         }
         file.flush().await.context("cannot store the upload")?;
-        let (id, waiting, file) = (crate::random_hex::<16>(), self.waiting.clone(), file.into_std().await);
-        lock(&waiting).insert(id.clone(), (file, place, charged));
-        let reference = format!("{PREFIX}{id}");
-        tokio::spawn(async move {
-            tokio::time::sleep(LIFETIME).await;
-            lock(&waiting).remove(&id);
-        });
-        Ok(reference)
+        charged.push(daemon.reserve(Intent::storage(tenant.map(String::from), (length >> 20) % STEP_MIB))?);
+        Ok(Archive { file: file.into_std().await.into(), _charged: charged })
     }
 
     /// `None` if the reference is of another kind.
     pub fn take(&self, reference: &str) -> Result<Option<Uploaded>> {
         let Some(rest) = reference.strip_prefix(PREFIX) else { return Ok(None) };
         let (id, tag) = rest.split_once(':').map_or((rest, None), |(id, tag)| (id, Some(tag.into())));
-        let Some((file, ..)) = lock(&self.waiting).remove(id) else {
+        let Some((archive, _)) = lock(&self.waiting).remove(id) else {
             refuse!(NotFound, "there is no upload {id:?}; each serves one build, within ten minutes");
         };
-        Ok(Some((file, tag)))
+        Ok(Some((archive.file.try_clone()?, tag)))
     }
 }

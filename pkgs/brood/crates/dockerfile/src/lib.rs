@@ -21,6 +21,17 @@ pub use dockerfile::Dockerfile;
 pub use ignore::Ignore;
 pub use plan::*;
 
+/// Expands variables in the texts of one build, within the limits of a Dockerfile.
+#[derive(Default)]
+pub struct Substituter(limits::Budget);
+
+impl Substituter {
+    /// `$NAME` and the forms of `${NAME}`. Quotes and backslashes stay as they are.
+    pub fn expand(&mut self, text: &str, variables: &brood_proto::api::Env) -> Result<String, String> {
+        expand::document(&text.replace('\\', r"\\"), variables, &mut self.0)
+    }
+}
+
 /// A failure that does not yet have its line.
 type Outcome<T = ()> = Result<T, String>;
 
@@ -52,7 +63,7 @@ fn show(text: &str) -> String {
 }
 
 /// Up to so many bytes, with nothing that a terminal would obey.
-fn clip(text: &str, bytes: usize) -> String {
+pub fn clip(text: &str, bytes: usize) -> String {
     let (end, mark) =
         if text.len() > bytes { (text.floor_char_boundary(bytes - 3), "...") } else { (text.len(), "") };
     text[..end].replace(char::is_control, "?") + mark

@@ -6,9 +6,8 @@ use crate::limits::Budget;
 use crate::notes::Notes;
 use crate::{Action, Base, Config, Outcome, Run, expand, show};
 use brood_proto::api::Env;
+use brood_proto::command::DEFAULT_PATH;
 use std::collections::BTreeMap;
-
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// What words are expanded with.
 pub struct Scope<'a> {

@@ -21,6 +21,10 @@ pub const MAX_COMMANDS: usize = 128;
 /// The same for tasks, which are file requests and connections to ports.
 pub const MAX_TASKS: usize = 256;
 
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Whom code that was written for E2B expects to be.
+pub const LOGIN_USER: &str = "user";
+
 /// The share of a window that a chunk takes. The fixed part bounds the number of tiny chunks.
 pub fn cost(chunk: &[u8]) -> u32 {
     u32::try_from(chunk.len() + 64).unwrap_or(u32::MAX)
@@ -41,6 +45,9 @@ pub struct Spec {
     pub tty: Option<TerminalSize>,
     /// In place of a program.
     pub task: Option<Task>,
+    /// An empty `user` is then [`LOGIN_USER`] if the sandbox has that one, `workdir` starts at the user's home, and a
+    /// task may touch any file.
+    pub login: bool,
     /// Whether to send [`Event::Started`].
     pub tell_pid: bool,
 }

@@ -4,6 +4,7 @@
 //! One that fails exits with the `errno`, or with [`OTHER_FAILURE`], and says why on standard error. Those that stream
 //! write one byte first, once they have opened what they were given. Records are [`crate::frame`]s.
 
+use crate::api::{FileInfo, FileKind};
 use serde::{Deserialize, Serialize};
 
 pub const OTHER_FAILURE: u8 = 255;
@@ -57,6 +58,23 @@ pub enum Task {
     },
     /// Standard input is a parcel.
     Place(Placement),
+    /// A [`Surveyed`] for each entry down to this depth, or with 0 for the path itself.
+    Survey {
+        path: String,
+        depth: u32,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Surveyed {
+    /// Absolute.
+    pub path: String,
+    pub about: FileInfo,
+    /// Of what a link leads to, if that exists.
+    pub leads_to: Option<FileKind>,
+    /// Names, or numbers where there are none.
+    pub owner: String,
+    pub group: String,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

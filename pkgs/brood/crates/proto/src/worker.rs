@@ -111,6 +111,14 @@ pub enum Call {
     DiskBytes,
     /// Answered when the guest has written out its own disk too, and its commands stand still for good.
     Freeze,
+    /// Like `Background`, with a `reader` from its first byte on. Answered when it has a pid or has ended. `Commands`
+    /// repeats the `note`. It is forgotten when a reader is the last to leave after its end.
+    Follow {
+        command: CommandId,
+        spec: Box<Spec>,
+        reader: u64,
+        note: String,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -157,6 +165,7 @@ pub enum Reply {
     Output(Buffered),
     Loaded { next_command: CommandId, vmm_setup: Duration },
     Bytes(u64),
+    Pid(Option<u32>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -171,6 +180,8 @@ pub struct Summary {
     pub output: std::ops::Range<u64>,
     pub end: Option<End>,
     pub pid: Option<u32>,
+    /// Of one that `Follow` started.
+    pub note: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -3,13 +3,18 @@
 use super::{begin, copy, send};
 use brood_proto::api::{FileInfo, FileKind};
 use brood_proto::task::MAX_LISTED;
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
+use rustix::fs::{
+    AtFlags, CWD, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, linkat, open, utimensat,
+};
 use rustix::io::Errno;
 use std::fs::{self, File, Permissions};
 use std::io::{BufWriter, Error, ErrorKind, Result, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
+
+/// With a pid, the name that a file has just before it replaces another.
+pub const BESIDE: &str = ".brood-";
 
 pub fn read(path: &str, out: &mut File) -> Result<()> {
     let mut file = File::open(path)?;
@@ -54,12 +59,17 @@ pub fn write(path: &str, mode: Option<u32>, input: &mut File) -> Result<()> {
     };
     match link(&path) {
         Err(Errno::EXIST) => {
-            let beside = folder.join(format!(".brood-{}", std::process::id()));
+            let beside = folder.join(format!("{BESIDE}{}", std::process::id()));
             link(&beside)?;
-            fs::rename(&beside, &path).inspect_err(|_| _ = fs::remove_file(&beside))
+            fs::rename(&beside, &path).inspect_err(|_| _ = fs::remove_file(&beside))?;
         }
-        linked => Ok(linked?),
+        linked => linked?,
     }
+    // Watchers take this for a write. They have seen none under this name.
+    let [last_access, last_modification] =
+        [UTIME_OMIT, UTIME_NOW].map(|tv_nsec| Timespec { tv_sec: 0, tv_nsec });
+    let _ = utimensat(CWD, &path, &Timestamps { last_access, last_modification }, AtFlags::empty());
+    Ok(())
 }
 
 pub fn describe(path: &Path, follow: bool) -> Result<FileInfo> {

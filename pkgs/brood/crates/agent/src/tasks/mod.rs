@@ -5,6 +5,7 @@ pub mod export;
 mod files;
 pub mod place;
 mod port;
+mod survey;
 mod watch;
 
 use brood_proto::frame;
@@ -37,6 +38,7 @@ pub fn perform(task: &Task) -> ! {
         Task::Connect(port) => port::relay(*port, &input, &mut out),
         Task::Export { root, sources } => export::export(root, sources, &mut out),
         Task::Place(placement) => place::place(placement, &mut input),
+        Task::Survey { path, depth } => survey::survey(path, *depth, &mut out),
     };
     let status = outcome.map_or_else(|error| complain(&error), |()| 0);
     // SAFETY: this ends the child without running the parent's clean-up.

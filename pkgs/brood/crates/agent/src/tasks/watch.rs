@@ -1,5 +1,6 @@
 //! Following changes to a file, a folder or a tree.
 
+use super::files::BESIDE;
 use super::{begin, send};
 use brood_proto::api::{FileChange, FileEvent};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
@@ -38,13 +39,19 @@ pub fn watch(path: &str, recursive: bool, out: &mut File) -> Result<()> {
     tell(FileChange::Watching, &root)?;
     let mut buffer = [MaybeUninit::uninit(); 16 << 10];
     let mut reader = inotify::Reader::new(&inotify, &mut buffer);
+    let mut replacing = None;
     loop {
         let event = reader.next()?;
         let (flags, folder) = (event.events(), watches.paths.get(&event.wd()).unwrap_or(&root));
         let path =
             event.file_name().map_or(folder.clone(), |name| folder.join(OsStr::from_bytes(name.to_bytes())));
         let kind = CHANGES.iter().find(|(flag, _)| flags.intersects(*flag)).map(|(_, kind)| *kind);
+        if is_being_written(&path, kind) {
+            replacing = flags.contains(ReadFlags::MOVED_FROM).then(|| event.cookie()).or(replacing);
+            continue;
+        }
         match (kind, event.file_name(), event.wd() == top) {
+            (Some(FileChange::Created), ..) if replacing == Some(event.cookie()) => {}
             (Some(FileChange::Overflow), ..) => tell(FileChange::Overflow, &root)?,
             (Some(kind @ (FileChange::Removed | FileChange::Moved)), None, true) => return tell(kind, &root),
             (None, _, true) if flags.contains(ReadFlags::IGNORED) => return Ok(()),
@@ -65,6 +72,14 @@ pub fn watch(path: &str, recursive: bool, out: &mut File) -> Result<()> {
             }
         }
     }
+}
+
+/// Whether it is one of the names that a file has during [`super::files::write`]. `#INODE` is the kernel's for none.
+fn is_being_written(path: &Path, kind: Option<FileChange>) -> bool {
+    let name = path.file_name().and_then(OsStr::to_str).unwrap_or_default();
+    let has = |prefix| name.strip_prefix(prefix).is_some_and(|rest: &str| rest.parse::<u64>().is_ok());
+    has(BESIDE)
+        || (has("#") && matches!(kind, Some(FileChange::Written | FileChange::Attributes)) && !path.exists())
 }
 
 impl Watches<'_> {

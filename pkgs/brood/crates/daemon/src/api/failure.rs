@@ -1,12 +1,13 @@
 //! How an error becomes an answer.
 
 use crate::error::flatten;
-use axum::Json;
-use axum::http::StatusCode;
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use brood_proto::api::ErrorCode;
 
+/// Its answer has the [`brood_proto::api::Error`] as an extension, for another protocol to restate.
 pub struct Failure(anyhow::Error);
 
 impl<E: Into<anyhow::Error>> From<E> for Failure {
@@ -34,16 +35,11 @@ impl IntoResponse for Failure {
             | ErrorCode::CannotRestore
             | ErrorCode::Conflict
             | ErrorCode::FileRefused => StatusCode::CONFLICT,
-            ErrorCode::Unauthorized => {
-                return (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], Json(error))
-                    .into_response();
-            }
+            ErrorCode::Unauthorized => StatusCode::UNAUTHORIZED,
             ErrorCode::Forbidden => StatusCode::FORBIDDEN,
-            ErrorCode::OverQuota => StatusCode::TOO_MANY_REQUESTS,
+            ErrorCode::OverQuota | ErrorCode::AtCapacity => StatusCode::TOO_MANY_REQUESTS,
             ErrorCode::PortClosed => StatusCode::BAD_GATEWAY,
-            ErrorCode::AtCapacity => {
-                return (StatusCode::TOO_MANY_REQUESTS, [(RETRY_AFTER, "1")], Json(error)).into_response();
-            }
+            ErrorCode::Unsupported => StatusCode::NOT_IMPLEMENTED,
             ErrorCode::NotReady | ErrorCode::Restarting | ErrorCode::BadSnapshot | ErrorCode::KvmUnusable => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
@@ -52,6 +48,11 @@ impl IntoResponse for Failure {
                 StatusCode::INTERNAL_SERVER_ERROR
             }
         };
-        (status, Json(error)).into_response()
+        let advice = match error.code {
+            ErrorCode::Unauthorized => Some([(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))]),
+            ErrorCode::AtCapacity => Some([(RETRY_AFTER, HeaderValue::from_static("1"))]),
+            _ => None,
+        };
+        (status, advice, Extension(error.clone()), Json(error)).into_response()
     }
 }

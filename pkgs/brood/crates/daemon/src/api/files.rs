@@ -2,14 +2,13 @@
 
 use super::extract::{Body, Path, Query, chunks};
 use super::{Answer, Shared};
-use crate::error::{coded, refuse};
-use crate::tasks::Job;
-use anyhow::Result;
+use crate::error::coded;
+use crate::tasks::{Job, checked};
 use axum::Json;
 use axum::http::{StatusCode, header::CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use brood_proto::api::{ErrorCode, FileEvent, FileInfo, MoveFile};
-use brood_proto::task::{MAX_LISTED, MAX_PATH, Task};
+use brood_proto::task::{MAX_LISTED, Task};
 use futures_util::{StreamExt, stream::try_unfold};
 use serde::Deserialize;
 
@@ -61,24 +60,13 @@ pub struct Target {
     mode: Option<String>,
 }
 
-fn checked(path: String) -> Result<String> {
-    if !(1..=MAX_PATH).contains(&path.len()) || path.contains('\0') {
-        refuse!(BadRequest, "a path has 1 to {MAX_PATH} bytes, and no NUL");
-    }
-    Ok(path)
-}
-
 async fn perform(daemon: &Shared, id: &str, task: Task, user: Option<String>) -> Answer<StatusCode> {
     Job::start(daemon, id, task, user).await?.finish().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// A later failure breaks the body off.
 async fn download(job: Job, media_type: &'static str) -> Answer<Response> {
-    let bytes = try_unfold(job.opened().await?, async |mut job| {
-        anyhow::Ok(job.next().await?.map(|chunk| (chunk, job)))
-    });
-    Ok(([(CONTENT_TYPE, media_type)], axum::body::Body::from_stream(bytes)).into_response())
+    Ok(([(CONTENT_TYPE, media_type)], job.into_body().await?).into_response())
 }
 
 /// Read a file

@@ -6,7 +6,7 @@ mod background;
 mod builds;
 mod commands;
 mod description;
-mod extract;
+pub mod extract;
 mod failure;
 mod files;
 mod host;
@@ -17,8 +17,9 @@ mod sandboxes;
 mod templates;
 mod volumes;
 
-pub use access::admit;
+pub use access::owner_only;
 pub use description::description;
+pub use failure::Failure;
 
 use crate::daemon::Daemon;
 use crate::error::coded;
@@ -28,12 +29,11 @@ use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{delete, get, post, put};
 use axum::{Json, Router};
 use brood_proto::api::{self, ErrorCode};
-use failure::Failure;
 use std::sync::Arc;
 
-type Shared = axum::extract::State<Arc<Daemon>>;
-type Who = axum::Extension<crate::keys::Caller>;
-type Answer<T> = Result<T, Failure>;
+pub type Shared = axum::extract::State<Arc<Daemon>>;
+pub type Who = axum::Extension<crate::keys::Caller>;
+pub type Answer<T> = Result<T, Failure>;
 
 /// Each request must carry its [`crate::keys::Caller`].
 pub fn router(daemon: Arc<Daemon>) -> Router {

@@ -5,7 +5,6 @@
 use super::extract::{Body, Path, chunks};
 use super::{Answer, Shared, Who};
 use crate::daemon::Daemon;
-use crate::error::refuse;
 use crate::keys::owner_of;
 use crate::templates::Entry;
 use axum::Json;
@@ -38,12 +37,7 @@ pub async fn inspect(daemon: Shared, caller: Who, Path(name): Path<String>) -> A
 #[utoipa::path(delete, path = "/v1/templates/{name}", operation_id = "delete_template", params(("name" = String, Path)),
     responses((status = 204, description = "It is gone, and its sandboxes run on")))]
 pub async fn remove(daemon: Shared, caller: Who, Path(name): Path<String>) -> Answer<StatusCode> {
-    let name = daemon.templates.name_for(&caller, &name)?;
-    if !caller.sees(owner_of(&name)) {
-        daemon.templates.get(&name)?;
-        refuse!(Forbidden, "all keys share the template {name}, so removing it takes an admin key");
-    }
-    tokio::spawn(async move { daemon.templates.remove(&name, false).await }).await??;
+    tokio::spawn(async move { daemon.templates.remove_for(&caller, &name).await }).await??;
     Ok(StatusCode::NO_CONTENT)
 }
 

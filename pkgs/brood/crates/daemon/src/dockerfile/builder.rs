@@ -2,7 +2,7 @@
 
 use super::machine::Machine;
 use super::steps::{Cached, Steps};
-use super::{disk_mib, shape_of};
+use super::{at, disk_mib, shape_of};
 use crate::error::{code_of, coded, refuse};
 use crate::images::{self, Finder};
 use crate::store::Artifact;
@@ -82,8 +82,10 @@ impl Builder<'_> {
     pub async fn take(&mut self, step: &Step, files: Files, [number, of]: [u32; 2]) -> Result<Files> {
         let (line, text) = (step.line.try_into()?, &step.text);
         let begin = |cached| BuildEvent::Step { number, of, line, text: text.clone(), cached };
-        let taken = in_time(self.find_or_run(&step.action, &files, begin)).await;
-        let step = taken.with_context(|| format!("Dockerfile line {line}: {text}"))?;
+        let fresh_from = self.finder.job.recipe.as_ref().and_then(|recipe| recipe.fresh_from);
+        let is_fresh = self.options.no_cache || fresh_from.is_some_and(|first| first <= step.line);
+        let taken = in_time(self.find_or_run(&step.action, &files, is_fresh, begin)).await;
+        let step = taken.with_context(|| format!("{}: {text}", at(self.finder, step.line)))?;
         Ok(Files { step: Some(step), ..files })
     }
 
@@ -91,6 +93,7 @@ impl Builder<'_> {
         &mut self,
         action: &Action,
         files: &Files,
+        is_fresh: bool,
         begin: impl Fn(bool) -> BuildEvent,
     ) -> Result<Arc<Cached>> {
         let (Finder { job, launcher, .. }, scratch) = (self.finder, self.finder.launcher.store.scratch());
@@ -99,7 +102,7 @@ impl Builder<'_> {
         self.keys.push(key.clone());
         let turn = self.steps.turn(&key);
         let _turn = turn.making.lock().await;
-        let cached = self.steps.get(&key).filter(|_| !self.options.no_cache);
+        let cached = self.steps.get(&key).filter(|_| !is_fresh);
         job.progress.deliver(begin(cached.is_some())).await;
         if let Some(cached) = cached {
             return Ok(cached);

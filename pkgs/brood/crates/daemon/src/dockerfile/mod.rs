@@ -5,8 +5,10 @@
 
 mod builder;
 mod machine;
+mod recipe;
 mod steps;
 
+pub use recipe::{Foundation, Recipe};
 pub use steps::Steps;
 
 use crate::error::{bad_request, blocking, coded, refuse};
@@ -22,6 +24,7 @@ use brood_proto::name::Name;
 use brood_proto::zygote::Shape;
 use builder::{Builder, Files};
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::sync::Arc;
 
 const MAX_CREDENTIALS: usize = 64;
@@ -67,20 +70,27 @@ pub fn check(request: &BuildTemplate, options: &Dockerfile, is_admin: bool) -> R
 
 pub async fn build(finder: &Finder<'_>, steps: &Steps, options: &Dockerfile) -> Result<Built> {
     let (job, store) = (finder.job, &finder.launcher.store);
-    let (plan, found) = plan(finder, options).await?;
+    let (plan, found) = match &job.recipe {
+        Some(recipe) => recipe.plan(finder, options).await?,
+        None => plan(finder, options).await?,
+    };
     for warning in &plan.warnings {
         job.progress.log(&format!("warning: {warning}\n")).await;
     }
     (job.charge)(u64::from(disk_mib(options)) << 20)?;
 
-    let ((context, context_hash), scratch) = (context(finder).await?, hold(finder, Image::empty().id()));
+    let (context, context_hash) = unpack(finder, job.upload.as_ref().map(|(file, _)| file)).await?;
+    let scratch = hold(finder, Image::empty().id());
     let (empty_disk, (images, stages, keys)) = (store.empty_disk(disk_mib(options)), Default::default());
     let mut builder = Builder { finder, steps, options, empty_disk, context, scratch, images, stages, keys };
     images::convert(Image::empty(), store).await?;
     images::make_empty_disk(disk_mib(options), store).await?;
     for (line, name, found) in found {
         builder.images.insert(name, hold(finder, found.image.id()));
-        finder.make_root(found).await.with_context(|| at(line))?;
+        finder.make_root(found).await.with_context(|| at(finder, line))?;
+    }
+    if let Some(recipe) = &job.recipe {
+        builder.images.extend(recipe.disks(finder).await?);
     }
 
     let (mut number, of) = (0, plan.stages.iter().map(|stage| stage.steps.len()).sum::<usize>().try_into()?);
@@ -102,19 +112,23 @@ pub async fn build(finder: &Finder<'_>, steps: &Steps, options: &Dockerfile) -> 
     Ok(Built { image_id, config, notes, context: context_hash, made, _root: root })
 }
 
-fn at(line: usize) -> String {
-    format!("Dockerfile line {line}")
+fn at(finder: &Finder, line: usize) -> String {
+    match (&finder.job.recipe, line) {
+        (None, _) => format!("Dockerfile line {line}"),
+        (Some(_), 0) => "the base".into(),
+        (Some(_), _) => format!("step {line}"),
+    }
 }
 
 fn hold(finder: &Finder, image_id: &str) -> Files {
     Files { image_id: image_id.into(), root: finder.launcher.store.image(image_id), step: None }
 }
 
-/// Also the images that it names, each with its line. All that the text can get wrong shows before a layer is pulled.
-async fn plan<'a>(
-    finder: &'a Finder<'_>,
-    options: &Dockerfile,
-) -> Result<(Plan, Vec<(usize, String, Found<'a>)>)> {
+/// With the images that it names, each after its line and its name.
+type Planned<'a> = (Plan, Vec<(usize, String, Found<'a>)>);
+
+/// All that the text can get wrong shows before a layer is pulled.
+async fn plan<'a>(finder: &'a Finder<'_>, options: &Dockerfile) -> Result<Planned<'a>> {
     let (given, refusal) = (options.clone(), |error| coded(ErrorCode::BadRequest, error));
     let (given, parsed, named) = blocking(move || {
         let parsed = brood_dockerfile::Dockerfile::parse(&given.text).map_err(refusal)?;
@@ -124,24 +138,25 @@ async fn plan<'a>(
     .await?;
     let (mut configs, mut all) = (BTreeMap::new(), Vec::new());
     for (line, text) in named {
-        let name: Name = text.parse().map_err(bad_request).with_context(|| at(line))?;
+        let name: Name = text.parse().map_err(bad_request).with_context(|| at(finder, line))?;
         let credential = options.credentials.get(&name.registry).cloned();
-        let found = finder.in_registry(&name, &text, credential).await.with_context(|| at(line))?;
-        let Config { user, env, entrypoint, cmd, working_dir } = found.image.config().clone();
-        let Extras { shell, on_build, notes } = found.image.extras().clone();
-        let config =
-            brood_dockerfile::Config { user, env, entrypoint, cmd, working_dir, shell, on_build, notes };
-        configs.insert(text.clone(), config);
+        let found = finder.in_registry(&name, &text, credential).await.with_context(|| at(finder, line))?;
+        configs.insert(text.clone(), inherit(found.image.config().clone(), found.image.extras().clone()));
         all.push((line, text, found));
     }
     let plan = blocking(move || parsed.plan(&given.args, given.target.as_deref(), &configs).map_err(refusal));
     Ok((plan.await?, all))
 }
 
-/// As a root disk, with the hash of its files.
-async fn context(finder: &Finder<'_>) -> Result<(Files, String)> {
+fn inherit(config: Config, Extras { shell, on_build, notes }: Extras) -> brood_dockerfile::Config {
+    let Config { user, env, entrypoint, cmd, working_dir } = config;
+    brood_dockerfile::Config { user, env, entrypoint, cmd, working_dir, shell, on_build, notes }
+}
+
+/// A context as a root disk, with the hash of its files.
+async fn unpack(finder: &Finder<'_>, tar: Option<&File>) -> Result<(Files, String)> {
     let files = hold(finder, &crate::random_hex::<32>());
-    let tar = finder.job.upload.as_ref().map(|(file, _)| file.try_clone()).transpose()?;
+    let tar = tar.map(File::try_clone).transpose()?;
     if let Some(tar) = &tar {
         // Its contents set aside, and the disk.
         finder.launcher.capacity.check_disk_for((2 * tar.metadata()?.len()) >> 20)?;

@@ -68,6 +68,8 @@ pub struct Shared {
     pub ending: SetOnce<Ending>,
     /// Set once the process is gone.
     pub exited: SetOnce<()>,
+    /// Each copy is a visitor of its previews.
+    pub seats: Arc<()>,
 }
 
 impl Shared {

@@ -90,6 +90,11 @@ impl Line {
         self.shared.end(Ending::new(EndCause::Deleted, why));
     }
 
+    /// `None` if so many are taken. Dropping it gives it back.
+    pub fn take_seat(&self, most: usize) -> Option<Arc<()>> {
+        (Arc::strong_count(&self.shared.seats) <= most).then(|| self.shared.seats.clone())
+    }
+
     pub async fn ended(&self) -> &Ending {
         self.shared.ending.wait().await
     }

@@ -192,9 +192,23 @@ pub struct Following {
 }
 
 impl Following {
+    fn new(line: Line, id: CommandId, offset: u64) -> Self {
+        static READERS: AtomicU64 = AtomicU64::new(0);
+        Self { id, line, reader: READERS.fetch_add(1, Relaxed), offset, chunks: VecDeque::new(), end: None }
+    }
+
+    /// Starts a command and misses none of its output. Also returns its pid, unless it could not be started.
+    pub async fn start(line: Line, spec: Spec, note: String) -> Result<(Self, Option<u32>)> {
+        let following = Self::new(line.clone(), line.number_command().await?, 0);
+        let call = Call::Follow { command: following.id, spec: spec.into(), reader: following.reader, note };
+        match line.call(call, Vec::new()).await? {
+            Reply::Pid(pid) => Ok((following, pid)),
+            other => bail!("the worker answered {other:?}"),
+        }
+    }
+
     /// Also returns where it begins, which is past `offset` if the worker no longer has that.
     pub async fn begin(line: Line, command: &Summary, offset: u64) -> Result<(Self, u64)> {
-        static READERS: AtomicU64 = AtomicU64::new(0);
         if offset > command.output.end {
             refuse!(
                 BadRequest,
@@ -202,8 +216,7 @@ impl Following {
                 command.output.end
             );
         }
-        let (id, reader) = (command.command, READERS.fetch_add(1, Relaxed));
-        let mut following = Self { id, line, reader, offset, chunks: VecDeque::new(), end: None };
+        let mut following = Self::new(line, command.command, offset);
         let start = if offset < command.output.end { following.fetch().await? } else { offset };
         Ok((following, start))
     }

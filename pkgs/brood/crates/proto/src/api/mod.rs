@@ -84,6 +84,8 @@ pub enum ErrorCode {
     StartupFailed,
     /// A step of the Dockerfile failed. The message has its line.
     StepFailed,
+    /// It takes a feature that brood does not have. The message names that.
+    Unsupported,
     #[serde(other)]
     Internal,
 }

@@ -24,6 +24,8 @@ pub struct Clients {
     readers: BTreeMap<(CommandId, u64), Reader>,
     /// Calls that wait for room in a command's stdin.
     feeders: Vec<(CommandId, u64)>,
+    /// Calls that wait for a command's pid.
+    starters: Vec<(CommandId, u64)>,
 }
 
 pub fn find(commands: &Commands, id: CommandId) -> Result<&Record, NoCommand> {
@@ -70,6 +72,15 @@ impl Clients {
         Ok(())
     }
 
+    pub fn follow(&mut self, command: CommandId, reader: u64, call: u64) {
+        self.readers.insert((command, reader), Reader { offset: 0, call: None });
+        self.starters.push((command, call));
+    }
+
+    pub fn has_readers(&self, command: CommandId) -> bool {
+        self.readers.range((command, 0)..=(command, u64::MAX)).next().is_some()
+    }
+
     /// Returns the call that it had waiting.
     pub fn leave(&mut self, command: CommandId, reader: u64) -> Option<u64> {
         self.readers.remove(&(command, reader))?.call
@@ -105,6 +116,10 @@ impl Clients {
         commands: &Commands,
         mut answer: impl FnMut(u64, Result<Reply>),
     ) -> Vec<(CommandId, Input)> {
+        let is_starting = |id| find(commands, id).is_ok_and(|it| it.pid.is_none() && it.end.is_none());
+        for (id, call) in self.starters.extract_if(.., |(id, _)| !is_starting(*id)) {
+            answer(call, find(commands, id).map(|record| Reply::Pid(record.pid)).map_err(Into::into));
+        }
         for ((id, _), reader) in &mut self.readers {
             let record = find(commands, *id);
             let has_news = !record.as_ref().is_ok_and(|it| it.end.is_none() && it.held.end <= reader.offset);

@@ -48,7 +48,7 @@ impl Session {
     pub fn answer(&mut self, number: u64, call: Call) -> Result<Option<Reply>> {
         let began = Instant::now();
         match call {
-            Call::Feed { .. } | Call::Steer(..) | Call::Background(..)
+            Call::Feed { .. } | Call::Steer(..) | Call::Background(..) | Call::Follow { .. }
                 if matches!(self.rest, Rest::Held { .. }) =>
             {
                 ensure!(self.deferred.len() < MAX_DEFERRED, Full("the sandbox is being saved".into()));
@@ -94,6 +94,11 @@ impl Session {
             Call::Save { patience } => return self.begin_saving(number, patience).map(|()| None),
             Call::Read { command, offset, reader: Some(reader) } => {
                 return self.clients.wait_for_output(command, reader, offset, number).map(|()| None);
+            }
+            Call::Follow { command, spec, reader, note } => {
+                self.start_in_background(command, *spec, Some(note))?;
+                self.clients.follow(command, reader, number);
+                return Ok(None);
             }
             Call::Feed { command, offset, bytes } => {
                 let record = background::find(&self.guest.commands, command)?;
@@ -149,16 +154,8 @@ impl Session {
                 self.connection = Some(Connection::new(client.into(), id));
                 self.relay(id, Input::Start(spec));
             }
-            Call::Background(id, spec) => {
-                self.start(id, Spec { tell_pid: true, ..*spec }.into()).map_err(Full)?;
-                self.guest.commands.0.get_mut(&id).into_iter().for_each(Record::move_to_background);
-            }
-            Call::Leave { command, reader } => {
-                self.clients
-                    .leave(command, reader)
-                    .into_iter()
-                    .for_each(|call| self.reply(call, Ok(Reply::Done)));
-            }
+            Call::Background(id, spec) => self.start_in_background(id, *spec, None)?,
+            Call::Leave { command, reader } => self.leave(command, reader),
             Call::Steer(id, Input::Abandon) => {
                 background::find(&self.guest.commands, id)?;
                 self.guest.relay(id, Input::Abandon);
@@ -199,6 +196,28 @@ impl Session {
         self.guest.commands.make_room(spec.task.is_some())?;
         self.guest.relay(id, Input::Start(spec));
         Ok(())
+    }
+
+    fn start_in_background(&mut self, id: CommandId, spec: Spec, note: Option<String>) -> Result<()> {
+        self.start(id, Spec { tell_pid: true, ..spec }.into()).map_err(Full)?;
+        if let Some(record) = self.guest.commands.0.get_mut(&id) {
+            record.move_to_background();
+            record.note = note;
+        }
+        Ok(())
+    }
+
+    fn leave(&mut self, command: CommandId, reader: u64) {
+        let is_its_start =
+            |(_, call): &mut (u64, Call)| matches!(call, Call::Follow { reader: it, .. } if *it == reader);
+        let unstarted = self.deferred.extract_if(.., is_its_start).next().map(|(number, _)| number);
+        if let Some(call) = self.clients.leave(command, reader).or(unstarted) {
+            self.reply(call, Ok(Reply::Done));
+        }
+        let is_spent = |it: &Record| it.note.is_some() && it.end.is_some();
+        if self.guest.commands.0.get(&command).is_some_and(is_spent) && !self.clients.has_readers(command) {
+            self.guest.relay(command, Input::Abandon);
+        }
     }
 
     fn lease(&mut self, lease: Lease) -> Result<()> {

@@ -45,6 +45,8 @@ pub struct Record {
     pub end: Option<End>,
     detached: bool,
     pub pid: Option<u32>,
+    /// The daemon's, if it started the command with `Follow`.
+    pub note: Option<String>,
 }
 
 impl Record {
@@ -119,6 +121,7 @@ impl Commands {
             output: record.held.clone(),
             end: record.end.clone(),
             pid: record.pid,
+            note: record.note.clone(),
         };
         commands.map(summary).collect()
     }

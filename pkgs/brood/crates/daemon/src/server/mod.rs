@@ -3,7 +3,10 @@
 //! A connection that we have not accepted waits in its socket's queue for the next daemon. One that
 //! we have accepted gets its answer, even if its request is still on the way.
 
+mod remote;
+
 use crate::daemon::Daemon;
+use crate::gate::Gate;
 use crate::keys::Caller;
 use crate::{api, connections, lock};
 use anyhow::{Result, ensure};
@@ -21,7 +24,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, unix::AsyncFd};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::UnixStream;
 use tokio::sync::{Semaphore, SetOnce, mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -38,8 +41,6 @@ const SCRAPE_TIME: Duration = Duration::from_secs(10);
 
 /// The same goes for the API on TCP, until a request shows a key.
 const MAX_REMOTE: usize = 8192;
-/// For a TLS handshake, and for the head of each request, idle time included.
-const HEAD_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Default)]
 pub struct Stopping(Arc<SetOnce<Instant>>);
@@ -124,17 +125,15 @@ pub async fn serve(listeners: Vec<Listener>, daemon: Result<Arc<Daemon>, String>
     let (open, mut all_closed) = mpsc::channel::<()>(1);
     let [api, metrics] =
         [api::router, api::metrics_router].map(|router| daemon.clone().map_or_else(api::refuse_all, router));
+    let gate = daemon.as_ref().ok().map(|daemon| Arc::new(Gate::new(daemon.clone(), api.clone())));
     let [scrapes, remotes] = [MAX_SCRAPES, MAX_REMOTE].map(|limit| Arc::new(Semaphore::new(limit)));
     let accept = async |listener: Listener| loop {
         let (connection, stopping, open) = (listener.accept().await, stopping.clone(), open.clone());
         match (&listener.1, &daemon) {
             (Role::Api, _) => _ = tokio::spawn(converse_locally(connection, api.clone(), stopping, open)),
-            (Role::Remote { tls }, Ok(daemon)) => {
-                let Ok(permit) = remotes.clone().try_acquire_owned() else { continue };
-                tokio::spawn(
-                    converse_remotely(connection, *tls, daemon.clone(), api.clone(), open)
-                        .map(|_| drop(permit)),
-                );
+            (Role::Remote { tls }, _) => {
+                let (Some(gate), Ok(permit)) = (&gate, remotes.clone().try_acquire_owned()) else { continue };
+                tokio::spawn(remote::serve(connection, *tls, gate.clone()).map(|_| drop((permit, open))));
             }
             (Role::Metrics, _) => {
                 let Ok(permit) = scrapes.clone().try_acquire_owned() else { continue };
@@ -154,7 +153,7 @@ pub async fn serve(listeners: Vec<Listener>, daemon: Result<Arc<Daemon>, String>
                     drop(open);
                 });
             }
-            (Role::Pool(_) | Role::Remote { .. }, Err(_)) => {}
+            (Role::Pool(_), Err(_)) => {}
         }
     };
     tokio::select! {
@@ -175,56 +174,6 @@ async fn converse_locally(socket: OwnedFd, router: Router, stopping: Stopping, _
         router.call(request)
     };
     converse(stream, answer, None, &stopping).await;
-}
-
-async fn converse_remotely(
-    socket: OwnedFd,
-    tls: bool,
-    daemon: Arc<Daemon>,
-    router: Router,
-    _open: mpsc::Sender<()>,
-) -> Option<()> {
-    // A client that vanishes in silence would otherwise keep its command for ever.
-    sockopt::set_socket_keepalive(&socket, true)
-        .and(sockopt::set_tcp_keepidle(&socket, Duration::from_mins(1)))
-        .ok()?;
-    let stream = TcpStream::from_std(socket.into()).ok()?;
-    stream.set_nodelay(true).ok()?;
-    let caller = watch::Sender::new(Caller::Local);
-    let answer = |request: Request| {
-        api::admit(daemon.clone(), router.clone(), request.map(axum::body::Body::new), &caller).map(Ok)
-    };
-    let conversation = async {
-        if !tls {
-            converse(stream, answer, Some(HEAD_TIME), &daemon.stopping).await;
-            return Some(());
-        }
-        let Some(acceptor) = daemon.launcher.settings.now().tls.clone() else {
-            tracing::warn!(
-                "closed a connection to the socket named tls: tls_certificate and tls_key are not set"
-            );
-            return None;
-        };
-        let stream = timeout(HEAD_TIME, acceptor.accept(stream)).await.ok()?.ok()?;
-        converse(stream, answer, Some(HEAD_TIME), &daemon.stopping).await;
-        Some(())
-    };
-    // Its streams end with its key. The wait lets out the answer to a key that revokes itself.
-    let revoked = async {
-        let mut callers = caller.subscribe();
-        loop {
-            let last = callers.borrow_and_update().clone();
-            tokio::select! {
-                biased;
-                _ = callers.changed() => {}
-                () = last.revoked() => break sleep(FLUSH).await,
-            }
-        }
-    };
-    tokio::select! {
-        outcome = conversation => outcome,
-        () = revoked => None,
-    }
 }
 
 type Request = hyper::Request<hyper::body::Incoming>;

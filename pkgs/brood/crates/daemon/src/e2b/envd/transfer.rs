@@ -1,0 +1,161 @@
+//! `/files`. Bytes stream through, with back-pressure in both directions.
+
+use super::{Visit, from_home};
+use crate::api::Answer;
+use crate::api::extract::{Query, chunks};
+use crate::e2b::unsupported;
+use crate::error::{bad_request, refuse};
+use anyhow::{Result, anyhow};
+use async_compression::tokio::bufread::GzipDecoder;
+use axum::http::HeaderMap;
+use axum::http::header::{CONTENT_DISPOSITION, CONTENT_ENCODING, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use brood_proto::command::CHUNK;
+use brood_proto::task::Task;
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::Poll;
+use tokio_util::io::{ReaderStream, StreamReader};
+
+const MAX_FILES: usize = 10_000;
+/// Of a form: what has arrived, and has yet to go into a file.
+const MAX_BACKLOG: usize = 4 << 20;
+/// For a part's boundary and head, beside its path.
+const PART_BYTES: usize = 512;
+
+#[derive(Deserialize)]
+pub struct Place {
+    path: Option<String>,
+}
+
+pub async fn download(visit: Extension<Visit>, Query(Place { path }): Query<Place>) -> Answer<Response> {
+    let path = from_home(&path.unwrap_or_default())?;
+    let name = utf8_percent_encode(path.rsplit('/').next().unwrap_or_default(), NON_ALPHANUMERIC).to_string();
+    let job = visit.start(Task::Read(path)).await?;
+    // No browser is to run what it gets.
+    let headers = [
+        (CONTENT_TYPE, "application/octet-stream".into()),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
+        (CONTENT_DISPOSITION, format!("attachment; filename*=UTF-8''{name}")),
+    ];
+    Ok((headers, job.into_body().await?).into_response())
+}
+
+/// The body is one file, or a form whose parts named `file` have their paths as file names.
+pub async fn upload(
+    visit: Extension<Visit>,
+    Query(Place { path }): Query<Place>,
+    headers: HeaderMap,
+    body: axum::body::Body,
+) -> Answer<Response> {
+    if headers.keys().any(|name| name.as_str().starts_with("x-metadata-")) {
+        return Err(unsupported("metadata on files").into());
+    }
+    let (path, body) = (path.filter(|path| !path.is_empty()), decode(&headers, body)?);
+    let kind = headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
+    let written = match (multer::parse_boundary(kind), path) {
+        (Ok(boundary), path) => write_form(&visit, path, body, boundary).await?,
+        (Err(_), _) if kind.starts_with("multipart/") => refuse!(BadRequest, "the form has no boundary"),
+        (Err(_), Some(path)) => vec![write(&visit, &path, body).await?],
+        (Err(_), None) => refuse!(BadRequest, "the upload has no `path`"),
+    };
+    Ok(Json(written).into_response())
+}
+
+fn decode(headers: &HeaderMap, body: axum::body::Body) -> Result<BoxStream<'static, Result<Bytes>>> {
+    match headers.get(CONTENT_ENCODING).map(|coding| coding.as_bytes()) {
+        None | Some(b"identity") => Ok(chunks(body).boxed()),
+        Some(b"gzip") => {
+            let mut decoder =
+                GzipDecoder::new(StreamReader::new(chunks(body).map_err(std::io::Error::other)));
+            decoder.multiple_members(true);
+            let plain = ReaderStream::with_capacity(decoder, CHUNK);
+            Ok(plain.map_err(|error| bad_request(format!("cannot decompress the upload: {error}"))).boxed())
+        }
+        Some(_) => Err(unsupported("any content encoding but gzip")),
+    }
+}
+
+/// The parser of forms reads ahead whenever it is polled, and keeps a part's head however long that is. It also
+/// fails if a stream that was pending has ended when it looks again at once, so this one never yields without cause.
+#[derive(Default)]
+struct Backlog {
+    bytes: AtomicUsize,
+    /// How often the parser has asked for more in vain since it last gave anything.
+    refusals: AtomicUsize,
+}
+
+impl Backlog {
+    fn limit(
+        self: Arc<Self>,
+        mut body: BoxStream<'static, Result<Bytes>>,
+    ) -> impl Stream<Item = Result<Bytes>> {
+        futures_util::stream::poll_fn(move |context| {
+            if self.bytes.load(Relaxed) <= MAX_BACKLOG {
+                return body.poll_next_unpin(context).map_ok(|chunk| {
+                    self.bytes.fetch_add(chunk.len(), Relaxed);
+                    chunk
+                });
+            }
+            if self.refusals.fetch_add(1, Relaxed) > 16 {
+                return Poll::Ready(Some(Err(anyhow!("it has over {MAX_BACKLOG} bytes outside its files"))));
+            }
+            context.waker().wake_by_ref();
+            Poll::Pending
+        })
+    }
+
+    fn take(&self, count: usize) {
+        self.bytes.store(self.bytes.load(Relaxed).saturating_sub(count), Relaxed);
+        self.refusals.store(0, Relaxed);
+    }
+}
+
+async fn write_form(
+    visit: &Visit,
+    path: Option<String>,
+    body: BoxStream<'static, Result<Bytes>>,
+    boundary: String,
+) -> Result<Vec<Value>> {
+    let backlog = Arc::new(Backlog::default());
+    let bounded = backlog.clone().limit(body);
+    let invalid = |error| match error {
+        multer::Error::StreamReadFailed(error) => bad_request(format!("the form is invalid: {error}")),
+        error => bad_request(format!("the form is invalid: {error}")),
+    };
+    let (mut form, mut written) = (multer::Multipart::new(bounded, boundary), Vec::new());
+    while let Some(part) = form.next_field().await.map_err(invalid)? {
+        if part.name() != Some("file") {
+            continue;
+        }
+        let Some(path) = path.clone().or_else(|| part.file_name().map(String::from)) else {
+            refuse!(BadRequest, "a file of the form has no name, and the upload has no `path`");
+        };
+        if written.len() == MAX_FILES {
+            refuse!(TooLarge, "the form is over the limit of {MAX_FILES} files");
+        }
+        backlog.take(PART_BYTES + path.len());
+        written
+            .push(write(visit, &path, part.map_err(invalid).inspect_ok(|it| backlog.take(it.len()))).await?);
+    }
+    if written.is_empty() {
+        refuse!(BadRequest, "the form has no part named `file`");
+    }
+    Ok(written)
+}
+
+async fn write(visit: &Visit, path: &str, bytes: impl Stream<Item = Result<Bytes>> + Unpin) -> Result<Value> {
+    visit.start(Task::Write { path: from_home(path)?, mode: None }).await?.feed(bytes).await?;
+    let whole = if path.starts_with('/') { path.into() } else { visit.examine(path).await?.path };
+    Ok(
+        json!({"name": Path::new(&whole).file_name().and_then(|name| name.to_str()), "type": "file", "path": whole}),
+    )
+}

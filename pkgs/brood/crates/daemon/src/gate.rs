@@ -1,0 +1,175 @@
+//! The way in from TCP: what a request is for, and whether it may pass.
+//!
+//! One for a sandbox, by its host name or its headers, needs a token of that sandbox. Any other needs an API key, and is
+//! for `/v1` or for the E2B protocol by its path.
+
+use crate::api::{Answer, Failure};
+use crate::daemon::Daemon;
+use crate::e2b;
+use crate::error::refuse;
+use crate::keys::{Caller, Key, MAX_REQUESTS, MAX_UNREAD_KIB};
+use crate::previews::{self, Target};
+use axum::Router;
+use axum::extract::Request;
+use axum::http::{HeaderMap, Version, header};
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use futures_util::future::select_all;
+use hyper::body::Body as _;
+use hyper::service::Service;
+use hyper_util::service::TowerToHyperService;
+use std::sync::Arc;
+use tokio::sync::{OwnedSemaphorePermit, watch};
+
+pub struct Gate {
+    pub daemon: Arc<Daemon>,
+    v1: Router,
+    e2b: Router,
+    envd: Router,
+}
+
+/// A connection, as its requests know it.
+pub struct Visitor {
+    pub is_secure: bool,
+    /// Those that its open requests may be using.
+    keys: watch::Sender<Vec<Arc<Key>>>,
+}
+
+impl Visitor {
+    pub fn new(is_secure: bool) -> Self {
+        Self { is_secure, keys: watch::Sender::default() }
+    }
+
+    fn note(&self, key: &Arc<Key>, version: Version) {
+        self.keys.send_modify(|keys| {
+            keys.retain(|other| version == Version::HTTP_2 && !Arc::ptr_eq(other, key));
+            keys.push(key.clone());
+        });
+    }
+
+    pub fn has_key(&self) -> bool {
+        !self.keys.borrow().is_empty()
+    }
+
+    pub async fn revoked(&self) {
+        let mut changes = self.keys.subscribe();
+        loop {
+            let keys = changes.borrow_and_update().clone();
+            let any = async { select_all(keys.iter().map(|key| Box::pin(key.revoked.wait()))).await.1 };
+            tokio::select! {
+                biased;
+                _ = changes.changed() => {}
+                _ = any, if !keys.is_empty() => return,
+            }
+        }
+    }
+}
+
+impl Gate {
+    pub fn new(daemon: Arc<Daemon>, v1: Router) -> Self {
+        Self { e2b: e2b::router(daemon.clone()), envd: e2b::envd::router(), daemon, v1 }
+    }
+
+    pub async fn admit(self: Arc<Self>, mut request: Request, visitor: Arc<Visitor>) -> Response {
+        let daemon = &self.daemon;
+        // HTTP/2 names the host there alone.
+        if let Some(host) = request.uri().authority().and_then(|it| it.as_str().parse().ok()) {
+            request.headers_mut().insert(header::HOST, host);
+        }
+        request.extensions_mut().insert(visitor.clone());
+        let named = Target::of(request.headers(), &daemon.launcher.settings.now().config.preview_url);
+        let target = named.or_else(|| e2b::envd::target(request.headers()));
+        match (target.map(Target::clipped), request.uri().path()) {
+            (Some(target), _) if target.port != e2b::envd::PORT => {
+                let (key, version) = (previews::key_of(daemon, &target.id), request.version());
+                let answer = previews::serve(daemon, target, request).await;
+                key.filter(|_| answer.is_ok()).inspect(|key| visitor.note(key, version));
+                answer.map_err(Failure::from).into_response()
+            }
+            (Some(target), _) => {
+                e2b::envd::for_browsers(request, |it| self.visit(Some(target.id), it, &visitor)).await
+            }
+            (None, e2b::envd::FILES) => {
+                e2b::envd::for_browsers(request, |it| self.visit(None, it, &visitor)).await
+            }
+            (None, path) if path.starts_with(e2b::UPLOADS) => e2b::restate(call(&self.e2b, request).await),
+            (None, path) if e2b::has_route(path) => {
+                e2b::restate(self.with_key(&self.e2b, request, &visitor).await.into_response())
+            }
+            (None, _) => self.with_key(&self.v1, request, &visitor).await.into_response(),
+        }
+    }
+
+    async fn with_key(&self, router: &Router, mut request: Request, visitor: &Visitor) -> Answer<Response> {
+        let key = self.authenticate(request.headers())?;
+        visitor.note(&key, request.version());
+        request.extensions_mut().insert(Caller::Key(key.clone()));
+        charge(Some(&key), call(router, request)).await
+    }
+
+    /// A signed URL on a plain address does not say which sandbox it is for.
+    async fn visit(&self, id: Option<String>, request: Request, visitor: &Visitor) -> Response {
+        let ((mut head, body), daemon) = (request.into_parts(), &self.daemon);
+        let form = e2b::envd::Form::of(&head);
+        let visit = match e2b::envd::Visit::admit(daemon, id.clone(), &head).await {
+            Ok(visit) => visit,
+            Err(error) => return form.restate(daemon, id.as_deref(), Failure::from(error).into_response()),
+        };
+        let key = previews::key_of(daemon, &visit.id);
+        key.iter().for_each(|key| visitor.note(key, head.version));
+        head.extensions.insert(visit.clone());
+        head.extensions.insert(key.clone());
+        let answer = charge(key.as_deref(), call(&self.envd, Request::from_parts(head, body))).await;
+        form.restate(daemon, Some(&visit.id), answer.into_response())
+    }
+
+    fn authenticate(&self, headers: &HeaderMap) -> Answer<Arc<Key>> {
+        let bearer =
+            headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+        let bearer = bearer
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "))
+            .map(|(_, key)| key.trim_ascii());
+        // An E2B SDK may send a token of that service's as well.
+        let given = [bearer, headers.get("x-api-key").map(|value| value.as_bytes())];
+        if given == [None; 2] {
+            refuse!(
+                Unauthorized,
+                "the request has no API key; send `Authorization: Bearer KEY`, or set BROOD_API_KEY"
+            );
+        }
+        match given.into_iter().flatten().find_map(|secret| self.daemon.keys.authenticate(secret)) {
+            Some(key) => Ok(key),
+            None => refuse!(Unauthorized, "the API key is wrong, or has been revoked"),
+        }
+    }
+}
+
+async fn call(router: &Router, request: Request) -> Response {
+    TowerToHyperService::new(router.clone()).call(request).await.into_response()
+}
+
+/// Counts a request against its key until it is answered, and a large answer until it has gone out. Streams have
+/// back-pressure instead.
+async fn charge(key: Option<&Key>, answering: impl Future<Output = Response>) -> Answer<Response> {
+    struct Charged {
+        bytes: Bytes,
+        _room: OwnedSemaphorePermit,
+    }
+    impl AsRef<[u8]> for Charged {
+        fn as_ref(&self) -> &[u8] {
+            &self.bytes
+        }
+    }
+    let Ok(_place) = key.map(|key| key.requests.try_acquire()).transpose() else {
+        refuse!(OverQuota, "{MAX_REQUESTS} of the key's requests are waiting for their answers");
+    };
+    let answer = answering.await;
+    let kib = answer.body().size_hint().exact().unwrap_or(0) >> 10;
+    let (Some(key), 64..) = (key, kib) else { return Ok(answer) };
+    let Ok(_room) = key.unread_room.clone().try_acquire_many_owned(kib.try_into()?) else {
+        refuse!(OverQuota, "the key's clients have left {} MiB of answers unread", MAX_UNREAD_KIB >> 10);
+    };
+    let (head, body) = answer.into_parts();
+    let bytes = axum::body::to_bytes(body, usize::MAX).await?;
+    Ok(Response::from_parts(head, Bytes::from_owner(Charged { bytes, _room }).into()))
+}

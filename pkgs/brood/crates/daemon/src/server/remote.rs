@@ -1,0 +1,135 @@
+//! One connection on TCP: its TLS, its version of HTTP, and its end when a key that it has used is revoked.
+
+use super::{FLUSH, Request, Stopping, converse};
+use crate::gate::{Gate, Visitor};
+use axum::body::Body;
+use axum::response::Response;
+use futures_util::{FutureExt, TryFutureExt};
+use http_body_util::BodyExt;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use rustix::net::sockopt;
+use std::convert::Infallible;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+/// For a TLS handshake, and for the head of each request, idle time included.
+const HEAD_TIME: Duration = Duration::from_secs(30);
+/// The E2B SDKs put the commands of all their sandboxes on one connection.
+const MAX_STREAMS: u32 = 1024;
+/// Of the answers that a client with no key leaves unread.
+const MAX_REFUSALS: usize = 64;
+/// What one request's body may hold of our memory, and what all of a connection's may.
+const STREAM_WINDOW: u32 = 512 << 10;
+const CONNECTION_WINDOW: u32 = 8 << 20;
+
+pub async fn serve(socket: OwnedFd, tls: bool, gate: Arc<Gate>) -> Option<()> {
+    // A client that vanishes in silence would otherwise keep its command for ever.
+    sockopt::set_socket_keepalive(&socket, true)
+        .and(sockopt::set_tcp_keepidle(&socket, Duration::from_mins(1)))
+        .ok()?;
+    let stream = TcpStream::from_std(socket.into()).ok()?;
+    stream.set_nodelay(true).ok()?;
+    let (visitor, daemon) = (Arc::new(Visitor::new(tls)), &gate.daemon);
+    let answer = |request: Request| gate.clone().admit(request.map(Body::new), visitor.clone()).map(Ok);
+    let conversation = async {
+        if !tls {
+            converse(stream, answer, Some(HEAD_TIME), &daemon.stopping).await;
+            return Some(());
+        }
+        let Some(acceptor) = daemon.launcher.settings.now().tls.clone() else {
+            tracing::warn!(
+                "closed a connection to the socket named tls: tls_certificate and tls_key are not set"
+            );
+            return None;
+        };
+        let stream = timeout(HEAD_TIME, acceptor.accept(stream)).await.ok()?.ok()?;
+        match stream.get_ref().1.alpn_protocol() {
+            Some(b"h2") => multiplex(stream, answer, &visitor, &daemon.stopping).await,
+            _ => converse(stream, answer, Some(HEAD_TIME), &daemon.stopping).await,
+        }
+        Some(())
+    };
+    tokio::select! {
+        outcome = conversation => outcome,
+        // The wait lets out the answer to a key that revokes itself.
+        () = visitor.revoked().then(|()| sleep(FLUSH)) => None,
+    }
+}
+
+/// Counts a request as open until its answer's body is dropped.
+struct Open(watch::Sender<usize>);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.send_modify(|count| *count -= 1);
+    }
+}
+
+/// HTTP/2. Like one of HTTP/1, a connection ends when it has been idle for [`HEAD_TIME`].
+async fn multiplex<F: Future<Output = Result<Response, Infallible>> + Send + 'static>(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    answer: impl Fn(Request) -> F,
+    visitor: &Visitor,
+    stopping: &Stopping,
+) {
+    let (open, thinking) = (watch::Sender::new(0), watch::Sender::new(0));
+    let service = service_fn(|request: Request| {
+        let [open, thinking] = [&open, &thinking].map(|count| {
+            count.send_modify(|count| *count += 1);
+            Open(count.clone())
+        });
+        answer(request).map_ok(move |answer| {
+            drop(thinking);
+            open.0.send_modify(|_| {});
+            answer.map(|body| {
+                body.map_err(move |error| {
+                    let _held = &open;
+                    error
+                })
+            })
+        })
+    });
+    let idle = async |time| {
+        let mut count = open.subscribe();
+        loop {
+            _ = count.wait_for(|count| *count == 0).await.is_ok();
+            if timeout(time, count.changed()).await.is_err() {
+                break;
+            }
+        }
+    };
+    let piled_up = async || {
+        let is_pile =
+            |count: &usize| !visitor.has_key() && count.saturating_sub(*thinking.borrow()) > MAX_REFUSALS;
+        _ = open.subscribe().wait_for(is_pile).await.is_ok();
+    };
+    let mut builder = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+    builder.timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS).max_header_list_size(64 << 10);
+    builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+    let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+    tokio::select! {
+        _ = &mut connection => return,
+        () = piled_up() => return,
+        () = stopping.begun() => {}
+        () = idle(HEAD_TIME) => {}
+    }
+    // Requests that are on their way are still answered. The client sends later ones on a new connection.
+    connection.as_mut().graceful_shutdown();
+    let last_call = async {
+        stopping.grace_is_over().await;
+        _ = thinking.subscribe().wait_for(|count| *count == 0).await.is_ok();
+        sleep(FLUSH).await;
+    };
+    tokio::select! {
+        _ = connection => {}
+        () = piled_up() => {}
+        () = last_call => {}
+        () = idle(HEAD_TIME) => {}
+    }
+}
