@@ -11,6 +11,7 @@ mod files;
 mod image;
 mod launch;
 mod manual;
+mod mcp;
 mod ports;
 mod resources;
 mod sandboxes;
@@ -128,6 +129,7 @@ async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
         Action::Rm { ids, force } => return resources::remove(&client()?, "sandboxes", &ids, force).await,
 
         Action::Compose(options) => return compose::act(client, options).await,
+        Action::Mcp(options) => mcp::serve(client()?, options).await?,
         Action::Template(action) => return resources::template(&client()?, action).await,
         Action::Pool(action) => resources::pool(&client()?, action).await?,
         Action::Volume(action) => return resources::volume(&client()?, action).await,

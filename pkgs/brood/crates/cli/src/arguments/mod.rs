@@ -241,6 +241,8 @@ pub enum Action {
     },
     /// Run the services of a Compose file, each in a sandbox
     Compose(crate::compose::Options),
+    /// Serve sandboxes as tools to an MCP client, on standard input and output
+    Mcp(crate::mcp::Options),
     /// Manage templates
     #[command(subcommand)]
     Template(TemplateAction),

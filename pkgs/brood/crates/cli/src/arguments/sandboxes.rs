@@ -100,7 +100,7 @@ impl Creation {
     }
 }
 
-#[derive(Args, Default, PartialEq)]
+#[derive(Args, Clone, Default, PartialEq)]
 pub struct NetworkOptions {
     /// Reach nothing
     #[arg(long, conflicts_with = "allow", help_heading = NETWORK)]

@@ -45,6 +45,11 @@ impl Body {
         Self { key, ..self }
     }
 
+    /// Sent as a stream, so that a refusal is heard even if it comes before the last byte has gone.
+    pub fn bytes(bytes: Bytes) -> Self {
+        Self::streamed(futures_util::stream::iter([Ok(bytes)]))
+    }
+
     pub fn streamed(chunks: impl Stream<Item = io::Result<Bytes>> + Send + Sync + 'static) -> Self {
         Self {
             key: None,
