@@ -47,7 +47,8 @@ def reach(port: int) -> socket.socket:
     if port == SHELL:
         ours, theirs = socket.socketpair()
         with theirs:
-            in_background(subprocess.Popen(["bash"], stdin=theirs, stdout=theirs, stderr=theirs).wait)
+            end = theirs.fileno()
+            in_background(subprocess.Popen(["bash"], stdin=end, stdout=end, stderr=end).wait)
         return ours
     connection = socket.create_connection((LOOPBACK, port))
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
