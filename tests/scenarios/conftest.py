@@ -20,7 +20,9 @@ from host import (  # noqa: E402
 @pytest.fixture(autouse=True)
 def _leave_nothing_behind():
     yield
-    for sandbox in get("/v1/sandboxes"):
+    # What a key has in the history would pass to the next key of its name.
+    owned = [each for each in get("/v1/sandboxes?all=true") if each["owner"] and each["ended_at"]]
+    for sandbox in owned + get("/v1/sandboxes"):
         assert api("DELETE", f"/v1/sandboxes/{sandbox['id']}")[0] == 204
     for kind in ("volumes", "keys"):
         for each in get(f"/v1/{kind}"):

@@ -110,7 +110,9 @@ class Faulty(http.server.BaseHTTPRequestHandler):
         if is_layer and "/stalled/" in self.path:
             self.wfile.write(body[: len(body) // 2])
             self.server.stalling.set()
-            self.rfile.read()
+            # A client that leaves with bytes unread resets the connection.
+            with contextlib.suppress(ConnectionResetError):
+                self.rfile.read()
             self.server.abandoned.set()
         else:
             self.wfile.write(body[:-1] + bytes([body[-1] ^ (is_layer and "/altered/" in self.path)]))
