@@ -31,6 +31,12 @@
         appliance = self.nixosConfigurations.appliance.config.system.build.applianceImage;
       };
 
+      apps.${system}.bench = {
+        type = "app";
+        program = lib.getExe' packages.brood "brood-bench";
+        meta.description = "Measures the brood host that it runs on, beside Firecracker if given its binary";
+      };
+
       overlays.default = final: _: import ./pkgs final;
 
       nixosModules = {

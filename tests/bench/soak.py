@@ -11,7 +11,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ladder import call, settle
+from client import call, settle
 
 CLIENTS = 2
 ROUNDS = 8

@@ -32,7 +32,8 @@ check_lint() {
   python=$(cached python-linters "$(digest "${python_linters[@]}" "$(python3 -V)")" 'ruff and mypy' install_python_linters)/bin
   "$python/ruff" check --quiet --no-cache "$repo"
   "$python/ruff" format --quiet --no-cache --diff "$repo"
-  "$python/python" -m mypy --strict --cache-dir "$cache/mypy" "$repo"/tests/{lab,bench,fixtures,alerts}/*.py
+  "$python/python" -m mypy --strict --cache-dir "$cache/mypy" "$repo"/tests/{lab,bench,fixtures,alerts}/*.py \
+    "$repo/pkgs/brood/crates/bench/src/workloads.py"
 
   if need_go; then
     say 'gofmt, go vet and the generated Go client'

@@ -9,7 +9,6 @@ let
     fileset = lib.fileset.unions [
       ../../README.md
       ../../pkgs/brood/openapi.json
-      ../bench
       ../scenarios
     ];
   };
@@ -28,6 +27,7 @@ let
       pkgs.curl
       pkgs.getent
       pkgs.gnugrep
+      pkgs.perl
       pkgs.hostname
       (pkgs.python3.withPackages (python: [ python.pip ]))
       pkgs.util-linux

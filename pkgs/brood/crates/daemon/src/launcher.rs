@@ -15,6 +15,7 @@ use crate::zygote::Urgency;
 use crate::{network, saved, snapshots};
 use anyhow::{Context, Result};
 use brood_proto::api::{Command, EndCause, ErrorCode, Limits, Network};
+use brood_proto::command::REHEARSAL;
 use brood_proto::files::clone_into;
 use brood_proto::worker::{Call, Lease, Phases};
 use brood_proto::zygote::Shape;
@@ -212,7 +213,7 @@ impl Launcher {
     /// tenant. An image without a shell rehearses as far as the failed `exec`.
     pub async fn rehearse(&self, worker: &Line, template: &Template) -> Result<()> {
         let command = Command {
-            argv: ["/bin/sh", "-c", ":"].map(String::from).into(),
+            argv: REHEARSAL.iter().map(|&word| word.into()).collect(),
             workdir: Some("/".into()),
             ..Command::default()
         };

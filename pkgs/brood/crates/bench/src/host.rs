@@ -1,0 +1,83 @@
+//! What root can see of the host.
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+const DEBUGFS: &str = "/sys/kernel/debug";
+
+pub fn prepare() -> Result<()> {
+    ensure!(rustix::process::geteuid().is_root(), "it has to run as root");
+    if !Path::new(DEBUGFS).join("kvm").exists() {
+        rustix::mount::mount("debugfs", DEBUGFS, "debugfs", rustix::mount::MountFlags::empty(), None)?;
+    }
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
+}
+
+/// Long enough for the last VM's teardown to end.
+pub fn rest() {
+    std::thread::sleep(Duration::from_millis(300));
+}
+
+/// Of the VM of a process, so far.
+#[derive(Clone, Copy, Default)]
+pub struct Counters {
+    pub exits: u64,
+    /// Nested page faults.
+    pub faults: u64,
+}
+
+impl Counters {
+    pub fn of(pid: u32) -> Result<Self> {
+        let is_its = |it: &fs::DirEntry| it.file_name().to_string_lossy().starts_with(&format!("{pid}-"));
+        let folder = fs::read_dir(Path::new(DEBUGFS).join("kvm"))?.flatten().find(is_its);
+        let folder = folder.with_context(|| format!("the process {pid} has no VM"))?.path();
+        let read = |name| anyhow::Ok(fs::read_to_string(folder.join(name))?.trim().parse()?);
+        Ok(Self { exits: read("exits")?, faults: read("pf_taken")? })
+    }
+
+    pub fn since(self, before: Self) -> Self {
+        Self { exits: self.exits - before.exits, faults: self.faults - before.faults }
+    }
+}
+
+/// A field of `/proc/meminfo` or of a process's status, in MiB.
+pub fn mebibytes(file: &str, field: &str) -> Result<f64> {
+    let text = fs::read_to_string(file)?;
+    let line =
+        text.lines().find_map(|line| line.strip_prefix(field)).with_context(|| format!("no {field}"))?;
+    Ok(line.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
+}
+
+/// The CPU time of a process's threads.
+pub fn cpu_ms(pid: u32) -> Result<f64> {
+    let of_thread = |thread: fs::DirEntry| {
+        fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
+    };
+    Ok(fs::read_dir(format!("/proc/{pid}/task"))?.flatten().filter_map(of_thread).sum::<f64>() / 1e6)
+}
+
+/// Runs a batch of `ip` commands.
+pub fn ip(options: &[&str], commands: &str) -> Result<()> {
+    let mut ip = Command::new("ip").args(options).args(["-batch", "-"]).stdin(Stdio::piped()).spawn()?;
+    ip.stdin.take().context("no pipe")?.write_all(format!("{commands}\n").as_bytes())?;
+    ensure!(ip.wait()?.success(), "ip failed");
+    Ok(())
+}
+
+/// Sockets, threads and processes that `work` makes stay in that network namespace.
+pub fn in_namespace<T>(name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let enter = |file: &File| move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network));
+    let home = File::open("/proc/thread-self/ns/net")?;
+    enter(&File::open(format!("/run/netns/{name}"))?)?;
+    let outcome = work();
+    enter(&home)?;
+    outcome
+}
