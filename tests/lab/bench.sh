@@ -38,6 +38,8 @@ bench() {
   # The shipped defaults, but for room to promise 500 sandboxes their memory.
   echo 'memory_overcommit = 32' | install -D -m 644 /dev/stdin "$lab_overlay/etc/brood/config.toml"
   sdk=$(grep ^e2b== "$repo/tests/clients/requirements.txt")
+  # It makes no client without them, even for plain HTTP.
+  install -D -m 644 {"$tools","$lab_overlay"}/etc/ssl/certs/ca-certificates.crt
   mkdir "$work/share"
   cp -a "$(cached bench-sdk "$(digest "$sdk")" "the E2B SDK for the lab" install_sdk "$sdk")/packages" "$work/share/sdk"
   say 'booting the lab on the instruction clock'

@@ -56,12 +56,16 @@ pub fn mebibytes(file: &str, field: &str) -> Result<f64> {
     Ok(line.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
 }
 
-/// The CPU time of a process's threads.
+/// The CPU time of a process, with that of its threads that have ended.
 pub fn cpu_ms(pid: u32) -> Result<f64> {
-    let of_thread = |thread: fs::DirEntry| {
-        fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: each call writes one live local.
+    let is_read = unsafe {
+        libc::clock_getcpuclockid(pid.try_into()?, &raw mut clock) == 0
+            && libc::clock_gettime(clock, &raw mut time) == 0
     };
-    Ok(fs::read_dir(format!("/proc/{pid}/task"))?.flatten().filter_map(of_thread).sum::<f64>() / 1e6)
+    ensure!(is_read, "the process {pid} has gone");
+    Ok(Duration::new(time.tv_sec.try_into()?, time.tv_nsec.try_into()?).as_secs_f64() * 1000.0)
 }
 
 /// Runs a batch of `ip` commands.

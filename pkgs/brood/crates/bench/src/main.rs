@@ -104,12 +104,13 @@ fn run(options: &Options) -> Result<ExitCode> {
             Part::Growth => density::growth(&bench),
         };
         rows?.into_iter().for_each(|row| report.add(row));
-    }
-    if let Some(path) = &options.json {
-        std::fs::write(path, report.json() + "\n")?;
-    }
-    if let Some(path) = &options.chart {
-        std::fs::write(path, chart::draw(&report.rows))?;
+        // A later part that fails loses none of this.
+        if let Some(path) = &options.json {
+            std::fs::write(path, report.json() + "\n")?;
+        }
+        if let Some(path) = &options.chart {
+            std::fs::write(path, chart::draw(&report.rows))?;
+        }
     }
     Ok(if report.conclude() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
