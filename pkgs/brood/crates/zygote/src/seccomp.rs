@@ -9,12 +9,15 @@ use seccompiler::SeccompCmpArgLen::Dword;
 use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq};
 use seccompiler::{BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule};
 use std::collections::BTreeMap;
+use std::mem::offset_of;
+
+const CALLS_PER_LIST: usize = 6;
 
 #[rustfmt::skip]
 const ALWAYS: &[c_long] = &[
     // Descriptors that it was handed, and its own eventfds.
     SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_lseek, SYS_ftruncate,
-    SYS_writev, SYS_fdatasync, SYS_copy_file_range, SYS_fstat, SYS_statx, SYS_close, SYS_ppoll,
+    SYS_writev, SYS_fdatasync, SYS_copy_file_range, SYS_fstat, SYS_statx, SYS_close, SYS_ppoll, SYS_epoll_pwait,
     // The control socket.
     SYS_accept4, SYS_recvmsg, SYS_sendmsg, SYS_shutdown,
     // The allocator and guest memory.
@@ -42,13 +45,26 @@ pub fn compile() -> Result<BpfProgram> {
     }
     // Debug builds of Rust check that a descriptor is open before they close it.
     rules.insert(SYS_fcntl, vec![when(1, Eq, F_GETFD.cast_unsigned())?]);
-    let filter = SeccompFilter::new(
-        rules,
-        SeccompAction::Trap,
-        SeccompAction::Allow,
-        std::env::consts::ARCH.try_into()?,
-    )?;
-    Ok(filter.try_into()?)
+    search(&Vec::from_iter(rules))
+}
+
+/// The kernel runs a new filter on every call's number to fill a cache, and seccompiler's is one long list. So a
+/// binary search picks a short one. Each is a whole filter that allows only its own calls, whatever led to it.
+fn search(rules: &[(c_long, Vec<SeccompRule>)]) -> Result<BpfProgram> {
+    if rules.len() <= CALLS_PER_LIST {
+        let (rules, arch) = (rules.iter().cloned().collect(), std::env::consts::ARCH.try_into()?);
+        return Ok(SeccompFilter::new(rules, SeccompAction::Trap, SeccompAction::Allow, arch)?.try_into()?);
+    }
+    let (low, high) = rules.split_at(rules.len() / 2);
+    let (middle, low, high) = (high[0].0.try_into()?, search(low)?, search(high)?);
+    let step =
+        |code: u32, k, jf| anyhow::Ok(seccompiler::sock_filter { code: code.try_into()?, jt: 0, jf, k });
+    let fork = vec![
+        step(BPF_LD | BPF_W | BPF_ABS, offset_of!(seccomp_data, nr).try_into()?, 0)?,
+        step(BPF_JMP | BPF_JGE | BPF_K, middle, 1)?,
+        step(BPF_JMP | BPF_JA, low.len().try_into()?, 0)?,
+    ];
+    Ok([fork, low, high].concat())
 }
 
 /// Gets out of the way what libraries do on first use, with calls that the filter forbids.
