@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
-from host import IMAGES, STATE, attempt, brood, build, full_pool, get, inspect, sh, until
+from host import IMAGES, STATE, attempt, brood, build, full_pool, get, inspect, settings, sh, until
 
 RUNGS = ("hot", "parked", "restore", "cold")
 RANDOMNESS = "od -An -N16 -tx8 /dev/urandom; od -An -N16 -tx8 /dev/hwrng; cat /proc/sys/kernel/random/boot_id"
@@ -117,7 +117,28 @@ def test_memory_beyond_4_gib_is_usable_and_its_snapshot_is_sparse():
 def test_a_restore_maps_the_snapshot_privately(tiny):
     pid = inspect(brood("create", "tiny", "--source", "restore"))["worker_pid"]
     with open(f"/proc/{pid}/maps") as maps:
-        assert [line.split()[1] for line in maps if line.endswith(f"{tiny['id']}/memory\n")] == ["rw-p"]
+        assert {line.split()[1] for line in maps if line.endswith(f"{tiny['id']}/memory\n")} == {"rw-p"}
+    assert b"working-set" in (STATE / "snapshots" / tiny["id"] / "state").read_bytes()
+
+
+def test_a_clone_grows_into_huge_pages():
+    sandbox = brood("create", "base", "--source", "restore")
+    sh(sandbox, "head -c 64M /dev/zero >/dev/shm/filler")
+    memory = Path(f"/proc/{inspect(sandbox)['worker_pid']}/smaps_rollup").read_text().split()
+    assert int(memory[memory.index("AnonHugePages:") + 1]) > 32 << 10
+
+
+def test_a_clone_starts_python_from_the_snapshot_and_finds_no_trace_of_that():
+    sandbox = brood("create", "base", "--source", "restore")
+    assert brood("exec", sandbox, "python3", "-c", "print(6 * 7)") == "42"
+    assert get(f"/v1/sandboxes/{sandbox}/usage")["disk_read_bytes"] < 256 << 10
+    assert "python" not in sh(sandbox, "cat /proc/[0-9]*/comm")
+
+
+def test_interpreters_that_hang_or_fail_do_not_spoil_a_template():
+    with settings(ready_timeout="1m"):
+        build("broken", f"oci:{IMAGES}/assorted:broken-interpreters")
+        assert "sleep" not in brood("run", "--source", "restore", "broken", "ps")
 
 
 def test_the_image_is_read_only_and_the_disk_has_its_size():

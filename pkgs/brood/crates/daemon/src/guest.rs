@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 /// Goes up when the VMM's devices change, or what is done to a guest before its snapshot.
-const LAYOUT: u32 = 2;
+const LAYOUT: u32 = 3;
 
 pub struct Guest {
     usual: Kernel,

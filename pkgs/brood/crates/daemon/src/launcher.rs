@@ -15,7 +15,7 @@ use crate::zygote::Urgency;
 use crate::{network, saved, snapshots};
 use anyhow::{Context, Result};
 use brood_proto::api::{Command, EndCause, ErrorCode, Limits, Network};
-use brood_proto::command::REHEARSAL;
+use brood_proto::command::{INTERPRETERS, REHEARSAL};
 use brood_proto::files::clone_into;
 use brood_proto::worker::{Call, Lease, Phases};
 use brood_proto::zygote::Shape;
@@ -132,13 +132,11 @@ impl Launcher {
         let (image, snapshot) = (template.image.open_image()?, &template.snapshot);
         let generation = snapshot.generation();
         let restore = async {
-            let [state, memory, disk] = snapshots::open(template)?;
+            let files = snapshots::open(template)?;
             let phases = if template.spec.startup.is_some() {
                 self.revive(worker, &snapshot.path, &template.image).await?
             } else {
-                let files = vec![state, memory, image, self.private_copy(disk).await?];
-                let call = worker.call_until_ready(Call::Restore { hostname: worker.id.clone() }, files);
-                self.in_time("restoring the guest", call).await?
+                self.restore_from(worker, files, image).await?
             };
             if rehearse {
                 self.rehearse(worker, template).await?;
@@ -165,6 +163,18 @@ impl Launcher {
             }
             error
         })
+    }
+
+    /// Restores a guest that was saved with no command running.
+    pub async fn restore_from(
+        &self,
+        worker: &Worker,
+        [state, memory, disk]: [File; 3],
+        image: File,
+    ) -> Result<Phases> {
+        let files = vec![state, memory, image, self.private_copy(disk).await?];
+        let call = worker.call_until_ready(Call::Restore { hostname: worker.id.clone() }, files);
+        self.in_time("restoring the guest", call).await
     }
 
     /// Restores a guest that was saved with its commands, and has no volumes.
@@ -212,16 +222,34 @@ impl Launcher {
     /// its libraries into the page cache; in a pool member, it takes the page faults ahead of the
     /// tenant. An image without a shell rehearses as far as the failed `exec`.
     pub async fn rehearse(&self, worker: &Line, template: &Template) -> Result<()> {
-        let command = Command {
-            argv: REHEARSAL.iter().map(|&word| word.into()).collect(),
-            workdir: Some("/".into()),
-            ..Command::default()
-        };
-        let rehearsal = async {
-            let mut running = worker.start(template.defaults.resolve(&command, false)?).await?;
-            while let Progress::Output(..) = running.next().await? {}
-            Ok(())
-        };
-        self.in_time("running `/bin/sh -c :` in the guest", rehearsal).await
+        self.in_time("running `/bin/sh -c :` in the guest", run_unheard(worker, template, REHEARSAL, None))
+            .await
     }
+
+    /// Before a snapshot. An interpreter that is missing, fails or hangs is no fault of the template.
+    pub async fn warm_up(&self, worker: &Line, template: &Template) -> Result<()> {
+        let patience = Some(self.settings.now().config.ready_timeout / 4);
+        for argv in INTERPRETERS {
+            self.in_time("starting the image's interpreters", run_unheard(worker, template, argv, patience))
+                .await?;
+        }
+        self.rehearse(worker, template).await
+    }
+}
+
+async fn run_unheard(
+    worker: &Line,
+    template: &Template,
+    argv: &[&str],
+    timeout: Option<Duration>,
+) -> Result<()> {
+    let command = Command {
+        argv: argv.iter().map(|&word| word.into()).collect(),
+        workdir: Some("/".into()),
+        timeout_ms: timeout.map(|timeout| u64::try_from(timeout.as_millis().max(1))).transpose()?,
+        ..Command::default()
+    };
+    let mut running = worker.start(template.defaults.resolve(&command, false)?).await?;
+    while let Progress::Output(..) = running.next().await? {}
+    Ok(())
 }

@@ -25,6 +25,10 @@ use tokio::task::AbortHandle;
 const DEFAULT_MAX_AGE: Duration = Duration::from_hours(1);
 /// A refill waits for the reply of the request that caused it, but no longer than this.
 const MAX_REFILL_DELAY: Duration = Duration::from_millis(100);
+/// By this long after its boot, a guest's first report of free memory is due.
+const FIRST_REPORT: Duration = Duration::from_millis(2100);
+/// After the reply, so that a client that shares a core with us reads it first.
+const MIN_REFILL_DELAY: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
@@ -73,7 +77,7 @@ pub struct Refill {
 impl Drop for Refill {
     fn drop(&mut self) {
         self.timer.abort();
-        self.pools.changed.notify_one();
+        self.pools.reconcile_in(MIN_REFILL_DELAY);
     }
 }
 
@@ -166,12 +170,16 @@ impl Pools {
         for key in [Key::of(template), Key::Blank(template.spec.shape)] {
             lock(&self.state).policy.request(&key, now());
         }
+        Refill { pools: self.clone(), timer: self.reconcile_in(MAX_REFILL_DELAY) }
+    }
+
+    fn reconcile_in(self: &Arc<Self>, delay: Duration) -> AbortHandle {
         let pools = self.clone();
         let timer = tokio::spawn(async move {
-            tokio::time::sleep(MAX_REFILL_DELAY).await;
+            tokio::time::sleep(delay).await;
             pools.changed.notify_one();
         });
-        Refill { pools: self.clone(), timer: timer.abort_handle() }
+        timer.abort_handle()
     }
 
     pub fn go_ahead_of_refills(&self) -> Ahead<'_> {
@@ -294,11 +302,23 @@ impl Pools {
             Ok(member) => {
                 self.admit(&mut lock(&self.state), id, member);
                 self.report(Event::Ready(id));
+                if tier == Some(Tier::Parked) {
+                    self.let_catch_up(id).await;
+                }
             }
             Err(error) => {
                 self.launcher.events.refill_failed(&template.name, &error);
                 self.report(Event::Failed(id, format!("{error:#}")));
             }
+        }
+    }
+
+    /// A parked guest would otherwise report its free memory as it wakes for its tenant. Regular probes judge its health.
+    async fn let_catch_up(&self, id: MemberId) {
+        tokio::time::sleep(FIRST_REPORT).await;
+        let line = lock(&self.state).ready.get(&id).map(|member| member.worker.line());
+        if let Some(line) = line {
+            let _ = line.call(Call::Probe, Vec::new()).await;
         }
     }
 

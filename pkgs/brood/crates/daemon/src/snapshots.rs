@@ -95,7 +95,7 @@ async fn make(launcher: &Launcher, template: &Template) -> Result<()> {
     let _promise = launcher.capacity.admit_snapshot(is_untrusted.then_some(spec.shape))?;
     let (worker, _) = launcher.blank(spec.shape, Urgency::Refill).await?;
     let (_, live_disk) = launcher.boot(&worker, template, &spec.network).await?;
-    launcher.rehearse(&worker, template).await?;
+    launcher.warm_up(&worker, template).await?;
     // A start-up may take an hour, and other templates must not wait for it.
     drop(turn.take_if(|_| spec.startup.is_some()));
     startup::run(launcher, &worker, template).await?;
@@ -117,8 +117,23 @@ async fn make(launcher: &Launcher, template: &Template) -> Result<()> {
     for name in &FILES[1..] {
         File::open(folder.join(name))?.set_modified(SEALED)?;
     }
-    startup::try_clone(launcher, template, &folder).await?;
+    match &spec.startup {
+        Some(_) => startup::try_clone(launcher, template, &folder).await?,
+        None => record_working_set(launcher, template, &folder).await.context("its first clone failed")?,
+    }
     template.snapshot.publish(folder, staging).await
+}
+
+/// A first clone does what each will, and notes in the state which pages it has written.
+async fn record_working_set(launcher: &Launcher, template: &Template, folder: &Path) -> Result<()> {
+    let (worker, _) = launcher.blank(template.spec.shape, Urgency::Recording).await?;
+    launcher.filter(&worker, &template.spec.network).await?;
+    launcher.restore_from(&worker, open_folder(folder)?, template.image.open_image()?).await?;
+    launcher.rehearse(&worker, template).await?;
+    let state = File::options().read(true).write(true).open(folder.join(FILES[0]))?;
+    launcher.in_time("recording its working set", worker.call(Call::RecordWorkingSet, vec![state])).await?;
+    finish(&worker).await;
+    Ok(())
 }
 
 /// Once the worker is gone, nobody can write to the files that it was given.

@@ -33,11 +33,13 @@ pub async fn outlasting_restarts<T, F: Future<Output = Result<T>>>(ask: impl Fn(
     ask().await
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Urgency {
     /// A client is waiting.
     Request,
     Refill,
+    /// A snapshot's first clone. It queues as a refill does, and its writes are logged.
+    Recording,
 }
 
 enum Job {
@@ -54,14 +56,16 @@ struct Birth {
 #[derive(Default)]
 struct Queues {
     others: VecDeque<(Request, Caller)>,
-    /// By urgency.
+    /// Those that a client waits for, and the others.
     births: [VecDeque<Birth>; 2],
 }
 
 impl Queues {
     fn push(&mut self, job: Job) {
         match job {
-            Job::Spawn(urgency, birth) => self.births[urgency as usize].push_back(birth),
+            Job::Spawn(urgency, birth) => {
+                self.births[usize::from(urgency != Urgency::Request)].push_back(birth)
+            }
             Job::Other(request, caller) => self.others.push_back((request, caller)),
         }
     }
@@ -213,7 +217,8 @@ fn requests_go_before_refills_in_batches_and_the_cancelled_not_at_all() {
     for number in 0..20 {
         let (caller, answer) = oneshot::channel();
         let shape = brood_proto::zygote::Shape { vcpus: 1, memory_mib: 64 };
-        let spawn = Spawn { id: number.to_string(), shape, placement: Default::default() };
+        let spawn =
+            Spawn { id: number.to_string(), shape, placement: Default::default(), logs_writes: false };
         let files = [(); 2].map(|()| tempfile::tempfile().unwrap().into());
         queues.push(Job::Spawn(
             if number < 2 { Urgency::Refill } else { Urgency::Request },

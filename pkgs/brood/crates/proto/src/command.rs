@@ -24,6 +24,8 @@ pub const MAX_TASKS: usize = 256;
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// What a guest runs before its snapshot, and a pool member before its tenant.
 pub const REHEARSAL: &[&str] = &["/bin/sh", "-c", ":"];
+/// Started before a snapshot too, where the image has them, so that all clones share one copy of their files.
+pub const INTERPRETERS: &[&[&str]] = &[&["python3", "-B", "-c", ""], &["node", "-e", ""]];
 /// Whom code that was written for E2B expects to be.
 pub const LOGIN_USER: &str = "user";
 

@@ -119,6 +119,9 @@ pub enum Call {
         reader: u64,
         note: String,
     },
+    /// Descriptor: the state that it was restored from, to write. It adds which pages the guest has written, so that
+    /// later clones copy them ahead. Leaves the VM parked.
+    RecordWorkingSet,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// The most workers on one host, and so the size of their range of uids.
 pub const MAX_WORKERS: u32 = 4096;
 /// The most workers in one request.
@@ -45,6 +45,8 @@ pub struct Spawn {
     pub id: String,
     pub shape: Shape,
     pub placement: Placement,
+    /// Whether it can record a working set.
+    pub logs_writes: bool,
 }
 
 /// Whether `id` can name a worker, and so its cgroup and files.

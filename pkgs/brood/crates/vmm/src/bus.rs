@@ -7,14 +7,17 @@ use crate::serial::Console;
 use crate::snapshot::Sections;
 use crate::throttle::{Throttle, Traffic};
 use crate::virtio::{
-    self, Port, Virtio, balloon::Balloon, block::Block, entropy::Entropy, net::Net, vsock::Vsock,
+    self, Port, Raise, Virtio, balloon::Balloon, block::Block, entropy::Entropy, net::Net, vsock::Vsock,
 };
 use crate::vm::Config;
 use anyhow::{Context, Result};
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use std::fmt::Write;
 use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
@@ -23,8 +26,16 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 const SLOT_BYTES: u64 = 0x1000;
 /// In slot order, which makes the image `vda` and the disk `vdb`.
 const DEVICES: [&str; 6] = ["image", "disk", "entropy", "vsock", "balloon", "net"];
-/// They follow, empty until they are given volumes. A guest cannot gain slots after its snapshot.
-const SPARE_SLOTS: usize = 8;
+const IMAGE: usize = 0;
+const DISK: usize = 1;
+const ENTROPY: usize = 2;
+const VSOCK: usize = 3;
+const BALLOON: usize = 4;
+const NET: usize = 5;
+/// Spare ones follow, empty until they are given volumes. A guest cannot gain slots after its snapshot.
+const SLOTS: usize = DEVICES.len() + 8;
+const REQUESTS_PER_TURN: usize = 4;
+const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 pub struct Bus {
     pub console: Mutex<Console>,
@@ -36,27 +47,35 @@ pub struct Bus {
     pub net: Virtio<Net>,
     spares: Vec<Virtio<Block>>,
     volumes: AtomicUsize,
+    /// Watches the devices of the I/O thread, each under its slot's bit.
+    kicks: OwnedFd,
     pub throttle: Mutex<Option<Throttle>>,
 }
 
 impl Bus {
-    pub fn new(vm: &VmFd, memory: &'static Memory, config: &Config) -> Result<Self> {
+    pub fn new(vm: &'static VmFd, memory: &'static Memory, config: &Config) -> Result<Self> {
         let serial_irq = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
         vm.register_irqfd(&serial_irq, SERIAL_IRQ)?;
         let bus = Self {
             console: Mutex::new(Console::new(serial_irq)),
-            image: Virtio::new(Block::new(true), memory)?,
-            disk: Virtio::new(Block::new(false), memory)?,
-            entropy: Virtio::new(Entropy, memory)?,
-            vsock: Virtio::new(Vsock::new(config.vsock_port), memory)?,
-            balloon: Virtio::new(Balloon, memory)?,
-            net: Virtio::new(Net::new(config.mac), memory)?,
-            spares: (0..SPARE_SLOTS)
-                .map(|_| Virtio::new(Block::volume(true), memory))
+            image: Virtio::new(Block::new(true), memory, line(vm, IMAGE))?,
+            disk: Virtio::new(Block::new(false), memory, line(vm, DISK))?,
+            entropy: Virtio::new(Entropy, memory, line(vm, ENTROPY))?,
+            vsock: Virtio::new(Vsock::new(config.vsock_port), memory, line(vm, VSOCK))?,
+            balloon: Virtio::new(Balloon, memory, line(vm, BALLOON))?,
+            net: Virtio::new(Net::new(config.mac), memory, line(vm, NET))?,
+            spares: (DEVICES.len()..SLOTS)
+                .map(|slot| Virtio::new(Block::volume(true), memory, line(vm, slot)))
                 .collect::<Result<_>>()?,
             volumes: AtomicUsize::new(0),
+            kicks: epoll::create(CreateFlags::CLOEXEC)?,
             throttle: Mutex::default(),
         };
+        for slot in (0..SLOTS).filter(|slot| ![VSOCK, NET].contains(slot)) {
+            // Each kick is an edge, so nobody has to read the counter.
+            let kick = virtio::borrow(bus.port(slot).context("a slot has no device")?.kick());
+            epoll::add(&bus.kicks, kick, EventData::new_u64(1 << slot), EventFlags::IN | EventFlags::ET)?;
+        }
         (0..DEVICES.len()).try_for_each(|slot| bus.wire(vm, slot))?;
         Ok(bus)
     }
@@ -78,9 +97,9 @@ impl Bus {
     }
 
     fn wire(&self, vm: &VmFd, slot: usize) -> Result<()> {
-        let ((address, irq), port) = (place(slot), self.port(slot).context("the guest has no free slot")?);
-        vm.register_ioevent(port.kick(), &IoEventAddress::Mmio(address + virtio::QUEUE_NOTIFY), NoDatamatch)?;
-        Ok(vm.register_irqfd(port.irq(), irq)?)
+        let port = self.port(slot).context("the guest has no free slot")?;
+        let address = IoEventAddress::Mmio(place(slot).0 + virtio::QUEUE_NOTIFY);
+        Ok(vm.register_ioevent(port.kick(), &address, NoDatamatch)?)
     }
 
     pub fn add_volume(&self, vm: &VmFd, file: File, read_only: bool) -> Result<()> {
@@ -90,8 +109,7 @@ impl Bus {
         self.spares[index].replace(block);
         self.spares[index].set_running(self.disk.is_running());
         self.volumes.fetch_add(1, SeqCst);
-        // The I/O thread has one more device to watch.
-        Ok(self.disk.kick().write(1)?)
+        Ok(())
     }
 
     pub fn flush_volumes(&self) -> std::io::Result<()> {
@@ -101,9 +119,9 @@ impl Bus {
     pub fn kernel_command_line(&self) -> String {
         // Each byte on the console is a VM exit, so only errors are printed.
         let mut line = format!("console=ttyS0 quiet panic=-1 {}", arch::KERNEL_PARAMETERS);
-        // Freed memory is reported in runs of 1 MiB, where the default is 4.
-        line += " page_reporting.page_reporting_order=8";
-        for (address, irq) in (0..DEVICES.len() + SPARE_SLOTS).map(place) {
+        // Freed memory is reported in runs of 2 MiB, where the default is 4. Less would split the host's huge pages.
+        line += " page_reporting.page_reporting_order=9";
+        for (address, irq) in (0..SLOTS).map(place) {
             let _ = write!(line, " virtio_mmio.device={SLOT_BYTES}@{address:#x}:{irq}");
         }
         line
@@ -141,33 +159,36 @@ impl Bus {
         }
     }
 
-    /// The I/O thread. It takes one request from each device in turn, so none starves another.
+    /// The I/O thread. It takes a few requests from each device in turn, so none starves another.
     pub fn serve_queues(&self) -> ! {
+        let (mut events, mut due) = (Vec::with_capacity(SLOTS), 0u64);
         loop {
-            let fixed: [&dyn Port; 4] = [&self.image, &self.disk, &self.entropy, &self.balloon];
-            let ports: Vec<_> =
-                fixed.into_iter().chain(self.volumes().iter().map(|it| it as &dyn Port)).collect();
-            let kicks =
-                ports.iter().map(|port| PollFd::from_borrowed_fd(virtio::borrow(port.kick()), PollFlags::IN));
-            let mut kicks: Vec<_> = kicks.collect();
-            // After an interruption, no event is set and the loop comes round again.
-            let _ = poll(&mut kicks, None);
-            for (port, kick) in ports.iter().zip(&kicks) {
-                if !kick.revents().is_empty() {
-                    let _ = port.kick().read();
+            // After an interruption, there is no event and the loop comes round again.
+            let _ = epoll::wait(&self.kicks, spare_capacity(&mut events), (due != 0).then_some(&AT_ONCE));
+            events.drain(..).for_each(|event| due |= event.data.u64());
+            for slot in 0..SLOTS {
+                if due & 1 << slot != 0 && !(0..REQUESTS_PER_TURN).all(|_| self.serve_one(slot)) {
+                    due &= !(1 << slot);
                 }
             }
-            while self.image.serve_one()
-                | self.disk.serve_one()
-                | self.entropy.serve_one()
-                | self.balloon.serve_one()
-                | self.volumes().iter().fold(false, |served, volume| served | volume.serve_one())
-            {
-                let delay = lock(&self.throttle).as_mut().map(|it| it.delay(self.traffic(), Instant::now()));
-                // No device is locked meanwhile, so a pause need not wait.
-                delay.into_iter().for_each(std::thread::sleep);
-            }
         }
+    }
+
+    /// Whether there was a request.
+    fn serve_one(&self, slot: usize) -> bool {
+        let served = match slot {
+            IMAGE => self.image.serve_one(),
+            DISK => self.disk.serve_one(),
+            ENTROPY => self.entropy.serve_one(),
+            BALLOON => self.balloon.serve_one(),
+            _ => self.spares[slot - DEVICES.len()].serve_one(),
+        };
+        if served {
+            let delay = lock(&self.throttle).as_mut().map(|it| it.delay(self.traffic(), Instant::now()));
+            // No device is locked meanwhile, so a pause need not wait.
+            delay.into_iter().for_each(std::thread::sleep);
+        }
+        served
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -199,6 +220,13 @@ impl Bus {
 fn place(slot: usize) -> (u64, u32) {
     let slot = u32::try_from(slot).expect("there are few slots");
     (VIRTIO_BASE + u64::from(slot) * SLOT_BYTES, VIRTIO_FIRST_IRQ + slot)
+}
+
+/// An irqfd would leave each edge to a kernel thread, as it does for all that go through the I/O APIC.
+fn line(vm: &'static VmFd, slot: usize) -> Raise {
+    let (_, irq) = place(slot);
+    // It fails only for a VM without an irqchip.
+    Box::new(move || _ = vm.set_irq_line(irq, true).and_then(|()| vm.set_irq_line(irq, false)))
 }
 
 fn serial_register(port: u16) -> Option<u8> {

@@ -21,6 +21,7 @@ mod throttle;
 mod vcpu;
 mod virtio;
 mod vm;
+mod working_set;
 
 pub use arch::check_cpu;
 pub use snapshot::Likeness;

@@ -6,6 +6,7 @@ use crate::snapshot::{Header, Likeness, Section, Sections};
 use crate::throttle::{Throttle, Traffic};
 use crate::vcpu::Vcpus;
 use crate::virtio::{self, Port, vsock::Link};
+use crate::working_set::WorkingSet;
 use crate::{arch, lock, thread};
 use anyhow::{Context, Result, ensure};
 use kvm_ioctls::{Kvm, VmFd};
@@ -16,12 +17,17 @@ use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::time::Instant;
 
+/// A section that only some snapshots have.
+const WORKING_SET: &str = "working-set";
+
 pub struct Config {
     pub vcpus: u8,
     pub memory_mib: u32,
     /// The host's vsock port. It accepts the guest's first connection and no other.
     pub vsock_port: u32,
     pub mac: [u8; 6],
+    /// For `record_working_set`. The guest then has no huge pages.
+    pub logs_writes: bool,
 }
 
 pub type ConsoleReader = Box<dyn Fn(&dyn Fn(&[u8])) + Send + Sync>;
@@ -48,7 +54,7 @@ enum State {
 
 /// A process has one VM, and its threads, memory and devices last as long as the process.
 pub struct Vm {
-    fd: VmFd,
+    fd: &'static VmFd,
     host: arch::Host,
     header: Header,
     memory: &'static Memory,
@@ -62,12 +68,12 @@ impl Vm {
     pub fn new(kvm: OwnedFd, config: &Config) -> Result<Self> {
         // SAFETY: ownership of an open descriptor passes to `Kvm`.
         let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
-        let fd = kvm.create_vm().context("KVM cannot create a VM")?;
+        let fd: &'static VmFd = Box::leak(Box::new(kvm.create_vm().context("KVM cannot create a VM")?));
         // Memory first: once an irqchip exists, changing a slot waits for a slow grace period.
-        let memory = memory::create(&fd, config.memory_mib)?;
+        let memory = memory::create(fd, config.memory_mib, config.logs_writes)?;
         let host = arch::Host::probe(&kvm)?;
-        let vcpus = host.create_machine(&fd, config.vcpus).context("KVM cannot create the vCPUs")?;
-        let bus = Bus::new(&fd, memory, config).context("cannot create the devices")?;
+        let vcpus = host.create_machine(fd, config.vcpus).context("KVM cannot create the vCPUs")?;
+        let bus = Bus::new(fd, memory, config).context("cannot create the devices")?;
         let bus: &'static Bus = Box::leak(Box::new(bus));
         thread::start("io".into(), || bus.serve_queues())?;
         thread::start("net".into(), || bus.net.serve())?;
@@ -112,7 +118,12 @@ impl Vm {
         self.begin_loading(disks)?;
         let sections = Sections::read(state, &self.header, likeness)?;
         memory::map_saved(self.memory, memory)?;
-        self.host.restore(&self.fd, &self.vcpus.fds(), &sections)?;
+        let written =
+            if sections.has(WORKING_SET) { sections.get(WORKING_SET)? } else { WorkingSet::default() };
+        written.copy_ahead(self.memory)?;
+        let vcpus = self.vcpus.fds();
+        self.host.restore(self.fd, &vcpus, &sections)?;
+        written.runs().for_each(|(address, bytes)| arch::map_ahead(&vcpus[0], address, bytes));
         // Last, because devices raise their pending interrupts into the restored irqchip.
         self.bus.restore(&sections)?;
         self.state = State::Paused;
@@ -125,11 +136,19 @@ impl Vm {
         self.bus.flush_volumes().context("cannot write out its volumes")?;
         let mut sections = Sections::default();
         sections.put("notes", &ByteBuf::from(notes))?;
-        self.host.save(&self.fd, &self.vcpus.fds(), &mut sections)?;
+        self.host.save(self.fd, &self.vcpus.fds(), &mut sections)?;
         self.bus.save(&mut sections)?;
         let header = self.host.header(self.header.vcpus, self.header.memory_mib);
         sections.write(&header, state).context("cannot write the snapshot's state")?;
         memory::save(self.memory, memory).context("cannot write the snapshot's memory")
+    }
+
+    /// For a paused VM that was restored from `state`. Adds to that which pages it has written since.
+    pub fn record_working_set(&self, state: &File) -> Result<()> {
+        self.expect(State::Paused)?;
+        let mut sections = Sections::read(state, &self.header, Likeness::Same)?;
+        sections.put(WORKING_SET, &WorkingSet::record(self.fd, self.memory)?)?;
+        sections.write(&self.header, state)
     }
 
     /// For copying the writable disk of a paused VM.
@@ -146,7 +165,7 @@ impl Vm {
 
     /// Fills the next spare slot. The guest finds the device when it next probes that.
     pub fn add_volume(&self, file: File, read_only: bool) -> Result<()> {
-        self.bus.add_volume(&self.fd, file, read_only)
+        self.bus.add_volume(self.fd, file, read_only)
     }
 
     /// `tap` does not block, has a 12-byte virtio header, and offloads checksums and TCP segmentation.

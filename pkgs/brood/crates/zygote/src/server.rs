@@ -174,12 +174,13 @@ impl Zygote {
         listener: OwnedFd,
         record: OwnedFd,
     ) -> Result<(Reply, Option<OwnedFd>)> {
-        let Spawn { id, shape, placement } = spawn;
+        let Spawn { id, shape, placement, logs_writes } = spawn;
         shape.check().map_err(anyhow::Error::msg)?;
         let cgroup = self.cgroups.reserve(&id, shape)?;
         match self.forker.fork(cgroup.folder.as_fd()) {
             Ok(Forked::Child) => {
-                let birth = worker::Birth { uid: cgroup.uid, shape, placement, kvm, listener, record };
+                let birth =
+                    worker::Birth { uid: cgroup.uid, shape, placement, logs_writes, kvm, listener, record };
                 worker::live(birth, self.null.as_fd(), &self.filter)
             }
             Ok(Forked::Parent { pid, pidfd }) => {

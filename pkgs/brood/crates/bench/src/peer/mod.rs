@@ -8,7 +8,7 @@ pub use vm::Vm;
 use crate::brood::Brood;
 use crate::host::{self, ip};
 use anyhow::{Context, Result, ensure};
-use brood_proto::command::REHEARSAL;
+use brood_proto::command::{INTERPRETERS, REHEARSAL};
 use brood_proto::net::{GATEWAY, GUEST_MAC, Interface, TAP_MAC};
 use brood_proto::zygote::MAX_WORKERS;
 use serde_json::{Value, json};
@@ -103,6 +103,8 @@ impl Peer {
 
     fn make_snapshot(&self) -> Result<()> {
         let mut vm = self.place_to_boot()?.boot_with_api()?;
+        // As with brood, the image need not have them.
+        INTERPRETERS.iter().for_each(|argv| _ = vm.run(argv));
         vm.run(REHEARSAL)?;
         vm.pause()?;
         let files = json!({"snapshot_path": self.file("state"), "mem_file_path": self.file("memory")});

@@ -118,8 +118,12 @@ impl Workers {
         }
         let record = File::create_new(&claim.record)?;
         let stream = UnixStream::connect(&claim.socket).await?;
-        let spawn =
-            Spawn { id: claim.id.clone(), shape, placement: self.settings.now().topology.place(shape) };
+        let spawn = Spawn {
+            id: claim.id.clone(),
+            shape,
+            placement: self.settings.now().topology.place(shape),
+            logs_writes: urgency == Urgency::Recording,
+        };
         let forked = self.zygote.spawn(spawn, [listener.into(), record.into()], urgency);
         let (forked, attached) = tokio::join!(forked, self.net.attach(&id));
         let ((pid, pidfd), (interface, tap)) = (forked?, attached?);

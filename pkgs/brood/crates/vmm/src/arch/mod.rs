@@ -11,8 +11,9 @@ pub use state::fuzz;
 
 use crate::snapshot::Header;
 use anyhow::{Context, Result, ensure};
-use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES};
+use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_pre_fault_memory};
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use std::os::fd::AsRawFd;
 use vm_memory::GuestAddress;
 
 pub const SERIAL_PORT: u16 = 0x3f8;
@@ -54,6 +55,13 @@ pub fn check_cpu() -> Result<()> {
 pub fn announce_pause(vcpu: &VcpuFd) {
     // Fails only on a vCPU that has not turned kvm-clock on, and so has nobody to tell.
     let _ = vcpu.kvmclock_ctrl();
+}
+
+/// Maps guest memory into the nested page tables, so that the guest need not fault on it.
+pub fn map_ahead(vcpu: &VcpuFd, address: u64, bytes: usize) {
+    let mut range = kvm_pre_fault_memory { gpa: address, size: bytes as u64, ..Default::default() };
+    // SAFETY: the request reads and writes one live local of its type. Linux before 6.11 refuses it, harmlessly.
+    unsafe { libc::ioctl(vcpu.as_raw_fd(), state::PRE_FAULT_MEMORY.into(), &raw mut range) };
 }
 
 /// What this host's KVM offers.

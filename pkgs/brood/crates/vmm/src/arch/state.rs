@@ -20,14 +20,18 @@ const fn request<T>(direction: u32, number: u32) -> u32 {
 const SET: u32 = 1;
 const GET: u32 = 2;
 
+pub const PRE_FAULT_MEMORY: u32 = request::<kvm_pre_fault_memory>(GET | SET, 0xd5);
+
 pub const IOCTLS: &[u32] = &[
+    PRE_FAULT_MEMORY,
+    request::<kvm_dirty_log>(SET, 0x42),
     request::<()>(0, 0x80), // KVM_RUN
     request::<()>(0, 0x03), // KVM_CHECK_EXTENSION
     request::<()>(0, 0xa2), // KVM_SET_TSC_KHZ
     request::<()>(0, 0xa3), // KVM_GET_TSC_KHZ
     request::<()>(0, 0xad), // KVM_KVMCLOCK_CTRL
     request::<kvm_irqchip>(GET | SET, 0x62),
-    request::<kvm_irqfd>(SET, 0x76),
+    request::<kvm_irq_level>(SET, 0x61),
     request::<kvm_ioeventfd>(SET, 0x79),
     request::<kvm_cpuid2>(SET, 0x90),
     request::<kvm_irqchip>(GET, 0x63), // KVM_SET_IRQCHIP, which Linux declares as a read

@@ -8,6 +8,8 @@ use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, VolatileSlice};
 
 pub const QUEUE_SIZE: u16 = 256;
+/// Lazy completions leave a guest waiting for less than one in so many of a queue's entries.
+const LAZY_SHARE: u16 = 32;
 
 /// The guest broke the rules of a queue.
 #[derive(Debug)]
@@ -23,6 +25,7 @@ pub struct Ring {
     pub queue: Queue,
     /// Since the last look at whether to interrupt. `Queue`'s own count misses those completed together.
     completed: usize,
+    is_overdue: bool,
 }
 
 pub struct Chain {
@@ -37,7 +40,7 @@ pub struct Buffers(VecDeque<VolatileSlice<'static>>);
 
 impl Ring {
     pub fn new(queue: Queue) -> Self {
-        Self { queue, completed: 0 }
+        Self { queue, completed: 0, is_overdue: false }
     }
 
     /// After `None`, the guest will notify us of its next request.
@@ -71,6 +74,13 @@ impl Ring {
         Ok(self.queue.add_used(memory, chain.head, written.try_into()?)?)
     }
 
+    /// For a queue whose guest waits for no answer, only for room. It is interrupted for one in so many, asked or not.
+    pub fn complete_lazily(&mut self, memory: &Memory, chain: &Chain) -> Result<(), Fault> {
+        self.queue.add_used(memory, chain.head, 0)?;
+        self.is_overdue |= self.queue.next_used().is_multiple_of((self.queue.size() / LAZY_SHARE).max(1));
+        Ok(())
+    }
+
     /// Shows the guest all of them in one step, as a frame that spans several needs.
     pub fn complete_together(&mut self, memory: &Memory, chains: &[(Chain, usize)]) -> Result<(), Fault> {
         let Some(((last, written), others)) = chains.split_last() else { return Ok(()) };
@@ -92,6 +102,9 @@ impl Ring {
 
     pub fn interrupt_due(&mut self, memory: &Memory) -> Result<bool, Fault> {
         let completed = std::mem::take(&mut self.completed);
+        if std::mem::take(&mut self.is_overdue) {
+            return Ok(true);
+        }
         if completed == 0 || !self.queue.event_idx_enabled() {
             return Ok(completed > 0);
         }

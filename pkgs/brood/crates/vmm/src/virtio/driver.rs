@@ -19,6 +19,8 @@ pub const NEEDS_RESET: u32 = 0x40;
 
 pub struct Driver<D> {
     pub device: Virtio<D>,
+    #[cfg(test)]
+    pub interrupts: std::sync::mpsc::Receiver<()>,
 }
 
 /// A queue's descriptor table. Its available and used rings follow, a page apart.
@@ -35,7 +37,12 @@ impl<D: Device> Driver<D> {
         }
         let memory = GUEST.with(|memory| *memory);
         memory.write_slice(&vec![0; MEMORY], GuestAddress(0)).unwrap();
-        let driver = Self { device: Virtio::new(device, memory).unwrap() };
+        let (raise, _interrupts) = std::sync::mpsc::sync_channel(1);
+        let driver = Self {
+            device: Virtio::new(device, memory, Box::new(move || _ = raise.try_send(()))).unwrap(),
+            #[cfg(test)]
+            interrupts: _interrupts,
+        };
         driver.device.set_running(true);
         driver.configure();
         driver.set(VIRTIO_MMIO_STATUS, 0xf);

@@ -32,6 +32,9 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 pub const QUEUE_NOTIFY: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 
+/// Interrupts the guest.
+pub type Raise = Box<dyn Fn() + Send + Sync>;
+
 pub fn borrow(event: &EventFd) -> BorrowedFd<'_> {
     // SAFETY: the descriptor is open for as long as `event` is borrowed.
     unsafe { BorrowedFd::borrow_raw(event.as_raw_fd()) }
@@ -69,7 +72,6 @@ pub trait Port {
     fn write(&self, offset: u64, data: &[u8]);
     /// Signalled by KVM when the guest notifies any queue.
     fn kick(&self) -> &EventFd;
-    fn irq(&self) -> &EventFd;
     fn set_running(&self, running: bool);
     fn save(&self, name: &str, sections: &mut Sections) -> Result<()>;
     fn restore(&self, name: &str, sections: &Sections) -> Result<()>;
@@ -78,7 +80,7 @@ pub trait Port {
 pub struct Virtio<D> {
     memory: &'static Memory,
     kick: EventFd,
-    irq: EventFd,
+    raise: Raise,
     /// Outside the lock, so that a guest's interrupt handler never waits for a disk.
     interrupt_status: AtomicU32,
     running: AtomicBool,
@@ -86,11 +88,11 @@ pub struct Virtio<D> {
 }
 
 impl<D: Device> Virtio<D> {
-    pub fn new(device: D, memory: &'static Memory) -> Result<Self> {
+    pub fn new(device: D, memory: &'static Memory, raise: Raise) -> Result<Self> {
         Ok(Self {
             memory,
             kick: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?,
-            irq: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?,
+            raise,
             interrupt_status: AtomicU32::new(0),
             running: AtomicBool::new(false),
             inner: Mutex::new((Registers::new(D::ID, device.features(), D::QUEUES), device)),
@@ -142,8 +144,7 @@ impl<D: Device> Virtio<D> {
 
     fn interrupt(&self, cause: u32) {
         self.interrupt_status.fetch_or(cause, SeqCst);
-        // An eventfd refuses a write only when it is signalled already.
-        let _ = self.irq.write(1);
+        (self.raise)();
     }
 }
 
@@ -205,10 +206,6 @@ impl<D: Device> Port for Virtio<D> {
 
     fn kick(&self) -> &EventFd {
         &self.kick
-    }
-
-    fn irq(&self) -> &EventFd {
-        &self.irq
     }
 
     fn set_running(&self, running: bool) {

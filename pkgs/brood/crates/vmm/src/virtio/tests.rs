@@ -116,7 +116,7 @@ fn the_guest_is_interrupted_for_whichever_buffer_of_a_batch_it_awaits() {
             wire.send(&vec![7; 64 * buffers]).unwrap();
         }
         driver.device.exchange();
-        assert_eq!(driver.device.irq().read().is_ok(), awaited < 6, "buffer {awaited}");
+        assert_eq!(driver.interrupts.try_recv().is_ok(), awaited < 6, "buffer {awaited}");
     }
 }
 

@@ -138,7 +138,7 @@ impl Vsock {
                 packet.readable.read(&mut received[start..])?;
                 self.consumed += header.len.get();
             }
-            ring.complete(memory, &packet, 0)?;
+            ring.complete_lazily(memory, &packet)?;
             if received.len() >= limit {
                 break;
             }

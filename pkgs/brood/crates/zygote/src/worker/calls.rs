@@ -179,6 +179,11 @@ impl Session {
             }
             Call::Park => self.parked = true,
             Call::Snapshot => self.snapshot()?,
+            Call::RecordWorkingSet => {
+                let [state] = self.take_files()?;
+                self.stop()?;
+                self.vm.record_working_set(&state)?;
+            }
             other => unreachable!("{other:?} waits for its answer"),
         }
         Ok(Reply::Done)
@@ -235,12 +240,14 @@ impl Session {
         volumes.iter().zip(files).try_for_each(|(volume, [file])| self.vm.add_volume(file, volume.read_only))
     }
 
+    fn stop(&mut self) -> Result<()> {
+        self.parked = true;
+        if self.vm.is_running() { self.vm.pause() } else { Ok(()) }
+    }
+
     fn snapshot(&mut self) -> Result<()> {
         let [state, memory] = self.take_files()?;
-        self.parked = true;
-        if self.vm.is_running() {
-            self.vm.pause()?;
-        }
+        self.stop()?;
         ensure!(self.waiting.is_empty() && self.guest.is_idle(), "the agent is busy");
         self.vm.snapshot(&state, &memory, Vec::new())
     }

@@ -28,6 +28,7 @@ pub struct Birth {
     pub uid: u32,
     pub shape: Shape,
     pub placement: Placement,
+    pub logs_writes: bool,
     pub kvm: OwnedFd,
     pub listener: OwnedFd,
     pub record: OwnedFd,
@@ -35,7 +36,7 @@ pub struct Birth {
 
 /// The whole life of a freshly forked worker.
 pub fn live(birth: Birth, null: BorrowedFd, filter: &BpfProgram) -> ! {
-    let Birth { uid, shape, placement, kvm, listener, record } = birth;
+    let Birth { uid, shape, placement, logs_writes, kvm, listener, record } = birth;
     let keep = [kvm.as_raw_fd(), listener.as_raw_fd(), record.as_raw_fd()];
     ending::arm(record.into_raw_fd());
     let prepare = || -> Result<_> {
@@ -50,6 +51,7 @@ pub fn live(birth: Birth, null: BorrowedFd, filter: &BpfProgram) -> ! {
             memory_mib: shape.memory_mib,
             vsock_port: brood_proto::agent::PORT,
             mac: brood_proto::net::GUEST_MAC,
+            logs_writes,
         };
         let vm = Vm::new(kvm, &config)?;
         let setup = began.elapsed();
