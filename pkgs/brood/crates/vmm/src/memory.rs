@@ -59,11 +59,11 @@ pub fn save(memory: &Memory, file: &File) -> Result<()> {
     Ok(())
 }
 
-/// One that is mostly in use goes out in one write, so that the page cache holds it as a huge page.
+/// One that is a quarter full goes out in one write, so that the page cache holds it as a huge page.
 fn write_piece(bytes: &[u8], file: &File, offset: u64) -> std::io::Result<()> {
     match bytes.chunks(PAGE).filter(|page| *page != [0; PAGE]).count() {
         0 => Ok(()),
-        used if 2 * used * PAGE >= bytes.len() => file.write_all_at(bytes, offset),
+        used if 4 * used * PAGE >= bytes.len() => file.write_all_at(bytes, offset),
         _ => write_sparse(bytes, file, offset),
     }
 }
