@@ -87,11 +87,10 @@ def stop(pid):
 
 def crash_the_kernel(pid):
     """Wipes the guest's kernel, which is loaded at 16 MiB, with its interrupt and page tables."""
-    (mapping,) = (
-        line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if line.endswith("/memory")
-    )
+    maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    addresses, _, offset, *_ = next(line.split() for line in maps if line.endswith("/memory"))
     with open(f"/proc/{pid}/mem", "wb", buffering=0) as memory, contextlib.suppress(OSError):
-        memory.seek(int(mapping.split("-")[0], 16) + (16 << 20))
+        memory.seek(int(addresses.split("-")[0], 16) - int(offset, 16) + (16 << 20))
         memory.write(bytes(20 << 20))
 
 

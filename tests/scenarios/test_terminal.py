@@ -1,4 +1,4 @@
-"""Terminals and background commands, through the CLI on a real pty."""
+"""Terminals, progress bars and background commands, through the CLI on a real pty."""
 
 import contextlib
 import fcntl
@@ -11,6 +11,7 @@ import termios
 
 import pytest
 from host import PATIENCE, attempt, background, brood, failure, until
+from registry import faulty, read_image
 
 
 @pytest.fixture
@@ -90,6 +91,29 @@ def test_a_terminal_has_our_size_and_keys_and_gives_the_status(box):
         terminal.type("\x03")
         terminal.expect("interrupted\r\n")
         assert terminal.status() == 7
+
+
+def test_a_pull_has_a_bar_for_its_layer_and_stops_on_an_interrupt():
+    image = read_image("tiny")
+    (layer,) = json.loads(image[0])["layers"]
+    brood("gc")
+    with faulty(image) as server, on_terminal("run", f"{server.host}/stalled", "true") as terminal:
+        terminal.expect(layer["digest"].removeprefix("sha256:")[:8])
+        terminal.expect("█")
+        terminal.expect("░")
+        terminal.type("\x03")
+        assert terminal.status() != 0
+        assert server.abandoned.wait(PATIENCE)
+
+
+def test_a_copy_has_a_bar_each_way(box, tmp_path):
+    sent, back = tmp_path / "sent", tmp_path / "back"
+    sent.write_bytes(os.urandom(4 << 20))
+    for source, destination in ((sent, f"{box}:/file"), (f"{box}:/file", back)):
+        with on_terminal("cp", source, destination) as terminal:
+            terminal.expect("/4.00 MiB")
+            assert terminal.status() == 0
+    assert back.read_bytes() == sent.read_bytes()
 
 
 def test_the_terminal_is_restored_after_a_signal_or_a_failure(box):
