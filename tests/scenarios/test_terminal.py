@@ -8,6 +8,7 @@ import select
 import signal
 import subprocess
 import termios
+import time
 
 import pytest
 from host import PATIENCE, attempt, background, brood, failure, until
@@ -31,8 +32,10 @@ class Terminal:
 
     def expect(self, text):
         """Reads up to the end of `text`."""
+        deadline = time.monotonic() + PATIENCE
         while text.encode() not in self.screen:
-            assert select.select([self.keyboard], [], [], PATIENCE)[0], (text, self.screen)
+            left = deadline - time.monotonic()
+            assert left > 0 and select.select([self.keyboard], [], [], left)[0], (text, self.screen[-1000:])
             self.screen += os.read(self.keyboard, 4096)
         self.screen = self.screen.partition(text.encode())[2]
 

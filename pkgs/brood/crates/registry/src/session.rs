@@ -9,8 +9,10 @@ use brood_proto::api::{BuildEvent, Pull};
 use brood_proto::name::{Name, is_digest};
 use hyper::header::{ACCEPT, RANGE};
 use std::path::Path;
+use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
+use tokio::time::timeout;
 
 const RETRIES: u32 = 3;
 const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
@@ -119,8 +121,25 @@ impl<'a> Session<'a> {
             return Err(Fault::Passing(format!("{} sent the wrong part of {what}", source.host), None));
         }
 
-        let mut reported = Instant::now();
-        while let Some(chunk) = reply.chunk().await? {
+        let (mut reported, mut reported_len) = (Instant::now(), file.len);
+        loop {
+            let mut next = pin!(reply.chunk());
+            // Bytes that came before a pause are reported without waiting for more.
+            let mut early = None;
+            if kind == Kind::Layer && file.len != reported_len && file.len < limit {
+                if let Some(left) = REPORT_EVERY.checked_sub(reported.elapsed()) {
+                    early = timeout(left, &mut next).await.ok();
+                }
+                if early.is_none() {
+                    self.progress(reference, file.len, limit);
+                    (reported, reported_len) = (Instant::now(), file.len);
+                }
+            }
+            let chunk = match early {
+                Some(chunk) => chunk,
+                None => next.await,
+            };
+            let Some(chunk) = chunk? else { break };
             if file.len + chunk.len() as u64 > limit {
                 return Err(wrong(&match size {
                     Some(size) => format!("does not match its digest: it is over its size of {size} bytes"),
@@ -128,10 +147,6 @@ impl<'a> Session<'a> {
                 }));
             }
             file.write(&chunk).await?;
-            if kind == Kind::Layer && file.len < limit && reported.elapsed() >= REPORT_EVERY {
-                self.progress(reference, file.len, limit);
-                reported = Instant::now();
-            }
         }
         // Without a length or chunks, a broken connection looks like the end.
         let is_framed = reply.header("content-length").or(reply.header("transfer-encoding")).is_some();

@@ -239,6 +239,23 @@ async fn a_stall_ends_the_pull() {
 }
 
 #[tokio::test]
+async fn the_bytes_before_a_stall_are_reported() {
+    let mock =
+        Mock::new(|_, request| is_for_layer(request).then(|| answer(200, "", LAYER).replace("layer", HANG)))
+            .await;
+    let (host, reported) = (Host::new(), tokio::sync::Notify::new());
+    let report = |event| {
+        if matches!(event, BuildEvent::Layer { bytes: 15, size: 20, .. }) {
+            reported.notify_one();
+        }
+    };
+    tokio::select! {
+        () = reported.notified() => {}
+        _ = host.pull_with(&mock, Access { report: &report, ..host.access(&mock) }) => panic!("the pull ended"),
+    }
+}
+
+#[tokio::test]
 async fn concurrent_pulls_download_once_and_later_ones_need_no_network() {
     let (mock, host) = (Mock::plain().await, Host::new());
     let never = || Access { pull: Pull::Never, ..host.access(&mock) };
