@@ -21,7 +21,7 @@ def open_things(pid):
             yield target, re.search(r"eventfd-id:\s*\d+", info)[0]
         elif target.endswith("/tun"):
             yield target, re.search(r"iff:\s*\S+", info)[0]
-        elif target.startswith("anon_inode:kvm-"):
+        elif target.startswith(("anon_inode:kvm-", "anon_inode:[eventpoll]")):
             yield target, (pid, fd.name)
         else:
             yield target, (fd.stat().st_dev, fd.stat().st_ino)
@@ -50,7 +50,8 @@ def check_jail(worker, zygote):
     )
     del kinds["anon_inode:[eventfd]"]
     disks = {"restore": [], "hot": [".erofs", "(deleted)", "memory"], None: [".erofs", "(deleted)"]}
-    own = [f"{worker['id']}.end", "anon_inode:kvm-vm", "anon_inode:kvm-vcpu:0", "socket", "socket", "tun"]
+    machine = ["anon_inode:kvm-vm", "anon_inode:kvm-vcpu:0", "anon_inode:[eventpoll]"]
+    own = [f"{worker['id']}.end", *machine, "socket", "socket", "tun"]
     assert kinds == collections.Counter(["null"] * 3 + own + disks[worker.get("tier")])
     return {identity for target, identity in things if not target.endswith(SHARED)}
 
