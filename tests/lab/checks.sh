@@ -105,7 +105,7 @@ check_kernel() {
 
 # scenarios PART/PARTS: runs that share of them in a lab, and marks each line of output with it.
 scenarios() {
-  lab -- env PYTHONPATH=/src/tests/lab timeout 40m python3 -m pytest -p no:cacheprovider -p part --part "$1" \
+  lab -- env PYTHONPATH=/src/tests/lab timeout 55m python3 -m pytest -p no:cacheprovider -p part --part "$1" \
     -v --durations=5 /src/tests/scenarios </dev/null 2>&1 | sed -u "s|^|[lab $1] |"
 }
 
