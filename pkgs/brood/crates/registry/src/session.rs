@@ -11,8 +11,8 @@ use hyper::header::{ACCEPT, RANGE};
 use std::path::Path;
 use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::{Duration, Instant};
-use tokio::time::timeout;
+use std::time::Duration;
+use tokio::time::{Instant, sleep_until};
 
 const RETRIES: u32 = 3;
 const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
@@ -121,23 +121,19 @@ impl<'a> Session<'a> {
             return Err(Fault::Passing(format!("{} sent the wrong part of {what}", source.host), None));
         }
 
-        let (mut reported, mut reported_len) = (Instant::now(), file.len);
+        let (mut report_at, mut reported) = (Instant::now() + REPORT_EVERY, file.len);
         loop {
             let mut next = pin!(reply.chunk());
             // Bytes that came before a pause are reported without waiting for more.
-            let mut early = None;
-            if kind == Kind::Layer && file.len != reported_len && file.len < limit {
-                if let Some(left) = REPORT_EVERY.checked_sub(reported.elapsed()) {
-                    early = timeout(left, &mut next).await.ok();
-                }
-                if early.is_none() {
+            let has_news = kind == Kind::Layer && reported < file.len && file.len < limit;
+            let chunk = tokio::select! {
+                biased;
+                () = sleep_until(report_at), if has_news => {
                     self.progress(reference, file.len, limit);
-                    (reported, reported_len) = (Instant::now(), file.len);
+                    (report_at, reported) = (Instant::now() + REPORT_EVERY, file.len);
+                    next.await
                 }
-            }
-            let chunk = match early {
-                Some(chunk) => chunk,
-                None => next.await,
+                chunk = &mut next => chunk,
             };
             let Some(chunk) = chunk? else { break };
             if file.len + chunk.len() as u64 > limit {
