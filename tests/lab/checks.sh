@@ -1,12 +1,17 @@
 # shellcheck shell=bash disable=SC2154
 # The stages of `./dev test`.
 
-skipped=()
-
+# $skipped is a file, since a stage may run in a subshell.
 skip() {
-  skipped+=("$1")
+  echo "$1" >>"${skipped:-/dev/null}"
   say "SKIPPED: $1"
 }
+
+# A lab keeps only about 1.3 cores busy, but may use 6 GiB.
+two_labs_fit() { (($(awk '$1 == "MemAvailable:" { print $2 }' /proc/meminfo) >= 13 << 20)); }
+
+# marked WORD: copies its input, with that word before each line.
+marked() { sed -u "s|^|[$1] |"; }
 
 # tracked PATTERN...: files that git has or would add.
 tracked() { git -C "$repo" ls-files --cached --others --exclude-standard -- "$@"; }
@@ -105,8 +110,8 @@ check_kernel() {
 
 # scenarios PART/PARTS: runs that share of them in a lab, and marks each line of output with it.
 scenarios() {
-  lab -- env PYTHONPATH=/src/tests/lab timeout 55m python3 -m pytest -p no:cacheprovider -p part --part "$1" \
-    -v --durations=5 /src/tests/scenarios </dev/null 2>&1 | sed -u "s|^|[lab $1] |"
+  lab -- env PYTHONPATH=/src/tests/lab timeout 70m python3 -m pytest -p no:cacheprovider -p part --part "$1" \
+    -v --durations=5 /src/tests/scenarios </dev/null 2>&1 | marked "lab $1"
 }
 
 check_scenarios() (
@@ -114,8 +119,7 @@ check_scenarios() (
   need_lab
   # One lab's failure may be far above the other's last lines.
   trap '(($? == 0)) || say "the scenarios failed; each lab has its own summary above"' EXIT
-  # A lab keeps only about 1.3 cores busy, but may use 6 GiB.
-  if (($(awk '$1 == "MemAvailable:" { print $2 }' /proc/meminfo) < 13 << 20)); then
+  if ! two_labs_fit; then
     say 'scenarios, in one lab for lack of memory'
     scenarios 1/1
   else
@@ -149,11 +153,37 @@ check_power() (
   lab --numa --share "$work" -- "${python[@]}" -m pytest -p no:cacheprovider -v /src/tests/power </dev/null
 )
 
-run_checks() {
+in_turn() {
   local stage
-  (($#)) || set -- lint unit alerts kernel nix api clients scenarios power
-  for stage; do declare -F "check_$stage" >/dev/null || die "test has no stage $stage"; done
   for stage; do "check_$stage"; done
-  say "passed: $*"
-  for stage in "${skipped[@]}"; do say "SKIPPED: $stage"; done
+}
+
+marked_stages() { in_turn "$@" 2>&1 </dev/null | marked "$*"; }
+
+# The stages that use one lab each.
+single_lab_stages() (
+  if two_labs_fit; then
+    # Beforehand, so that the two do not both call apt.
+    need_lab
+    trap '(($? == 0)) || say "api, power or clients failed; each has its own summary above"' EXIT
+    { marked_stages api power >&3 | marked_stages clients; } 3>&1
+  else
+    in_turn api power clients
+  fi
+)
+
+run_checks() {
+  local stage reason
+  for stage; do declare -F "check_$stage" >/dev/null || die "test has no stage $stage"; done
+  skipped=$(mktemp)
+  trap 'rm -f "$skipped"' EXIT
+  if (($#)); then
+    in_turn "$@"
+  else
+    in_turn lint unit alerts kernel nix
+    single_lab_stages
+    check_scenarios
+  fi
+  say "passed: ${*:-every stage}"
+  while read -r reason; do say "SKIPPED: $reason"; done <"$skipped"
 }
