@@ -47,7 +47,8 @@ def qemu_command(options: argparse.Namespace, ports: dict[str, socket.socket]) -
         *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
         *("-kernel", str(options.root / "vmlinuz"), "-initrd", str(options.run / "initramfs")),
         *("-append", kernel_line, "-serial", f"file:{options.run / 'console'}"),
-        *("-device", "virtio-rng-pci", "-device", "virtio-serial-pci"),
+        # QEMU polls two descriptors for each possible port.
+        *("-device", "virtio-rng-pci", "-device", f"virtio-serial-pci,max_ports={len(PORTS) + 1}"),
     ]
     for disk, snapshot in (
         (options.root / "root.img", "on"),
