@@ -16,9 +16,33 @@ from host import (  # noqa: E402
     until,
 )
 
+# A build of `tiny` boots a guest, which is slow under emulation. So a test hands the template on to the next one
+# of its file, if that wants it and it is still as it was built.
+HANDS_ON = pytest.StashKey[bool]()
+TINY_AS_BUILT = pytest.StashKey[tuple]()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: (item.path, "tiny" in item.fixturenames))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item, nextitem):
+    item.stash[HANDS_ON] = bool(nextitem) and nextitem.path == item.path and "tiny" in nextitem.fixturenames
+
+
+def condition_of(template):
+    """What a test could change: its description, its pool and its files."""
+    files = [
+        *STATE.glob(f"images/{template['image_id'][7:]}.*"),
+        *STATE.glob(f"snapshots/{template['id']}/*"),
+    ]
+    pools = [each for each in get("/v1/pools") if each["template"] == template["name"]]
+    return template, pools, {file: file.stat().st_ctime_ns for file in files}
+
 
 @pytest.fixture(autouse=True)
-def _leave_nothing_behind():
+def _leave_nothing_behind(request):
     yield
     # What a key has in the history would pass to the next key of its name.
     owned = [each for each in get("/v1/sandboxes?all=true") if each["owner"] and each["ended_at"]]
@@ -28,8 +52,10 @@ def _leave_nothing_behind():
         for each in get(f"/v1/{kind}"):
             assert api("DELETE", f"/v1/{kind}/{each['name']}")[0] == 204
     until(lambda: not any(template["declared"] for template in get("/v1/templates")))
+    stash = request.node.stash
     for template in get("/v1/templates"):
-        if template["name"] != "base":
+        is_handed_on = stash[HANDS_ON] and stash.get(TINY_AS_BUILT, None) == condition_of(template)
+        if template["name"] != "base" and not is_handed_on:
             assert api("DELETE", f"/v1/templates/{template['name']}")[0] == 204
     if any((STATE / "steps").iterdir()):
         until(lambda: api("POST", "/v1/gc", {})[0] == 200 and not any((STATE / "steps").iterdir()))
@@ -43,6 +69,8 @@ def sandbox():
 
 
 @pytest.fixture
-def tiny():
+def tiny(request):
     """The template `tiny`, of BusyBox, with no pool."""
-    return build("tiny", f"oci:{IMAGES}/tiny")["template"]
+    template = build("tiny", f"oci:{IMAGES}/tiny")["template"]
+    request.node.stash[TINY_AS_BUILT] = condition_of(template)
+    return template

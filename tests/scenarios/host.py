@@ -166,8 +166,15 @@ def descriptors(pid):
 
 
 def worker_pids():
-    names = subprocess.run(["pgrep", "-x", "brood-worker"], capture_output=True, text=True)
-    return set(map(int, names.stdout.split()))
+    pids = set()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with (
+            contextlib.suppress(FileNotFoundError, ProcessLookupError),
+            open(f"/proc/{pid}/comm", "rb", 0) as name,
+        ):
+            if name.read() == b"brood-worker\n":
+                pids.add(int(pid))
+    return pids
 
 
 def check_nothing_is_left_over():
@@ -201,7 +208,9 @@ def check_nothing_is_left_over():
     assert os.listdir(STATE / "tmp") == []
     # A sandbox's disk has no name, so only an open descriptor could keep one.
     for unit in ("brood.service", "brood-zygote.service"):
-        nameless = {target for target in descriptors(main_pid(unit)) if target.endswith("(deleted)")}
+        pids = (CGROUPS.parent / unit / "cgroup.procs").read_text().split()
+        assert pids
+        nameless = {target for pid in pids for target in descriptors(pid) if target.endswith("(deleted)")}
         assert nameless <= {"/memfd:initramfs (deleted)"}
 
 
