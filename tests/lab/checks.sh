@@ -25,9 +25,10 @@ install_nix_linters() { micromamba create --yes --always-copy --prefix "$1/env" 
 check_lint() {
   need_tools
   say 'rustfmt and clippy'
-  cargo_in_workspace fmt --all --check
+  need_cargo
+  cargo fmt --manifest-path "$repo/pkgs/brood/Cargo.toml" --all --check
+  cargo fmt --manifest-path "$repo/pkgs/brood/fuzz/Cargo.toml" --check
   cargo_in_workspace clippy --quiet --locked --all-targets -- -D warnings
-  cargo_in_workspace fmt --manifest-path fuzz/Cargo.toml --check
   cargo_in_workspace fetch --quiet --locked --manifest-path fuzz/Cargo.toml ||
     die "if a crate's dependencies have changed, run cargo fetch in pkgs/brood/fuzz to update its lock file"
   cargo_in_workspace clippy --manifest-path fuzz/Cargo.toml --quiet --locked --no-default-features -- -D warnings
@@ -70,7 +71,6 @@ check_lint() {
 }
 
 check_unit() {
-  install_host_packages
   say 'unit and property tests'
   cargo_in_workspace test --quiet --locked
 }
@@ -108,26 +108,45 @@ check_kernel() {
   say 'two builds of the guest kernel are identical'
 }
 
-# scenarios PART/PARTS: runs that share of them in a lab, and marks each line of output with it.
+# scenarios [PYTEST-ARGUMENT...]: runs in a lab those that no other lab has claimed in the folder $claims.
 scenarios() {
-  lab -- env PYTHONPATH=/src/tests/lab timeout 70m python3 -m pytest -p no:cacheprovider -p part --part "$1" \
-    -v --durations=5 /src/tests/scenarios </dev/null 2>&1 | marked "lab $1"
+  lab --share "$claims" -- env PYTHONPATH=/src/tests/lab timeout 80m python3 -m pytest -p no:cacheprovider \
+    -p claims --claims /share "$@" -v --durations=10 /src/tests/scenarios
 }
 
-check_scenarios() (
+# lane NUMBER STAGE...: those stages and then scenarios, with the number before each line of output.
+lane() {
+  {
+    # A stage that fails ends the other lane too, after its current test.
+    trap 'touch "$claims/stop"' EXIT
+    in_turn "${@:2}"
+    trap - EXIT
+    say scenarios
+    if (($1 == 1)); then scenarios; else scenarios --from-end; fi
+  } 2>&1 </dev/null | marked "lab $1"
+}
+
+# in_lanes [FIRST-STAGES SECOND-STAGES]: keeps two labs busy, if they fit, until all scenarios have run.
+in_lanes() (
+  local first second
+  read -ra first <<<"${1:-}"
+  read -ra second <<<"${2:-}"
+  # Beforehand, so that the two do not both call apt.
   need_next_build
   need_lab
+  claims=$(mktemp -d "$cache/claims.XXXXXX")
   # One lab's failure may be far above the other's last lines.
-  trap '(($? == 0)) || say "the scenarios failed; each lab has its own summary above"' EXIT
-  if ! two_labs_fit; then
-    say 'scenarios, in one lab for lack of memory'
-    scenarios 1/1
-  else
-    say 'scenarios, in two labs side by side'
+  trap '(($? == 0)) || say "a test failed; each lab has its own summary above"; as_root rm -rf "$claims"' EXIT
+  if two_labs_fit; then
     # As a pipeline, both stay in the foreground, where Ctrl-C reaches them.
-    { scenarios 1/2 >&3 | scenarios 2/2; } 3>&1
+    { lane 1 "${first[@]}" >&3 | lane 2 "${second[@]}"; } 3>&1
+  else
+    say 'one lab at a time, for lack of memory'
+    lane 1 "${first[@]}" "${second[@]}"
   fi
 )
+
+check_scenarios() { in_lanes; }
 
 install_schemathesis() { python3 -m venv "$1" && "$1/bin/python" -m pip install -r "$repo/tests/api/requirements.txt"; }
 
@@ -158,20 +177,6 @@ in_turn() {
   for stage; do "check_$stage"; done
 }
 
-marked_stages() { in_turn "$@" 2>&1 </dev/null | marked "$*"; }
-
-# The stages that use one lab each.
-single_lab_stages() (
-  if two_labs_fit; then
-    # Beforehand, so that the two do not both call apt.
-    need_lab
-    trap '(($? == 0)) || say "api, power or clients failed; each has its own summary above"' EXIT
-    { marked_stages api power >&3 | marked_stages clients; } 3>&1
-  else
-    in_turn api power clients
-  fi
-)
-
 run_checks() {
   local stage reason
   for stage; do declare -F "check_$stage" >/dev/null || die "test has no stage $stage"; done
@@ -181,8 +186,7 @@ run_checks() {
     in_turn "$@"
   else
     in_turn lint unit alerts kernel nix
-    single_lab_stages
-    check_scenarios
+    in_lanes 'api power' clients
   fi
   say "passed: ${*:-every stage}"
   while read -r reason; do say "SKIPPED: $reason"; done <"$skipped"

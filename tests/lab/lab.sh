@@ -3,13 +3,19 @@
 
 target=x86_64-unknown-linux-gnu
 
+need_cargo() { command -v cargo >/dev/null || die 'Rust is not installed; brood needs cargo 1.95 or later'; }
+
+# Cargo goes by modification times, and a checkout renews them all. So it works on a copy, in which a file is
+# written only when its content has changed.
 cargo_in_workspace() {
-  command -v cargo >/dev/null || die 'Rust is not installed; brood needs cargo 1.95 or later'
-  (cd "$repo/pkgs/brood" && CARGO_TARGET_DIR=$cache/target cargo "$@")
+  need_cargo
+  install_host_packages
+  flock "$cache/workspace.lock" rsync --recursive --links --checksum --delete --exclude /target --exclude /fuzz/target \
+    "$repo/pkgs/brood/" "$cache/workspace"
+  (cd "$cache/workspace" && CARGO_TARGET_DIR=$cache/target cargo "$@")
 }
 
 need_binaries() {
-  install_host_packages
   local log=$cache/cargo.log
   binaries=$cache/target/$target/release
   [[ -d $binaries ]] || say "building brood, about 3 minutes (log: $log)"
