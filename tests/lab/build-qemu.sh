@@ -35,7 +35,7 @@ printf '%s\n' TOPSRC_DIR=/tmp/qemu CC=gcc CCAS=gcc LD=ld OBJCOPY=objcopy PYTHON=
 make -C pc-bios/optionrom linuxboot_dma.bin kvmvapic.bin
 cp pc-bios/optionrom/*.bin /usr/share/seabios/bios-256k.bin "$out"
 
-printf 'CONFIG_%s=y\n' Q35 HPET NVDIMM SERIAL_ISA VIRTIO_PCI VIRTIO_BLK VIRTIO_9P VIRTIO_SERIAL VIRTIO_RNG \
+printf 'CONFIG_%s=y\n' Q35 HPET NVDIMM SERIAL_ISA VIRTIO_PCI VIRTIO_BLK VIRTIO_9P VIRTIO_SERIAL VIRTIO_RNG VIRTIO_NET \
   >configs/devices/x86_64-softmmu/lab.mak
 ./configure --target-list=x86_64-softmmu --without-default-features --without-default-devices \
   --with-devices-x86_64=lab --enable-tcg --enable-kvm --enable-virtfs --enable-attr \
