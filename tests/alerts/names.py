@@ -1,4 +1,4 @@
-"""Checks that the rules and their tests use only metrics, and counters' labels, that the daemon has.
+"""Checks that the rules, their tests and the dashboard use only the daemon's metrics and counters' labels.
 
 Prometheus takes a misspelt name for a metric with no samples, and the alert then never fires.
 """
@@ -10,7 +10,8 @@ from pathlib import Path
 
 REPO = Path(__file__).resolve().parents[2]
 SOURCE = (REPO / "pkgs/brood/crates/daemon/src/metrics.rs").read_text()
-FILES = ["pkgs/brood/prometheus/alerts.yml", "tests/alerts/rules.yml"]
+FILES = ["pkgs/brood/prometheus/alerts.yml", "pkgs/brood/prometheus/dashboard.json", "tests/alerts/rules.yml"]
+COMMON_LABELS = ("host", "instance", "template")
 
 LISTS = dict(re.findall(r'const (\w+): &str =\s*"([^"]*)"', SOURCE))
 # A name stands before its help, which is a sentence. A counter's row goes on with its label and values.
@@ -22,14 +23,15 @@ COUNTERS = {
 
 
 def mistakes(text: str) -> Iterator[str]:
-    for name, selector in re.findall(r"\b(brood_\w+)(\{[^}]*\})?", text):
+    # JSON escapes a query's quotes.
+    for name, selector in re.findall(r"\b(brood_\w+)(\{[^}]*\})?", text.replace('\\"', '"')):
         if name in COUNTERS:
             own_label, known = COUNTERS[name]
             for label, values in re.findall(r'(\w+)[=!]~?=?"([^"]*)"', selector):
                 for value in values.split("|"):
-                    if label not in ("instance", "template") and (label != own_label or value not in known):
+                    if label not in COMMON_LABELS and (label != own_label or value not in known):
                         yield f'{name} with {label}="{value}"'
-        elif name not in GAUGES:
+        elif name.removesuffix("_bucket") not in GAUGES:
             yield name
 
 

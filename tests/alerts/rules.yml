@@ -245,3 +245,66 @@ tests:
           - {labels: '{alertname="BroodDiskNearReserve", instance="h1"}', value: 1}
           - {labels: '{alertname="BroodConfigurationNotInForce", instance="h1"}', value: 1}
           - {labels: '{alertname="BroodDown", instance="h1", job="brood"}', value: 1}
+
+  - name: a host refuses creates while it drains
+    input_series:
+      - {series: 'brood_creates_total{template="a", source="hot"}', values: 0x120}
+      - {series: 'brood_create_failures_total{template="a", code="draining"}', values: 0+100x120}
+    promql_expr_test:
+      - expr: *fired
+        eval_time: 2h
+        exp_samples: []
+
+  - name: h1 is dead, h2 is cut off from one gateway, h3 reboots, and h4 wants no creates
+    input_series:
+      - {series: 'haproxy_server_status{job="brood-gateway", host="g1", proxy="creates", server="h1", state="DOWN"}', values: 1x120}
+      - {series: 'haproxy_server_status{job="brood-gateway", host="g2", proxy="creates", server="h1", state="DOWN"}', values: 1x120}
+      - {series: 'haproxy_server_status{job="brood-gateway", host="g1", proxy="creates", server="h2", state="DOWN"}', values: 0x120}
+      - {series: 'haproxy_server_status{job="brood-gateway", host="g1", proxy="creates", server="h2", state="UP"}', values: 1x120}
+      - {series: 'haproxy_server_status{job="brood-gateway", host="g2", proxy="creates", server="h2", state="DOWN"}', values: 0x60 1x59}
+      - {series: 'brood_weight{host="h2"}', values: 50x120}
+      - {series: 'haproxy_server_status{job="brood-gateway", host="g1", proxy="creates", server="h3", state="DOWN"}', values: 0x30 1x7 0x81}
+      - {series: 'haproxy_server_status{job="brood-gateway", host="g1", proxy="creates", server="h4", state="DOWN"}', values: 1x120}
+      - {series: 'brood_weight{host="h4"}', values: 0x120}
+    promql_expr_test:
+      - expr: *fired
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BroodHostDownAtGateway", host="h1"}', value: 1}
+          - {labels: '{alertname="BroodHostDownAtGateway", host="h2"}', value: 1}
+    alert_rule_test:
+      - alertname: BroodHostDownAtGateway
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {host: h1, severity: critical}
+            exp_annotations:
+              summary: >-
+                h1 fails the health check of 2 of the gateways. Read why in a gateway's `journalctl -u haproxy`, and
+                check the host, the network and the fleet's certificates.
+
+  - name: one gateway loses its hosts and then dies, another falters, and an unrelated HAProxy has no servers
+    input_series:
+      - {series: 'haproxy_backend_active_servers{job="brood-gateway", instance="g1", proxy="creates"}', values: 2x30 0x10}
+      - {series: 'up{job="brood-gateway", instance="g1"}', values: 1x41 0x78}
+      - {series: 'haproxy_backend_active_servers{job="brood-gateway", instance="g2", proxy="creates"}', values: 2x30 0 1x88}
+      - {series: 'up{job="brood-gateway", instance="g2"}', values: 1x60 0 1x58}
+      - {series: 'haproxy_backend_active_servers{job="other", instance="g3", proxy="creates"}', values: 0x120}
+    promql_expr_test:
+      - expr: *fired
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BroodNoHostTakesCreates", job="brood-gateway", instance="g1", proxy="creates"}', value: 1}
+          - {labels: '{alertname="BroodGatewayDown", job="brood-gateway", instance="g1"}', value: 1}
+
+  - name: h1 is left drained, h2 never warms, and h3 is updated as usual
+    input_series:
+      - {series: 'brood_draining{instance="h1"}', values: 0x30 1x89}
+      - {series: 'brood_warming{instance="h2"}', values: 1x120}
+      - {series: 'brood_draining{instance="h3"}', values: 0x30 1x15 0x73}
+      - {series: 'brood_warming{instance="h3"}', values: 0x50 1x10 0x58}
+    promql_expr_test:
+      - expr: *fired
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BroodHostStaysDrained", instance="h1"}', value: 1}
+          - {labels: '{alertname="BroodHostStaysWarming", instance="h2"}', value: 1}

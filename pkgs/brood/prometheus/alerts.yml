@@ -1,4 +1,4 @@
-# For hosts that are scraped as the job `brood`, at least once a minute.
+# For hosts that are scraped as the job `brood`, at least once a minute, and gateways as in prometheus.yml.
 #
 # Where a rule's `for` is longer than its window, that is so that a single burst cannot fire it.
 groups:
@@ -70,7 +70,7 @@ groups:
             bug or an attempt to escape. Find it with `journalctl BROOD_CAUSE=seccomp`, and keep what
             `brood inspect` and `brood logs` say of it.
 
-      # The other codes are a client's own doing.
+      # The other codes are a client's own doing, or a drain's.
       - alert: BroodCreatesFailing
         expr: |
           rate(brood_create_failures_total{code=~"at_capacity|bad_image|bad_snapshot|guest_failed|internal|kvm_unusable"}[5m])
@@ -114,3 +114,61 @@ groups:
           summary: >-
             The daemon on {{ $labels.instance }} does not answer. Check the host, then `systemctl status brood` and
             `journalctl -u brood`.
+
+  - name: brood-fleet
+    rules:
+      # A host that asks for no creates is out by its own choice. Ten minutes leave time for a reboot.
+      - alert: BroodHostDownAtGateway
+        expr: |
+          count by (host) (
+            label_replace(haproxy_server_status{job="brood-gateway", proxy="creates", state="DOWN"} == 1,
+              "host", "$1", "server", "(.+)")
+          )
+          unless on (host) brood_weight == 0
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ $labels.host }} fails the health check of {{ $value }} of the gateways. Read why in a gateway's
+            `journalctl -u haproxy`, and check the host, the network and the fleet's certificates.
+
+      - alert: BroodNoHostTakesCreates
+        expr: haproxy_backend_active_servers{job="brood-gateway", proxy="creates"} == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            The gateway {{ $labels.instance }} has no host to send creates to: each is down, draining, warming or
+            full. Run `brood host` on them.
+
+      - alert: BroodHostStaysDrained
+        expr: brood_draining == 1
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.instance }} has been draining for an hour, and takes no creates. Finish the work on it, and
+            end the drain or reboot it.
+
+      - alert: BroodHostStaysWarming
+        expr: brood_warming == 1
+        for: 20m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.instance }} gets no creates, since its declared templates and pools are still not ready.
+            `brood template ls` and `brood pool ls` say why.
+
+      - alert: BroodGatewayDown
+        expr: up{job="brood-gateway"} == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            The gateway {{ $labels.instance }} does not answer. Check the machine, then `systemctl status haproxy`
+            and `journalctl -u haproxy`.
