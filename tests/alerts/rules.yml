@@ -270,13 +270,13 @@ tests:
       - expr: *fired
         eval_time: 2h
         exp_samples:
-          - {labels: '{alertname="BroodHostDownAtGateway", host="h1"}', value: 1}
-          - {labels: '{alertname="BroodHostDownAtGateway", host="h2"}', value: 1}
+          - {labels: '{alertname="BroodHostDownAtGateway", host="h1", server="h1"}', value: 1}
+          - {labels: '{alertname="BroodHostDownAtGateway", host="h2", server="h2"}', value: 1}
     alert_rule_test:
       - alertname: BroodHostDownAtGateway
         eval_time: 30m
         exp_alerts:
-          - exp_labels: {host: h1, severity: critical}
+          - exp_labels: {host: h1, server: h1, severity: critical}
             exp_annotations:
               summary: >-
                 h1 fails the health check of 2 of the gateways. Read why in a gateway's `journalctl -u haproxy`, and

@@ -120,9 +120,9 @@ groups:
       # A host that asks for no creates is out by its own choice. Ten minutes leave time for a reboot.
       - alert: BroodHostDownAtGateway
         expr: |
-          count by (host) (
-            label_replace(haproxy_server_status{job="brood-gateway", proxy="creates", state="DOWN"} == 1,
-              "host", "$1", "server", "(.+)")
+          label_replace(
+            count by (server) (haproxy_server_status{job="brood-gateway", proxy="creates", state="DOWN"} == 1),
+            "host", "$1", "server", "(.+)"
           )
           unless on (host) brood_weight == 0
         for: 10m
