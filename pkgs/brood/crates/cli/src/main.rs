@@ -8,6 +8,7 @@ mod copy;
 mod doctor;
 mod events;
 mod files;
+mod fleet;
 mod image;
 mod launch;
 mod manual;
@@ -117,6 +118,8 @@ async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
             sandboxes::fork(&client()?, &id, request, json).await?
         }
         Action::Save { id, name, json } => sandboxes::save(&client()?, &id, name, json).await?,
+        Action::Export { id, file } => return fleet::export(&client()?, &id, &file).await,
+        Action::Import { file, json } => fleet::import(&client()?, &file, json).await?,
         Action::Ls { all, metadata, json, quiet } => {
             sandboxes::list(&client()?, all, metadata, json, quiet).await?
         }
@@ -133,7 +136,7 @@ async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
         Action::Template(action) => return resources::template(&client()?, action).await,
         Action::Pool(action) => resources::pool(&client()?, action).await?,
         Action::Volume(action) => return resources::volume(&client()?, action).await,
-        Action::Key(action) => return resources::key(&client()?, action).await,
+        Action::Key(action) => return resources::key(client, action).await,
         Action::Df { json } => {
             show::either(json, &client()?.get::<Vec<DiskItem>>("/v1/disk").await?, |all| show::disk(all))?
         }
@@ -144,6 +147,9 @@ async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
         )?,
 
         Action::Events { json } => return events::follow(&client()?, json).await,
+        Action::Host { json } => show::either(json, &client()?.get("/v1/host").await?, show::host)?,
+        Action::Drain { cancel: true, json, .. } => return fleet::end_drain(&client()?, json).await,
+        Action::Drain { timeout, json, .. } => return fleet::drain(&client()?, timeout, json).await,
         Action::Doctor { json } => {
             let checks = doctor::examine(&client()?).await;
             show::either(json, &checks, |all| show::checks(all))?;

@@ -110,18 +110,19 @@ pub async fn provide_volume(client: &Client, name: &str) -> Result<()> {
     }
 }
 
-pub async fn key(client: &Client, action: KeyAction) -> Result<u8> {
+pub async fn key(client: impl Fn() -> Result<Client>, action: KeyAction) -> Result<u8> {
     match action {
+        KeyAction::Generate { json } => crate::fleet::generate_key(json)?,
         KeyAction::Create { name, admin, quotas, json } => {
             let request = CreateKey { name, admin, quotas: quotas.into() };
-            let key: ApiKey = client.call(Method::POST, "/v1/keys", &request).await?;
+            let key: ApiKey = client()?.call(Method::POST, "/v1/keys", &request).await?;
             let secret = key.secret.as_deref().context("the daemon's answer lacks the key")?;
             show::either(json, &key, |_| show::line(secret))?;
         }
         KeyAction::Ls { json } => {
-            show::either(json, &client.get::<Vec<ApiKey>>("/v1/keys").await?, |all| show::keys(all))?;
+            show::either(json, &client()?.get::<Vec<ApiKey>>("/v1/keys").await?, |all| show::keys(all))?;
         }
-        KeyAction::Revoke { names } => return remove(client, "keys", &names, false).await,
+        KeyAction::Revoke { names } => return remove(&client()?, "keys", &names, false).await,
     }
     Ok(0)
 }

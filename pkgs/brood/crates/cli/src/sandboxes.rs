@@ -19,7 +19,7 @@ pub async fn create(
 ) -> Result<()> {
     let key = idempotency_key(creation.idempotency_key.clone())?;
     let send = async |request: CreateSandbox| {
-        let body = || Ok(Body::json(&request)?.with_key(Some(key.clone())));
+        let body = || Body::keyed(&request, &key);
         client.insist(Method::POST, "/v1/sandboxes", body).await
     };
     let image = creation.image.clone();

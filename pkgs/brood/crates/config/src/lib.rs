@@ -3,6 +3,7 @@
 //! Values are checked while they are parsed, so that an error shows its line.
 
 pub mod docker;
+pub mod fleet;
 mod registries;
 
 pub use registries::Registry;
@@ -74,6 +75,13 @@ pub struct Config {
     pub reattach_timeout: Duration,
     #[serde(deserialize_with = "duration")]
     pub shrink_interval: Duration,
+    /// How long a drain waits before it pauses what is left.
+    #[serde(deserialize_with = "duration")]
+    pub drain_timeout: Duration,
+    #[serde(deserialize_with = "fleet::table")]
+    pub fleet: Option<fleet::Fleet>,
+    #[serde(deserialize_with = "fleet::keys")]
+    pub keys: BTreeMap<String, fleet::Key>,
     /// By `HOST[:PORT]`.
     #[serde(deserialize_with = "registries::tables")]
     pub registries: BTreeMap<String, Registry>,
@@ -165,6 +173,9 @@ impl Default for Config {
             probe_timeout: Duration::from_secs(5),
             reattach_timeout: Duration::from_secs(60),
             shrink_interval: Duration::from_secs(60),
+            drain_timeout: Duration::from_secs(60),
+            fleet: None,
+            keys: BTreeMap::new(),
             registries: BTreeMap::new(),
             docker_config: None,
             pull_timeout: Duration::from_secs(20),

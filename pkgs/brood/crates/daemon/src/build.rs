@@ -48,6 +48,7 @@ impl Daemon {
         recipe: Option<Recipe>,
         progress: Progress,
     ) -> Result<Built> {
+        self.launcher.capacity.check_open()?;
         network::check(&request.network, &Network::default(), caller.is_admin())?;
         request.name = request.name.map(|name| caller.qualify(&name));
         let (mut shape, mut reference) = (shape_of(&request), &*request.image);

@@ -9,7 +9,7 @@ use brood_proto::zygote::Shape;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// A member runs only our own code, and so stays small until it is leased.
 const MEMBER_MIB: u64 = 8;
@@ -23,6 +23,7 @@ pub struct Capacity {
     state_dir: File,
     sandboxes: AtomicU64,
     promised_mib: AtomicU64,
+    is_draining: AtomicBool,
 }
 
 /// A share of the host, until it is dropped.
@@ -43,7 +44,29 @@ impl Capacity {
     pub fn new(settings: Live) -> Result<Arc<Self>> {
         let (meminfo, state_dir) =
             (File::open("/proc/meminfo")?, File::open(&settings.now().config.state_dir)?);
-        Ok(Arc::new(Self { settings, meminfo, state_dir, sandboxes: 0.into(), promised_mib: 0.into() }))
+        let (sandboxes, promised_mib, is_draining) = Default::default();
+        Ok(Arc::new(Self { settings, meminfo, state_dir, sandboxes, promised_mib, is_draining }))
+    }
+
+    /// Running, or being created.
+    pub fn sandboxes(&self) -> u64 {
+        self.sandboxes.load(Relaxed)
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.is_draining.load(Relaxed)
+    }
+
+    pub fn set_draining(&self, is_draining: bool) {
+        self.is_draining.store(is_draining, Relaxed);
+    }
+
+    /// Before any new work.
+    pub fn check_open(&self) -> Result<()> {
+        if self.is_draining() {
+            refuse!(Draining, "this host is draining, until it reboots or `brood drain --cancel`");
+        }
+        Ok(())
     }
 
     pub fn describe(&self) -> Result<api::Capacity> {
@@ -57,7 +80,7 @@ impl Capacity {
         // A tenth stays free for the snapshots' pages, which guests share through the page cache.
         let budget = (total? * 9 / 10).saturating_sub(memory_reserve_mib);
         Ok(api::Capacity {
-            sandboxes: self.sandboxes.load(Relaxed),
+            sandboxes: self.sandboxes(),
             max_sandboxes: config.max_sandboxes.get() as u64,
             memory_promised_mib: self.promised_mib.load(Relaxed),
             memory_budget_mib: scale(budget, config.memory_overcommit),
@@ -82,6 +105,11 @@ impl Capacity {
     }
 
     pub fn admit_sandbox(self: &Arc<Self>, shape: Shape) -> Result<Promise> {
+        self.check_sandbox(shape).map(|()| self.hold_sandbox(shape))
+    }
+
+    pub fn check_sandbox(&self, shape: Shape) -> Result<()> {
+        self.check_open()?;
         let now = self.describe()?;
         if now.sandboxes >= now.max_sandboxes {
             refuse!(
@@ -90,7 +118,7 @@ impl Capacity {
                 now.max_sandboxes
             );
         }
-        self.check(&now, shape.host_memory_mib()).map(|()| self.hold_sandbox(shape))
+        self.check(&now, shape.host_memory_mib())
     }
 
     pub fn admit_member(self: &Arc<Self>) -> Result<Promise> {

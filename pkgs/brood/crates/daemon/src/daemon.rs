@@ -11,6 +11,7 @@ use crate::pools::Pools;
 use crate::recovery;
 use crate::sandboxes::Sandboxes;
 use crate::server::{self, Stopping};
+use crate::service::Service;
 use crate::settings::{Live, Settings};
 use crate::store::Store;
 use crate::templates::Templates;
@@ -30,6 +31,7 @@ pub struct Daemon {
     pub host_id: String,
     pub db: Db,
     pub keys: Keys,
+    pub service: Service,
     pub ledger: Ledger,
     pub volumes: Volumes,
     /// Signs preview tokens. It is read when the first is made or checked.
@@ -94,7 +96,8 @@ async fn start(config: &Path) -> Result<Arc<Daemon>> {
     raise_descriptor_limit()?;
     let (store, db) = (Store::open(&config.state_dir)?, Db::open(&config.state_dir)?);
     let (settings, live) = watch::channel(Settings::load(config).await?);
-    let (live, host_id) = (Live(live), db.host_id().await?);
+    let (live, own_id) = (Live(live), db.host_id().await?);
+    let host_id = live.now().config.fleet.as_ref().map_or(own_id, |fleet| fleet.own_id().into());
     let launcher = Arc::new(Launcher {
         workers: Workers::new(live.clone(), &host_id),
         store: store.clone(),
@@ -110,7 +113,8 @@ async fn start(config: &Path) -> Result<Arc<Daemon>> {
         uploads: Uploads::new(store.scratch()),
         declared: Arc::new(Declared::new(live.clone(), templates.clone())),
         sandboxes: Arc::new(Sandboxes::new(db.clone(), launcher.clone())),
-        keys: Keys::load(db.clone()).await?,
+        keys: Keys::load(db.clone(), &live.now().config).await?,
+        service: Service::load(db.clone(), launcher.capacity.clone()).await?,
         ledger: Ledger::default(),
         e2b: Default::default(),
         volumes: Volumes::new(&live.now().config.state_dir),
@@ -129,6 +133,7 @@ async fn start(config: &Path) -> Result<Arc<Daemon>> {
     tokio::spawn(daemon.clone().pause_at_timeouts());
     tokio::spawn(daemon.pools.clone().reconcile_forever());
     tokio::spawn(daemon.declared.clone().reconcile_forever());
+    tokio::spawn(daemon.clone().enter_service());
     Ok(daemon)
 }
 
@@ -141,7 +146,13 @@ impl Daemon {
             fixed(&new) == fixed(&old.config),
             "state_dir, workers_dir and zygote_socket change only on a restart"
         );
-        self.settings.send_replace(Settings::load(new).await?);
+        ensure!(
+            new.fleet.as_ref().is_none_or(|fleet| fleet.own_id() == self.host_id),
+            "the host's id changes only on a restart"
+        );
+        let new = Settings::load(new).await?;
+        self.keys.declare(&new.config).await?;
+        self.settings.send_replace(new);
         self.templates.renew();
         Ok(())
     }

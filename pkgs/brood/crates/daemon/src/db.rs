@@ -28,6 +28,8 @@ const MIGRATIONS: &[&str] = &[
     "
     ALTER TABLE templates ADD COLUMN sizes TEXT NOT NULL DEFAULT '[]';
     ALTER TABLE host ADD COLUMN preview_secret TEXT;
+    ALTER TABLE host ADD COLUMN warm_in_boot TEXT;
+    ALTER TABLE host ADD COLUMN drained_in_boot TEXT;
     CREATE TABLE keys (name TEXT PRIMARY KEY, hash TEXT NOT NULL UNIQUE, about TEXT NOT NULL) STRICT;
 ",
 ];
@@ -53,6 +55,22 @@ struct Write {
 
 #[derive(Clone)]
 pub struct Db(mpsc::Sender<Job>);
+
+/// A state that the host is in for the rest of one boot.
+#[derive(Clone, Copy)]
+pub enum Mark {
+    Warm,
+    Drained,
+}
+
+impl Mark {
+    fn column(self) -> &'static str {
+        match self {
+            Self::Warm => "warm_in_boot",
+            Self::Drained => "drained_in_boot",
+        }
+    }
+}
 
 #[derive(Clone)]
 pub struct TemplateRow {
@@ -104,6 +122,17 @@ impl Db {
             Ok(db.query_row("SELECT id FROM host", [], |row| row.get(0))?)
         })
         .await
+    }
+
+    /// The id of its boot.
+    pub async fn mark(&self, mark: Mark) -> Result<Option<String>> {
+        let query = format!("SELECT {} FROM host", mark.column());
+        self.run(move |db| Ok(db.query_row(&query, [], |row| row.get(0))?)).await
+    }
+
+    pub async fn set_mark(&self, mark: Mark, boot: Option<String>) -> Result<()> {
+        let query = format!("UPDATE host SET {} = ?", mark.column());
+        self.run(move |db| Ok(db.execute(&query, [boot]).map(drop)?)).await
     }
 
     /// Made on first use.

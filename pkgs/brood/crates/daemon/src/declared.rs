@@ -4,13 +4,13 @@
 use crate::error::{flatten, refuse};
 
 use crate::lock;
-use crate::settings::Live;
+use crate::settings::{Live, Settings};
 use crate::template::Template;
 use crate::templates::Templates;
 use anyhow::{Context, Result};
 use brood_proto::api::{CreateSandbox, Error};
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use tokio::sync::watch;
 
@@ -23,11 +23,18 @@ pub struct Declared {
     /// Each template's last failure. Watchers also hear of each success.
     failures: watch::Sender<BTreeMap<String, Error>>,
     refused_reload: Mutex<Option<String>>,
+    /// Those whose templates have each been tried.
+    applied: Mutex<Weak<Settings>>,
 }
 
 impl Declared {
     pub fn new(settings: Live, templates: Arc<Templates>) -> Self {
-        Self { settings, templates, failures: watch::Sender::default(), refused_reload: Mutex::default() }
+        let (failures, refused_reload, applied) = Default::default();
+        Self { settings, templates, failures, refused_reload, applied }
+    }
+
+    pub fn is_applying(&self) -> bool {
+        !lock(&self.applied).ptr_eq(&Arc::downgrade(&self.settings.now()))
     }
 
     pub async fn reconcile_forever(self: Arc<Self>) {
@@ -50,6 +57,7 @@ impl Declared {
                 self.record(name, outcome);
             });
             futures_util::future::join_all(steps.collect::<Vec<_>>()).await;
+            *lock(&self.applied) = Arc::downgrade(&settings);
             drop(settings);
 
             let failing = !self.failures.borrow().is_empty();

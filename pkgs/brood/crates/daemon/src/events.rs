@@ -57,7 +57,7 @@ impl Events {
         self.send(kind, &sandbox.template, Event { id, owner, cause, message, ..Event::default() });
     }
 
-    /// `what` is `paused` or `resumed`.
+    /// `what` is `paused`, `resumed` or `imported`.
     pub fn changed(&self, sandbox: &Sandbox, what: &str) {
         self.tell_of(
             &format!("sandbox_{what}"),

@@ -6,13 +6,15 @@
 use crate::api::{Answer, Failure};
 use crate::daemon::Daemon;
 use crate::e2b;
-use crate::error::refuse;
+use crate::error::{coded, refuse};
+use crate::fleet;
 use crate::keys::{Caller, Key, MAX_REQUESTS, MAX_UNREAD_KIB};
 use crate::previews::{self, Target};
 use axum::Router;
 use axum::extract::Request;
-use axum::http::{HeaderMap, Version, header};
+use axum::http::{HeaderMap, StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
+use brood_proto::api::ErrorCode;
 use bytes::Bytes;
 use futures_util::future::select_all;
 use hyper::body::Body as _;
@@ -30,19 +32,28 @@ pub struct Gate {
 
 /// A connection, as its requests know it.
 pub struct Visitor {
-    pub is_secure: bool,
+    pub door: Door,
     /// Those that its open requests may be using.
     keys: watch::Sender<Vec<Arc<Key>>>,
 }
 
+/// The kind of socket that a connection came in on.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Door {
+    Plain,
+    Tls,
+    /// From a gateway or another host.
+    Fleet,
+}
+
 impl Visitor {
-    pub fn new(is_secure: bool) -> Self {
-        Self { is_secure, keys: watch::Sender::default() }
+    pub fn new(door: Door) -> Self {
+        Self { door, keys: watch::Sender::default() }
     }
 
     fn note(&self, key: &Arc<Key>, version: Version) {
         self.keys.send_modify(|keys| {
-            keys.retain(|other| version == Version::HTTP_2 && !Arc::ptr_eq(other, key));
+            keys.retain(|other| version == Version::HTTP_2 && !Arc::ptr_eq(&other.revoked, &key.revoked));
             keys.push(key.clone());
         });
     }
@@ -77,6 +88,9 @@ impl Gate {
             request.headers_mut().insert(header::HOST, host);
         }
         request.extensions_mut().insert(visitor.clone());
+        if visitor.door != Door::Fleet {
+            request.headers_mut().remove(fleet::ROUTE_HEADER);
+        }
         let named = Target::of(request.headers(), &daemon.launcher.settings.now().config.preview_url);
         let target = named.or_else(|| e2b::envd::target(request.headers()));
         match (target.map(Target::clipped), request.uri().path()) {
@@ -88,6 +102,11 @@ impl Gate {
             }
             (Some(target), _) => {
                 e2b::envd::for_browsers(request, |it| self.visit(Some(target.id), it, &visitor)).await
+            }
+            (None, fleet::HEALTH) if visitor.door == Door::Fleet => StatusCode::NO_CONTENT.into_response(),
+            (None, e2b::envd::FILES) if fleet::is_for_any_host(request.headers()) => {
+                let why = "a signed URL on a plain address does not say which sandbox it is for, so a gateway cannot find its host; use E2B_DOMAIN";
+                e2b::restate(Failure::from(coded(ErrorCode::LocalToHost, why)).into_response())
             }
             (None, e2b::envd::FILES) => {
                 e2b::envd::for_browsers(request, |it| self.visit(None, it, &visitor)).await
@@ -104,7 +123,20 @@ impl Gate {
         let key = self.authenticate(request.headers())?;
         visitor.note(&key, request.version());
         request.extensions_mut().insert(Caller::Key(key.clone()));
-        charge(Some(&key), call(router, request)).await
+        let (method, path) = (request.method(), request.uri().path());
+        let is_for_any_host = fleet::is_for_any_host(request.headers());
+        if visitor.door != Door::Fleet {
+            fleet::check_name(&self.daemon, request.headers())?;
+        }
+        if is_for_any_host {
+            fleet::check_route(&self.daemon, method, path)?;
+        }
+        let may_go_elsewhere = is_for_any_host && fleet::is_create(method, path);
+        let mut answer = charge(Some(&key), call(router, request)).await?;
+        if may_go_elsewhere {
+            fleet::mark_refusal(&mut answer);
+        }
+        Ok(answer)
     }
 
     /// A signed URL on a plain address does not say which sandbox it is for.

@@ -7,15 +7,15 @@ use crate::db::Db;
 use crate::error::{bad_request, refuse};
 use crate::lock;
 use anyhow::Result;
+use brood_config::Config;
 use brood_proto::api::{ApiKey, CreateKey, Quotas};
-use brood_proto::limits;
+use brood_proto::limits::{self, MAX_KEYS};
 use sha2::{Digest, Sha256};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::sync::{Semaphore, SetOnce};
 
-const MAX_KEYS: usize = 10_000;
 /// Of one key, before their answers begin.
 pub const MAX_REQUESTS: usize = 4096;
 /// Of the large answers that wait in memory for one key's clients to read them, and the large messages that they send.
@@ -23,17 +23,20 @@ pub const MAX_UNREAD_KIB: usize = 256 << 10;
 
 pub struct Key {
     pub about: ApiKey,
-    pub revoked: SetOnce<()>,
+    /// Differs between this and any other key of its name.
+    pub salt: String,
+    pub revoked: Arc<SetOnce<()>>,
     /// What is left of `MAX_UNREAD_KIB`.
     pub unread_room: Arc<Semaphore>,
     /// The same for `MAX_REQUESTS`.
-    pub requests: Semaphore,
+    pub requests: Arc<Semaphore>,
 }
 
 impl Key {
-    fn new(about: ApiKey) -> Self {
-        let [unread_room, requests] = [MAX_UNREAD_KIB, MAX_REQUESTS].map(Semaphore::new);
-        Self { about, revoked: SetOnce::new(), unread_room: unread_room.into(), requests }
+    fn new(about: ApiKey, hash: &str) -> Self {
+        let [unread_room, requests] = [MAX_UNREAD_KIB, MAX_REQUESTS].map(|it| Semaphore::new(it).into());
+        let salt = if about.declared { hash.into() } else { about.created_at.clone() };
+        Self { about, salt, revoked: Arc::default(), unread_room, requests }
     }
 }
 
@@ -105,9 +108,36 @@ fn hash(secret: &[u8]) -> String {
 }
 
 impl Keys {
-    pub async fn load(db: Db) -> Result<Self> {
-        let keys = db.keys().await?.into_iter().map(|(hash, about)| (hash, Arc::new(Key::new(about))));
-        Ok(Self { by_hash: Mutex::new(keys.collect()), writing: Default::default(), db })
+    pub async fn load(db: Db, config: &Config) -> Result<Self> {
+        let keys = Self { by_hash: Mutex::default(), writing: Default::default(), db };
+        keys.declare(config).await.map(|()| keys)
+    }
+
+    /// A declared key hides a stored one of its name, for as long as it is declared.
+    pub async fn declare(&self, config: &Config) -> Result<()> {
+        let (_writing, mut wanted) = (self.writing.lock().await, self.db.keys().await?);
+        wanted.retain(|(_, about)| !config.keys.contains_key(&about.name));
+        wanted.extend(config.keys.iter().map(|(name, key)| {
+            let (name, created_at) = (name.clone(), "1970-01-01T00:00:00.000Z".into());
+            let (admin, quotas) = (key.admin, key.quotas);
+            (key.sha256.clone(), ApiKey { name, admin, quotas, created_at, declared: true, secret: None })
+        }));
+        let by_hash = &mut *lock(&self.by_hash);
+        let mut old = std::mem::take(by_hash);
+        for (hash, about) in wanted {
+            let mut key = Key::new(about, &hash);
+            // With other quotas it is still the same key, whose connections go on.
+            let is_same = |it: &Key| (&it.about.name, it.about.admin) == (&key.about.name, key.about.admin);
+            if old.get(&hash).is_some_and(|it| is_same(it))
+                && let Some(before) = old.remove(&hash)
+            {
+                (key.revoked, key.unread_room, key.requests) =
+                    (before.revoked.clone(), before.unread_room.clone(), before.requests.clone());
+            }
+            by_hash.insert(hash, key.into());
+        }
+        old.values().for_each(|key| _ = key.revoked.set(()));
+        Ok(())
     }
 
     pub fn authenticate(&self, secret: &[u8]) -> Option<Arc<Key>> {
@@ -139,11 +169,11 @@ impl Keys {
         }
         // Older E2B SDKs insist on this form.
         let secret = format!("e2b_{}", crate::random_hex::<20>());
-        let about =
-            ApiKey { name, admin, quotas, created_at: crate::timestamp(Duration::ZERO), secret: None };
-        self.db.put_key(hash(secret.as_bytes()), &about).await?;
-        let key = Key::new(about.clone());
-        lock(&self.by_hash).insert(hash(secret.as_bytes()), key.into());
+        let (hash, created_at) = (hash(secret.as_bytes()), crate::timestamp(Duration::ZERO));
+        let about = ApiKey { name, admin, quotas, created_at, declared: false, secret: None };
+        self.db.put_key(hash.clone(), &about).await?;
+        let key = Key::new(about.clone(), &hash);
+        lock(&self.by_hash).insert(hash, key.into());
         Ok(ApiKey { secret: Some(secret), ..about })
     }
 
@@ -153,6 +183,9 @@ impl Keys {
         let Some(key) = self.named(name) else {
             refuse!(NotFound, "there is no key {name:?}; `brood key ls` lists them");
         };
+        if key.about.declared {
+            refuse!(Declared, "the key {name} is declared in the configuration; remove it there");
+        }
         self.db.delete_key(name.into()).await?;
         lock(&self.by_hash).retain(|_, other| other.about.name != name);
         let _ = key.revoked.set(());
@@ -167,9 +200,10 @@ fn a_tenant_cannot_spell_what_is_anothers() {
         admin: false,
         quotas: Quotas::default(),
         created_at: String::new(),
+        declared: false,
         secret: None,
     };
-    let ann = Caller::Key(Key::new(about).into());
+    let ann = Caller::Key(Key::new(about, "").into());
     assert_eq!(["v", "v@ann"].map(|name| ann.qualify(name)), ["v@ann"; 2]);
     for name in ["v@bob", "v@bob@ann", "v@ann@bob", "@ann", "../v", ""] {
         assert!(check_name("volume", &ann.qualify(name)).is_err(), "{name}");

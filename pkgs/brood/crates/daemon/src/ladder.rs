@@ -240,6 +240,7 @@ impl Descent<'_> {
             on_timeout: request.on_timeout,
             wake: request.wake,
             paused_at: None,
+            drained: false,
         };
         let image_id = template.spec.image_id.clone();
         let mut record = Record {

@@ -2,7 +2,7 @@
 //! cannot drift from what the API says.
 
 use crate::lock;
-use brood_proto::api::{Capacity, Pool, Source, Timings};
+use brood_proto::api::{Host, HostState, Pool, Source, Timings};
 use prometheus_client::metrics::counter::Counter as Total;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -27,7 +27,8 @@ pub enum Counter {
     RefillFailures,
 }
 
-const CODES: &str = "at_capacity bad_image bad_snapshot guest_failed internal kvm_unusable not_ready";
+const CODES: &str =
+    "at_capacity bad_image bad_snapshot draining guest_failed internal kvm_unusable not_ready";
 
 /// The name, the help, the label beside `template`, and its values. Each series is there from the
 /// start, since `rate` cannot see the first step of one that appears at 1.
@@ -93,13 +94,8 @@ impl Metrics {
         }
     }
 
-    pub fn render(
-        &self,
-        pools: &[Pool],
-        capacity: &Capacity,
-        config_errors: usize,
-    ) -> anyhow::Result<String> {
-        let mut registry = Registry::with_prefix("brood");
+    pub fn render(&self, pools: &[Pool], host: &Host, paused: u64) -> anyhow::Result<String> {
+        let (mut registry, capacity) = (Registry::with_prefix("brood"), &host.capacity);
         for (index, [name, help, label, values]) in COUNTERS.into_iter().enumerate() {
             let family = Family::<Labels, Total>::default();
             for (template, counts) in &*lock(&self.counts) {
@@ -131,7 +127,19 @@ impl Metrics {
             ("memory_budget_bytes", "The most that is promised", capacity.memory_budget_mib << 20),
             ("disk_free_bytes", "Room on the state folder's disk", capacity.disk_free_mib << 20),
             ("disk_reserve_bytes", "With less room, creates are refused", capacity.disk_reserve_mib << 20),
-            ("config_errors", "Parts of the configuration that are not in force", config_errors as u64),
+            (
+                "config_errors",
+                "Parts of the configuration that are not in force",
+                host.config_errors.len() as u64,
+            ),
+            ("sandboxes_paused", "Sandboxes that are saved to disk", paused),
+            ("draining", "Whether the host is being drained", (host.state == HostState::Draining).into()),
+            (
+                "warming",
+                "Whether it has yet to warm up since it booted",
+                (host.state == HostState::Warming).into(),
+            ),
+            ("weight", "Its share of a gateway's creates", host.weight.into()),
         ] {
             registry.register(name, help, ConstGauge::new(value as f64));
         }

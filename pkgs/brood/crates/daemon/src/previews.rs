@@ -86,7 +86,7 @@ pub enum Scope {
 impl Secret {
     pub async fn of_key(daemon: &Daemon, key: Option<&Key>) -> Result<Self> {
         let secret = daemon.preview_secret.get_or_try_init(|| daemon.db.preview_secret()).await?;
-        Ok(Self(format!("{secret}{}", key.map_or("", |key| &key.about.created_at))))
+        Ok(Self(format!("{secret}{}", key.map_or("", |key| &key.salt))))
     }
 
     pub async fn of(daemon: &Daemon, id: &str) -> Result<Self> {

@@ -48,6 +48,8 @@ pub async fn recover(daemon: &Daemon, config: &Config) -> Result<()> {
     });
     for (worker, label) in futures_util::future::join_all(others).await.into_iter().flatten() {
         match label {
+            // From before the host had its id in a fleet. No gateway would find its sandbox.
+            Label::Member(_) if !worker.id.starts_with(&daemon.host_id) => {}
             Label::Member(membership) => daemon.pools.adopt(worker, membership),
             // The last daemon died between the lease and its record.
             Label::Lease(record, _) => {

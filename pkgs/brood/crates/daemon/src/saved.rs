@@ -61,6 +61,14 @@ pub fn copy_names(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
+pub fn read_names(folder: &Path) -> Option<String> {
+    std::fs::read_to_string(folder.join(NAMES)).ok()
+}
+
+pub fn write_names(folder: &Path, names: &str) -> std::io::Result<()> {
+    std::fs::write(folder.join(NAMES), names)
+}
+
 /// Makes the folder last, under a new name.
 pub async fn publish(launcher: &Launcher, staging: TempDir, id: &str) -> Result<(String, Arc<Artifact>)> {
     let name = format!("{id}-{}", crate::random_hex::<4>());

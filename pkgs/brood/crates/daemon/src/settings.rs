@@ -1,6 +1,7 @@
 //! The configuration with all that it refers to, which a reload replaces in one step.
 
 use crate::error::blocking;
+use crate::fleet::Identity;
 use crate::guest::Guest;
 use crate::placement::Topology;
 use anyhow::{Context, Result, anyhow};
@@ -22,6 +23,8 @@ pub struct Settings {
     /// By template.
     pub secrets: BTreeMap<String, Env>,
     pub tls: Option<TlsAcceptor>,
+    /// In a fleet.
+    pub identity: Option<Identity>,
 }
 
 /// The settings now in force.
@@ -47,6 +50,7 @@ impl Settings {
                 guest: Arc::new(Guest::load(&config)?),
                 topology: Topology::read(&config.worker_cpus)?,
                 tls: load_tls(&config)?,
+                identity: config.fleet.as_ref().map(Identity::load).transpose()?,
                 config,
                 secrets,
             }))
@@ -67,27 +71,38 @@ fn read_text(name: &Path, limit: usize) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
 }
 
+fn read_pem(path: &Path) -> Result<String> {
+    read_text(path, 1 << 20).with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes()).collect();
+    let chain = chain.ok().filter(|chain| !chain.is_empty());
+    chain.with_context(|| format!("{} holds no certificate in PEM", path.display()))
+}
+
+pub fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
+    let key = PrivateKeyDer::from_pem_slice(read_pem(path)?.as_bytes()).ok();
+    key.with_context(|| format!("{} holds no unencrypted private key in PEM", path.display()))
+}
+
+#[allow(
+    deprecated,
+    reason = "the other provider needs CMake to build; this one lacks only post-quantum key exchange"
+)]
+pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
+
 fn load_tls(config: &Config) -> Result<Option<TlsAcceptor>> {
-    let (certificate, key) = match (&config.tls_certificate, &config.tls_key) {
-        (Some(certificate), Some(key)) => (certificate, key),
+    let (chain, key) = match (&config.tls_certificate, &config.tls_key) {
+        (Some(certificate), Some(key)) => (read_certificates(certificate)?, read_key(key)?),
         (None, None) => return Ok(None),
         _ => anyhow::bail!("tls_certificate and tls_key go together"),
     };
-    let read =
-        |path: &Path| read_text(path, 1 << 20).with_context(|| format!("cannot read {}", path.display()));
-    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(read(certificate)?.as_bytes()).collect();
-    let chain = chain.ok().filter(|chain| !chain.is_empty());
-    let chain = chain.with_context(|| format!("{} holds no certificate in PEM", certificate.display()))?;
-    let secret = PrivateKeyDer::from_pem_slice(read(key)?.as_bytes()).ok();
-    let secret =
-        secret.with_context(|| format!("{} holds no unencrypted private key in PEM", key.display()))?;
-    #[allow(
-        deprecated,
-        reason = "the other provider needs CMake to build; this one lacks only post-quantum key exchange"
-    )]
-    let server = rustls::ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let server = rustls::ServerConfig::builder_with_provider(provider());
     let server =
-        server.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, secret);
+        server.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, key);
     let mut server = server.context("tls_key does not suit tls_certificate")?;
     server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(Some(Arc::new(server).into()))

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::path::{Component, Path};
 
 pub const MAX_TEMPLATES: usize = 1024;
+pub const MAX_KEYS: usize = 10_000;
 pub const MAX_CONSOLE_KIB: u32 = 256;
 /// For each of a template's, a sandbox's and a command's environments. It is also Linux's limit for
 /// one variable.

@@ -38,6 +38,9 @@ pub struct ConnectionOptions {
     /// A remote daemon, at an http:// or https:// address; its API key is taken from BROOD_API_KEY
     #[arg(long, global = true, env = "BROOD_HOST", hide_env_values = true, value_name = "URL")]
     pub host: Option<String>,
+    /// Behind a gateway, the host to use for all that a sandbox's id does not place
+    #[arg(long, global = true, env = "BROOD_ON", value_name = "NAME")]
+    pub on: Option<String>,
     /// Read the remote daemon's API key from this file
     #[arg(long, global = true, value_name = "FILE")]
     pub api_key_file: Option<PathBuf>,
@@ -59,6 +62,7 @@ impl Arguments {
             return Err(command.error(ErrorKind::ArgumentConflict, "give --socket or --host, not both"));
         }
         arguments.connection.host.take_if(|url| socket || (url.is_empty() && !host));
+        arguments.connection.on.take_if(|name| name.is_empty());
         arguments.connection.ca_file.take_if(|path| path.is_empty());
         Ok(arguments)
     }
@@ -185,6 +189,19 @@ pub enum Action {
         #[arg(long, help = JSON)]
         json: bool,
     },
+    /// Write a paused sandbox to a file, for another host to import; the sandbox stays
+    Export {
+        id: String,
+        /// Or - for standard output
+        file: PathBuf,
+    },
+    /// Make a paused sandbox from an export, and print its new id
+    Import {
+        /// Or - for standard input
+        file: PathBuf,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
     /// Make a sandbox end this long from now
     Extend {
         id: String,
@@ -265,6 +282,24 @@ pub enum Action {
         /// Also the templates that `run` and `create` made from images, unless they have a pool or a sandbox
         #[arg(long)]
         unnamed: bool,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Show whether the host takes work, and how much room it has
+    Host {
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Refuse new work, wait for sandboxes to end, then pause the rest and print their ids; exit 1 if any run on
+    ///
+    /// It lasts until --cancel or a reboot, either of which resumes those sandboxes.
+    Drain {
+        /// How long to wait before pausing [default: the host's drain_timeout]
+        #[arg(long, value_parser = milliseconds, value_name = "TIME")]
+        timeout: Option<u64>,
+        /// Take work again
+        #[arg(long, conflicts_with = "timeout")]
+        cancel: bool,
         #[arg(long, help = JSON)]
         json: bool,
     },

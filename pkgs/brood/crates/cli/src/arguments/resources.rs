@@ -137,6 +137,11 @@ pub enum KeyAction {
         #[arg(long, help = JSON)]
         json: bool,
     },
+    /// Print a new key, and the hash that declares it in hosts' configurations; it needs no daemon
+    Generate {
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
     /// List keys and their quotas
     Ls {
         #[arg(long, help = JSON)]

@@ -1,13 +1,13 @@
 //! The bodies of requests and answers.
 
 use super::JSON;
+use super::key::IdempotencyKey;
 use anyhow::{Result, ensure};
 use brood_proto::api;
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, TryStreamExt};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::BoxBody};
 use hyper::body::{Frame, Incoming};
-use hyper::header::HeaderValue;
 use serde::Serialize;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use tokio::sync::mpsc;
@@ -15,34 +15,29 @@ use tokio::sync::mpsc;
 pub struct Body {
     pub(super) media_type: &'static str,
     pub(super) content: BoxBody<Bytes, io::Error>,
-    pub(super) key: Option<HeaderValue>,
+    /// With the content again, for each time that it is sent.
+    pub(super) keyed: Option<(IdempotencyKey, Bytes)>,
 }
 
 impl Body {
     pub fn empty() -> Self {
-        Self::whole(Vec::new())
+        Self::whole(Bytes::new())
     }
 
-    fn whole(bytes: Vec<u8>) -> Self {
+    pub(super) fn whole(bytes: Bytes) -> Self {
         Self {
-            key: None,
+            keyed: None,
             media_type: JSON,
             content: Full::from(bytes).map_err(|never| match never {}).boxed(),
         }
     }
 
     pub fn json(value: &impl Serialize) -> Result<Self> {
-        let bytes = serde_json::to_vec(value)?;
-        ensure!(
-            bytes.len() <= api::MAX_REQUEST,
-            "the request is over the limit of {} bytes",
-            api::MAX_REQUEST
-        );
-        Ok(Self::whole(bytes))
+        encode(value).map(Self::whole)
     }
 
-    pub fn with_key(self, key: Option<HeaderValue>) -> Self {
-        Self { key, ..self }
+    pub fn keyed(value: &impl Serialize, key: &IdempotencyKey) -> Result<Self> {
+        Ok(Self { keyed: Some((key.clone(), encode(value)?)), ..Self::empty() })
     }
 
     /// Sent as a stream, so that a refusal is heard even if it comes before the last byte has gone.
@@ -52,11 +47,17 @@ impl Body {
 
     pub fn streamed(chunks: impl Stream<Item = io::Result<Bytes>> + Send + Sync + 'static) -> Self {
         Self {
-            key: None,
+            keyed: None,
             media_type: "application/octet-stream",
             content: StreamBody::new(chunks.map_ok(Frame::data)).boxed(),
         }
     }
+}
+
+fn encode(value: &impl Serialize) -> Result<Bytes> {
+    let bytes = serde_json::to_vec(value)?;
+    ensure!(bytes.len() <= api::MAX_REQUEST, "the request is over the limit of {} bytes", api::MAX_REQUEST);
+    Ok(bytes.into())
 }
 
 /// What `produce` writes, on a thread that blocks while nobody is ready for more.

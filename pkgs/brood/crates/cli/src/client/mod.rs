@@ -1,18 +1,21 @@
 //! HTTP to the daemon, with a connection for each request.
 
 mod body;
+mod key;
 mod remote;
 mod transport;
 
 pub use body::{Body, Lines, produced, read_from};
+pub use key::{idempotency_key, random_hex};
 
 use crate::arguments::ConnectionOptions;
-use anyhow::{Context, Result, anyhow, ensure};
+use crate::show;
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use brood_proto::api::{self, ErrorCode};
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
-use hyper::header::{ACCEPT, CONNECTION, CONTENT_TYPE, HeaderValue, UPGRADE};
+use hyper::header::{ACCEPT, CONNECTION, CONTENT_TYPE, UPGRADE};
 use hyper::upgrade::Upgraded;
 use hyper::{Method, Request, Response, StatusCode, http::request};
 use hyper_util::rt::TokioIo;
@@ -40,17 +43,12 @@ pub fn sandbox_route(id: &str) -> String {
 /// How many daemons in a row may die on one request.
 pub const MAX_HANG_UPS: u32 = 5;
 
+/// How many keys a create tries on a gateway, while each leads to a host that refuses it.
+const MAX_KEYS: u32 = 32;
+
 /// Whether the daemon died before it had answered. The socket then queues a request for the next one.
 pub fn hung_up(error: &anyhow::Error) -> bool {
-    error.is::<hyper::Error>()
-}
-
-/// Makes a create safe to send again. Without one from the user, it is random.
-pub fn idempotency_key(given: Option<String>) -> Result<HeaderValue> {
-    let mut random = [0; 16];
-    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-    let key = given.unwrap_or_else(|| format!("{:032x}", u128::from_le_bytes(random)));
-    key.parse().context("the idempotency key has a control character")
+    error.is::<hyper::Error>() || code_of(error) == Some(ErrorCode::HostHungUp)
 }
 
 pub fn code_of(error: &anyhow::Error) -> Option<ErrorCode> {
@@ -61,6 +59,9 @@ impl Client {
     pub fn new(options: &ConnectionOptions) -> Result<Self> {
         let endpoint = match &options.host {
             Some(url) => Endpoint::Remote(remote::Remote::new(url, options)?),
+            None if options.on.is_some() => {
+                bail!("--on names a host behind a gateway, which --host must give")
+            }
             None => Endpoint::Local(options.socket.clone()),
         };
         Ok(Self { endpoint: endpoint.into() })
@@ -72,14 +73,29 @@ impl Client {
 
     /// A refusal comes back as an [`api::Error`].
     pub async fn send(&self, method: Method, path: &str, accept: &str, body: Body) -> Result<Incoming> {
-        let request = self.endpoint.request(path).method(method).header(ACCEPT, accept);
-        Ok(self.answer(request, body).await?.into_body())
+        let request = || self.endpoint.request(path).method(&method).header(ACCEPT, accept);
+        let Some((key, bytes)) = &body.keyed else {
+            return Ok(accepted(self.answer(request(), body).await?).await?.into_body());
+        };
+        let mut keys = 1;
+        loop {
+            let request = request().header(api::IDEMPOTENCY_KEY, key.value());
+            let answer =
+                self.answer(request, Body::whole(bytes.clone())).await.inspect_err(|_| key.bind())?;
+            if !answer.headers().contains_key(api::REFUSAL_HEADER) {
+                key.bind();
+            }
+            if keys == MAX_KEYS || !key.renew()? {
+                return Ok(accepted(answer).await?.into_body());
+            }
+            keys += 1;
+        }
     }
 
     /// The connection's own bytes, once the daemon has agreed to `protocol`.
     pub async fn upgrade(&self, path: &str, protocol: &str) -> Result<TokioIo<Upgraded>> {
         let request = self.endpoint.request(path).header(CONNECTION, "upgrade").header(UPGRADE, protocol);
-        let response = self.answer(request, Body::empty()).await?;
+        let response = accepted(self.answer(request, Body::empty()).await?).await?;
         let status = response.status();
         ensure!(
             status == StatusCode::SWITCHING_PROTOCOLS,
@@ -89,8 +105,6 @@ impl Client {
     }
 
     async fn answer(&self, request: request::Builder, body: Body) -> Result<Response<Incoming>> {
-        let request =
-            body.key.into_iter().fold(request, |request, key| request.header(api::IDEMPOTENCY_KEY, key));
         let request: Request<_> = request.header(CONTENT_TYPE, body.media_type).body(body.content)?;
         let mut stream = self.endpoint.connect().await?;
         if request.body().size_hint().exact().is_none() {
@@ -98,17 +112,7 @@ impl Client {
         }
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection.with_upgrades());
-        let response = sender.send_request(request).await.map_err(|error| self.explain(error))?;
-        let status = response.status();
-        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
-            return Ok(response);
-        }
-        let mut refusal: api::Error =
-            parse(response.into_body()).await.with_context(|| format!("the daemon answered {status}"))?;
-        if refusal.code == ErrorCode::Unauthorized {
-            refusal.message += "; give a valid key in BROOD_API_KEY or --api-key-file";
-        }
-        Err(refusal.into())
+        sender.send_request(request).await.map_err(|error| self.explain(error))
     }
 
     fn explain(&self, error: hyper::Error) -> anyhow::Error {
@@ -189,6 +193,22 @@ impl Client {
     pub async fn exchange<T: DeserializeOwned>(&self, method: Method, path: &str, body: Body) -> Result<T> {
         parse(self.send(method, path, JSON, body).await?).await
     }
+}
+
+async fn accepted(response: Response<Incoming>) -> Result<Response<Incoming>> {
+    if let Some(hosts) = response.headers().get(api::UNANSWERED_HEADER).and_then(|it| it.to_str().ok()) {
+        show::notice(&format!("the list is incomplete: no answer from {hosts}"));
+    }
+    let status = response.status();
+    if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
+        return Ok(response);
+    }
+    let mut refusal: api::Error =
+        parse(response.into_body()).await.with_context(|| format!("the daemon answered {status}"))?;
+    if refusal.code == ErrorCode::Unauthorized {
+        refusal.message += "; give a valid key in BROOD_API_KEY or --api-key-file";
+    }
+    Err(refusal.into())
 }
 
 async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T> {

@@ -4,6 +4,7 @@ use super::transport::Duplex;
 use crate::arguments::ConnectionOptions;
 use crate::show;
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use brood_proto::api::HOST_HEADER;
 use hyper::header::{AUTHORIZATION, HOST, HeaderValue};
 use hyper::{Request, Uri, http::request};
 use rustix::net::sockopt;
@@ -27,6 +28,8 @@ const MAX_KEY_FILE: u64 = 4096;
 pub struct Remote {
     address: Address,
     authorization: Option<HeaderValue>,
+    /// The host to ask a gateway for.
+    on: Option<HeaderValue>,
     tls: Option<TlsConnector>,
 }
 
@@ -81,12 +84,15 @@ impl Remote {
             (None, _) => None,
         };
         let tls = address.secure.then(|| connector(options.ca_file.as_ref().map(Path::new))).transpose()?;
-        Ok(Self { address, authorization, tls })
+        let on =
+            options.on.as_deref().map(str::parse).transpose().context("--on is not the name of a host")?;
+        Ok(Self { address, authorization, on, tls })
     }
 
     pub fn request(&self, path: &str) -> request::Builder {
         let Address { authority, prefix, .. } = &self.address;
         let request = Request::builder().uri(format!("{prefix}{path}")).header(HOST, authority);
+        let request = self.on.iter().fold(request, |request, name| request.header(HOST_HEADER, name));
         self.authorization.iter().fold(request, |request, value| request.header(AUTHORIZATION, value))
     }
 

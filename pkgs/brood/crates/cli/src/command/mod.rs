@@ -38,7 +38,7 @@ pub async fn run(client: &Client, run: RunOptions) -> Result<u8> {
             keep,
             background: options.detach,
         };
-        let body = || Ok(Body::json(&run)?.with_key(Some(key.clone())));
+        let body = || Body::keyed(&run, &key);
         if options.detach {
             let Started { sandbox, .. } = client.insist(Method::POST, "/v1/run", body).await?;
             show::warning(&sandbox);

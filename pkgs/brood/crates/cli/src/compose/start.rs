@@ -171,7 +171,7 @@ async fn create(client: &Client, plan: &Plan, requests: Arc<RwLock<()>>) -> Resu
     let (client, run, key) = (client.clone(), plan.run.clone(), idempotency_key(None)?);
     let request = tokio::spawn(async move {
         let _asking = requests.read().await;
-        client.insist(Method::POST, "/v1/run", || Ok(Body::json(&run)?.with_key(Some(key.clone())))).await
+        client.insist(Method::POST, "/v1/run", || Body::keyed(&run, &key)).await
     });
     let Started { sandbox, .. } = request.await??;
     show::warning(&sandbox);

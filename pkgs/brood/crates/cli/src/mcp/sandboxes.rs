@@ -107,7 +107,7 @@ impl Server {
             ..Default::default()
         };
         let key = idempotency_key(None)?;
-        let body = || Ok(Body::json(&request)?.with_key(Some(key.clone())));
+        let body = || Body::keyed(&request, &key);
         let _room = self.admit(1).await?;
         let sandbox: api::Sandbox = self.client.insist(Method::POST, "/v1/sandboxes", body).await?;
         Ok(Json(sandbox.into()))

@@ -1,12 +1,13 @@
 //! All that the CLI prints.
 
 mod disk;
+mod host;
 mod log;
 mod objects;
 mod progress;
 pub mod table;
 
-pub use {disk::*, objects::*, progress::BuildProgress};
+pub use {disk::*, host::host, objects::*, progress::BuildProgress};
 
 use crate::terminal;
 use anyhow::Result;

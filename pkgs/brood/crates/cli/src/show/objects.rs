@@ -274,7 +274,7 @@ pub fn keys(keys: &[ApiKey]) -> String {
             quota(memory_mib, " MiB"),
             quota(storage_mib, " MiB"),
             quota(templates, ""),
-            it.created_at.clone(),
+            if it.declared { "declared".into() } else { it.created_at.clone() },
         ]
     })
 }

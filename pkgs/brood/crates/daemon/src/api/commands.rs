@@ -34,6 +34,7 @@ pub async fn run(
     let key = KeyHeader::read(&caller, &headers, &request)?;
     let Run { sandbox, mut command, entrypoint, keep, background } = request;
     let purpose = if keep || background { Purpose::Kept } else { Purpose::Run };
+    crate::fleet::check_create(&daemon, &caller, &headers, &sandbox, key.as_ref())?;
     let order = daemon.order(&caller, sandbox, purpose, key, arrival).await?;
     command.argv = run_argv(&order.template.spec.config, entrypoint, command.argv);
     // All that can be refused is refused before a VM is spent on it.

@@ -1,7 +1,7 @@
 //! The OpenAPI description, which is generated from the routes.
 
 use super::{
-    background, builds, commands, files, host, keys, lifecycle, network, sandboxes, templates, volumes,
+    background, builds, commands, files, fleet, host, keys, lifecycle, network, sandboxes, templates, volumes,
 };
 use brood_proto::api;
 use utoipa::OpenApi;
@@ -63,6 +63,10 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
         keys::revoke,
         host::describe,
         host::check,
+        fleet::drain,
+        fleet::end_drain,
+        fleet::export,
+        fleet::import,
         host::disk,
         host::collect,
         host::events,

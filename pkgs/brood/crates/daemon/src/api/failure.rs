@@ -20,7 +20,7 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let error = flatten(&self.0);
         let status = match error.code {
-            ErrorCode::BadRequest => StatusCode::BAD_REQUEST,
+            ErrorCode::BadRequest | ErrorCode::LocalToHost => StatusCode::BAD_REQUEST,
             ErrorCode::NotFound => StatusCode::NOT_FOUND,
             ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             ErrorCode::ImageUnreadable
@@ -38,11 +38,14 @@ impl IntoResponse for Failure {
             ErrorCode::Unauthorized => StatusCode::UNAUTHORIZED,
             ErrorCode::Forbidden => StatusCode::FORBIDDEN,
             ErrorCode::OverQuota | ErrorCode::AtCapacity => StatusCode::TOO_MANY_REQUESTS,
-            ErrorCode::PortClosed => StatusCode::BAD_GATEWAY,
+            ErrorCode::PortClosed | ErrorCode::HostHungUp => StatusCode::BAD_GATEWAY,
             ErrorCode::Unsupported => StatusCode::NOT_IMPLEMENTED,
-            ErrorCode::NotReady | ErrorCode::Restarting | ErrorCode::BadSnapshot | ErrorCode::KvmUnusable => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
+            ErrorCode::NotReady
+            | ErrorCode::Draining
+            | ErrorCode::HostUnreachable
+            | ErrorCode::Restarting
+            | ErrorCode::BadSnapshot
+            | ErrorCode::KvmUnusable => StatusCode::SERVICE_UNAVAILABLE,
             ErrorCode::Internal => {
                 tracing::error!("{}", error.message);
                 StatusCode::INTERNAL_SERVER_ERROR

@@ -7,7 +7,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use brood_proto::api::{Check, Collect, Collected, DiskItem, Event, Host};
+use brood_proto::api::{Check, Collect, Collected, DiskItem, Event, Host, SandboxState};
 use futures_util::StreamExt;
 use std::future::ready;
 use std::sync::Arc;
@@ -16,13 +16,7 @@ use std::sync::Arc;
 #[utoipa::path(get, path = "/v1/host", operation_id = "get_host",
     responses((status = 200, description = "The host", body = Host)))]
 pub async fn describe(daemon: Shared) -> Answer<Json<Host>> {
-    Ok(Json(Host {
-        id: daemon.host_id.clone(),
-        version: env!("CARGO_PKG_VERSION").into(),
-        blank_workers: daemon.pools.blank_workers(),
-        config_errors: daemon.declared.problems(),
-        capacity: daemon.launcher.capacity.describe()?,
-    }))
+    Ok(Json(daemon.describe()?))
 }
 
 /// Boot and restore a guest, and examine the state folder and the configuration
@@ -64,11 +58,9 @@ pub async fn events(daemon: Shared, caller: Who) -> impl IntoResponse {
 #[utoipa::path(get, path = "/v1/metrics", operation_id = "get_metrics",
     responses((status = 200, description = "In OpenMetrics text", content_type = "application/openmetrics-text")))]
 pub async fn metrics(daemon: Shared) -> Answer<impl IntoResponse> {
-    let (launcher, config_errors) = (&daemon.launcher, daemon.declared.problems().len());
-    let text = launcher.events.metrics.render(
-        &daemon.templates.pools(),
-        &launcher.capacity.describe()?,
-        config_errors,
-    )?;
+    let mut paused = 0;
+    daemon.sandboxes.each(|it| paused += u64::from(it.state == SandboxState::Paused));
+    let text =
+        daemon.launcher.events.metrics.render(&daemon.templates.pools(), &daemon.describe()?, paused)?;
     Ok(([(CONTENT_TYPE, MEDIA_TYPE)], text))
 }

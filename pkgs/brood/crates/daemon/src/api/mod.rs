@@ -9,6 +9,7 @@ mod description;
 pub mod extract;
 mod failure;
 mod files;
+mod fleet;
 mod host;
 mod keys;
 mod lifecycle;
@@ -82,6 +83,9 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
         .route("/v1/keys/{name}", delete(keys::revoke))
         .route("/v1/host", get(host::describe))
         .route("/v1/host/checks", post(host::check))
+        .route("/v1/host/drain", post(fleet::drain).delete(fleet::end_drain))
+        .route("/v1/sandboxes/{id}/export", get(fleet::export))
+        .route("/v1/imports", post(fleet::import))
         .route("/v1/disk", get(host::disk))
         .route("/v1/gc", post(host::collect))
         .route("/v1/metrics", get(host::metrics))

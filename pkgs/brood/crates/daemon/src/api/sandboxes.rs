@@ -3,11 +3,14 @@
 use super::extract::{Body, KeyHeader, Path, Query};
 use super::{Answer, Shared, Who};
 use crate::create::Created;
+use crate::fleet::{self, Peers};
 use crate::label::Purpose;
 use anyhow::Context;
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
 use brood_proto::api::{CreateSandbox, Sandbox, Usage};
+use serde_json::{Value, json};
 
 /// Create a sandbox, which runs until it is deleted or its timeout passes
 #[utoipa::path(post, path = "/v1/sandboxes", operation_id = "create_sandbox", params(KeyHeader),
@@ -20,6 +23,7 @@ pub async fn create(
     Body(request, arrival): Body<CreateSandbox>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
     let key = KeyHeader::read(&caller, &headers, &request)?;
+    fleet::check_create(&daemon, &caller, &headers, &request, key.as_ref())?;
     let order = daemon.order(&caller, request, Purpose::Kept, key, arrival).await?;
     Ok(match daemon.create(order).await? {
         Created::New(sandbox, _) => (StatusCode::CREATED, Json(sandbox)),
@@ -40,21 +44,28 @@ pub struct Filter {
 
 /// List the sandboxes that run or are paused
 #[utoipa::path(get, path = "/v1/sandboxes", operation_id = "list_sandboxes", params(Filter),
-    responses((status = 200, description = "Oldest first", body = [Sandbox])))]
+    responses((status = 200, description = "Oldest first. A gateway's has those of all hosts but the ones in the header `Brood-Unanswered`", body = [Sandbox])))]
 pub async fn list(
     daemon: Shared,
     caller: Who,
     Query(Filter { all, metadata }): Query<Filter>,
-) -> Json<Vec<Sandbox>> {
+    Peers { mut items, unanswered, .. }: Peers,
+) -> Response {
     let has = |sandbox: &Sandbox, entry: &str| match entry.split_once('=') {
         Some((name, value)) => sandbox.metadata.get(name).is_some_and(|it| it == value),
         None => sandbox.metadata.contains_key(entry),
     };
-    Json(daemon.sandboxes.list(|it| {
+    let ours = daemon.sandboxes.list(|it| {
         caller.sees(it.owner.as_deref())
             && (all || it.state.is_alive())
             && metadata.as_ref().is_none_or(|entry| has(it, entry))
-    }))
+    });
+    if items.is_empty() {
+        return (unanswered, Json(ours)).into_response();
+    }
+    items.extend(ours.iter().map(|it| json!(it)));
+    items.sort_by_cached_key(|it| [&it["created_at"], &it["id"]].map(Value::to_string));
+    (unanswered, Json(items)).into_response()
 }
 
 /// Measure what a running sandbox uses of the host

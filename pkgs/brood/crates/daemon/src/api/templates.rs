@@ -5,10 +5,11 @@
 use super::extract::{Body, Path, chunks};
 use super::{Answer, Shared, Who};
 use crate::daemon::Daemon;
+use crate::fleet::is_for_any_host;
 use crate::keys::owner_of;
 use crate::templates::Entry;
 use axum::Json;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use brood_proto::api::{Pool, SetPool, Template, Upload};
 
 /// A declared template goes on serving when its next version cannot be built.
@@ -20,9 +21,11 @@ fn describe(daemon: &Daemon, entry: &Entry) -> Template {
 /// List templates
 #[utoipa::path(get, path = "/v1/templates", operation_id = "list_templates",
     responses((status = 200, description = "By name", body = [Template])))]
-pub async fn list(daemon: Shared, caller: Who) -> Json<Vec<Template>> {
-    let is_visible =
-        |entry: &&Entry| owner_of(&entry.template.name).is_none_or(|owner| caller.sees(Some(owner)));
+pub async fn list(daemon: Shared, caller: Who, headers: HeaderMap) -> Json<Vec<Template>> {
+    let is_visible = |entry: &&Entry| {
+        (entry.declared || !is_for_any_host(&headers))
+            && owner_of(&entry.template.name).is_none_or(|owner| caller.sees(Some(owner)))
+    };
     Json(daemon.templates.all().iter().filter(is_visible).map(|entry| describe(&daemon, entry)).collect())
 }
 

@@ -4,7 +4,9 @@ use super::sandboxes::describe;
 use super::{short_name, unsupported, untagged};
 use crate::api::extract::Query;
 use crate::api::{Answer, Shared, Who};
+use crate::daemon::Daemon;
 use crate::error::{bad_request, refuse};
+use crate::fleet::Peers;
 use crate::keys::Caller;
 use anyhow::Result;
 use axum::Json;
@@ -23,6 +25,8 @@ pub struct Paging {
     pub after: Option<String>,
     pub limit: Option<usize>,
     pub is_descending: bool,
+    /// Whether there are items beyond those that it is given, which then fill a page.
+    pub has_more: bool,
 }
 
 impl Paging {
@@ -41,7 +45,8 @@ impl Paging {
         let mut items: Vec<_> = items.into_iter().map(|item| (place(&item), item)).collect();
         items.retain(|(place, _)| self.after.as_ref().is_none_or(|after| order(place, after).is_gt()));
         items.sort_by(|a, b| order(&a.0, &b.0));
-        let next = (items.len() > limit).then(|| [("x-next-token", items[limit - 1].0.clone())]);
+        let last = items.get(limit - 1).filter(|_| self.has_more || items.len() > limit);
+        let next = last.map(|(place, _)| [("x-next-token", place.clone())]);
         let page: Vec<_> = items.iter().take(limit).map(|(_, item)| show(item)).collect();
         Ok((next, Json(page)).into_response())
     }
@@ -113,10 +118,30 @@ fn parse_time(text: &str) -> Option<SystemTime> {
     if sign == "+" { local.checked_sub(offset) } else { local.checked_add(offset) }
 }
 
-pub async fn page(daemon: Shared, caller: Who, Query(parameters): Query<Parameters>) -> Answer<Response> {
+/// Ours and the other hosts'.
+fn merged(daemon: &Daemon, caller: &Caller, filter: &Filter, mut theirs: Vec<Value>) -> Vec<Value> {
+    let ours = daemon.sandboxes.list(|it| filter.passes(caller, it));
+    theirs.extend(ours.iter().map(|it| describe(daemon, caller, it)));
+    theirs
+}
+
+fn place(sandbox: &Value) -> String {
+    ["startedAt", "sandboxID"].map(|field| sandbox[field].as_str().unwrap_or_default()).join("_")
+}
+
+pub async fn page(
+    daemon: Shared,
+    caller: Who,
+    Query(parameters): Query<Parameters>,
+    Peers { items, has_more, unanswered }: Peers,
+) -> Answer<Response> {
     let (filter, paging) = Filter::parse(parameters)?;
-    let sandboxes = daemon.sandboxes.list(|it| filter.passes(&caller, it));
-    paging.answer(sandboxes, |it| format!("{}_{}", it.created_at, it.id), |it| describe(&daemon, &caller, it))
+    let page = Paging { has_more, ..paging }.answer(
+        merged(&daemon, &caller, &filter, items),
+        place,
+        Value::clone,
+    )?;
+    Ok((unanswered, page).into_response())
 }
 
 /// The older form, which has no pages and no paused sandboxes.
@@ -124,10 +149,12 @@ pub async fn running(
     daemon: Shared,
     caller: Who,
     Query(parameters): Query<Parameters>,
-) -> Answer<Json<Vec<Value>>> {
+    Peers { items, unanswered, .. }: Peers,
+) -> Answer<Response> {
     let filter = Filter { states: vec![SandboxState::Running], ..Filter::parse(parameters)?.0 };
-    let sandboxes = daemon.sandboxes.list(|it| filter.passes(&caller, it));
-    Ok(Json(sandboxes.iter().rev().map(|it| describe(&daemon, &caller, it)).collect()))
+    let mut sandboxes = merged(&daemon, &caller, &filter, items);
+    sandboxes.sort_by_cached_key(|it| std::cmp::Reverse(place(it)));
+    Ok((unanswered, Json(sandboxes)).into_response())
 }
 
 #[test]

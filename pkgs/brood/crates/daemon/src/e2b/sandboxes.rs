@@ -100,6 +100,7 @@ pub async fn create(
         wake: new.auto_resume.is_some_and(|it| it.enabled),
         ..CreateSandbox::default()
     };
+    crate::fleet::check_create(&daemon, &caller, &headers, &request, key.as_ref())?;
     let mut order = daemon.order(&caller, request, Purpose::Kept, key, arrival).await?;
     if !egress.is_empty() || new.allow_internet_access == Some(false) {
         let granted = &order.template.spec.network;

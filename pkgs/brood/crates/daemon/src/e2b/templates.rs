@@ -35,7 +35,7 @@ pub async fn snapshots(daemon: Shared, caller: Who, Query(filter): Query<Filter>
             && name.is_none_or(|name| name == short_name(&caller, &it.name))
             && filter.sandbox.as_deref().is_none_or(|id| it.origin.strip_prefix("sandbox:") == Some(id))
     });
-    let paging = Paging { after: filter.next_token, limit: filter.limit, is_descending: false };
+    let paging = Paging { after: filter.next_token, limit: filter.limit, ..Paging::default() };
     paging.answer(all, |it| it.name.clone(), |it| as_snapshot(&caller, &it.name))
 }
 

@@ -73,6 +73,7 @@ impl Daemon {
         let it = &mut model.sandbox;
         it.metadata.extend(request.metadata);
         (it.state, it.source, it.parent) = (SandboxState::Running, Source::Restore, Some(id.clone()));
+        it.drained = false;
         (it.warning, it.paused_at, it.private_network, it.ports) = (None, None, None, Vec::new());
         request
             .timeout_ms

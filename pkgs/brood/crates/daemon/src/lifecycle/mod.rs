@@ -3,6 +3,7 @@
 //! Changes to one sandbox take turns. Each should run as a task of its own, so that a client that hangs up cannot leave
 //! it half-done. Deleting a sandbox that runs waits for no turn, and makes the change in progress fail.
 
+mod drain;
 mod fork;
 mod pause;
 
@@ -21,18 +22,19 @@ use brood_proto::worker::Call;
 use std::sync::Arc;
 
 impl Daemon {
-    /// For work in the guest. It waits out a pause in progress, and resumes a sandbox that is to wake on use.
+    /// For work in the guest. It waits out a pause in progress, and resumes a sandbox that is to wake on use, or
+    /// that a drain has paused.
     pub async fn awake(self: &Arc<Self>, id: &str) -> Result<Line> {
         if self.sandboxes.is_changing(id) {
             drop(self.sandboxes.turn(id).await);
         }
-        if self.sandboxes.look(id, |it| it.state == SandboxState::Paused && it.wake)? {
+        if self.sandboxes.look(id, |it| it.state == SandboxState::Paused && (it.wake || it.drained))? {
             tokio::spawn(self.clone().resume(id.into(), ResumeSandbox::default())).await??;
         }
         self.sandboxes.line(id)
     }
 
-    fn saved_files(&self, record: &Record) -> Option<Arc<Artifact>> {
+    pub fn saved_files(&self, record: &Record) -> Option<Arc<Artifact>> {
         record.saved.as_ref().map(|name| self.launcher.store.hold(Kind::Saved, name))
     }
 

@@ -4,6 +4,7 @@
 //! and from when it is loaded until its row says running. So whenever a daemon dies, the next one finds either files
 //! that are current, or a worker to let go on.
 
+use super::drain::STILL_PAUSED;
 use crate::daemon::Daemon;
 use crate::error::{bad_request, code_of, coded, refuse};
 use crate::label::{Purpose, Record};
@@ -21,6 +22,14 @@ use std::time::{Duration, SystemTime};
 /// A sandbox that could not be paused at its timeout runs on for this long before the next try.
 const RETRY: Duration = Duration::from_mins(1);
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pauser {
+    /// Also by a timeout that it has set.
+    Owner,
+    /// No quota stops it.
+    Drain,
+}
+
 /// When it is to be paused.
 fn due(sandbox: &Sandbox) -> Option<SystemTime> {
     let pauses = sandbox.state == SandboxState::Running && sandbox.on_timeout == OnTimeout::Pause;
@@ -30,12 +39,15 @@ fn due(sandbox: &Sandbox) -> Option<SystemTime> {
 impl Daemon {
     pub async fn pause(self: Arc<Self>, id: String) -> Result<Sandbox> {
         let _turn = self.sandboxes.turn(&id).await;
-        self.pause_in_turn(&id).await.with_context(|| format!("cannot pause {id}"))
+        self.pause_in_turn(&id, Pauser::Owner).await.with_context(|| format!("cannot pause {id}"))
     }
 
-    async fn pause_in_turn(&self, id: &str) -> Result<Sandbox> {
+    pub(super) async fn pause_in_turn(&self, id: &str, by: Pauser) -> Result<Sandbox> {
         let (launcher, running) = (&*self.launcher, self.sandboxes.record(id)?);
-        let Sandbox { state, owner, memory_mib, disk_mib, .. } = running.sandbox.clone();
+        let Sandbox { state, owner, memory_mib, disk_mib, drained, .. } = running.sandbox.clone();
+        if drained && by == Pauser::Owner {
+            return self.sandboxes.update(id, |record| record.sandbox.drained = false).await;
+        }
         if state == SandboxState::Paused {
             return Ok(running.sandbox);
         }
@@ -46,7 +58,10 @@ impl Daemon {
                 "it ends with its command; only a sandbox from `create` or `run --keep` can be paused"
             );
         }
-        let _reserved = self.reserve(Intent::storage(owner, u64::from(memory_mib + disk_mib)))?;
+        let _reserved = self.reserve(Intent::storage(
+            owner.filter(|_| by == Pauser::Owner),
+            u64::from(memory_mib + disk_mib),
+        ))?;
         let (staging, _hold) = saved::write(launcher, &line, &running).await?;
         saved::write_defaults(staging.path(), &defaults).await?;
         let (name, _files) = saved::publish(launcher, staging, id).await?;
@@ -55,7 +70,7 @@ impl Daemon {
         let mut paused = Record { saved: Some(name), ..running.clone() };
         let it = &mut paused.sandbox;
         (it.state, it.paused_at) = (SandboxState::Paused, Some(crate::timestamp(Duration::ZERO)));
-        (it.worker_pid, it.address, it.expires_at) = (None, None, None);
+        (it.worker_pid, it.address, it.expires_at, it.drained) = (None, None, None, by == Pauser::Drain);
         it.warning.take_if(|warning| !published::is_about_ports(warning));
         // If it ends or is deleted from here on, that is written after this.
         self.sandboxes.line(id)?;
@@ -85,7 +100,7 @@ impl Daemon {
         }
     }
 
-    async fn resume_in_turn(
+    pub(super) async fn resume_in_turn(
         &self,
         paused: Record,
         files: &Artifact,
@@ -100,6 +115,8 @@ impl Daemon {
         let it = &mut record.sandbox;
         (it.state, it.paused_at, it.worker_pid, it.address) =
             (SandboxState::Running, None, Some(worker.pid), worker.address());
+        it.drained = false;
+        it.warning.take_if(|warning| warning.starts_with(STILL_PAUSED));
         record.set_timeout(request.timeout_ms.or(paused.timeout_ms));
 
         let console = self.db.console(id.clone()).await?;
@@ -196,7 +213,7 @@ impl Daemon {
 
     async fn pause_if_late(&self, id: &str) {
         if self.sandboxes.look(id, due).is_ok_and(|at| at.is_some_and(|at| at <= SystemTime::now()))
-            && let Err(error) = self.pause_in_turn(id).await
+            && let Err(error) = self.pause_in_turn(id, Pauser::Owner).await
         {
             let warning = format!("it could not be paused at its timeout: {error:#}");
             tracing::warn!(id, "{id} runs on, because {warning}");

@@ -6,7 +6,7 @@
 mod remote;
 
 use crate::daemon::Daemon;
-use crate::gate::Gate;
+use crate::gate::{Door, Gate};
 use crate::keys::Caller;
 use crate::{api, connections, lock};
 use anyhow::{Result, ensure};
@@ -78,8 +78,8 @@ impl Undelivered {
 enum Role {
     /// Any other name, on a unix socket.
     Api,
-    /// Any other name on TCP, or `tls`. Requests need a key.
-    Remote { tls: bool },
+    /// `tls`, `fleet`, or any other name on TCP. Requests need a key.
+    Remote(Door),
     /// `metrics`
     Metrics,
     /// `pool.TEMPLATE`
@@ -96,7 +96,9 @@ pub fn take_listeners() -> Result<Vec<Listener>> {
             Some(template) => Role::Pool(template.into()),
             None if name == "metrics" => Role::Metrics,
             None if sockopt::socket_domain(&socket)? == AddressFamily::UNIX => Role::Api,
-            None => Role::Remote { tls: name == "tls" },
+            None if name == "tls" => Role::Remote(Door::Tls),
+            None if name == "fleet" => Role::Remote(Door::Fleet),
+            None => Role::Remote(Door::Plain),
         };
         rustix::io::ioctl_fionbio(&socket, true)?;
         Ok(Listener(crate::watch_readable(socket)?, role))
@@ -131,9 +133,9 @@ pub async fn serve(listeners: Vec<Listener>, daemon: Result<Arc<Daemon>, String>
         let (connection, stopping, open) = (listener.accept().await, stopping.clone(), open.clone());
         match (&listener.1, &daemon) {
             (Role::Api, _) => _ = tokio::spawn(converse_locally(connection, api.clone(), stopping, open)),
-            (Role::Remote { tls }, _) => {
+            (Role::Remote(door), _) => {
                 let (Some(gate), Ok(permit)) = (&gate, remotes.clone().try_acquire_owned()) else { continue };
-                tokio::spawn(remote::serve(connection, *tls, gate.clone()).map(|_| drop((permit, open))));
+                tokio::spawn(remote::serve(connection, *door, gate.clone()).map(|_| drop((permit, open))));
             }
             (Role::Metrics, _) => {
                 let Ok(permit) = scrapes.clone().try_acquire_owned() else { continue };

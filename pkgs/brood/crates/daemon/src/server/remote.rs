@@ -1,7 +1,8 @@
 //! One connection on TCP: its TLS, its version of HTTP, and its end when a key that it has used is revoked.
 
 use super::{FLUSH, Request, Stopping, converse};
-use crate::gate::{Gate, Visitor};
+use crate::fleet::WEIGHT_PROTOCOL;
+use crate::gate::{Door, Gate, Visitor};
 use axum::body::Body;
 use axum::response::Response;
 use futures_util::{FutureExt, TryFutureExt};
@@ -13,7 +14,7 @@ use std::convert::Infallible;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -28,29 +29,37 @@ const MAX_REFUSALS: usize = 64;
 const STREAM_WINDOW: u32 = 512 << 10;
 const CONNECTION_WINDOW: u32 = 8 << 20;
 
-pub async fn serve(socket: OwnedFd, tls: bool, gate: Arc<Gate>) -> Option<()> {
+pub async fn serve(socket: OwnedFd, door: Door, gate: Arc<Gate>) -> Option<()> {
     // A client that vanishes in silence would otherwise keep its command for ever.
     sockopt::set_socket_keepalive(&socket, true)
         .and(sockopt::set_tcp_keepidle(&socket, Duration::from_mins(1)))
         .ok()?;
     let stream = TcpStream::from_std(socket.into()).ok()?;
     stream.set_nodelay(true).ok()?;
-    let (visitor, daemon) = (Arc::new(Visitor::new(tls)), &gate.daemon);
+    let (visitor, daemon) = (Arc::new(Visitor::new(door)), &gate.daemon);
     let answer = |request: Request| gate.clone().admit(request.map(Body::new), visitor.clone()).map(Ok);
     let conversation = async {
-        if !tls {
-            converse(stream, answer, Some(HEAD_TIME), &daemon.stopping).await;
-            return Some(());
-        }
-        let Some(acceptor) = daemon.launcher.settings.now().tls.clone() else {
-            tracing::warn!(
-                "closed a connection to the socket named tls: tls_certificate and tls_key are not set"
-            );
+        let settings = daemon.launcher.settings.now();
+        let (acceptor, name, needs) = match door {
+            Door::Plain => {
+                drop(settings);
+                converse(stream, answer, Some(HEAD_TIME), &daemon.stopping).await;
+                return Some(());
+            }
+            Door::Tls => (settings.tls.clone(), "tls", "tls_certificate and tls_key"),
+            Door::Fleet => (settings.identity.as_ref().map(|it| it.acceptor.clone()), "fleet", "[fleet]"),
+        };
+        drop(settings);
+        let Some(acceptor) = acceptor else {
+            tracing::warn!("closed a connection to the socket named {name}: the configuration lacks {needs}");
             return None;
         };
         let stream = timeout(HEAD_TIME, acceptor.accept(stream)).await.ok()?.ok()?;
         match stream.get_ref().1.alpn_protocol() {
             Some(b"h2") => multiplex(stream, answer, &visitor, &daemon.stopping).await,
+            Some(WEIGHT_PROTOCOL) => {
+                _ = timeout(FLUSH, tell_weight(stream, daemon.weight().unwrap_or(0))).await
+            }
             _ => converse(stream, answer, Some(HEAD_TIME), &daemon.stopping).await,
         }
         Some(())
@@ -60,6 +69,14 @@ pub async fn serve(socket: OwnedFd, tls: bool, gate: Arc<Gate>) -> Option<()> {
         // The wait lets out the answer to a key that revokes itself.
         () = visitor.revoked().then(|()| sleep(FLUSH)) => None,
     }
+}
+
+/// Gateways give each host a weight of 100, of which this is a percentage.
+async fn tell_weight(mut stream: impl AsyncRead + AsyncWrite + Unpin, weight: u32) -> std::io::Result<u64> {
+    stream.write_all(format!("{weight}%\n").as_bytes()).await?;
+    stream.shutdown().await?;
+    // Closing with the question unread would reset the connection.
+    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
 }
 
 /// Counts a request as open until its answer's body is dropped.

@@ -91,10 +91,13 @@ impl Workers {
         .ok()
     }
 
+    pub fn new_id(&self) -> String {
+        format!("{}{}", self.host_id, crate::random_hex::<7>())
+    }
+
     /// Returns as soon as the worker is forked. Its id becomes its sandbox's.
     pub async fn spawn(&self, shape: Shape, urgency: Urgency) -> Result<Worker> {
-        let id = || format!("{}{}", self.host_id, crate::random_hex::<7>());
-        zygote::outlasting_restarts(|| self.spawn_once(id(), shape, urgency)).await
+        zygote::outlasting_restarts(|| self.spawn_once(self.new_id(), shape, urgency)).await
     }
 
     /// For a paused sandbox, whose last worker may still be on its way out.

@@ -1,6 +1,6 @@
 //! The host as a whole.
 
-use super::Member;
+use super::{HostState, Member};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use utoipa::ToSchema;
@@ -9,7 +9,19 @@ use utoipa::ToSchema;
 pub struct Host {
     /// Every sandbox's id starts with it.
     pub id: String,
+    /// In its fleet.
+    pub name: Option<String>,
     pub version: String,
+    #[serde(default)]
+    pub state: HostState,
+    /// Its share of a gateway's creates: 1 more than its declared pools have ready, up to 256, or 0.
+    #[serde(default)]
+    pub weight: u32,
+    /// Why the weight is 0.
+    pub why_not_ready: Option<String>,
+    /// Whether the configuration's templates are still being built for the first time.
+    #[serde(default)]
+    pub applying: bool,
     /// Jailed workers that wait for a snapshot or a kernel.
     pub blank_workers: Vec<Member>,
     /// Why the configuration file, or a part of it, is not in force.
@@ -37,8 +49,8 @@ pub struct Capacity {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Event {
     pub time: String,
-    /// `sandbox_created`, `create_failed`, `sandbox_paused`, `sandbox_resumed`, `sandbox_ended`, `member_reaped`,
-    /// `refill_failed`, `snapshot_set_aside` or `events_missed`. Later releases may add kinds.
+    /// `sandbox_created`, `create_failed`, `sandbox_paused`, `sandbox_resumed`, `sandbox_imported`, `sandbox_ended`,
+    /// `member_reaped`, `refill_failed`, `snapshot_set_aside` or `events_missed`. Later releases may add kinds.
     pub kind: String,
     pub template: Option<String>,
     /// The sandbox or member.

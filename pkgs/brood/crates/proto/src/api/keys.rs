@@ -34,12 +34,16 @@ impl Default for Quotas {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct ApiKey {
     pub name: String,
     pub admin: bool,
     pub quotas: Quotas,
+    /// The start of 1970 for a declared key.
     pub created_at: String,
+    /// Whether it belongs to the configuration, and not to the API.
+    #[serde(default)]
+    pub declared: bool,
     /// The key itself, in the answer that creates it and never again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,

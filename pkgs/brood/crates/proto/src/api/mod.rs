@@ -4,6 +4,7 @@ mod commands;
 mod disk;
 mod dockerfiles;
 mod files;
+mod fleet;
 mod host;
 mod keys;
 mod network;
@@ -13,8 +14,8 @@ mod templates;
 mod volumes;
 
 pub use {
-    commands::*, disk::*, dockerfiles::*, files::*, host::*, keys::*, network::*, pulls::*, sandboxes::*,
-    templates::*, volumes::*,
+    commands::*, disk::*, dockerfiles::*, files::*, fleet::*, host::*, keys::*, network::*, pulls::*,
+    sandboxes::*, templates::*, volumes::*,
 };
 
 use serde::{Deserialize, Serialize};
@@ -86,6 +87,14 @@ pub enum ErrorCode {
     StepFailed,
     /// It takes a feature that brood does not have. The message names that.
     Unsupported,
+    /// The host is being drained. Nothing was started.
+    Draining,
+    /// It concerns one host of a fleet. Name that in the header `Brood-Host`.
+    LocalToHost,
+    /// A gateway could not connect to the host, and sent it nothing.
+    HostUnreachable,
+    /// A gateway lost the host, which may have carried out the request.
+    HostHungUp,
     #[serde(other)]
     Internal,
 }

@@ -199,6 +199,9 @@ pub struct Sandbox {
     pub wake: bool,
     /// While it is paused, since when.
     pub paused_at: Option<String>,
+    /// A drain has paused it, and it is resumed when its host takes work again.
+    #[serde(default)]
+    pub drained: bool,
 }
 
 /// Later releases may add causes.

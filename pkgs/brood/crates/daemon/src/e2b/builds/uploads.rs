@@ -3,7 +3,7 @@
 use crate::api::extract::{Path, chunks};
 use crate::api::{Answer, Shared, Who};
 use crate::error::refuse;
-use crate::gate::Visitor;
+use crate::gate::{Door, Visitor};
 use crate::keys::Caller;
 use crate::lock;
 use crate::previews::is_same;
@@ -73,15 +73,19 @@ pub async fn upload_link(
     {
         refuse!(OverQuota, "the key's builds are waiting with their limit of {MAX_OF_A_KEY} archives");
     }
-    let token = crate::random_hex::<20>();
+    // A gateway finds the host from its start.
+    let token = format!("{}{}", daemon.host_id, crate::random_hex::<20>());
     let upload = uploads.entry(name).or_insert(Upload {
         caller: caller.0,
         token,
         turn: Arc::default(),
         archive: None,
     });
-    let scheme =
-        if visitor.is_secure || text("x-forwarded-proto") == Some("https") { "https" } else { "http" };
+    let scheme = if visitor.door == Door::Tls || text("x-forwarded-proto") == Some("https") {
+        "https"
+    } else {
+        "http"
+    };
     let url = format!("{scheme}://{host}{UPLOADS}{}", upload.token);
     Ok((StatusCode::CREATED, Json(json!({"present": upload.archive.is_some(), "url": url}))))
 }

@@ -34,6 +34,7 @@ impl Fault {
             ErrorCode::OverQuota | ErrorCode::AtCapacity => {
                 ("resource_exhausted", StatusCode::TOO_MANY_REQUESTS)
             }
+            ErrorCode::Draining => ("unavailable", StatusCode::SERVICE_UNAVAILABLE),
             _ if id.is_some_and(is_gone) => {
                 message = format!("the sandbox was not found: {message}");
                 ("unavailable", StatusCode::BAD_GATEWAY)
