@@ -32,11 +32,12 @@ OPERATIONS = {
     for method, operation in methods.items()
 }
 SANDBOX = "/v1/sandboxes/{id}"
+DRAIN = "POST /v1/host/drain"
 
 # These never end, or take long whatever is sent.
 NOT_GENERATED = ["GET /v1/events", f"GET {SANDBOX}/files/watch", "POST /v1/host/checks"]
 # Generated names reach nothing of value here. The other operations get a key with small quotas.
-FOR_ADMIN = ("/v1/disk", "/v1/gc", "/v1/host", "/v1/keys", "/v1/metrics", "/v1/pools")
+FOR_ADMIN = ("/v1/disk", "/v1/gc", "/v1/host", "/v1/imports", "/v1/keys", "/v1/metrics", "/v1/pools")
 # How often a valid request is carried out on real things. A whole VM's memory takes seconds to write.
 SUCCESSES = collections.defaultdict(
     lambda: 5, {f"POST {SANDBOX}/{it}": 1 for it in ("fork", "pause", "save")}
@@ -215,7 +216,11 @@ def send(case, world):
     if is_build and case.body.get("pull", "missing") in ("missing", "always"):
         # A generated name could be that of any registry.
         case.body["pull"] = "never"
-    client = world.admin if case.path.startswith(FOR_ADMIN) else world.tenant
+    if case.operation.label == DRAIN:
+        # A drain would wait for it, and then pause it.
+        world.remove_sandbox()
+    is_for_admin = case.path.startswith(FOR_ADMIN) or case.path.endswith("/export")
+    client = world.admin if is_for_admin else world.tenant
     response = case.call(headers=client.headers, timeout=PATIENCE)
     # schemathesis takes null, and no body at all, for invalid even where the body is optional.
     is_optional = {"type": "null"} in json_schema(case.operation.label).get("oneOf", [])
@@ -246,8 +251,10 @@ def test_generated_requests(case, world):
 
 
 def test_the_generated_requests_were_not_all_refused():
-    # These would need an image, a pool or a template to spare, or an upgrade of the connection.
+    # These would need an image, a pool, a template or a paused sandbox to spare, or an upgrade of the connection.
     out_of_reach = {
+        "POST /v1/imports",
+        f"GET {SANDBOX}/export",
         "POST /v1/templates",
         "PUT /v1/pools/{name}",
         "DELETE /v1/templates/{name}",

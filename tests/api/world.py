@@ -65,11 +65,19 @@ class World:
         self.admin.send("DELETE", "/v1/keys/spare")
         return self.admin("POST", "/v1/keys", json={"name": "spare"})["name"]
 
+    def remove_sandbox(self):
+        for name in ("running_command", "short_command", "file"):
+            vars(self).pop(name, None)
+        if sandbox := vars(self).pop("sandbox", None):
+            self.tenant("DELETE", f"/v1/sandboxes/{sandbox}")
+
     def recover(self, path):
         """After a request that may have made, changed or removed something."""
         for name in ("running_command", "short_command", "file", "key"):
             vars(self).pop(name, None)
-        if "/volumes" in path:
+        if path.endswith("/drain"):
+            self.admin("DELETE", path)
+        elif "/volumes" in path:
             vars(self).pop("volume", None)
             for volume in self.tenant("GET", "/v1/volumes"):
                 self.tenant("DELETE", f"/v1/volumes/{volume['name']}")

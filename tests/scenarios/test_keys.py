@@ -28,7 +28,7 @@ from host import (
 
 DESCRIPTION = json.loads((Path(__file__).parents[2] / "pkgs/brood/openapi.json").read_text())
 ROUTES = [(method.upper(), path) for path, methods in DESCRIPTION["paths"].items() for method in methods]
-FOR_ADMINS = ("/v1/disk", "/v1/gc", "/v1/pools", "/v1/keys", "/v1/host", "/v1/metrics")
+FOR_ADMINS = ("/v1/disk", "/v1/gc", "/v1/pools", "/v1/keys", "/v1/host", "/v1/metrics", "/v1/imports")
 
 
 def remote(key, host=f"http://{TCP[0]}:{TCP[1]}", **variables):
@@ -52,7 +52,7 @@ def test_every_route_refuses_a_missing_wrong_revoked_or_foreign_key():
         paths = {route.format(id=id, command=0, port=80, name="own@ann") for id in (sandbox, local)}
         for key in (None, ann[:-1], old):
             assert call(key, method, min(paths))[0] == 401, route
-        if route.startswith(FOR_ADMINS):
+        if route.startswith(FOR_ADMINS) or route.endswith("/export"):
             assert call(bob, method, min(paths))[0] == 403, route
         elif "{" in route:
             for path in paths:

@@ -125,7 +125,7 @@ fn a_mistake_in_a_fleet_is_named() {
     let parse = |name: &str, other: &str| {
         let text = format!(
             "[fleet]\nname = '{name}'\nca = 'a'\ncertificate = 'b'\nkey = 'c'\n\
-             hosts.one = {{ id = '00000a', address = '[::1]:7071' }}\n{other}"
+             hosts.one = {{ id = '00000a', address = '[::1]:7073' }}\n{other}"
         );
         crate::Config::parse(text.as_bytes()).map(|config| config.fleet.unwrap().own_id().to_owned())
     };
