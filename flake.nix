@@ -31,10 +31,17 @@
         appliance = self.nixosConfigurations.appliance.config.system.build.applianceImage;
       };
 
-      apps.${system}.bench = {
-        type = "app";
-        program = lib.getExe' packages.brood "brood-bench";
-        meta.description = "Measures the brood host that it runs on, beside Firecracker if given its binary";
+      apps.${system} = {
+        bench = {
+          type = "app";
+          program = lib.getExe' packages.brood "brood-bench";
+          meta.description = "Measures the brood host that it runs on, beside Firecracker if given its binary";
+        };
+        roll-out = {
+          type = "app";
+          program = lib.getExe packages.brood-roll-out;
+          meta = { inherit (packages.brood-roll-out.meta) description; };
+        };
       };
 
       overlays.default = final: _: import ./pkgs final;
@@ -42,6 +49,8 @@
       nixosModules = {
         default = ./modules/brood;
         appliance = ./modules/appliance;
+        gateway = ./modules/gateway;
+        monitoring = ./modules/monitoring;
       };
 
       nixosConfigurations = lib.mapAttrs' (
@@ -50,7 +59,7 @@
 
       templates.fleet = {
         path = ./templates/fleet;
-        description = "Two brood appliances, updated with nixos-rebuild";
+        description = "Two brood appliances behind a gateway, with monitoring and rolling updates";
       };
 
       lib.optionsMarkdown = import ./modules/reference.nix lib;

@@ -6,7 +6,11 @@ let
     (lib.evalModules {
       modules = [
         ./appliance/options.nix
+        ./brood/fleet-options.nix
+        ./brood/key-options.nix
         ./brood/options.nix
+        ./gateway/options.nix
+        ./monitoring/options.nix
         # Defaults that need it have a defaultText.
         { _module.args.pkgs = { }; }
       ];
@@ -18,11 +22,14 @@ let
   cell = text: lib.escape [ "|" ] (oneLine text);
   value = it: if it._type == "literalMD" then it.text else "`${it.text}`";
 
+  service = option: lib.elemAt option.loc 1;
+  prefix = option: "services.${service option}.";
+
   row =
     option:
     "| ${
       lib.concatMapStringsSep " | " cell [
-        "`${lib.removePrefix "services.brood." option.name}`"
+        "`${lib.removePrefix (prefix option) option.name}`"
         option.type
         (if option ? default then value option.default else "required")
         (
@@ -35,15 +42,16 @@ let
   shown = lib.filter (option: option.visible && !option.internal) (
     lib.optionAttrSetToDocList options.services
   );
+  services = lib.groupBy service shown;
   groups = lib.groupBy (
     option: if lib.length option.loc > 3 then lib.elemAt option.loc 2 else "general"
-  ) shown;
+  ) services.brood;
 
   section = title: group: ''
 
     ## ${title}
 
-    | `services.brood.` | type | default | |
+    | `${prefix (lib.head group)}` | type | default | |
     |---|---|---|---|
     ${lib.removeSuffix "\n" (lib.concatMapStrings row group)}
   '';
@@ -51,7 +59,8 @@ in
 ''
   # NixOS options
 
-  `nixosModules.default` has all but the appliance's, which come with `nixosModules.appliance`.
+  `nixosModules.default` has all but those under Appliance, Gateway and Monitoring, which come with
+  `nixosModules.appliance`, `nixosModules.gateway` and `nixosModules.monitoring`.
   [Configuration](configuration.md) gives the daemon's defaults. This page is generated from the modules:
 
   ```sh
@@ -62,3 +71,5 @@ in
 + lib.concatMapAttrsStringSep "" (
   name: section (if lib.stringLength name == 3 then lib.toUpper name else lib.toSentenceCase name)
 ) (removeAttrs groups [ "general" ])
++ section "Gateway" services.brood-gateway
++ section "Monitoring" services.brood-monitoring

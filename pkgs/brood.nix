@@ -19,7 +19,7 @@ rustPlatform.buildRustPackage (
 
     postInstall = ''
       install -D -m 644 -t $out/lib/systemd/system ${./brood/units}/*
-      install -D -m 644 ${./brood/prometheus/alerts.yml} $out/share/brood/alerts.yml
+      install -D -m 644 -t $out/share/brood ${./brood/prometheus}/*
       substituteInPlace $out/lib/systemd/system/*.service --replace-fail /usr/bin/ $out/bin/
     ''
     + lib.optionalString (stdenv.buildPlatform.canExecute stdenv.hostPlatform) ''

@@ -1,6 +1,7 @@
 pkgs: {
   brood = pkgs.callPackage ./brood.nix { };
   brood-agent = pkgs.callPackage ./brood-agent.nix { };
+  brood-roll-out = pkgs.callPackage ./brood-roll-out.nix { };
   guest-kernel-minimal = pkgs.callPackage ./guest-kernel.nix { profile = "minimal"; };
   guest-kernel-full = pkgs.callPackage ./guest-kernel.nix { profile = "full"; };
 }

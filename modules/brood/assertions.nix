@@ -10,13 +10,16 @@ let
   cfg = config.services.brood;
   inherit (pkgs.stdenv.hostPlatform) system;
 
-  require = option: assertion: complaint: {
-    inherit assertion;
-    message = "${lib.showOption (lib.splitString "." "services.brood" ++ option)} ${complaint}.";
-  };
-  matches = pattern: text: builtins.match pattern text != null;
-  ipAddress = "([0-9.]+|[[][0-9a-fA-F:.]+])";
-  each = set: check: lib.flatten (lib.mapAttrsToList check set);
+  inherit (import ../common/checks.nix lib "brood")
+    checkApiPort
+    checkDistinct
+    checkName
+    checkSecretFile
+    each
+    ipAddress
+    matches
+    require
+    ;
 
   hour = 60 * 60 * 1000;
   milliseconds =
@@ -32,55 +35,18 @@ let
     in
     lib.toInt (lib.head parts) * unit.${lib.last parts};
 
-  checkName =
-    option:
-    require option (matches "[a-z0-9][a-z0-9._-]{0,63}" (
-      lib.last option
-    )) "has a bad name: use 1 to 64 of a-z, 0-9, '.', '_' and '-', starting with a letter or digit";
-
-  checkCredential = option: file: [
-    # The value is not shown, since it may be the secret itself.
-    (require option (lib.hasPrefix "/" file) "must be the absolute path of a file on the host")
-    # systemd takes such a path for a credential, and then fails to start the service.
-    (require option (matches "[^[:space:]\\]*" file)
-      "has a space or a backslash in its path: rename the file"
-    )
+  checkApi = api: [
+    (checkApiPort [ "api" ] api)
+    (require [ "api" "port" ] (
+      cfg.metrics.enable -> api.port != cfg.metrics.port
+    ) "is ${toString api.port}, as is metrics.port")
   ];
 
-  checkSecretFile = option: file: [
-    (checkCredential option file)
-    (require option (
-      !lib.hasPrefix "${builtins.storeDir}/" file
-    ) "is in the Nix store, which all users can read: name a file outside it")
-  ];
-
-  checkApi =
-    {
-      address,
-      port,
-      tls,
-      allowPlainHttp,
-      ...
-    }:
-    [
-      (require [
-        "api"
-        "address"
-      ] (matches ipAddress address) "is ${address}: give an IPv4 address, or an IPv6 one in brackets")
-      (require [ "api" ]
-        (tls.certificateFile != null || allowPlainHttp || import ./is-loopback.nix address)
-        "would take keys in the clear on ${address}: set tls.certificateFile and tls.keyFile, or allowPlainHttp"
-      )
-      (require [ "api" "port" ] (
-        cfg.metrics.enable -> port != cfg.metrics.port
-      ) "is ${toString port}, as is metrics.port")
-      (require [ "api" "tls" ] (
-        (tls.certificateFile == null) == (tls.keyFile == null)
-      ) "needs both certificateFile and keyFile")
-      (lib.optional (tls.certificateFile != null) (
-        checkCredential [ "api" "tls" "certificateFile" ] tls.certificateFile
-      ))
-      (lib.optional (tls.keyFile != null) (checkSecretFile [ "api" "tls" "keyFile" ] tls.keyFile))
+  checkKey =
+    name: _:
+    checkName [
+      "keys"
+      name
     ];
 
   checkKernel =
@@ -249,8 +215,14 @@ let
 
   checkSetting =
     name: value:
+    let
+      # brood-drain.service has 15 minutes in which to wait, and then to pause.
+      most = if name == "drain_timeout" then "10m" else "24h";
+    in
     lib.optional (lib.isString value && name != "worker_cpus") (
-      require [ "settings" name ] (milliseconds value <= 24 * hour) "is ${value}: the most is 24h"
+      require [ "settings" name ] (
+        milliseconds value <= milliseconds most
+      ) "is ${value}: the most is ${most}"
     );
 in
 {
@@ -267,6 +239,10 @@ in
     ]
     ++ lib.optionals (cfg.dockerConfigFile != null) (
       lib.flatten (checkSecretFile [ "dockerConfigFile" ] cfg.dockerConfigFile)
+    )
+    ++ each cfg.keys checkKey
+    ++ checkDistinct [ "keys" ] cfg.keys (key: key.sha256) (
+      _: names: "has the same sha256 for ${names}: give each a key of its own, from `brood key generate`"
     )
     ++ each cfg.kernels checkKernel
     ++ each cfg.registries checkRegistry

@@ -23,6 +23,11 @@ let
       docker_config = cfg.dockerConfigFile;
     }
   );
+  fleetFiles = lib.optionalAttrs cfg.fleet.enable {
+    fleet_ca = cfg.fleet.caFile;
+    fleet_certificate = cfg.fleet.certificateFile;
+    fleet_key = cfg.fleet.keyFile;
+  };
   remote = lib.mapAttrs (name: _: name) hostFiles // {
     preview_url = cfg.previewUrl;
     e2b_public_traffic = cfg.e2b.publicTraffic;
@@ -40,6 +45,7 @@ let
 
   credentials =
     hostFiles
+    // fleetFiles
     // lib.concatMapAttrs (
       name: template:
       lib.mapAttrs' (variable: lib.nameValuePair (credential name variable)) template.secretEnv
@@ -88,6 +94,27 @@ let
       env
       ;
   };
+  key = _: it: {
+    inherit (it) sha256 admin;
+    quotas = {
+      inherit (it.quotas) sandboxes vcpus templates;
+      memory_mib = it.quotas.memoryMiB;
+      storage_mib = it.quotas.storageMiB;
+    };
+  };
+  tables = {
+    keys = lib.mapAttrs key cfg.keys;
+    templates = lib.mapAttrs table templates;
+  }
+  // lib.optionalAttrs cfg.fleet.enable {
+    "fleet.hosts" = (import ../common/hosts.nix lib).resolve cfg.fleet.hosts;
+  };
+  fleet = lib.optionalAttrs cfg.fleet.enable {
+    inherit (cfg.fleet) name timeout;
+    ca = "fleet_ca";
+    certificate = "fleet_certificate";
+    key = "fleet_key";
+  };
   configFile = config.environment.etc."brood/config.toml".source;
 
   listeners = import ./sockets.nix lib (cfg // { inherit templates; });
@@ -97,6 +124,9 @@ in
   imports = [
     ./assertions.nix
     ./e2b.nix
+    ./fleet-options.nix
+    ./fleet.nix
+    ./key-options.nix
     ./network.nix
     ./options.nix
   ];
@@ -104,9 +134,9 @@ in
   config = lib.mkIf cfg.enable {
     environment = {
       systemPackages = [ cfg.package ];
-      etc."brood/config.toml".text = import ./toml.nix lib (cfg.settings // paths // remote) (
-        lib.mapAttrs table templates
-      );
+      etc."brood/config.toml".text = import ./toml.nix lib (
+        cfg.settings // paths // remote // { inherit fleet; }
+      ) tables;
     };
 
     # What the daemon would refuse fails the build, not the switch.
@@ -126,6 +156,7 @@ in
       lib.concatMap (it: lib.optional (it.enable && it.openFirewall) it.port)
         [
           cfg.api
+          cfg.fleet
           cfg.metrics
         ];
 
@@ -170,6 +201,12 @@ in
         };
         # It exits with the daemon, and the next daemon starts the new one.
         brood-zygote.restartIfChanged = false;
+        # Stopping it drains the host, which only a shutdown may do: not a switch, nor a rollback to a
+        # release without it.
+        brood-drain = {
+          restartIfChanged = false;
+          unitConfig.X-StopOnRemoval = false;
+        };
         # Restarting it would kill every sandbox.
         brood-workers.restartIfChanged = false;
       };

@@ -7,6 +7,13 @@
 
 let
   inherit (lib) mkOption types;
+  inherit (import ../common/options.nix lib)
+    duration
+    flag
+    optional
+    origin
+    setting
+    ;
   ours = import ../../pkgs pkgs;
 
   package =
@@ -18,33 +25,6 @@ let
       inherit description;
     };
 
-  optional =
-    type: description:
-    mkOption {
-      type = types.nullOr type;
-      default = null;
-      inherit description;
-    };
-
-  flag =
-    description:
-    mkOption {
-      type = types.bool;
-      default = false;
-      inherit description;
-    };
-
-  # The daemon holds the defaults, so that they stand in one place.
-  setting = type: description: optional type "${description} Null leaves the daemon's default.";
-
-  duration = types.strMatching "[1-9][0-9]{0,7}(ms|s|m|h)" // {
-    description = "duration such as 500ms, 30s, 5m or 1h";
-  };
-
-  origin = types.strMatching "https?://[a-z0-9.-]*[a-z](:[0-9]{1,5})?" // {
-    description = "URL with a lower-case name and no path";
-  };
-
   listenerUrl =
     let
       inherit (config.services.brood) api;
@@ -52,7 +32,7 @@ let
       name = lib.toLower config.networking.fqdnOrHostName;
       # No resolver knows the names below a bare host name, whereas clients know those below localhost.
       isNamed =
-        !import ./is-loopback.nix api.address
+        !import ../common/is-loopback.nix api.address
         && builtins.match "[a-z0-9-]+[.][a-z0-9.-]*[a-z]" name != null;
     in
     "${scheme}://${if isNamed then name else "localhost"}:${toString api.port}";
@@ -398,6 +378,9 @@ in
       pull_cache_mib = setting types.ints.u32 "How much of what was pulled from registries is kept.";
       step_cache_mib = setting types.ints.u32 "How much of what the steps of Dockerfiles left is kept.";
       pull_timeout = setting duration "How long a registry may stay silent during a pull.";
+      drain_timeout = setting duration ''
+        How long a drain, and so a shutdown, waits before it pauses the sandboxes that are left, up to `10m`.
+      '';
       reattach_timeout = setting duration "How long a command waits for its client after the daemon restarts.";
     };
   };

@@ -51,6 +51,10 @@ let
     // lib.optionalAttrs (cfg.api.tls.certificateFile != null) { FileDescriptorName = "tls"; }
   );
 
+  fleet = unit "fleet" "brood socket for gateways and peers" (
+    tcp "${cfg.fleet.address}:${toString cfg.fleet.port}" // { FileDescriptorName = "fleet"; }
+  );
+
   metrics = unit "metrics" "brood metrics socket" (
     tcp "${cfg.metrics.address}:${toString cfg.metrics.port}" // { FileDescriptorName = "metrics"; }
   );
@@ -59,5 +63,6 @@ lib.listToAttrs (
   lib.mapAttrsToList api cfg.listeners
   ++ lib.mapAttrsToList pool (lib.filterAttrs (_: template: template.socket != null) cfg.templates)
   ++ lib.optional cfg.api.enable remote
+  ++ lib.optional cfg.fleet.enable fleet
   ++ lib.optional cfg.metrics.enable metrics
 )

@@ -1,6 +1,6 @@
 # Renders the daemon's configuration without a build, so that evaluation alone can read it. Nulls are
-# left out.
-lib: settings: templates:
+# left out. Each member of `tables.KIND` becomes a table [KIND.NAME].
+lib: settings: tables:
 
 let
   # Strings, numbers, booleans and lists of them are the same in JSON, except that TOML forbids a bare DEL.
@@ -26,11 +26,19 @@ let
   registries = lib.concatMapAttrsStringSep "" (
     host: keys: lines (lib.mapAttrs' (key: lib.nameValuePair "registries.${literal host}.${key}") keys)
   ) settings.registries;
+
+  table = header: keys: "\n[${header}]\n${lines keys}";
 in
-lines (removeAttrs settings [ "registries" ])
+lines (
+  removeAttrs settings [
+    "fleet"
+    "registries"
+  ]
+)
 # Left out, it would be the daemon's default, which names a file that NixOS does not have.
 + lib.optionalString (settings.kernels == { }) "kernels = {}\n"
 + registries
++ lib.optionalString (settings.fleet != { }) (table "fleet" settings.fleet)
 + lib.concatMapAttrsStringSep "" (
-  name: keys: "\n[templates.${literal name}]\n${lines keys}"
-) templates
+  kind: lib.concatMapAttrsStringSep "" (name: table "${kind}.${literal name}")
+) tables

@@ -12,28 +12,37 @@
     let
       inherit (nixpkgs) lib;
 
-      # Each file in hosts/ is a host of that name.
-      names = map (lib.removeSuffix ".nix") (
-        lib.filter (lib.hasSuffix ".nix") (lib.attrNames (builtins.readDir ./hosts))
-      );
-      hosts = lib.genAttrs names (
-        name:
+      hosts = lib.mapAttrs (
+        name: _:
         lib.nixosSystem {
           modules = [
             brood.nixosModules.appliance
             ./common.nix
-            ./hosts/${name}.nix
             {
               networking.hostName = name;
               nixpkgs.overlays = [ brood.overlays.default ];
             }
-          ];
+          ]
+          ++ lib.filter lib.pathExists [ ./hosts/${name}.nix ];
         }
-      );
+      ) (import ./fleet.nix).hosts;
+
+      gateway = lib.nixosSystem {
+        modules = [
+          brood.nixosModules.gateway
+          brood.nixosModules.monitoring
+          ./gateway.nix
+        ];
+      };
     in
     {
       # nixos-rebuild switch --flake .#NAME --target-host root@ADDRESS
-      nixosConfigurations = hosts;
+      nixosConfigurations = hosts // {
+        inherit gateway;
+      };
+
+      # nix run .#roll-out updates the hosts, a canary first.
+      apps.x86_64-linux = { inherit (brood.apps.x86_64-linux) roll-out; };
 
       # nix build .#NAME gives that host's disk image.
       packages.x86_64-linux = lib.mapAttrs (_: host: host.config.system.build.applianceImage) hosts;

@@ -1,0 +1,33 @@
+{ lib, ... }:
+
+let
+  inherit (lib) mkOption types;
+  inherit (import ../common/options.nix lib) flag setting;
+  quota = setting types.ints.u32;
+
+  key.options = {
+    sha256 = mkOption {
+      type = types.strMatching "[0-9a-f]{64}" // {
+        description = "64 lower-case hex digits";
+      };
+      description = "The hash of the key, which `brood key generate` prints beside it. It is no secret.";
+    };
+    admin = flag "Whether it can do everything, to every key's sandboxes.";
+    quotas = {
+      sandboxes = quota "How many it runs at once on each host.";
+      vcpus = quota "The vCPUs of those together.";
+      memoryMiB = quota "The memory of those together.";
+      storageMiB = quota "Its templates, uploads, volumes and paused sandboxes on each host.";
+      templates = quota "How many templates it has on each host.";
+    };
+  };
+in
+{
+  options.services.brood.keys = mkOption {
+    type = types.attrsOf (types.submodule key);
+    default = { };
+    description = ''
+      API keys, which work on every host that declares them. Those from `brood key create` are left alone.
+    '';
+  };
+}
