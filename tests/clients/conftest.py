@@ -2,11 +2,10 @@
 
 import os
 import socket
-import socketserver
-import threading
 from pathlib import Path
 
 import pytest
+import wildcard
 
 pytest.register_assert_rewrite("lab")
 
@@ -39,19 +38,6 @@ cat ca.crt
 """
 
 
-class Wildcard(socketserver.BaseRequestHandler):
-    """DNS in which every name below DOMAIN is the loopback, and no other exists."""
-
-    def handle(self):
-        query, listener = self.request
-        name, _, rest = query[12:].partition(b"\0")
-        is_ours = name.lower().endswith(b"".join(bytes([len(it)]) + it.encode() for it in DOMAIN.split(".")))
-        count = is_ours and rest[:2] == b"\0\1"
-        head = query[:2] + bytes([0x85, 0x80 if is_ours else 0x83, 0, 1, 0, count, 0, 0, 0, 0])
-        record = b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4" + socket.inet_aton("127.0.0.1")
-        listener.sendto(head + name + b"\0" + rest[:4] + record * count, self.client_address)
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _lab():
     # A run that a test starts finds it all done.
@@ -61,8 +47,7 @@ def _lab():
     authority = Path("ca.crt").absolute()
     authority.write_text(sh(SET_UP))
     os.environ.update(SSL_CERT_FILE=str(authority), NODE_EXTRA_CA_CERTS=str(authority))
-    names = socketserver.UDPServer(("127.0.0.1", 53), Wildcard)
-    threading.Thread(target=names.serve_forever, daemon=True).start()
+    wildcard.serve(DOMAIN)
 
 
 @pytest.fixture(autouse=True)

@@ -185,7 +185,7 @@ run_checks() {
   if (($#)); then
     in_turn "$@"
   else
-    in_turn lint unit alerts kernel nix
+    in_turn lint unit alerts kernel nix fleet
     in_lanes 'api power' clients
   fi
   say "passed: ${*:-every stage}"

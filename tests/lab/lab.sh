@@ -83,6 +83,7 @@ stage() {
 }
 
 need_lab() {
+  [[ -v data_disk ]] && return
   need_qemu
   need_kernel
   need_lab_root
@@ -95,8 +96,9 @@ need_lab() {
 # lab [--icount|--numa] [--share DIR] [--] [COMMAND...]
 # With $lab_disk set, the data disk is that file in the cache, and keeps its changes.
 # With $lab_overlay set, that folder's files go over the lab's root, after brood's own.
+# With $lab_tap set, the lab has a network card on that tap.
 lab() (
-  local options=() mounts=() share=
+  local options=() mounts=() network=(--unshare-net) share=
   while (($#)); do
     case $1 in
     --icount | --numa) options+=("$1") ;;
@@ -130,12 +132,16 @@ lab() (
     mounts+=(--bind "$share" /mnt/share)
     options+=(--share /mnt/share)
   fi
+  if [[ ${lab_tap:-} ]]; then
+    network=(--dev-bind /dev/net/tun /dev/net/tun)
+    options+=(--tap "$lab_tap")
+  fi
   [[ -z ${next_build:-} ]] || mounts+=(--ro-bind "$next_build" /images/next)
   [[ ! -e /dev/kvm ]] || mounts+=(--dev-bind /dev/kvm /dev/kvm)
   # shellcheck disable=SC2016
   in_tools --chdir "$run/files" sh -c '{ cat "$1" && find . | cpio --quiet -o -H newc -R 0:0; } >../initramfs' \
     - "$lab_root/initramfs" </dev/null
-  in_tools --unshare-net --ro-bind /sys /sys --tmpfs /images "${mounts[@]}" \
+  in_tools "${network[@]}" --ro-bind /sys /sys --tmpfs /images "${mounts[@]}" \
     --ro-bind "$base_image/oci" /images/base --ro-bind "$test_images" /images/test \
     python3 tests/lab/machine.py --qemu "$qemu" --root "$lab_root" --data "$data_disk" \
     --images /images --run "$run" "${options[@]}"

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import hashlib
 import os
 import socket
 import subprocess
@@ -68,6 +69,10 @@ def qemu_command(options: argparse.Namespace, ports: dict[str, socket.socket]) -
     for number, (name, end) in enumerate(ports.items(), start=1):
         command += ["-chardev", f"socket,id={name},fd={end.fileno()}"]
         command += ["-device", f"virtserialport,chardev={name},nr={number}"]
+    if options.tap:
+        mac = "02:" + hashlib.sha256(options.tap.encode()).digest()[:5].hex(":")
+        command += ["-netdev", f"tap,id=link,ifname={options.tap},script=no,downscript=no"]
+        command += ["-device", f"virtio-net-pci,netdev=link,mac={mac},romfile="]
     if options.shell:
         command += ["-chardev", "stdio,id=shell,signal=off", "-device", "virtconsole,chardev=shell"]
     return command
@@ -94,6 +99,7 @@ def main() -> int:
         parser.add_argument(f"--{name}", type=Path)
     for name in ("icount", "shell", "numa", "lasting"):
         parser.add_argument(f"--{name}", action="store_true")
+    parser.add_argument("--tap")
     options = parser.parse_args()
 
     pairs = {name: socket.socketpair() for name in PORTS}
