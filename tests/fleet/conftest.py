@@ -75,7 +75,9 @@ def gateway():
 def _leave_nothing_behind():
     yield
     for host in (ONE, TWO):
-        if host.lab.poll() is None and (ids := attempt("--on", host.name, "ls", "-q", key="admin").stdout.split()):
+        if host.lab.poll() is None and (
+            ids := attempt("--on", host.name, "ls", "-q", key="admin").stdout.split()
+        ):
             brood("rm", "-f", *ids, key="admin")
 
 

@@ -80,7 +80,9 @@ class Gateway:
 
 
 def listener(name, address):
-    return f"[Socket]\nService=brood.service\nListenStream={address}\nFileDescriptorName={name}\nNoDelay=yes\n"
+    return (
+        f"[Socket]\nService=brood.service\nListenStream={address}\nFileDescriptorName={name}\nNoDelay=yes\n"
+    )
 
 
 class Host:
@@ -96,7 +98,10 @@ class Host:
             f'[templates.python]\nimage = "oci:/srv/python"\n{self.template}',
             f'[fleet]\nname = "{self.name}"\ntimeout = "15s"',
             'ca = "/etc/brood/ca.pem"\ncertificate = "/etc/brood/host.pem"\nkey = "/etc/brood/host.key"',
-            *(f'hosts.{name} = {{ id = "{it["id"]}", address = "{it["address"]}" }}' for name, it in HOSTS.items()),
+            *(
+                f'hosts.{name} = {{ id = "{it["id"]}", address = "{it["address"]}" }}'
+                for name, it in HOSTS.items()
+            ),
         ]
         for name, key in KEYS.items():
             lines += [f'[keys.{name}]\nsha256 = "{hashlib.sha256(key.encode()).hexdigest()}"']
@@ -130,7 +135,11 @@ class Host:
         for name in ("etc/brood", "usr/bin", "srv"):
             (root / name).mkdir(parents=True)
         (root / "etc/brood/config.toml").write_text(self.configuration())
-        for source, name in [("ca.pem", "ca.pem"), (f"{self.name}.pem", "host.pem"), (f"{self.name}.pem.key", "host.key")]:
+        for source, name in [
+            ("ca.pem", "ca.pem"),
+            (f"{self.name}.pem", "host.pem"),
+            (f"{self.name}.pem.key", "host.key"),
+        ]:
             shutil.copyfile(source, root / "etc/brood" / name)
         shutil.copy(PROGRAMS / "usr/bin/prometheus-node-exporter", root / "usr/bin")
         if has_image:
@@ -140,7 +149,11 @@ class Host:
         root = WORK / f"{self.name}.root"
         shutil.rmtree(root, ignore_errors=True)
         self.lay_out(root, has_image)
-        settings = {"lab_overlay": str(root), "lab_disk": str(WORK / f"{self.name}.img"), "lab_tap": self.name}
+        settings = {
+            "lab_overlay": str(root),
+            "lab_disk": str(WORK / f"{self.name}.img"),
+            "lab_tap": self.name,
+        }
         with open(f"{self.name}.log", "a") as log:
             self.lab = subprocess.Popen(
                 [REPO / "dev", "lab", "--", "true"],

@@ -68,7 +68,9 @@ def test_creates_spread_and_a_listing_has_them_all(one, two):
     made = on_each_host(by_cli, [one, two]) + on_each_host(by_sdk, [one, two])
     assert brood("ls", "-q").split() == made
     assert operate(two, "ls", "-q").split() == [id for id in made if id.startswith(two.id)]
-    assert brood("ls", "-q", key="other") == "" and "there is no sandbox" in failure("rm", made[0], key="other")
+    assert brood("ls", "-q", key="other") == "" and "there is no sandbox" in failure(
+        "rm", made[0], key="other"
+    )
     for limit in (1, 3):
         pages, listed = Sandbox.list(limit=limit), []
         while pages.has_next:
@@ -176,7 +178,9 @@ def test_a_host_answers_only_those_with_a_certificate_of_the_fleet(one):
         context = ssl.create_default_context()
         if certificate:
             context.load_cert_chain(f"{certificate}.pem", f"{certificate}.pem.key")
-        with context.wrap_socket(socket.create_connection((one.address, 7073)), server_hostname="one") as host:
+        with context.wrap_socket(
+            socket.create_connection((one.address, 7073)), server_hostname="one"
+        ) as host:
             host.sendall(f"GET {path} HTTP/1.0\r\nX-API-Key: {KEYS['client'][:-1]}\r\n\r\n".encode())
             return host.recv(4096).split()[1]
 

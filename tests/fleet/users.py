@@ -13,12 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from machines import DOMAIN, KEYS, PATIENCE, until
 
 URL = f"https://api.{DOMAIN}"
+CLI = f"{os.environ['BROOD_TEST_BINARIES']}/brood"
 COUNTER = "count=0; while :; do count=$((count + 1)); echo $count; sleep 1; done"
 
 
 def command(*arguments, key="client"):
     settings = {"BROOD_HOST": URL, "BROOD_API_KEY": KEYS[key], "BROOD_CA_FILE": "ca.pem"}
-    return {"args": [f"{os.environ['binaries']}/brood", *arguments], "env": settings, "text": True}
+    return {"args": [CLI, *arguments], "env": settings, "text": True}
 
 
 def attempt(*arguments, key="client"):

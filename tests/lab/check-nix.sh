@@ -47,6 +47,7 @@ evaluate_outputs() {
   say 'what the modules promise, and the mistakes that they refuse'
   with_flake module.nix --raw
   with_flake mistakes.nix --raw
+  with_flake fleet.nix --raw
 }
 
 evaluate_fleet() (
@@ -58,8 +59,12 @@ evaluate_fleet() (
     --apply 'builtins.mapAttrs (_: image: image.drvPath)')
   nixpkgs_input=brood/nixpkgs quietly nix "${images[@]}" >"$work/images.json"
   [[ $(<"$work/images.json") == '{"brood-1":"'*'.drv","brood-2":"'*'.drv"}' ]] || die 'the fleet lacks its two images'
+  nixpkgs_input=brood/nixpkgs quietly nix eval --raw path:.#apps.x86_64-linux.roll-out.program \
+    --override-input brood "git+file://$repo" >/dev/null
+  nixpkgs_input=brood/nixpkgs quietly nix eval --raw path:.#nixosConfigurations.gateway.config.system.build.toplevel.drvPath \
+    --override-input brood "git+file://$repo" >/dev/null
 
-  echo '{ services.brood.templates.oops.hot = 1; }' >hosts/brood-0.nix
+  echo '{ services.brood.templates.oops.hot = 1; }' >hosts/brood-1.nix
   if nixpkgs_input=brood/nixpkgs nix "${images[@]}" &>"$work/log" ||
     ! grep -q 'services.brood.templates.oops needs exactly one of' "$work/log"; then
     cat "$work/log" >&2

@@ -39,7 +39,7 @@ check_lint() {
   "$python/ruff" check --quiet --no-cache "$repo"
   "$python/ruff" format --quiet --no-cache --diff "$repo"
   "$python/python" -m mypy --strict --cache-dir "$cache/mypy" "$repo"/tests/{lab,bench,fixtures,alerts}/*.py \
-    "$repo/pkgs/brood/crates/bench/src/workloads.py"
+    "$repo/pkgs/brood/crates/bench/src/workloads.py" "$repo/pkgs/brood-roll-out/brood_roll_out"
 
   if need_go; then
     say 'gofmt, go vet and the generated Go client'

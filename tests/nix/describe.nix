@@ -81,6 +81,12 @@ let
         };
       }
     );
+    fleet = appliance.extendModules {
+      modules = [
+        ../../templates/fleet/common.nix
+        { networking.hostName = "brood-1"; }
+      ];
+    };
     lab-next = inLab {
       services.brood = {
         listeners.ci.path = "/run/ci/moved.sock";

@@ -266,7 +266,5 @@ let
       lib.attrValues flake.nixosConfigurations
     );
   };
-  failed = lib.attrNames (lib.filterAttrs (_: holds: !holds) expectations);
 in
-assert lib.assertMsg (failed == [ ]) "untrue: ${lib.concatStringsSep "; " failed}";
-"${toString (lib.length (lib.attrNames expectations))} passed, 0 failed\n"
+import ./expect.nix lib expectations

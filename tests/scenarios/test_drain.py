@@ -3,7 +3,22 @@
 import json
 import os
 
-from host import STATE, TCP, api, attempt, background, brood, failure, get, inspect, reload, settings, sh, systemctl, until
+from host import (
+    STATE,
+    TCP,
+    api,
+    attempt,
+    background,
+    brood,
+    failure,
+    get,
+    inspect,
+    reload,
+    settings,
+    sh,
+    systemctl,
+    until,
+)
 
 
 def test_a_drain_waits_then_pauses_what_it_can_and_outlasts_the_daemon():
@@ -53,7 +68,13 @@ def test_a_declared_key_works_until_it_is_taken_out():
 
 
 def test_a_request_for_another_host_is_not_carried_out():
-    status, error = api("POST", "/v1/host/drain", {}, {"Brood-Host": "far", "X-API-Key": brood("key", "create", "a", "--admin")}, address=TCP)
+    status, error = api(
+        "POST",
+        "/v1/host/drain",
+        {},
+        {"Brood-Host": "far", "X-API-Key": brood("key", "create", "a", "--admin")},
+        address=TCP,
+    )
     assert status == 400 and "no gateway" in error["message"]
     assert "--host" in failure("--on", "far", "drain")
     assert get("/v1/host")["state"] == "ready"
@@ -85,5 +106,10 @@ def test_an_export_is_whole_without_its_template_and_a_damaged_one_leaves_nothin
     moved = brood("import", file)
     systemctl("stop", "brood.service")
     brood("resume", moved)
-    assert sh(moved, "cat /file /dev/shm/file; echo $OWN; hostname").split() == ["disk", "memory", "value", moved]
+    assert sh(moved, "cat /file /dev/shm/file; echo $OWN; hostname").split() == [
+        "disk",
+        "memory",
+        "value",
+        moved,
+    ]
     assert inspect(moved)["metadata"] == {"job": "1"}
