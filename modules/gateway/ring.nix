@@ -25,7 +25,7 @@ let
   };
   # With this many each, shares differ by about a tenth.
   points = sort (a: b: a.at < b.at) (concatMap (name: genList (point name) 128) (attrNames hosts));
-  wrapped = points ++ [ (elemAt points 0 // { at = 268435455; }) ];
+  wrapped = if points == [ ] then [ ] else points ++ [ (elemAt points 0 // { at = 268435455; }) ];
   range = index: "0:${toString (elemAt wrapped index).at} ${(elemAt wrapped index).name}\n";
 in
 # The first line that matches counts.

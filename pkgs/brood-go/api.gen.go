@@ -68,13 +68,17 @@ const (
 	ErrorCodeCannotRestore   ErrorCode = "cannot_restore"
 	ErrorCodeConflict        ErrorCode = "conflict"
 	ErrorCodeDeclared        ErrorCode = "declared"
+	ErrorCodeDraining        ErrorCode = "draining"
 	ErrorCodeFileRefused     ErrorCode = "file_refused"
 	ErrorCodeForbidden       ErrorCode = "forbidden"
 	ErrorCodeGuestFailed     ErrorCode = "guest_failed"
+	ErrorCodeHostHungUp      ErrorCode = "host_hung_up"
+	ErrorCodeHostUnreachable ErrorCode = "host_unreachable"
 	ErrorCodeImageUnreadable ErrorCode = "image_unreadable"
 	ErrorCodeInternal        ErrorCode = "internal"
 	ErrorCodeKeyInUse        ErrorCode = "key_in_use"
 	ErrorCodeKvmUnusable     ErrorCode = "kvm_unusable"
+	ErrorCodeLocalToHost     ErrorCode = "local_to_host"
 	ErrorCodeNotFound        ErrorCode = "not_found"
 	ErrorCodeNotReady        ErrorCode = "not_ready"
 	ErrorCodeOverQuota       ErrorCode = "over_quota"
@@ -117,6 +121,13 @@ const (
 	FileKindSymlink   FileKind = "symlink"
 )
 
+// Defines values for HostState.
+const (
+	HostStateDraining HostState = "draining"
+	HostStateReady    HostState = "ready"
+	HostStateWarming  HostState = "warming"
+)
+
 // Defines values for OnTimeout.
 const (
 	OnTimeoutEnd   OnTimeout = "end"
@@ -148,10 +159,15 @@ const (
 
 // APIKey defines model for ApiKey.
 type APIKey struct {
-	Admin     bool   `json:"admin"`
+	Admin bool `json:"admin"`
+
+	// CreatedAt The start of 1970 for a declared key.
 	CreatedAt string `json:"created_at"`
-	Name      string `json:"name"`
-	Quotas    Quotas `json:"quotas"`
+
+	// Declared Whether it belongs to the configuration, and not to the API.
+	Declared bool   `json:"declared,omitempty,omitzero"`
+	Name     string `json:"name"`
+	Quotas   Quotas `json:"quotas"`
 
 	// Secret The key itself, in the answer that creates it and never again.
 	Secret *string `json:"secret,omitempty"`
@@ -453,6 +469,21 @@ type Dockerfile struct {
 	Vcpus *int32 `json:"vcpus,omitempty"`
 }
 
+// Drain defines model for Drain.
+type Drain struct {
+	// TimeoutMs How long sandboxes get to end by themselves, up to 24 hours. By default the host's `drain_timeout`.
+	TimeoutMs *int64 `json:"timeout_ms,omitempty"`
+}
+
+// Drained defines model for Drained.
+type Drained struct {
+	// Left Those that could not be paused, and run on.
+	Left []LeftBehind `json:"left"`
+
+	// Paused The ids of those that a drain has paused.
+	Paused []string `json:"paused"`
+}
+
 // Encoding `utf8` replaces invalid output with U+FFFD; `base64` is exact.
 type Encoding string
 
@@ -477,8 +508,8 @@ type Event struct {
 	// ID The sandbox or member.
 	ID *string `json:"id,omitempty"`
 
-	// Kind `sandbox_created`, `create_failed`, `sandbox_paused`, `sandbox_resumed`, `sandbox_ended`, `member_reaped`,
-	// `refill_failed`, `snapshot_set_aside` or `events_missed`. Later releases may add kinds.
+	// Kind `sandbox_created`, `create_failed`, `sandbox_paused`, `sandbox_resumed`, `sandbox_imported`, `sandbox_ended`,
+	// `member_reaped`, `refill_failed`, `snapshot_set_aside` or `events_missed`. Later releases may add kinds.
 	Kind string `json:"kind"`
 
 	// Message For people.
@@ -561,6 +592,9 @@ type Healthcheck struct {
 
 // Host defines model for Host.
 type Host struct {
+	// Applying Whether the configuration's templates are still being built for the first time.
+	Applying bool `json:"applying,omitempty,omitzero"`
+
 	// BlankWorkers Jailed workers that wait for a snapshot or a kernel.
 	BlankWorkers []Member `json:"blank_workers"`
 
@@ -571,9 +605,22 @@ type Host struct {
 	ConfigErrors []string `json:"config_errors"`
 
 	// ID Every sandbox's id starts with it.
-	ID      string `json:"id"`
-	Version string `json:"version"`
+	ID string `json:"id"`
+
+	// Name In its fleet.
+	Name    *string   `json:"name,omitempty"`
+	State   HostState `json:"state,omitempty,omitzero"`
+	Version string    `json:"version"`
+
+	// Weight Its share of a gateway's creates: 1 more than its declared pools have ready, up to 256, or 0.
+	Weight int32 `json:"weight,omitempty,omitzero"`
+
+	// WhyNotReady Why the weight is 0.
+	WhyNotReady *string `json:"why_not_ready,omitempty"`
 }
+
+// HostState defines model for HostState.
+type HostState string
 
 // ImageNotes What an image says to those who run it. The daemon acts on none of it.
 type ImageNotes struct {
@@ -585,6 +632,12 @@ type ImageNotes struct {
 	// StopSignal A name or a number.
 	StopSignal *string  `json:"stop_signal,omitempty"`
 	Volumes    []string `json:"volumes,omitempty,omitzero"`
+}
+
+// LeftBehind defines model for LeftBehind.
+type LeftBehind struct {
+	ID     string `json:"id"`
+	Reason string `json:"reason"`
 }
 
 // Limits Beyond the vCPUs, memory and disk size that its template gives a sandbox. One that is left out does
@@ -774,9 +827,12 @@ type Sandbox struct {
 	ConsoleTail *string `json:"console_tail,omitempty"`
 
 	// CreatedAt RFC 3339, in UTC, as are the other times.
-	CreatedAt string    `json:"created_at"`
-	DiskMib   int32     `json:"disk_mib"`
-	EndCause  *EndCause `json:"end_cause,omitempty"`
+	CreatedAt string `json:"created_at"`
+	DiskMib   int32  `json:"disk_mib"`
+
+	// Drained A drain has paused it, and it is resumed when its host takes work again.
+	Drained  bool      `json:"drained,omitempty,omitzero"`
+	EndCause *EndCause `json:"end_cause,omitempty"`
 
 	// EndReason The cause, for people.
 	EndReason *string `json:"end_reason,omitempty"`
@@ -966,6 +1022,13 @@ type Timings struct {
 
 	// VmmSetupMs Making KVM objects, and loading the kernel or the snapshot.
 	VmmSetupMs float64 `json:"vmm_setup_ms"`
+}
+
+// Undrained defines model for Undrained.
+type Undrained struct {
+	// Left Those that could not be resumed, and stay paused.
+	Left    []LeftBehind `json:"left"`
+	Resumed []string     `json:"resumed"`
 }
 
 // Upload defines model for Upload.
@@ -1184,6 +1247,36 @@ func (c *Client) CheckHost(ctx context.Context) ([]Check, error) {
 	})
 }
 
+// EndDrain calls DELETE /v1/host/drain: Take work again, and resume what a drain has paused
+func (c *Client) EndDrain(ctx context.Context) (Undrained, error) {
+	return ask[Undrained](ctx, c, request{
+		method: "DELETE",
+		path:   route("/v1/host/drain"),
+		accept: "application/json",
+	})
+}
+
+// DrainHost calls POST /v1/host/drain: Refuse new work, wait for sandboxes to end, and pause the rest
+func (c *Client) DrainHost(ctx context.Context, body Drain) (Drained, error) {
+	return ask[Drained](ctx, c, request{
+		method: "POST",
+		path:   route("/v1/host/drain"),
+		accept: "application/json",
+		json:   body,
+	})
+}
+
+// ImportSandbox calls POST /v1/imports: Make a paused sandbox from an export
+func (c *Client) ImportSandbox(ctx context.Context, body io.Reader) (Sandbox, error) {
+	return ask[Sandbox](ctx, c, request{
+		method:      "POST",
+		path:        route("/v1/imports"),
+		accept:      "application/json",
+		body:        body,
+		contentType: "application/octet-stream",
+	})
+}
+
 // ListKeys calls GET /v1/keys: List API keys
 func (c *Client) ListKeys(ctx context.Context) ([]APIKey, error) {
 	return ask[[]APIKey](ctx, c, request{
@@ -1377,6 +1470,15 @@ func (c *Client) Exec(ctx context.Context, id string, body Command) (Completed, 
 		path:   route("/v1/sandboxes/{id}/exec", id),
 		accept: "application/json",
 		json:   body,
+	})
+}
+
+// ExportSandbox calls GET /v1/sandboxes/{id}/export: Read a paused sandbox whole, with its root disk and its env
+func (c *Client) ExportSandbox(ctx context.Context, id string) (io.ReadCloser, error) {
+	return open(ctx, c, request{
+		method: "GET",
+		path:   route("/v1/sandboxes/{id}/export", id),
+		accept: "application/octet-stream",
 	})
 }
 
