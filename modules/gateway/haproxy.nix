@@ -40,7 +40,6 @@ let
   defaults = name: host: rest: ''
     defaults ${name}
       mode http
-      log global
       ${mutualTls}
       option abortonclose
       option http-no-delay
@@ -90,8 +89,7 @@ in
 ''
   global
     maxconn ${toString maxConnections}
-    # Not "info", which has each URL, and so tokens.
-    log stderr format short daemon notice
+    # There is no "log", whose lines have each URL, and so tokens. Changes of state go to standard error.
     # Only a request that fits can be sent to a second host.
     tune.bufsize 65536
     # The E2B SDKs put the commands of all their sandboxes on one connection.

@@ -82,7 +82,8 @@ def _leave_nothing_behind():
 
 
 def pytest_exception_interact(report):
-    report.sections.append(("HAProxy", Path("haproxy.log").read_text()[-4000:]))
+    with contextlib.suppress(OSError):
+        report.sections.append(("HAProxy", Path("haproxy.log").read_text()[-4000:]))
     for host in (ONE, TWO):
-        with contextlib.suppress(OSError):
-            report.sections.append((host.name, host.sh("journalctl -q -n 40 -u 'brood*' -u fleet-host")))
+        if machines.is_open(host.address, machines.SHELL):
+            report.sections.append((host.name, host.sh("journalctl -q -n 25 -u 'brood*' -u fleet-host")))

@@ -48,7 +48,7 @@ def make_link():
     commands = ["link add fleet type bridge", "address add 192.0.2.254/24 dev fleet", "link set fleet up"]
     commands += ["link set fleet address 02:00:00:00:00:fe"]
     for name in HOSTS:
-        commands += [f"tuntap add {name} mode tap", f"link set {name} master fleet up"]
+        commands += [f"tuntap add dev {name} mode tap", f"link set dev {name} master fleet up"]
     subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 

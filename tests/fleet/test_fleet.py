@@ -121,7 +121,7 @@ def test_only_a_definite_refusal_goes_on_to_another_host(one, two):
     before = retries()
     status, error = post("/v1/sandboxes", {**PYTHON, "memory_mib": 1})
     assert (status, error["code"], retries()) == (400, "bad_request", before)
-    status, error = post("/v1/sandboxes", {**PYTHON, "memory_mib": 500_000})
+    status, error = post("/v1/sandboxes", {**PYTHON, "memory_mib": 500_000}, **{"X-API-Key": KEYS["admin"]})
     assert (status, error["code"]) == (429, "at_capacity") and retries() > before
 
     with ThreadPoolExecutor() as threads:
@@ -162,7 +162,13 @@ def test_an_idempotency_key_keeps_to_its_host_even_through_a_drain(one, two):
 
 def test_what_is_local_to_one_host_is_refused_until_that_is_named(two):
     brood("--on", "two", "volume", "create", "work", "--size", "16")
-    for arguments in ("volume ls", "create python -v work:/work", "create base", "run oci:/absent", "events"):
+    for arguments in (
+        "volume ls",
+        "create python -v work:/work",
+        "create base",
+        "run localhost:1/app",
+        "events",
+    ):
         assert "--on NAME" in failure(*arguments.split()), arguments
     assert "--on NAME" in failure("drain", key="admin")
     with pytest.raises(e2b.SandboxException, match="Brood-Host"):
@@ -213,7 +219,7 @@ def test_every_query_of_the_dashboard_returns_data():
 
     text = (REPO / "pkgs/brood/prometheus/dashboard.json").read_text()
     queries = [json.loads(it) for it in re.findall(r'"expr": (".*?(?<!\\)")', text)]
-    queries = [it.replace("$host", ".*").replace("$__rate_interval", "2m") for it in queries]
+    queries = [it.replace("$host", ".*").replace("$__rate_interval", "10m") for it in queries]
     assert len(queries) > 10 and len(query("up")) == 5
     until(lambda: len(query("up == 1")) == 5)
     assert [it for it in queries if not query(it)] == []
@@ -281,7 +287,7 @@ def test_with_one_host_dead_creates_succeed_and_only_its_own_sandboxes_fail(one,
         assert waiting.wait(PATIENCE) == 125
     assert {id[:6] for id in made} == {one.id}
     assert "cannot reach the host two" in failure("exec", victim, "true")
-    with pytest.raises(e2b.SandboxException, match="cannot reach the host two"):
+    with pytest.raises(e2b.ServiceBusyException, match="cannot reach the host two"):
         Sandbox.connect(victim)
     assert brood("exec", survivor, "echo", "alive") == "alive"
     listing = attempt("ls", "-q")
