@@ -19,9 +19,7 @@ let
 
   point = name: index: {
     inherit name;
-    at =
-      (fromTOML "at = 0x${substring 0 7 (hashString "sha256" "${hosts.${name}.id} ${toString index}")}")
-      .at;
+    inherit (fromTOML "at = 0x${substring 0 7 (hashString "sha256" "${hosts.${name}.id} ${toString index}")}") at;
   };
   # With this many each, shares differ by about a tenth.
   points = sort (a: b: a.at < b.at) (concatMap (name: genList (point name) 128) (attrNames hosts));

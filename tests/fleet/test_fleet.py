@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import ssl
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlencode
@@ -114,7 +115,7 @@ def test_only_a_definite_refusal_goes_on_to_another_host(one, two):
 
     before = retries()
     while retries() == before:
-        until(lambda: weight_of(one) == 3)
+        until(lambda: describe(one)["weight"] == 3 and weight_of(one))
         status, sandbox = post("/v1/sandboxes", {**PYTHON, "source": "parked"})
         assert (status, sandbox["id"][:6]) == (201, one.id)
         brood("rm", sandbox["id"])
@@ -241,11 +242,33 @@ def test_a_gateway_that_reloads_or_crashes_loses_nothing(gateway, one, two):
     assert cat.returncode == 0
     assert old.wait(PATIENCE) == 0
 
-    gateway.crash()
-    gateway.start()
-    assert set(brood("ls", "-q").split()) == {*made, *(id for id, _ in counters)}
+    with (
+        background("run", "-i", "python", "cat") as cat,
+        background("exec", "-i", counters[0][0], "sh", "-c", "seq 100000; cat") as slow,
+    ):
+        print("before", file=cat.stdin, flush=True)
+        assert (cat.stdout.readline(), slow.stdout.readline()) == ("before\n", "1\n")
+        task = sandbox.commands.run("cat", stdin=True, background=True, timeout=0)
+        gateway.crash()
+        print("meanwhile", file=cat.stdin, flush=True)
+        # So that clients find nothing there at first.
+        time.sleep(1)
+        gateway.start()
+        assert cat.stdout.readline() == "meanwhile\n"
+        slow.stdin.close()
+        assert slow.stdout.read().split() == [str(number) for number in range(2, 100001)]
+    assert (cat.returncode, slow.returncode) == (0, 0)
+    assert task.pid in [each.pid for each in sandbox.commands.list()]
+    until(lambda: set(brood("ls", "-q").split()) == {*made, *(id for id, _ in counters)})
     assert all(counted(*counter) for counter in counters)
     assert sandbox.commands.run("echo still", timeout=PATIENCE).stdout == "still\n"
+
+
+def test_a_run_whose_client_never_comes_back_is_ended():
+    with background("run", "python", "sh", "-c", "hostname; sleep 1000") as run:
+        id = run.stdout.readline().strip()
+        run.kill()
+    until(lambda: json.loads(brood("inspect", id, "--json"))["end_cause"] == "abandoned")
 
 
 def test_a_drain_restart_and_return_of_each_host_fails_no_create_and_loses_no_sandbox(one, two):

@@ -2,7 +2,7 @@
 
 use crate::error::{code_of, coded, refuse};
 use crate::worker::{Following, Line, Progress, Running};
-use anyhow::Result;
+use anyhow::{Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use brood_proto::api::{Command, Encoding, ErrorCode, Exit, ExitReason};
 use brood_proto::command::{End, Input, Obstacle, Spec, Stream};
@@ -79,6 +79,20 @@ impl Execution {
 
     pub fn follow(following: Following) -> Self {
         Self { running: Reader::Follower(following), deadline: None, grace: GRACE, feeder: None }
+    }
+
+    /// `None` if it only follows a background command.
+    pub fn owned(&self) -> Option<&Running> {
+        match &self.running {
+            Reader::Owner(running) => Some(running),
+            Reader::Follower(_) => None,
+        }
+    }
+
+    /// As [`Running::rewind`].
+    pub async fn rewind(&mut self, offset: u64) -> Result<u64> {
+        let Reader::Owner(running) = &mut self.running else { bail!("a follower cannot go back") };
+        running.rewind(offset).await
     }
 
     /// Whether `input` is still being fed, which no other daemon could take over.

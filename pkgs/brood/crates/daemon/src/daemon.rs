@@ -37,6 +37,7 @@ pub struct Daemon {
     /// Signs preview tokens. It is read when the first is made or checked.
     pub preview_secret: OnceCell<String>,
     pub uploads: Uploads,
+    pub stranded: crate::api::Stranded,
     pub e2b: crate::e2b::State,
     pub templates: Arc<Templates>,
     pub declared: Arc<Declared>,
@@ -111,6 +112,7 @@ async fn start(config: &Path) -> Result<Arc<Daemon>> {
         Arc::new(Templates::load(db.clone(), live.clone(), launcher.clone(), pools.clone()).await?);
     let daemon = Arc::new(Daemon {
         uploads: Uploads::new(store.scratch()),
+        stranded: Default::default(),
         declared: Arc::new(Declared::new(live.clone(), templates.clone())),
         sandboxes: Arc::new(Sandboxes::new(db.clone(), launcher.clone())),
         keys: Keys::load(db.clone(), &live.now().config).await?,

@@ -4,6 +4,7 @@ use crate::api::{Env, Limits, Mount, PrivateNetwork, PublishedPort, SetPool, Sta
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::{Component, Path};
+use std::time::Duration;
 
 pub const MAX_TEMPLATES: usize = 1024;
 pub const MAX_KEYS: usize = 10_000;
@@ -11,6 +12,8 @@ pub const MAX_CONSOLE_KIB: u32 = 256;
 /// For each of a template's, a sandbox's and a command's environments. It is also Linux's limit for
 /// one variable.
 pub const MAX_ENV_BYTES: usize = 128 << 10;
+/// How long a command waits for its client, and the CLI for a gateway, when a stream through that breaks off.
+pub const GATEWAY_PATIENCE: Duration = Duration::from_secs(15);
 
 pub(crate) fn within(what: &str, value: u32, unit: &str, range: RangeInclusive<u32>) -> Result<(), String> {
     let complaint =

@@ -50,7 +50,7 @@ pub enum Call {
     Serve(CommandId, Box<Spec>),
     Usage,
     Console,
-    /// Takes over a command that an earlier daemon started. Its events follow, from `offset` bytes
+    /// Takes over a command that an earlier daemon started, or after a `Detach`. Its events follow, from `offset` bytes
     /// into its output.
     Attach {
         command: CommandId,
@@ -122,6 +122,8 @@ pub enum Call {
     /// Descriptor: the state that it was restored from, to write. It adds which pages the guest has written, so that
     /// later clones copy them ahead. Leaves the VM parked.
     RecordWorkingSet,
+    /// No more of the command's events follow, until an `Attach`.
+    Detach(CommandId),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ mod transport;
 
 pub use body::{Body, Lines, produced, read_from};
 pub use key::{idempotency_key, random_hex};
+pub use remote::Unreachable;
 
 use crate::arguments::ConnectionOptions;
 use crate::show;

@@ -23,6 +23,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The socket queues a handshake while the daemon restarts, which can take over a minute.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(90);
 const KEEPALIVE: Duration = Duration::from_secs(20);
+
+/// Nothing took the connection.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unreachable(String);
 const MAX_KEY_FILE: u64 = 4096;
 
 pub struct Remote {
@@ -100,7 +105,9 @@ impl Remote {
         let Address { authority, host, port, .. } = &self.address;
         let stream =
             within(CONNECT_TIMEOUT, TcpStream::connect((host.as_str(), *port))).await.map_err(|error| {
-                anyhow!("cannot reach the daemon at {authority}: {error}; check --host or BROOD_HOST")
+                Unreachable(format!(
+                    "cannot reach the daemon at {authority}: {error}; check --host or BROOD_HOST"
+                ))
             })?;
         // Keystrokes must not wait for each other, and a quiet command must notice that its host has gone.
         stream.set_nodelay(true)?;

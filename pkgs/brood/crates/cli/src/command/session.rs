@@ -1,15 +1,16 @@
 //! Passing a command's output and exit status through, across however many daemons it takes.
 
 use super::helpers::{self, Controls};
-use crate::client::{Body, Client, MAX_HANG_UPS, hung_up, sandbox_route};
+use crate::client::{Body, Client, MAX_HANG_UPS, Unreachable, hung_up, sandbox_route};
 use crate::{show, terminal};
 use anyhow::{Context, Result};
 use brood_proto::api::{self, Exit, Started};
-use brood_proto::stream;
+use brood_proto::{limits::GATEWAY_PATIENCE, stream};
 use bytes::{Buf, BytesMut};
 use http_body_util::BodyExt;
 use hyper::{Method, body::Incoming};
 use std::io;
+use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 const HUNG_UP: &str = "the daemon hung up during the command";
@@ -45,13 +46,7 @@ impl<'a> Session<'a> {
         loop {
             let answer = match &self.started {
                 None => self.client.send(method.clone(), path, stream::MEDIA_TYPE, body()?).await,
-                Some((route, _)) => {
-                    let path = format!("{route}/output?offset={}", self.received);
-                    self.client
-                        .send(Method::GET, &path, stream::MEDIA_TYPE, Body::empty())
-                        .await
-                        .context(HUNG_UP)
-                }
+                Some((route, _)) => self.resume(route).await.context(HUNG_UP),
             };
             match answer {
                 Ok(body) => {
@@ -67,6 +62,19 @@ impl<'a> Session<'a> {
             let can_go_on =
                 self.hang_ups <= MAX_HANG_UPS && (self.kind != Kind::Exec || self.started.is_some());
             anyhow::ensure!(can_go_on, "{HUNG_UP}; see `journalctl -u brood`");
+        }
+    }
+
+    /// A gateway that restarts has no socket meanwhile, unlike a daemon.
+    async fn resume(&self, route: &str) -> Result<Incoming> {
+        let (path, began) = (format!("{route}/output?offset={}", self.received), Instant::now());
+        loop {
+            match self.client.send(Method::GET, &path, stream::MEDIA_TYPE, Body::empty()).await {
+                Err(error) if error.is::<Unreachable>() && began.elapsed() < GATEWAY_PATIENCE => {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+                answer => return answer,
+            }
         }
     }
 

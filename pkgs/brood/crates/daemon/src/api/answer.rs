@@ -2,14 +2,17 @@
 //!
 //! The answer owns the command, and for `run` the sandbox too, so both die when the client hangs up.
 //! When the daemon stops, it lets go of them instead, and the client resumes with the next daemon.
+//! A stream through a gateway leaves them [`Stranded`].
 
-use super::Answer;
+use super::extract::ViaGateway;
+use super::{Answer, Stranded};
 use crate::commands::{Execution, Step, encode_output, exit};
 use crate::daemon::Daemon;
 use crate::error::{flatten, refuse};
 use crate::ladder::Afterwards;
 use crate::sandboxes::Run;
 use crate::server::{Stopping, Undelivered};
+use anyhow::Context;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::{Extension, Json};
@@ -29,14 +32,18 @@ const SOCKET_BUFFER: usize = 32 << 10;
 
 pub enum Format {
     Json(Encoding),
-    Frames,
+    Frames { via_gateway: bool },
 }
 
 impl Format {
-    pub fn choose(headers: &HeaderMap, command: &Command) -> Answer<Self> {
+    pub fn choose(
+        headers: &HeaderMap,
+        ViaGateway(via_gateway): ViaGateway,
+        command: &Command,
+    ) -> Answer<Self> {
         let mut accepted = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
         match accepted.any(|value| value.contains(stream::MEDIA_TYPE)) {
-            true => Ok(Self::Frames),
+            true => Ok(Self::Frames { via_gateway }),
             false if command.stdin => {
                 refuse!(BadRequest, "`stdin` needs `Accept: {}`; or give `input`", stream::MEDIA_TYPE)
             }
@@ -51,19 +58,36 @@ pub struct Attachment {
     execution: Execution,
     /// Where in the output this request began.
     pub offset: u64,
-    stopping: Stopping,
+    pub stopping: Stopping,
+    stranded: Stranded,
     pub run: Option<Run>,
     pub afterwards: Option<Afterwards>,
 }
 
 impl Attachment {
     pub fn new(daemon: &Daemon, sandbox: Sandbox, execution: Execution) -> Self {
-        Self { sandbox, execution, offset: 0, stopping: daemon.stopping.clone(), run: None, afterwards: None }
+        let (stopping, stranded) = (daemon.stopping.clone(), daemon.stranded.clone());
+        Self { sandbox, execution, offset: 0, stopping, stranded, run: None, afterwards: None }
+    }
+
+    pub fn key(&self) -> (String, u64) {
+        (self.sandbox.id.clone(), self.execution.id())
+    }
+
+    pub async fn detach(&self) -> anyhow::Result<()> {
+        self.execution.owned().context("it is not ours")?.detach().await
+    }
+
+    /// For the client of one that was stranded.
+    pub async fn answer_from(mut self, offset: u64, format: Format) -> Answer<Response> {
+        let stdin_offset = self.execution.rewind(offset).await?;
+        self.offset = offset;
+        self.answer(format, stdin_offset).await
     }
 
     pub async fn answer(self, format: Format, stdin_offset: u64) -> Answer<Response> {
         match format {
-            Format::Frames => Ok(self.stream(stdin_offset)),
+            Format::Frames { via_gateway } => Ok(self.stream(stdin_offset, via_gateway)),
             Format::Json(encoding) => self.collect(encoding).await,
         }
     }
@@ -135,7 +159,7 @@ impl Attachment {
     }
 
     /// The next chunk is taken only when the client's socket has room, which is the back-pressure.
-    fn stream(self, stdin_offset: u64) -> Response {
+    fn stream(self, stdin_offset: u64, via_gateway: bool) -> Response {
         let started = Started {
             sandbox: self.sandbox.clone(),
             command: self.execution.id(),
@@ -143,25 +167,25 @@ impl Attachment {
             output_offset: self.offset,
         };
         let undelivered = Undelivered::default();
-        let rest =
-            futures_util::stream::unfold(Some(Leaving(Some(self), undelivered.clone())), async |state| {
-                let mut state = state?;
-                let attachment = state.0.as_mut()?;
-                let stopping = attachment.stopping.clone();
-                let last = match attachment.next(stopping.begun()).await? {
-                    Ok(Step::Output(Stream::Stdout, chunk)) => {
-                        return Some((stream::encode(stream::STDOUT, &chunk), Some(state)));
-                    }
-                    Ok(Step::Output(Stream::Stderr, chunk)) => {
-                        return Some((stream::encode(stream::STDERR, &chunk), Some(state)));
-                    }
-                    Ok(Step::Ended(end)) => json_frame(stream::EXIT, &exit(end)),
-                    Err(error) => json_frame(stream::ERROR, &flatten(&error)),
-                };
-                // A slow client has yet to get the end of the output, and may need to resume.
-                state.1.hold(state.0.take());
-                Some((last, None))
-            });
+        let leaving = Leaving { attachment: Some(self), undelivered: undelivered.clone(), via_gateway };
+        let rest = futures_util::stream::unfold(Some(leaving), async |state| {
+            let mut state = state?;
+            let attachment = state.attachment.as_mut()?;
+            let stopping = attachment.stopping.clone();
+            let last = match attachment.next(stopping.begun()).await? {
+                Ok(Step::Output(Stream::Stdout, chunk)) => {
+                    return Some((stream::encode(stream::STDOUT, &chunk), Some(state)));
+                }
+                Ok(Step::Output(Stream::Stderr, chunk)) => {
+                    return Some((stream::encode(stream::STDERR, &chunk), Some(state)));
+                }
+                Ok(Step::Ended(end)) => json_frame(stream::EXIT, &exit(end)),
+                Err(error) => json_frame(stream::ERROR, &flatten(&error)),
+            };
+            // A slow client has yet to get the end of the output, and may need to resume.
+            state.undelivered.hold(state.attachment.take());
+            Some((last, None))
+        });
         let body = futures_util::stream::iter([json_frame(stream::STARTED, &started)]).chain(rest);
         let body = axum::body::Body::from_stream(body.map(Ok::<_, Infallible>));
         (
@@ -174,11 +198,21 @@ impl Attachment {
 }
 
 /// Once the daemon is stopping, the end of a stream no longer ends its command.
-struct Leaving(Option<Attachment>, Undelivered);
+struct Leaving {
+    attachment: Option<Attachment>,
+    undelivered: Undelivered,
+    via_gateway: bool,
+}
 
 impl Drop for Leaving {
     fn drop(&mut self) {
-        std::mem::forget(self.0.take_if(|attachment| attachment.stopping.has_begun()));
+        let Some(mut attachment) = self.attachment.take() else { return };
+        if attachment.stopping.has_begun() {
+            std::mem::forget(attachment);
+        } else if self.via_gateway && attachment.execution.owned().is_some() {
+            attachment.afterwards = None;
+            attachment.stranded.clone().keep(attachment);
+        }
     }
 }
 

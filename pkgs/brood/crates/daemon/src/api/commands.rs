@@ -1,7 +1,7 @@
 //! The routes that start, resume, feed and signal commands.
 
 use super::answer::{Attachment, Format};
-use super::extract::{Body, KeyHeader, Path, Query, chunks};
+use super::extract::{Body, KeyHeader, Path, Query, ViaGateway, chunks};
 use super::{Answer, Shared, Who, background};
 use crate::commands::{Execution, decode_input};
 use crate::create::Created;
@@ -29,6 +29,7 @@ pub async fn run(
     daemon: Shared,
     caller: Who,
     headers: HeaderMap,
+    via: ViaGateway,
     Body(request, arrival): Body<Run>,
 ) -> Answer<Response> {
     let key = KeyHeader::read(&caller, &headers, &request)?;
@@ -51,7 +52,7 @@ pub async fn run(
         };
         return Ok(background::started(sandbox, command).into_response());
     }
-    let (format, input) = (Format::choose(&headers, &command)?, decode_input(&command)?);
+    let (format, input) = (Format::choose(&headers, via, &command)?, decode_input(&command)?);
     let (sandbox, afterwards) = match daemon.create(order).await? {
         Created::New(sandbox, afterwards) => (sandbox, Some(afterwards)),
         Created::Before(sandbox) => match first_command(&daemon, &sandbox).await? {
@@ -111,10 +112,11 @@ pub async fn exec(
     daemon: Shared,
     Path(id): Path<String>,
     headers: HeaderMap,
+    via: ViaGateway,
     Body(command, _): Body<Command>,
 ) -> Answer<Response> {
     let (format, input, line) =
-        (Format::choose(&headers, &command)?, decode_input(&command)?, daemon.awake(&id).await?);
+        (Format::choose(&headers, via, &command)?, decode_input(&command)?, daemon.awake(&id).await?);
     let spec = daemon.sandboxes.defaults(&id).await?.resolve(&command, false)?;
     let execution = Execution::start(line, spec, input).await?;
     Attachment::new(&daemon, daemon.sandboxes.get(&id)?, execution).answer(format, 0).await
@@ -140,9 +142,13 @@ pub async fn resume(
     daemon: Shared,
     Path((id, command)): Path<(String, u64)>,
     headers: HeaderMap,
+    via: ViaGateway,
     Query(Resume { offset, encoding }): Query<Resume>,
 ) -> Answer<Response> {
-    let format = Format::choose(&headers, &Command { encoding, ..Command::default() })?;
+    let format = Format::choose(&headers, via, &Command { encoding, ..Command::default() })?;
+    if let Some(attachment) = daemon.stranded.take(&id, command).await {
+        return attachment.answer_from(offset, format).await;
+    }
     let line = daemon.awake(&id).await?;
     let Some(summary) = line.commands().await?.into_iter().find(|it| it.command == command && it.background)
     else {

@@ -2,6 +2,7 @@
 
 use super::Failure;
 use crate::error::{coded, refuse};
+use crate::gate::{Door, Visitor};
 use crate::keys::Caller;
 use crate::label::Key;
 use axum::extract::{FromRequest, FromRequestParts, Request};
@@ -11,6 +12,8 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use serde::{Serialize, de::DeserializeOwned};
 use sha2::{Digest, Sha256};
+use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Instant;
 
 /// A JSON body under any content type, and when its request's head arrived. An empty one is `{}`.
@@ -117,4 +120,15 @@ impl KeyHeader {
 pub fn chunks(body: axum::body::Body) -> impl Stream<Item = anyhow::Result<Bytes>> + Unpin {
     body.into_data_stream()
         .map_err(|error| coded(ErrorCode::BadRequest, format!("the request broke off: {error}")))
+}
+
+/// Whether the request came in on the fleet's socket.
+pub struct ViaGateway(pub bool);
+
+impl<S: Sync> FromRequestParts<S> for ViaGateway {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(Self(request.extensions.get::<Arc<Visitor>>().is_some_and(|visitor| visitor.door == Door::Fleet)))
+    }
 }

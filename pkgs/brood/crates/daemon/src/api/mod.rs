@@ -15,12 +15,14 @@ mod keys;
 mod lifecycle;
 mod network;
 mod sandboxes;
+mod stranded;
 mod templates;
 mod volumes;
 
 pub use access::owner_only;
 pub use description::description;
 pub use failure::Failure;
+pub use stranded::Stranded;
 
 use crate::daemon::Daemon;
 use crate::error::coded;

@@ -69,20 +69,8 @@ impl Line {
         // Until the worker agrees, dropping this only stops listening.
         let mut running =
             Running { id, line: self.clone(), events: self.listen(id, 0)?, untold: 0, owned: false };
-        match self.call(Call::Attach { command: id, offset }, Vec::new()).await {
-            Ok(Reply::Attached(attached)) => {
-                // It is gone if the command had ended.
-                let _ = self.with_route(id, |route| {
-                    route.stdin_offset = attached.stdin_offset;
-                    route.stdin_room.add_permits(WINDOW.saturating_sub(attached.stdin_in_flight) as usize);
-                });
-                running.owned = true;
-                Ok((running, attached.stdin_offset))
-            }
-            Ok(other) => bail!("the worker answered {other:?}"),
-            Err(error) if self.shared.ending.initialized() => Err(error),
-            Err(error) => refuse!(NotFound, "cannot resume the command: {error}"),
-        }
+        let stdin_offset = running.attach(offset).await?;
+        Ok((running, stdin_offset))
     }
 
     fn listen(&self, id: CommandId, stdin_room: u32) -> Result<mpsc::UnboundedReceiver<Event>> {
@@ -155,6 +143,34 @@ pub enum Progress {
 }
 
 impl Running {
+    async fn attach(&mut self, offset: u64) -> Result<u64> {
+        match self.line.call(Call::Attach { command: self.id, offset }, Vec::new()).await {
+            Ok(Reply::Attached(attached)) => {
+                // It is gone if the command had ended.
+                let _ = self.line.with_route(self.id, |route| {
+                    route.stdin_offset = attached.stdin_offset;
+                    route.stdin_room.add_permits(WINDOW.saturating_sub(attached.stdin_in_flight) as usize);
+                });
+                self.owned = true;
+                Ok(attached.stdin_offset)
+            }
+            Ok(other) => bail!("the worker answered {other:?}"),
+            Err(error) if self.line.shared.ending.initialized() => Err(error),
+            Err(error) => refuse!(NotFound, "cannot resume the command: {error}"),
+        }
+    }
+
+    pub async fn detach(&self) -> Result<()> {
+        self.line.call(Call::Detach(self.id), Vec::new()).await.map(drop)
+    }
+
+    /// After [`Self::detach`], goes on from `offset` in the output. Returns how much stdin it has had.
+    pub async fn rewind(&mut self, offset: u64) -> Result<u64> {
+        lock(&self.line.shared.routes).commands.remove(&self.id);
+        (self.events, self.untold) = (self.line.listen(self.id, 0)?, 0);
+        self.attach(offset).await
+    }
+
     pub async fn next(&mut self) -> Result<Progress> {
         // In batches, so that a command with little output costs its guest no wake-up.
         if self.untold >= WINDOW / 4 {

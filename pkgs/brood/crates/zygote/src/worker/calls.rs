@@ -177,6 +177,7 @@ impl Session {
                     .into_iter()
                     .for_each(|id| self.guest.relay(id, Input::Abandon));
             }
+            Call::Detach(id) => self.guest.commands.detach(id)?,
             Call::Park => self.parked = true,
             Call::Snapshot => self.snapshot()?,
             Call::RecordWorkingSet => {

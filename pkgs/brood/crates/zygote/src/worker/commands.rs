@@ -196,6 +196,12 @@ impl Commands {
         });
     }
 
+    pub fn detach(&mut self, id: CommandId) -> Result<()> {
+        let record = self.0.get_mut(&id).filter(|record| record.kind == Kind::Foreground);
+        record.with_context(|| format!("the command {id} has no client"))?.detached = true;
+        Ok(())
+    }
+
     pub fn detached(&self) -> Vec<CommandId> {
         self.0.iter().filter(|(_, record)| record.detached).map(|(id, _)| *id).collect()
     }

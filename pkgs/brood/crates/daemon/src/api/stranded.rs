@@ -1,0 +1,47 @@
+//! Commands whose stream broke off at a gateway. A host cannot tell a gateway that crashed from a client that left, so
+//! each waits a little for its client before it is killed.
+
+use super::answer::Attachment;
+use crate::lock;
+use brood_proto::limits::GATEWAY_PATIENCE;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use tokio::sync::oneshot;
+
+/// A client's request for the command.
+type Claim = oneshot::Sender<Attachment>;
+/// By sandbox and command.
+type Keepers = HashMap<(String, u64), oneshot::Sender<Claim>>;
+
+#[derive(Clone, Default)]
+pub struct Stranded(Arc<Mutex<Keepers>>);
+
+impl Stranded {
+    pub(super) fn keep(self, attachment: Attachment) {
+        let (key, (sender, claim)) = (attachment.key(), oneshot::channel());
+        lock(&self.0).insert(key.clone(), sender);
+        tokio::spawn(async move {
+            let wanted = async {
+                attachment.detach().await.ok()?;
+                claim.await.ok()
+            };
+            let claim = tokio::select! {
+                claim = tokio::time::timeout(GATEWAY_PATIENCE, wanted) => claim.ok().flatten(),
+                () = attachment.stopping.begun() => None,
+            };
+            lock(&self.0).remove(&key);
+            match claim {
+                // The next daemon waits for its client.
+                None if attachment.stopping.has_begun() => std::mem::forget(attachment),
+                None => drop(attachment),
+                Some(claim) => drop(claim.send(attachment)),
+            }
+        });
+    }
+
+    pub(super) async fn take(&self, sandbox: &str, command: u64) -> Option<Attachment> {
+        let (claim, attachment) = oneshot::channel();
+        lock(&self.0).remove(&(sandbox.into(), command))?.send(claim).ok()?;
+        attachment.await.ok()
+    }
+}
