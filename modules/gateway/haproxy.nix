@@ -26,8 +26,10 @@ let
   byName = toFile "brood-names.map" (eachHost (name: "${name} ${name}") + "\n");
   byKey = toFile "brood-keys.map" (import ./ring.nix hosts);
 
+  # A certificate is checked against the SNI, for which HAProxy 3.3 and later would take the client's Host header.
   server =
-    name: options: "  server ${name} ${hosts.${name}.address} verifyhost ${name} ${options}";
+    name: options:
+    "  server ${name} ${hosts.${name}.address} verifyhost ${name} sni str(${name}) check-sni ${name} ${options}";
   tracking = name: server name "track host_${name}/${name}";
   bind = address: "bind ${address}${if builtins.substring 0 4 address == "[::]" then " v4v6" else ""}";
   mutualTls = "default-server ssl verify required ca-file ${ca} crt ${identity} init-addr libc,none";
@@ -41,6 +43,7 @@ let
     defaults ${name}
       mode http
       ${mutualTls}
+      balance roundrobin
       option abortonclose
       option http-no-delay
       timeout connect 3s
