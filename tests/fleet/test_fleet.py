@@ -67,7 +67,9 @@ def test_a_new_host_gets_no_creates_until_its_templates_are_warm(one, two):
 
 def test_creates_spread_and_a_listing_has_them_all(one, two):
     made = on_each_host(by_cli, [one, two]) + on_each_host(by_sdk, [one, two])
-    assert brood("ls", "-q").split() == made
+    # The hosts' clocks differ.
+    in_order = sorted(sorted(made), key=lambda id: json.loads(brood("inspect", id, "--json"))["created_at"])
+    assert brood("ls", "-q").split() == in_order
     assert operate(two, "ls", "-q").split() == [id for id in made if id.startswith(two.id)]
     assert brood("ls", "-q", key="other") == "" and "there is no sandbox" in failure(
         "rm", made[0], key="other"
@@ -76,7 +78,7 @@ def test_creates_spread_and_a_listing_has_them_all(one, two):
         pages, listed = Sandbox.list(limit=limit), []
         while pages.has_next:
             listed += [each.sandbox_id for each in pages.next_items()]
-        assert listed == made[::-1]
+        assert listed == in_order[::-1]
     assert "there is no sandbox" in failure("inspect", "ccccc3" + "0" * 14)
 
 
