@@ -97,19 +97,19 @@ in
   steps = ''
     start_all()
     user = Host(gateway.succeed)
-    machines = {"one": one, "two": two}
+    hosts = {"one": one, "two": two}
 
     def wait_for_service(name):
         series = f'proxy="creates",server="{name}"'
-        machines[name].wait_until_succeeds("brood host --json | jq -e '.state == \"ready\"'")
+        hosts[name].wait_until_succeeds("brood host --json | jq -e '.state == \"ready\"'")
         gateway.wait_until_succeeds(f"""curl -f localhost:8404/metrics | grep -F 'server_status{{{series},state="UP"}} 1'""")
 
     def has_its_file(sandbox):
         return user.sh(f"brood exec {sandbox} -- cat /dev/shm/file") == "kept"
 
-    for name in machines:
+    for name in hosts:
         wait_for_service(name)
-    kept = {name: user.sh(f"brood --on {name} create idle") for name in machines}
+    kept = {name: user.sh(f"brood --on {name} create idle") for name in hosts}
     for sandbox in kept.values():
         user.sh(f"brood exec {sandbox} -- sh -c 'echo kept >/dev/shm/file'")
 
@@ -132,7 +132,7 @@ in
         assert all(map(has_its_file, kept.values()))
 
     with subtest("a reboot of each host loses no sandbox, and the other serves meanwhile"):
-        for name, machine in machines.items():
+        for name, machine in hosts.items():
             machine.shutdown()
             assert user.sh("brood run idle -- echo served") == "served"
             machine.start()
