@@ -11,6 +11,7 @@ use rustix::net::sockopt;
 use rustls::pki_types::{CertificateDer, ServerName, pem::PemObject};
 use rustls::{ClientConfig, RootCertStore};
 use std::fs::File;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
@@ -135,7 +136,12 @@ impl Remote {
                 }
                 _ => "does that port speak TLS?",
             };
-            anyhow!("cannot set up TLS with {authority}: {error}; {advice}")
+            let message = format!("cannot set up TLS with {authority}: {error}; {advice}");
+            match error.kind() {
+                // It was queued on the socket of a process that has died.
+                ConnectionReset | BrokenPipe | UnexpectedEof => Unreachable(message).into(),
+                _ => anyhow!(message),
+            }
         })?;
         Ok(Box::new(stream))
     }
