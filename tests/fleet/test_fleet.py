@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import socket
 import ssl
 import time
@@ -11,6 +12,9 @@ from urllib.parse import urlencode
 
 import e2b
 import pytest
+from brood_roll_out import health
+from brood_roll_out.flake import Machine
+from brood_roll_out.remote import SCRIPT, parse_facts
 from e2b import Sandbox
 from machines import KEYS, PATIENCE, REPO, certify, is_open, until
 from users import (
@@ -271,6 +275,29 @@ def test_a_run_whose_client_never_comes_back_is_ended():
         id = run.stdout.readline().strip()
         run.kill()
     until(lambda: json.loads(brood("inspect", id, "--json"))["end_cause"] == "abandoned")
+
+
+def test_the_roll_outs_check_passes_and_its_guard_goes_back_under_real_systemd(one):
+    def call(*arguments):
+        return one.sh(f"bash -s {shlex.join(arguments)} <<'END'\n{SCRIPT}END")
+
+    # A system is a folder, whose activation only says that it has run.
+    one.sh(
+        """mkdir -p /old/bin /new /nix/var/nix/profiles; cd /nix/var/nix/profiles; ln -s /usr /old/sw
+        ln -s /old system-1-link; ln -s /new system-2-link; ln -s system-1-link system
+        echo 'ln -sfn /old /run/current-system; echo "$1" >/activated' >/old/bin/switch-to-configuration
+        echo '[ "$3" != --switch-generation ] || ln -sfn "system-$4-link" "$2"' >/usr/bin/nix-env
+        chmod +x /old/bin/* /usr/bin/nix-env"""
+    )
+    health.check(Machine("one", "", False, "python", ""), lambda command: call(*command), PATIENCE)
+    call("arm", "first", "15", "600", "600", "switch", "/new", "/old", "/old")
+    assert "brood-revert-boot.timer" in one.sh(
+        "systemctl unmask timers.target; systemctl show -p Wants timers.target"
+    )
+    one.sh("ln -s /new /run/current-system; ln -sfn system-2-link /nix/var/nix/profiles/system")
+    facts = until(lambda: "run" not in (now := parse_facts(call("progress"))) and now)
+    assert (facts["current"], facts["profile"], facts.get("failure")) == ("/old", "/old", None)
+    assert one.sh("cat /activated; systemctl list-timers --no-legend 'brood-revert-*'") == "switch"
 
 
 def test_a_drain_restart_and_return_of_each_host_fails_no_create_and_loses_no_sandbox(one, two):

@@ -26,7 +26,7 @@ fleet() (
   as_root bwrap --die-with-parent --unshare-net --unshare-pid --cap-add ALL --dev-bind / / --proc /proc --chdir "$work" \
     --ro-bind "$work/resolv.conf" "$(realpath /etc/resolv.conf)" \
     --clearenv --setenv PATH /usr/sbin:/usr/bin:/sbin:/bin --setenv HOME "$work" --setenv LANG C.UTF-8 "${settings[@]}" \
-    --setenv BROOD_CACHE "$cache" --setenv PYTHONPATH "$repo/tests/clients" \
+    --setenv BROOD_CACHE "$cache" --setenv PYTHONPATH "$repo/tests/clients:$repo/pkgs/brood-roll-out" \
     --setenv BROOD_TEST_PROGRAMS "$programs" --setenv BROOD_TEST_BINARIES "$binaries" \
     timeout 25m "$python" -B -m pytest -p no:cacheprovider -xv --tb=short --durations=5 "$@" </dev/null
 )
