@@ -141,6 +141,17 @@ def test_only_a_definite_refusal_goes_on_to_another_host(one, two):
     assert brood("inspect", id) and brood("ls", "-q") == id
 
 
+def test_a_full_host_gets_no_creates_until_it_has_room(one, two):
+    two.sh("sed -i '1i max_sandboxes = 1' /etc/brood/config.toml; systemctl reload brood")
+    last = brood("--on", "two", "create", "python")
+    until(lambda: weight_of(two) == 0)
+    assert describe(two)["state"] == "ready"
+    assert {create()[:6] for create in (by_cli, by_sdk, by_cli, by_sdk)} == {one.id}
+    brood("rm", last)
+    until(lambda: weight_of(two))
+    two.sh("sed -i 1d /etc/brood/config.toml; systemctl reload brood")
+
+
 def test_an_idempotency_key_keeps_to_its_host_even_through_a_drain(one, two):
     keys = {}
 

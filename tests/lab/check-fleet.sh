@@ -32,6 +32,7 @@ fleet() (
 )
 
 check_fleet() {
+  install_host_packages
   say "the roll-out's decisions"
   "$(need_venv "$repo/tests/clients/requirements.txt")" -B -m pytest -p no:cacheprovider -q --tb=short "$repo/tests/roll-out"
   if [[ -c /dev/net/tun ]]; then
