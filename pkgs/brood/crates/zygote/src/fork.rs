@@ -1,23 +1,29 @@
-//! `clone3`, made as safe to follow with threads as `fork` is.
+//! Forks a process into a cgroup and into namespaces of its own, such that it may go on to start threads.
 //!
-//! glibc caches each thread's id, and uses it to tell who owns a lock. Its own `fork` has the kernel
-//! write the child's id over the copied one. We do the same, at the address that glibc registered.
+//! Only `clone3` can start a process inside a cgroup, which saves a move that waits for the kernel. But only libc's
+//! `fork` leaves libc's record of the thread right in the child, and libc has no public way to mend that afterwards.
+//! So it takes two steps. `clone3` makes a go-between, which calls `fork`, reports the child, and exits.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
+use brood_proto::fds;
+use brood_proto::frame::{self, Decoder};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open, set_child_subreaper};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
-const NAMESPACES: i32 = libc::CLONE_NEWNS
-    | libc::CLONE_NEWPID
-    | libc::CLONE_NEWNET
-    | libc::CLONE_NEWIPC
-    | libc::CLONE_NEWUTS
-    | libc::CLONE_NEWCGROUP;
+/// The PID namespace comes later, since it would end with the go-between.
+const NAMESPACES: i32 =
+    libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | libc::CLONE_NEWCGROUP;
 
-pub struct Forker {
-    cached_tid: *mut libc::pid_t,
-}
+/// From the go-between: the child's pid, or why there is no child. The pidfd travels beside it.
+type Report = Result<u32, String>;
+const MAX_REPORT: usize = 512;
+
+/// Shows that this process is ready to adopt and reap its children.
+pub struct Forker(());
 
 pub enum Forked {
     Parent { pid: u32, pidfd: OwnedFd },
@@ -27,38 +33,72 @@ pub enum Forked {
 impl Forker {
     /// Must be called on the process's only thread, which is also the one that forks.
     pub fn new() -> Result<Self> {
-        let mut cached_tid: *mut libc::pid_t = std::ptr::null_mut();
-        // SAFETY: the kernel writes one pointer. If it is not null, libc registered it as the place
-        // of an `int` that lives as long as this thread.
-        let holds_our_id = unsafe {
-            libc::prctl(libc::PR_GET_TID_ADDRESS, &raw mut cached_tid) == 0
-                && !cached_tid.is_null()
-                && cached_tid.read() == libc::gettid()
-        };
-        ensure!(holds_our_id, "the zygote needs glibc, and a kernel with CONFIG_CHECKPOINT_RESTORE");
+        // Otherwise systemd would adopt each child, and be woken by its end.
+        set_child_subreaper(Some(getpid())).context("cannot become a subreaper")?;
         // SAFETY: no handler is involved. The kernel now reaps workers, whose ends their cgroups show.
         unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
-        Ok(Self { cached_tid })
+        Ok(Self(()))
     }
 
-    /// The child starts inside `cgroup`, in namespaces of its own.
+    /// The child starts inside `cgroup`, in namespaces of its own. After an error, `cgroup` may still hold it.
     pub fn fork(&self, cgroup: BorrowedFd) -> Result<Forked> {
-        let mut pidfd = -1;
-        let flags = NAMESPACES | libc::CLONE_PIDFD | libc::CLONE_CHILD_SETTID | libc::CLONE_CHILD_CLEARTID;
+        let (ours, theirs) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         // SAFETY: all zeros is a valid `clone_args`.
         let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
-        args.flags = u64::from(flags.cast_unsigned()) | CLONE_INTO_CGROUP;
-        args.pidfd = &raw mut pidfd as u64;
-        args.child_tid = self.cached_tid as u64;
+        // With CLONE_VFORK, we go on only when the go-between has exited.
+        args.flags = u64::from((NAMESPACES | libc::CLONE_VFORK).cast_unsigned()) | CLONE_INTO_CGROUP;
         args.exit_signal = libc::SIGCHLD.cast_unsigned().into();
         args.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
-        // SAFETY: memory is copied, not shared, and with one thread no lock is held in the copy. The
-        // two addresses are valid for the kernel to write an `int` to.
+        // SAFETY: memory is copied, not shared, and with one thread no lock is held in the copy. libc's thread id is
+        // stale in the go-between, which starts no thread, and so never compares it with another.
         match unsafe { libc::syscall(libc::SYS_clone3, &args, size_of_val(&args)) } {
             ..0 => Err(io::Error::last_os_error()).context("clone3"),
-            0 => Ok(Forked::Child),
-            // SAFETY: the kernel has just made this descriptor for us.
-            pid => Ok(Forked::Parent { pid: pid.try_into()?, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } }),
+            0 => {
+                go_between(&theirs);
+                Ok(Forked::Child)
+            }
+            _ => read_report(&ours),
         }
+    }
+}
+
+/// Returns only in the child.
+fn go_between(zygote: &OwnedFd) {
+    let send = |report: Report, fds: &[BorrowedFd]| fds::send(zygote, &frame::encode(&report), fds);
+    let sent = match fork_into_pid_namespace() {
+        Ok(Forked::Child) => return,
+        Ok(Forked::Parent { pid, pidfd }) => send(Ok(pid), &[pidfd.as_fd()]),
+        Err(error) => send(Err(format!("{error:#}")), &[]),
+    };
+    // SAFETY: it ends the process, and runs none of the zygote's handlers or destructors.
+    unsafe { libc::_exit(sent.is_err().into()) }
+}
+
+fn fork_into_pid_namespace() -> Result<Forked> {
+    // SAFETY: no handler is involved. A child that ends at once now keeps its pid until we have its pidfd.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    // SAFETY: unsharing is only unsound for the descriptor table, which this leaves alone.
+    unsafe { unshare_unsafe(UnshareFlags::NEWPID) }.context("cannot make a PID namespace")?;
+    // SAFETY: the process has one thread.
+    let pid = unsafe { libc::fork() };
+    if pid < 0 {
+        return Err(io::Error::last_os_error()).context("fork");
+    }
+    let Some(child) = Pid::from_raw(pid) else { return Ok(Forked::Child) };
+    let pidfd = pidfd_open(child, PidfdFlags::empty()).context("pidfd_open")?;
+    Ok(Forked::Parent { pid: pid.cast_unsigned(), pidfd })
+}
+
+fn read_report(go_between: &OwnedFd) -> Result<Forked> {
+    let mut packet = [0; MAX_REPORT];
+    let mut handed = Vec::new();
+    let length =
+        fds::receive(go_between, &mut packet, &mut handed).context("the fork ended with no report")?;
+    let mut decoder = Decoder::default();
+    decoder.push(&packet[..length]);
+    match decoder.pop::<Report>()?.context("the fork's report is cut short")? {
+        Ok(pid) => Ok(Forked::Parent { pid, pidfd: handed.pop().context("the fork's report has no pidfd")? }),
+        Err(error) => bail!(error),
     }
 }

@@ -188,6 +188,8 @@ impl Zygote {
                 Ok((Reply::Spawned { pid }, Some(pidfd)))
             }
             Err(error) => {
+                // The worker may exist although we never heard of it.
+                self.cgroups.kill(&id)?;
                 self.cgroups.remove_if_empty(cgroup.slot);
                 Err(error)
             }
