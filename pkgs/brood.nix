@@ -15,6 +15,12 @@ rustPlatform.buildRustPackage (
       "--exclude=brood-agent"
     ];
 
+    cargoTestFlags = [
+      "--workspace"
+      "--exclude=brood-agent"
+      "--no-fail-fast"
+    ];
+
     nativeBuildInputs = [ installShellFiles ];
 
     postInstall = ''

@@ -12,4 +12,6 @@ lib: {
     ];
   };
   cargoLock.lockFile = ./brood/Cargo.lock;
+  # As `./dev test unit` runs them: with overflow checks, and without compiling each crate optimised a second time.
+  checkType = "debug";
 }

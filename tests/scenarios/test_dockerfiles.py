@@ -126,7 +126,7 @@ def test_copy_follows_docker(tmp_path):
     write(tmp_path, {name: name for name in names})
     for name in names:
         os.chown(tmp_path / name, 1234, 1234)
-    (tmp_path / "tree/run").chmod(0o755)
+    (tmp_path / "tree/run").chmod(0o6755)
     (tmp_path / "tree/link").symlink_to("/nowhere")
     # The context is the root for its links.
     (tmp_path / "absolute").symlink_to("/other")
@@ -152,7 +152,7 @@ def test_copy_follows_docker(tmp_path):
         "./kept 644 0:0 old",
         "./last 644 1000:1001 two.txt",
         "./renamed 644 0:0 one.txt",
-        "./run 755 0:0 tree/run",
+        "./run 6755 0:0 tree/run",
         "./sub/new 644 0:0 tree/sub/new",
         "./sub/old 644 0:0 old",
         "./sub/two.txt 644 0:0 two.txt",

@@ -165,14 +165,15 @@ mod tests {
         let root = folder(&[]);
         let file = File::create(root.path().join("file")).unwrap();
         file.set_len(1 << 20).unwrap();
-        file.set_permissions(Permissions::from_mode(0o4751)).unwrap();
+        // Nix's sandbox forbids setuid and setgid, so a scenario checks those.
+        file.set_permissions(Permissions::from_mode(0o1751)).unwrap();
         file.set_modified(UNIX_EPOCH + Duration::from_secs(1234)).unwrap();
         rustix::fs::mkfifoat(rustix::fs::CWD, root.path().join("pipe"), Mode::RUSR).unwrap();
         UnixListener::bind(root.path().join("socket")).unwrap();
         let [(_, file, content), (_, pipe, _)] = &packed(root.path(), "").unwrap()[..] else { panic!() };
         assert_eq!((file.entry_type(), pipe.entry_type()), (EntryType::Regular, EntryType::Fifo));
         assert_eq!([file.uid(), file.gid(), file.mtime()].map(Result::unwrap), [0, 0, 1234]);
-        assert_eq!(file.mode().unwrap(), 0o4751);
+        assert_eq!(file.mode().unwrap(), 0o1751);
         assert!(*content == vec![0; 1 << 20]);
     }
 
