@@ -24,6 +24,12 @@
         inherit nixpkgs;
         brood = self;
       };
+
+      systemsOf =
+        name: flake:
+        pkgs.linkFarm name (
+          lib.mapAttrs (_: machine: machine.config.system.build.toplevel) flake.nixosConfigurations
+        );
     in
     {
       packages.${system} = packages // {
@@ -68,9 +74,8 @@
         packages
         // import ./tests/nixos self pkgs
         // {
-          fleet = pkgs.linkFarm "brood-fleet" (
-            lib.mapAttrs (_: member: member.config.system.build.toplevel) fleet.nixosConfigurations
-          );
+          hosts = systemsOf "brood-hosts" self;
+          fleet = systemsOf "brood-fleet" fleet;
           option-reference = pkgs.testers.testEqualContents {
             assertion = "docs/options.md is lib.optionsMarkdown";
             expected = pkgs.writeText "options.md" self.lib.optionsMarkdown;

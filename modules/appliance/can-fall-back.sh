@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# can-fall-back.sh EFIVARS BOOT TRIES: succeeds if rebooting leads towards another generation.
+# can-fall-back.sh EFIVARS BOOT TRIES: succeeds if rebooting leads towards a generation that has passed its check.
 
 stay() {
   echo "not rebooting: $1"
@@ -18,9 +18,6 @@ if [[ $booted =~ \+0+-([0-9]+)\.conf$ ]] && ((10#${BASH_REMATCH[1]} > $3)); then
   stay 'this generation was booted although it had no tries left'
 fi
 
-for entry in "$2"/loader/entries/nixos-*.conf; do
-  if [[ $entry != "$booted" && ! $entry =~ \+0+(-[0-9]+)?\.conf$ ]]; then
-    exit 0
-  fi
-done
-stay 'there is no other generation to fall back to'
+# boot-menu.sh names the fallback here. With none, this is a pattern.
+fallback=$(sed -n 's/^default //p' "$2/loader/loader.conf")
+[[ -f $2/loader/entries/$fallback ]] || stay 'no other generation has passed its check'

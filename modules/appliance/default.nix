@@ -6,6 +6,7 @@
   imports = [
     ../brood
     ./access.nix
+    ./boot-disk.nix
     ./disk.nix
     ./host.nix
     ./options.nix

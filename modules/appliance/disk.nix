@@ -38,23 +38,6 @@ in
     systemd.repart.enable = true;
     # For mkfs.xfs.
     supportedFilesystems.xfs = true;
-    # Whatever a server may boot from: NVMe, SATA, RAID and SAS controllers, USB and virtio.
-    availableKernelModules = [
-      "nvme"
-      "vmd"
-      "ahci"
-      "sd_mod"
-      "hpsa"
-      "megaraid_sas"
-      "mpt3sas"
-      "smartpqi"
-      "xhci_pci"
-      "uas"
-      "usb_storage"
-      "virtio_blk"
-      "virtio_pci"
-      "virtio_scsi"
-    ];
   };
 
   # Partitions are matched by type and order, and the image's root has this type.
@@ -77,6 +60,7 @@ in
     };
   };
 
+  # boot-disk.rules keeps these names for the disk that was booted.
   fileSystems = {
     "/" = {
       label = rootLabel;

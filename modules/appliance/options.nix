@@ -18,8 +18,8 @@ in
       type = types.ints.between 2 12;
       default = 8;
       description = ''
-        How many generations stay in the boot menu and the store. A fallback needs two, and the boot
-        partition has room for the kernels of twelve.
+        How many generations stay in the boot menu and the store, besides the one to fall back to. The boot
+        partition has room for no more.
       '';
     };
 
@@ -30,6 +30,14 @@ in
       description = ''
         A declared template that must run `/bin/sh` before a new generation counts as good. With null,
         the check is that `brood doctor` boots a guest and that the daemon answers.
+      '';
+    };
+
+    healthSeconds = mkOption {
+      type = types.ints.between 10 86400;
+      default = 600;
+      description = ''
+        How long a new generation has to pass its check, on each try. Its templates are built within that time.
       '';
     };
   };

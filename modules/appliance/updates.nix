@@ -3,16 +3,39 @@
   config,
   lib,
   pkgs,
+  utils,
   ...
 }:
 
 let
   inherit (lib) mkDefault;
   inherit (config.services) brood;
-  inherit (brood.appliance) generations healthTemplate;
+  inherit (brood.appliance) generations healthSeconds healthTemplate;
   inherit (config.boot) loader;
+  inherit (loader.systemd-boot) bootCounting;
   script = import ./script.nix pkgs;
-  cli = lib.getExe brood.package;
+
+  bootMenu = toString [
+    (script ./boot-menu.sh [
+      pkgs.gawk
+      pkgs.gnugrep
+      pkgs.gnused
+    ])
+    loader.efi.efiSysMountPoint
+    "/nix/var/nix/profiles"
+  ];
+
+  pulledTemplates = lib.filterAttrs (_: it: it.enable && it.pull != null) brood.templates;
+  health = [
+    (script ./health.sh [
+      brood.package
+      pkgs.jq
+    ])
+    healthSeconds
+    "/var/lib/brood"
+    (lib.defaultTo "" healthTemplate)
+  ]
+  ++ lib.attrNames pulledTemplates;
 in
 {
   assertions = [
@@ -37,6 +60,9 @@ in
         # One mishap should not condemn a generation, and a server takes minutes over each try.
         tries = mkDefault 2;
       };
+      extraInstallCommands = lib.mkIf bootCounting.enable ''
+        ${bootMenu} installed "$1" "$(${pkgs.coreutils}/bin/realpath -m /run/current-system)" ${toString bootCounting.tries}
+      '';
     };
   };
 
@@ -68,27 +94,35 @@ in
       description = "Check that this generation runs sandboxes";
       requiredBy = [ "boot-complete.target" ];
       before = [ "boot-complete.target" ];
-      after = [ "brood.service" ];
+      wants = [ "network-online.target" ];
+      after = [
+        "brood.service"
+        "network-online.target"
+      ];
       onFailure = [ "brood-fall-back.service" ];
       # It judges a boot, not a switch.
       restartIfChanged = false;
       serviceConfig = {
         Type = "oneshot";
         RemainAfterExit = true;
-        ExecStart = [
-          "${cli} doctor"
-          "${cli} pool ls"
-        ]
-        ++ lib.optional (
-          healthTemplate != null
-        ) "${cli} run --entrypoint= ${healthTemplate} -- /bin/sh -c :";
-        # The first boot also makes the templates' disks and snapshots.
-        TimeoutStartSec = mkDefault "10min";
+        # It keeps its own deadline.
+        ExecStart = utils.escapeSystemdExecArgs health;
       };
     };
 
-    # A switch may rewrite the entry that this has already blessed, and a second run would not find it.
-    systemd-bless-boot.restartIfChanged = false;
+    # systemd's own program goes by the entry's name, which a switch can change.
+    systemd-bless-boot = {
+      restartIfChanged = false;
+      serviceConfig.ExecStart = [
+        ""
+        (pkgs.writeShellScript "brood-bless-boot" ''
+          # After a switch, the check was not of the system that was booted.
+          if [[ /run/current-system -ef /run/booted-system ]]; then
+            ${bootMenu} passed "$(${pkgs.coreutils}/bin/realpath /run/booted-system)"
+          fi
+        '')
+      ];
+    };
 
     brood-fall-back = {
       description = "Reboot out of a generation that failed its trial";
@@ -96,10 +130,10 @@ in
       serviceConfig = {
         Type = "oneshot";
         ExecCondition = toString [
-          (script ./can-fall-back.sh [ ])
+          (script ./can-fall-back.sh [ pkgs.gnused ])
           "/sys/firmware/efi/efivars"
           loader.efi.efiSysMountPoint
-          loader.systemd-boot.bootCounting.tries
+          bootCounting.tries
         ];
         ExecStart = "${config.systemd.package}/bin/systemctl --no-block reboot";
       };

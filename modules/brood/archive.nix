@@ -16,8 +16,9 @@ if template.registry != null then
   }
 else if template.packages != null then
   pkgs.callPackage ../../pkgs/template-image.nix { inherit (template) packages; }
-# dockerTools.streamLayeredImage gives a program that writes the archive.
-else if template.image.isExe or false then
+# streamLayeredImage gives a program that writes the archive. buildLayeredImage has run that `stream`
+# already, yet inherits its `isExe`.
+else if template.image.isExe or false && !template.image ? stream then
   pkgs.runCommand "brood-image-${name}.tar.gz" { } "${template.image} | gzip --no-name >$out"
 else
   # With no source at all, an assertion says so.

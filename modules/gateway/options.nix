@@ -28,6 +28,8 @@ in
       '';
     };
 
+    rollOutAddress = optional types.str "Where the roll-out reaches this machine over SSH. Null is its name in the flake.";
+
     address = listenAddress "[::]";
     port = port 443 "The port for clients.";
     openFirewall = lib.mkEnableOption "access to that port from other machines";

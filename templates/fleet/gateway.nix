@@ -8,6 +8,7 @@ in
       enable = true;
       inherit (fleet) hosts;
       previewUrl = fleet.url;
+      rollOutAddress = fleet.gateway.address;
       openFirewall = true;
       tls = {
         certificateFile = "/var/lib/secrets/public.crt";
@@ -26,12 +27,14 @@ in
     # On the loopback: ssh -L 3000:127.0.0.1:3000 root@GATEWAY
     grafana = {
       enable = true;
-      # Any long random text, which the user grafana can read.
-      settings.security.secret_key = "$__file{/var/lib/secrets/grafana.key}";
+      settings.security.secret_key = "$__file{/run/credentials/grafana.service/key}";
     };
 
     openssh.enable = true;
   };
+
+  # Any long random text, with which Grafana encrypts what it stores. Put it there before the first switch.
+  systemd.services.grafana.serviceConfig.LoadCredential = "key:/var/lib/secrets/grafana.key";
 
   networking.hostName = "gateway";
   users.users.root.openssh.authorizedKeys.keyFiles = [ ./authorized_keys ];

@@ -39,21 +39,40 @@ lab_packages=(
   dnsmasq-base conntrack openssl python3-websockets docker-registry
 )
 
-need_lab_root() {
+# fetch_debian OUT SUITE PATTERN: unpacks a package into OUT/root, without what it depends on.
+fetch_debian() {
+  mkdir -p "$1/apt/lists/partial"
+  apt_expiry_rule >"$1/apt/rules.conf"
+  in_tools --ro-bind-try /etc/resolv.conf /etc/resolv.conf --bind "$1/apt" /var/lib/apt --tmpfs /var/cache/apt \
+    --setenv APT_CONFIG /var/lib/apt/rules.conf --chmod 1777 /tmp tests/lab/fetch-debian.sh "$1/root" "${@:2}"
+  as_root rm -r "$1/apt"
+}
+
+# The kernel series that the appliance ships. It is unpacked, since installing it would build an initrd.
+host_kernel_package='^linux-image-6\.18\.[0-9]+\+deb13-amd64$'
+
+need_host_kernel() {
   need_tools
+  host_kernel=$(cached host-kernel "$(digest "$host_kernel_package")" "the hosts' kernel" \
+    fetch_debian trixie-backports "$host_kernel_package")/root
+}
+
+# Fetched anew each month.
+need_newest_glibc() {
+  need_tools
+  newest_glibc=$(cached newest-glibc "$(date +%Y-%m)" "Debian's newest glibc" fetch_debian sid '^libc6$')/root
+}
+
+need_lab_root() {
+  need_host_kernel
   lab_root=$(cached lab-root \
-    "$(digest "${lab_packages[@]}" "$repo/tests/lab/build-root.sh" "$(declare -f build_lab_root)")" \
+    "$(digest "${lab_packages[@]}" "$host_kernel_package" "$repo/tests/lab/build-root.sh" "$(declare -f build_lab_root)")" \
     "the lab's root disk, about 2 minutes" build_lab_root)
 }
 
 build_lab_root() {
-  # The kernel is unpacked, not installed: installing it would build an initrd that we do not use.
-  # shellcheck disable=SC2016
-  bootstrap "$1/root" --variant=apt --include="${lab_packages[*]}" --customize-hook='chroot "$1" sh -ec "
-    cd /tmp
-    apt-get download \$(apt-cache depends linux-image-amd64 | sed -n \"s/.*Depends: //p\")
-    dpkg-deb -x linux-image-*.deb /
-    rm linux-image-*.deb"'
+  bootstrap "$1/root" --variant=apt --include="${lab_packages[*]}"
+  as_root cp -a "$host_kernel"/{boot,usr} "$1/root"
   in_tools tests/lab/build-root.sh "$1"
 }
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds Debian's QEMU source into OUT, with the two fixes that emulated SVM needs. Without them a
-# few guests in a thousand hang or triple-fault. Runs in the tools root.
+# Builds Debian's QEMU source into OUT, with the three fixes that emulated SVM needs. Without them
+# guests hang, triple-fault or die. Runs in the tools root.
 set -euo pipefail
 out=$1
 cd /tmp
@@ -22,6 +22,8 @@ fix target/i386/tcg/system/svm_helper.c \
 # Any CPU's thread rewrites the first CPU's hflags2, racing with the SVM flags kept there.
 fix target/i386/tcg/system/fpu_helper.c \
   's/env->hflags2 &= ~HF2_IGNNE_MASK;/if (env->hflags2 \& HF2_IGNNE_MASK) &/'
+# A delivered event leaves its type behind, for which Linux 6.18 refuses to emulate a guest's MMIO.
+fix target/i386/tcg/seg_helper.c 's/event_inj & ~SVM_EVTINJ_VALID/0/'
 
 # Two savings, which together boot a guest about 15% sooner. A block whose code is overwritten is marked invalid, and
 # each look-up checks that mark, so no CPU's jump cache needs emptying.
@@ -33,12 +35,14 @@ fix target/i386/helper.c \
 # The option ROMs that boot a kernel. Debian's configure leaves them out.
 printf '%s\n' TOPSRC_DIR=/tmp/qemu CC=gcc CCAS=gcc LD=ld OBJCOPY=objcopy PYTHON=python3 >pc-bios/optionrom/config.mak
 make -C pc-bios/optionrom linuxboot_dma.bin kvmvapic.bin
-cp pc-bios/optionrom/*.bin /usr/share/seabios/bios-256k.bin "$out"
+cp pc-bios/optionrom/*.bin /usr/share/seabios/{bios-256k,vgabios-stdvga}.bin "$out"
 
-printf 'CONFIG_%s=y\n' Q35 HPET NVDIMM SERIAL_ISA VIRTIO_PCI VIRTIO_BLK VIRTIO_9P VIRTIO_SERIAL VIRTIO_RNG VIRTIO_NET \
-  >configs/devices/x86_64-softmmu/lab.mak
+for_the_lab=(Q35 HPET NVDIMM SERIAL_ISA VIRTIO_PCI VIRTIO_BLK VIRTIO_9P VIRTIO_SERIAL VIRTIO_RNG VIRTIO_NET)
+for_nixos=(I440FX NVME_PCI VHOST_USER_FS USB_UHCI USB_HID USB_HUB VIRTIO_INPUT VIRTIO_SCSI VMW_PVSCSI_SCSI_PCI VGA_PCI)
+printf 'CONFIG_%s=y\n' "${for_the_lab[@]}" "${for_nixos[@]}" >configs/devices/x86_64-softmmu/lab.mak
 ./configure --target-list=x86_64-softmmu --without-default-features --without-default-devices \
   --with-devices-x86_64=lab --enable-tcg --enable-kvm --enable-virtfs --enable-attr \
+  --enable-slirp --enable-vde --enable-vhost-user \
   --disable-download --disable-install-blobs --disable-debug-info --disable-qom-cast-debug --disable-werror
 make -j"$(nproc)" qemu-system-x86_64
 install -s build/qemu-system-x86_64 "$out"

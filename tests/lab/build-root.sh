@@ -12,7 +12,7 @@ cp "root/boot/vmlinuz-$version" vmlinuz
 mkdir -p early/{bin,modules}
 cp /usr/bin/busybox early/bin
 modprobe -d root -S "$version" --show-depends -a \
-  virtio_pci virtio_blk virtio_console virtio_rng crc32c_generic ext4 xfs 9pnet_virtio 9p kvm |
+  virtio_pci virtio_blk virtio_console virtio_rng ext4 xfs 9pnet_virtio 9p kvm |
   awk '$1 == "insmod" && !seen[$2]++ { print $2 }' |
   while read -r module; do
     name=$(basename "$module" .xz)

@@ -1,9 +1,9 @@
 # shellcheck shell=bash disable=SC2154
-# The `nix` stage of `./dev test`. It builds nothing from nixpkgs, and gets as close as it can without.
+# The `nix` stage of `./dev test`. It builds nothing, and so finds most mistakes much sooner than `image`.
 
 # What the appliance's scripts and files are run with. It is a root of its own, since no other stage needs it.
 appliance_packages=(
-  e2fsprogs jq mount mtools nftables openssh-client parted python3-pytest systemd systemd-repart udev xfsprogs
+  e2fsprogs gawk jq mount mtools nftables openssh-client parted python3-pytest systemd systemd-repart udev xfsprogs
 )
 # What the NixOS test driver checks a script with.
 script_linters=(ruff==0.14.10 ty==0.0.54)
@@ -81,35 +81,6 @@ lint_test_scripts() {
   python3 "$repo/tests/nix/lint-scripts.py" "$work" "$NIXPKGS" "$linters/bin"
 }
 
-# build_filtered OUT PACKAGE: builds and tests it offline, unoptimised, from Nix's source with Nix's flags.
-build_filtered() {
-  local source flags folder=$cache/filtered/$2
-  source=$(described ".packages[\"$2\"].source")
-  mapfile -t flags < <(described ".packages[\"$2\"].cargoBuildFlags[]")
-  cargo_in_workspace fetch --locked
-  # Cargo goes by modification times, and the store has none. From a fresh copy it builds all of our
-  # crates again, and keeps the others.
-  rm -rf "$folder/source"
-  mkdir -p "$folder"
-  cp -r --no-preserve=mode "$cache$source" "$folder/source"
-  cd "$folder/source" || exit
-  export CARGO_TARGET_DIR=$folder/target CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
-  RUSTFLAGS=$(described ".packages[\"$2\"].rustflags") && export RUSTFLAGS
-  cargo build --frozen --target "$target" "${flags[@]}"
-  cargo test --frozen --target "$target" "${flags[@]}"
-  if [[ $2 == brood-agent && $(readelf -l "$folder/target/$target/debug/$2") == *INTERP* ]]; then
-    die 'the agent is not static'
-  fi
-}
-
-build_packages() {
-  local package
-  for package in brood brood-agent; do
-    cached "filtered-$package" "$(digest "$(described ".packages[\"$package\"]")" "$(cargo -V)" "$(declare -f build_filtered)")" \
-      "$package offline, from the source that Nix filtered" build_filtered "$package" >/dev/null
-  done
-}
-
 check_rendered_files() {
   need_binaries
   say 'the rendered files, through brood, systemd-analyze and systemd-repart'
@@ -152,7 +123,6 @@ check_with_nixpkgs() (
   evaluate_fleet
   with_flake describe.nix --json >"$work/description.json"
   lint_test_scripts
-  build_packages
   check_rendered_files
   boot_rendered_files
 )
@@ -165,7 +135,7 @@ check_nix() {
   say "the modules' shell scripts"
   in_appliance_tools "${pytest[@]}" tests/nix/scripts
   if [[ -z ${NIXPKGS:-} ]]; then
-    skip 'evaluating the flake and the NixOS tests, building its filtered source, and checking and booting what it renders: all need NIXPKGS=DIR. The Nix files were only parsed'
+    skip 'evaluating the flake and the NixOS tests, and checking and booting what it renders: all need NIXPKGS=DIR. The Nix files were only parsed'
     return
   fi
   check_with_nixpkgs

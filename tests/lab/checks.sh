@@ -16,7 +16,7 @@ marked() { sed -u "s|^|[$1] |"; }
 # tracked PATTERN...: files that git has or would add.
 tracked() { git -C "$repo" ls-files --cached --others --exclude-standard -- "$@"; }
 
-python_linters=(ruff==0.14.10 mypy==1.19.1)
+python_linters=(ruff==0.14.10 mypy==1.19.1 pyelftools==0.33)
 nix_linters=(statix deadnix)
 
 install_python_linters() { python3 -m venv "$1" && "$1/bin/python" -m pip install "${python_linters[@]}"; }
@@ -39,7 +39,7 @@ check_lint() {
   "$python/ruff" check --quiet --no-cache "$repo"
   "$python/ruff" format --quiet --no-cache --diff "$repo"
   "$python/python" -m mypy --strict --cache-dir "$cache/mypy" "$repo"/tests/{lab,bench,fixtures,alerts}/*.py \
-    "$repo/pkgs/brood/crates/bench/src/workloads.py" "$repo/pkgs/brood-roll-out/brood_roll_out"
+    "$repo/tests/stand_in" "$repo/pkgs/brood/crates/bench/src/workloads.py" "$repo/pkgs/brood-roll-out/brood_roll_out"
 
   if need_go; then
     say 'gofmt, go vet and the generated Go client'
@@ -75,22 +75,12 @@ check_unit() {
   cargo_in_workspace test --quiet --locked
 }
 
-# Unpacked beside the tools root, since a change to that rebuilds the kernel and QEMU.
-unpack_promtool() {
-  mkdir -p "$1/apt/lists/partial"
-  # shellcheck disable=SC2016
-  in_tools --ro-bind-try /etc/resolv.conf /etc/resolv.conf --bind "$1/apt" /var/lib/apt --tmpfs /var/cache/apt \
-    --chmod 1777 /tmp --chdir /tmp sh -ec 'apt-get update --error-on=any -o Acquire::Languages=none
-      apt-get download promtool
-      dpkg-deb -x promtool_*.deb "$1/root"' - "$1"
-  as_root rm -r "$1/apt"
-}
-
 check_alerts() {
   need_tools
   say 'the alert rules'
   local promtool
-  promtool=$(cached promtool "$(digest "$(declare -f unpack_promtool)")" promtool unpack_promtool)/root/usr/bin/promtool
+  # Unpacked beside the tools root, since a change to that is slow.
+  promtool=$(cached promtool trixie promtool fetch_debian trixie '^promtool$')/root/usr/bin/promtool
   in_tools "$promtool" check rules --lint-fatal pkgs/brood/prometheus/alerts.yml
   in_tools "$promtool" test rules tests/alerts/rules.yml
   python3 "$repo/tests/alerts/names.py"
@@ -178,7 +168,12 @@ in_turn() {
 }
 
 run_checks() {
-  local stage reason
+  local stage reason all=false
+  if [[ ${1:-} == --all ]]; then
+    (($# == 1)) || die 'give test either --all or stages'
+    all=true
+    shift
+  fi
   for stage; do declare -F "check_$stage" >/dev/null || die "test has no stage $stage"; done
   skipped=$(mktemp)
   trap 'rm -f "$skipped"' EXIT
@@ -187,7 +182,12 @@ run_checks() {
   else
     in_turn lint unit alerts kernel nix fleet
     in_lanes 'api power' clients
+    if $all && [[ ${NIXPKGS:-} ]]; then
+      check_image
+    else
+      skip 'the stage image, which builds and boots the appliance and runs the NixOS tests: it needs --all and NIXPKGS=DIR'
+    fi
   fi
-  say "passed: ${*:-every stage}"
+  say "passed: ${*:-every stage that ran}"
   while read -r reason; do say "SKIPPED: $reason"; done <"$skipped"
 }

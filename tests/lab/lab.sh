@@ -15,25 +15,35 @@ cargo_in_workspace() {
   (cd "$cache/workspace" && CARGO_TARGET_DIR=$cache/target cargo "$@")
 }
 
+# As on the appliance, the host's programs are linked dynamically and the agent statically.
+build_binaries() {
+  cargo_in_workspace build --locked --release --workspace --exclude brood-agent &&
+    CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUSTFLAGS='-C target-feature=+crt-static' \
+      cargo_in_workspace build --locked --release --package brood-agent --target "$target"
+}
+
 need_binaries() {
   local log=$cache/cargo.log
-  binaries=$cache/target/$target/release
-  [[ -d $binaries ]] || say "building brood, about 3 minutes (log: $log)"
-  # All is linked statically: the agent has to be, and the rest then runs on any lab root.
-  CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUSTFLAGS='-C target-feature=+crt-static' \
-    cargo_in_workspace build --locked --release --target "$target" >"$log" 2>&1 </dev/null || {
+  binaries=$cache/target/release
+  [[ -e $binaries/brood ]] || say "building brood, about 3 minutes (log: $log)"
+  build_binaries >"$log" 2>&1 </dev/null || {
     cat "$log" >&2
     die 'could not build brood'
   }
 }
 
-# Another build, for a scenario to update to: unoptimised, linked dynamically, and with the full kernel.
+# Another build, for a scenario to update to: unoptimised, on the newest glibc that Debian has, and with the full kernel.
 need_next_build() {
   need_full_kernel
+  need_newest_glibc
   next_build=$cache/next
   cargo_in_workspace build --quiet --locked
   install -D -s -t "$next_build/bin" "$cache"/target/debug/brood-{daemon,net,zygote}
   install -m 644 -t "$next_build" "$full_kernel/vmlinux"
+  install -D -t "$next_build/lib" "$newest_glibc"/usr/lib/x86_64-linux-gnu/{ld-linux-x86-64.so.2,libc.so.6,libm.so.6}
+  # In one call, patchelf 0.18 damages the program.
+  patchelf --force-rpath --set-rpath /images/next/lib "$next_build"/bin/*
+  patchelf --set-interpreter /images/next/lib/ld-linux-x86-64.so.2 "$next_build"/bin/*
 }
 
 # The lab's /var/lib/brood: XFS with reflinks. `base` is imported here, outside the emulator, where
@@ -67,7 +77,7 @@ stage() {
   local to=$1 guest=$repo/tests/lab/guest
   shift
   install -D -t "$to/usr/bin" "$binaries"/brood{,-daemon,-net,-zygote}
-  install -D -t "$to/usr/lib/brood" "$binaries/brood-agent" "$kernel/vmlinux"
+  install -D -t "$to/usr/lib/brood" "$cache/target/$target/release/brood-agent" "$kernel/vmlinux"
   install -D -t "$to/usr/lib/lab" "$guest/run-command"
   install -D -m 644 -t "$to/usr/lib/systemd/system" "$repo"/pkgs/brood/units/* "$guest"/*.{service,socket}
   install -D -m 644 -t "$to/etc/brood" "$guest/config.toml"

@@ -22,17 +22,19 @@ add_nixpkgs() {
   in_nix --ro-bind "$NIXPKGS" /mnt/in nix store add --name source /mnt/in >"$1/path"
 }
 
+# Changes whenever a file of NIXPKGS does.
+nixpkgs_key() { find "$NIXPKGS/" -printf '%P %s %T@\n' | sha256sum | cut -c1-16; }
+
 # For a flake that takes nixpkgs from one of its inputs, $nixpkgs_input is the path to it.
 nix() {
-  local override=() listing
+  local override=()
   if [[ ${NIXPKGS:-} ]]; then
     [[ -f $NIXPKGS/flake.nix ]] || die "NIXPKGS is $NIXPKGS, which has no flake.nix"
     case "${1:-} ${2:-}" in
     'flake '@(check|show|metadata|archive) | 'derivation show' | @(build|eval|develop|run|shell|path-info|repl)' '*)
       need_tools
-      listing=$(find "$NIXPKGS/" -printf '%P %s %T@\n' | sha256sum)
       override=(--no-write-lock-file --override-input "${nixpkgs_input:-nixpkgs}"
-        "path:$(cat "$(cached nixpkgs "${listing:0:16}" 'a store copy of NIXPKGS' add_nixpkgs)/path")")
+        "path:$(cat "$(cached nixpkgs "$(nixpkgs_key)" 'a store copy of NIXPKGS' add_nixpkgs)/path")")
       ;;
     esac
   fi

@@ -5,14 +5,14 @@
 tool_packages=(
   build-essential bc bison flex libelf-dev xz-utils linux-source-6.12
   dpkg-dev meson ninja-build pkgconf python3-venv python3-setuptools python3-pip python3-wheel
-  libglib2.0-dev zlib1g-dev libfdt-dev seabios
+  libglib2.0-dev zlib1g-dev libfdt-dev libslirp-dev libvdeplug-dev seabios
   busybox-static cpio kmod e2fsprogs xfsprogs erofs-utils umoci skopeo
   nix-bin git ca-certificates shellcheck
 )
 
 install_host_packages() {
   local package missing=()
-  for package in mmdebstrap debian-archive-keyring bubblewrap build-essential git iproute2 openssl rsync python3 python3-venv; do
+  for package in mmdebstrap debian-archive-keyring bubblewrap build-essential git iproute2 openssl patchelf rsync python3 python3-venv; do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
   done
   ((${#missing[@]})) || return 0
@@ -23,7 +23,14 @@ install_host_packages() {
   } >"$cache/apt.log" 2>&1 </dev/null || die "apt-get failed; see $cache/apt.log"
 }
 
-# bootstrap TARGET OPTION...: a Debian 13 root, from the machine's own Debian mirror if it has one.
+# Prints the machine's own rule on a mirror whose index has expired, for the roots that are made from that mirror.
+apt_expiry_rule() {
+  local checked=true
+  eval "$(apt-config shell checked Acquire::Check-Valid-Until/b)"
+  echo "Acquire::Check-Valid-Until \"$checked\";"
+}
+
+# bootstrap TARGET OPTION...: a root of Debian 13, or of $suite, from the machine's own Debian mirror if it has one.
 bootstrap() {
   local target=$1 mirror
   shift
@@ -31,9 +38,9 @@ bootstrap() {
   mapfile -t mirror < <(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' |
     grep -Em 1 '^https?://')
   as_root mmdebstrap --mode=root --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
-    --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/doc/*' \
+    --aptopt="$(apt_expiry_rule)" --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/doc/*' \
     --dpkgopt='path-include=/usr/share/doc/*/copyright' --dpkgopt='path-exclude=/usr/share/locale/*' \
-    "$@" trixie "$target" "${mirror[@]}"
+    "$@" "${suite:-trixie}" "$target" "${mirror[@]}"
 }
 
 build_tools() {

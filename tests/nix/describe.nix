@@ -34,7 +34,10 @@ let
               keyFile = "/etc/secrets/tls.key";
             };
           };
-          appliance.healthTemplate = "declared";
+          appliance = {
+            healthTemplate = "declared";
+            healthSeconds = 10;
+          };
           settings.worker_cpus = "0-1";
           templates = {
             base.enable = false;
@@ -124,18 +127,6 @@ in
   # Those that the files refer to. Some only write out a text, which needs no build.
   derivations = lib.filter (lib.hasSuffix ".drv") (
     lib.attrNames (builtins.getContext (builtins.toJSON described))
-  );
-
-  packages = lib.genAttrs [ "brood" "brood-agent" ] (
-    name:
-    let
-      package = flake.packages.x86_64-linux.${name};
-    in
-    {
-      source = "${package.src}";
-      inherit (package) cargoBuildFlags;
-      rustflags = package.RUSTFLAGS or "";
-    }
   );
 
   scripts = lib.mapAttrs (_: test: {

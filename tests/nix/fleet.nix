@@ -96,10 +96,13 @@ let
       removeAttrs (inventory gateway) [ "derivation" ] == {
         isHost = false;
         isGateway = true;
-        address = null;
+        address = "10.0.0.100";
         templates = [ ];
       }
       && lib.hasSuffix ".drv" (inventory gateway).derivation;
+
+    "Grafana's key is a credential, so only root need be able to read it" =
+      lib.hasInfix "LoadCredential=key:/var/lib/secrets/grafana.key\n" (unit gateway "grafana.service");
 
     "a host's mistakes are named" =
       saysOnly

@@ -238,12 +238,33 @@ let
       (toml (exampleWith {
         templates.tiny.env.A = awkward;
       })).templates.tiny.env.A == awkward;
+    "a finished archive is taken as it is, and a stream is run" =
+      let
+        contents = {
+          name = "empty";
+        };
+        archiveOf = image: import ../../modules/brood/archive.nix example.pkgs "it" {
+          inherit image;
+          registry = null;
+          packages = null;
+        };
+        finished = example.pkgs.dockerTools.buildLayeredImage contents;
+        stream = example.pkgs.dockerTools.streamLayeredImage contents;
+      in
+      archiveOf finished == finished && archiveOf stream != stream;
     "a registry's image is fetched by digest, without its tag" =
       pulled.sourceURL == "docker://registry.test:5000/team/app@${digest}";
 
     "the appliance has a warm pool" = (toml appliance.config).templates.base.hot == 4;
     "the appliance can be switched" =
       appliance.config.nix.enable && appliance.config.system.switch.enable;
+    "the appliance boots from the usual controllers" =
+      lib.subtractLists appliance.config.boot.initrd.availableKernelModules [
+        "aacraid"
+        "hv_storvsc"
+        "mpi3mr"
+        "vmw_pvscsi"
+      ] == [ ];
     "the appliance has no password" = lib.all (
       user:
       lib.all (kind: user.${kind} == null) [

@@ -1,13 +1,25 @@
-"""Goes before each test script."""
+"""Goes before each test script, after runner.nix has set EMULATED."""
 
 import json
 import shlex
 import time
 from contextlib import contextmanager
 
+# It only ends a test that would otherwise hang.
+PATIENCE = 1800 if EMULATED else 600
 
-def eventually(condition, what, seconds=300):
-    deadline = time.monotonic() + seconds
+
+def boot(*machines):
+    """The driver allows a boot 300 s, which is too little under emulation."""
+    for machine in machines:
+        machine.start()
+    for machine in machines:
+        machine.wait_for_console_text("connecting to host")
+        machine.wait_for_unit("multi-user.target")
+
+
+def eventually(condition, what):
+    deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.5)
@@ -28,7 +40,8 @@ class Host:
 
     def scenarios(self, *files):
         paths = " ".join(f"scenarios/{file}" for file in files or [""])
-        self.sh(f"brood-with-base python3 -m pytest -p no:cacheprovider -v {paths} >&2")
+        selection = "-m differs_on_nixos" if EMULATED else ""
+        self.sh(f"brood-with-base python3 -m pytest -p no:cacheprovider -v {selection} {paths} >&2")
 
     def pid(self, unit):
         return int(self.sh(f"systemctl show --value -p MainPID {unit}"))

@@ -22,6 +22,11 @@ HANDS_ON = pytest.StashKey[bool]()
 TINY_AS_BUILT = pytest.StashKey[tuple]()
 
 
+def pytest_configure(config):
+    meaning = "it depends on the host's units, libraries, firewall or `base`, so it also runs on emulated NixOS"
+    config.addinivalue_line("markers", f"differs_on_nixos: {meaning}")
+
+
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (item.path, "tiny" in item.fixturenames))
 

@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
 from host import (
     CONFIG,
     IMAGES,
@@ -114,6 +115,7 @@ def test_a_bad_configuration_fails_the_reload_and_changes_nothing():
         assert "the declared template new cannot be built" in failure("run", "new", "true")
 
 
+@pytest.mark.differs_on_nixos
 def test_a_secret_comes_from_a_credential_and_reaches_no_file(tmp_path):
     secret = tmp_path / "token"
     secret.write_bytes(b"\xef\xbb\xbfs3cret value\r\n")
@@ -155,6 +157,7 @@ def test_a_pool_rolls_over_to_a_new_agent_without_emptying_and_not_at_all_to_a_b
         assert not any(member["outdated"] for member in full_pool()["members"])
 
 
+@pytest.mark.differs_on_nixos
 def test_what_a_worker_runs_is_a_gc_root_for_as_long_as_it_lives():
     roots = STATE / "test-roots"
     roots.mkdir()

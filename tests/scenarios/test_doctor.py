@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from host import IMAGES, STATE, attempt, get, reload, settings, units
 
 
@@ -15,6 +16,7 @@ def doctor(*options):
     return checks, failed
 
 
+@pytest.mark.differs_on_nixos
 def test_a_sound_host_passes():
     checks, failed = doctor()
     assert (set(checks), failed) == (

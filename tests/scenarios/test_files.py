@@ -4,6 +4,7 @@ import json
 import socket
 from urllib.parse import quote
 
+import pytest
 from host import api, brood, failure, get, request, sh, until
 
 
@@ -35,6 +36,7 @@ def test_files_are_written_read_described_listed_moved_and_removed(sandbox):
     assert api("GET", route(sandbox, "/work", "/stat"))[0] == 404
 
 
+@pytest.mark.differs_on_nixos
 def test_each_refusal_names_its_cause_and_a_user_has_only_its_own_rights(sandbox):
     for method, path, action, query, status, cause in [
         ("GET", "/etc", "", "", 409, "Is a directory"),

@@ -7,6 +7,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from host import api, brood, cgroup_of, full_pool, get, inspect, main_pid, settings, status_of, until
 
 NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "uts")
@@ -74,6 +75,7 @@ def test_each_worker_is_in_a_jail_of_its_own_also_after_50_concurrent_spawns(tin
         assert len(theirs - {os.readlink(f"/proc/{pid}/ns/{kind}") for pid in (1, zygote)}) == len(pids)
 
 
+@pytest.mark.differs_on_nixos
 def test_a_forbidden_system_call_ends_the_worker_and_is_named(sandbox):
     brood("exec", sandbox, "sh", "-c", "echo last words >/dev/console")
     until(lambda: "last words" in brood("logs", sandbox))

@@ -130,6 +130,7 @@ def _own_firewall_restored():
             systemctl("reload", unit)
 
 
+@pytest.mark.differs_on_nixos
 def test_pip_installs_by_name_and_the_package_serves_a_preview(sandbox):
     pip = "python3 -m pip install --no-cache-dir --disable-pip-version-check --break-system-packages"
     pip += " --index-url http://far.test/simple --trusted-host far.test greeter"
@@ -163,6 +164,7 @@ def test_the_uplinks_mtu_large_transfers_and_the_bandwidth_limit(tiny):
 
 
 @pytest.mark.usefixtures("_own_firewall_restored")
+@pytest.mark.differs_on_nixos
 def test_a_guest_stays_in_before_during_and_after_a_flush(world, tiny):
     guest, neighbour = brood("create", "--deny", "198.51.100.0/24", "base"), brood("create", "tiny")
     links = json.loads(subprocess.check_output(["ip", "-j", "-4", "address"]))

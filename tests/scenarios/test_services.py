@@ -5,6 +5,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
 from host import (
     STATE,
     WORKER_FILES,
@@ -23,6 +24,7 @@ from host import (
 )
 
 
+@pytest.mark.differs_on_nixos
 def test_a_request_wakes_the_daemon_and_takes_a_member_restored_beforehand():
     full_pool()
     waiting = member_ids()
@@ -33,6 +35,7 @@ def test_a_request_wakes_the_daemon_and_takes_a_member_restored_beforehand():
     assert status_of(main_pid("brood.service"))["CapPrm"] == "0" * 16
 
 
+@pytest.mark.differs_on_nixos
 def test_only_the_group_reaches_the_api_and_only_the_daemon_the_zygote():
     def connects(path, group):
         probe = f"import socket; socket.socket(socket.AF_UNIX, {path[1]}).connect('/run/brood/{path[0]}')"
@@ -50,6 +53,7 @@ def test_only_the_group_reaches_the_api_and_only_the_daemon_the_zygote():
     assert STATE.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.differs_on_nixos
 def test_sandboxes_and_members_outlive_the_daemon_and_the_zygote():
     sandbox = brood("create", "-e", "TOKEN=never-on-disk", "base")
     sh(sandbox, "echo kept >/dev/shm/file")
@@ -96,6 +100,7 @@ def test_a_sandbox_that_ends_while_the_daemon_is_away_says_so(sandbox):
     assert until(lambda: inspect(sandbox)["end_reason"]) == "its worker was killed"
 
 
+@pytest.mark.differs_on_nixos
 def test_stopping_the_workers_unit_ends_every_vm_and_the_host_recovers(sandbox):
     systemctl("stop", "brood-workers.service")
     assert until(lambda: inspect(sandbox)["state"] == "ended")

@@ -21,7 +21,7 @@ if isHost || isGateway then
       if isHost && brood.fleet.enable or false then
         brood.fleet.hosts.${brood.fleet.name}.address
       else
-        null;
+        config.services.brood-gateway.rollOutAddress or null;
     templates = if isHost then preferred ++ withShell ++ declared else [ ];
   }
 else

@@ -148,6 +148,8 @@ def test_a_workers_uid_can_send_nothing():
 
 
 def test_the_health_check_gates_the_boot_and_a_failure_outside_a_trial_reboots_nothing():
+    for name in ("booted-system", "current-system"):
+        Path("/run", name).symlink_to("/hosts/lab-first")
     systemctl("start", "boot-complete.target")
     assert systemctl("is-active", "brood-health.service") == "active"
 

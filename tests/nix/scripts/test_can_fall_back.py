@@ -4,23 +4,23 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    ("booted", "entries", "refusal"),
+    ("booted", "entries", "default", "refusal"),
     [
-        ("new+1-1", ["new+1-1", "old"], None),
-        ("new+0-2", ["new+0-2", "old"], None),
-        ("new+0-2", ["new+0-2", "untried+2"], None),
-        ("new+0-2", ["new+0-2", "other+10"], None),
-        (None, ["new", "old"], "not a trial"),
-        ("new+1-1", ["new", "old"], "blessed or replaced"),
-        ("new+1-1", ["new+1-1"], "no other generation"),
-        ("new+0-2", ["new+0-2", "bad+0-2", "worse+00-10", "marked+0"], "no other generation"),
-        ("new+0-3", ["new+0-3", "old"], "no tries left"),
-        ("new+00-08", ["new+00-08", "old"], "no tries left"),
+        ("new+1-1", ["new+1-1", "old"], "old.conf", None),
+        ("new+0-2", ["new+0-2", "old"], "old.conf", None),
+        (None, ["new", "old"], "new.conf", "not a trial"),
+        ("new+1-1", ["new", "old"], "new.conf", "blessed or replaced"),
+        ("new+1-1", ["new+1-1"], "*", "no other generation"),
+        ("new+0-2", ["new+0-2", "untried+2", "bad+0-2"], "*", "no other generation"),
+        ("new+0-2", ["new+0-2"], "gone.conf", "no other generation"),
+        ("new+0-3", ["new+0-3", "old"], "old.conf", "no tries left"),
+        ("new+00-08", ["new+00-08", "old"], "old.conf", "no tries left"),
     ],
 )
-def test_it_reboots_only_towards_another_generation(script, tmp_path, booted, entries, refusal):
+def test_it_reboots_only_towards_a_proven_generation(script, tmp_path, booted, entries, default, refusal):
     folder = tmp_path / "loader/entries"
     folder.mkdir(parents=True)
+    (tmp_path / "loader/loader.conf").write_text(f"timeout 3\ndefault nixos-{default}\n")
     for entry in entries:
         (folder / f"nixos-{entry}.conf").touch()
     if booted:

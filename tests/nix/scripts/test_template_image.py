@@ -9,3 +9,12 @@ def test_the_top_layer_has_users_and_writes_nothing_into_a_package(script, tmp_p
     assert packaged.read_text() == "a package's own\n"
     assert "user:x:1000:1000::/home/user:" in (layer / "etc/passwd").read_text()
     assert ((layer / "home/user").stat().st_uid, (layer / "tmp").stat().st_mode & 0o7777) == (1000, 0o1777)
+    assert (layer / "etc/shadow").stat().st_mode & 0o777 == 0o600
+    assert str((layer / "bin/bash").readlink()) == "sh"
+
+
+def test_a_packages_own_bash_stays(script, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/bash").symlink_to("/nix/store/own/bin/bash")
+    assert script("pkgs/template-image.sh", cwd=tmp_path).returncode == 0
+    assert str((tmp_path / "bin/bash").readlink()) == "/nix/store/own/bin/bash"

@@ -25,7 +25,7 @@
     nodes.machine = ../machine.nix;
 
     steps = ''
-      machine.wait_for_unit("multi-user.target")
+      boot(machine)
       host = Host(machine.succeed)
       # It exits with 1 for a missed target. Those are set on another clock than this one.
       host.sh("brood-with-base brood-bench --only warm,cold --json /tmp/ladder.json >&2 || [ $? = 1 ]")

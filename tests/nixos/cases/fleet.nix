@@ -1,5 +1,10 @@
 # Two hosts behind a gateway with Prometheus and Grafana, used from the gateway's machine.
-{ lib, hostPkgs, ... }:
+{
+  config,
+  lib,
+  hostPkgs,
+  ...
+}:
 
 let
   key = "e2b_${lib.strings.replicate 40 "1"}";
@@ -84,7 +89,8 @@ in
             gateways.gateway.address = "127.0.0.1";
           };
           grafana = {
-            enable = true;
+            # Debian has no Grafana to stand in for it.
+            enable = !config.emulated;
             settings = {
               security.secret_key = "test";
               "auth.anonymous".enabled = true;
@@ -95,7 +101,7 @@ in
   };
 
   steps = ''
-    start_all()
+    boot(one, two, gateway)
     user = Host(gateway.succeed)
     hosts = {"one": one, "two": two}
 
@@ -113,6 +119,9 @@ in
     for sandbox in kept.values():
         user.sh(f"brood exec {sandbox} -- sh -c 'echo kept >/dev/shm/file'")
 
+    with subtest("a template of packages has the shell that the E2B SDKs ask for"):
+        assert user.sh("brood run idle -- /bin/bash -l -c 'echo $0'") == "/bin/bash"
+
     with subtest("creates spread, and a listing has them all"):
         made = [user.sh("brood create idle") for _ in range(24)]
         assert {it[:6] for it in made} == {it[:6] for it in kept.values()}
@@ -121,7 +130,8 @@ in
 
     with subtest("Prometheus has every target, and Grafana the dashboard"):
         gateway.wait_until_succeeds("curl -f localhost:9090/api/v1/query -d 'query=sum(up)' | grep -F '\"5\"]'")
-        gateway.wait_until_succeeds("curl -f localhost:3000/api/search?type=dash-db | grep -i brood")
+        if not EMULATED:
+            gateway.wait_until_succeeds("curl -f localhost:3000/api/search?type=dash-db | grep -i brood")
 
     with subtest("a switch of a host and a reload of the gateway disturb nothing"), user.undisturbed("idle"):
         Host(one.succeed).switch("next")
@@ -135,7 +145,7 @@ in
         for name, machine in hosts.items():
             machine.shutdown()
             assert user.sh("brood run idle -- echo served") == "served"
-            machine.start()
+            boot(machine)
             wait_for_service(name)
             gateway.wait_until_succeeds(f"brood exec {kept[name]} -- true </dev/null")
         assert all(map(has_its_file, kept.values()))

@@ -44,7 +44,7 @@
     };
 
   steps = ''
-    machine.wait_for_unit("multi-user.target")
+    boot(machine)
     host = Host(machine.succeed)
     daemon = host.pid("brood.service")
 

@@ -3,7 +3,7 @@
   nodes.machine = ../machine.nix;
 
   steps = ''
-    machine.wait_for_unit("multi-user.target")
+    boot(machine)
     Host(machine.succeed).scenarios()
   '';
 }

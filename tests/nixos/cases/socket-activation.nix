@@ -25,7 +25,7 @@
     };
 
   steps = ''
-    machine.wait_for_unit("multi-user.target")
+    boot(machine)
     host = Host(machine.succeed)
 
     with subtest("after the boot there are only sockets"):

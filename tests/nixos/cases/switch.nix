@@ -14,7 +14,7 @@
     };
 
   steps = ''
-    machine.wait_for_unit("multi-user.target")
+    boot(machine)
     host = Host(machine.succeed)
     host.sh("brood-with-base true")
     holder = host.pid("brood-workers.service")

@@ -1,0 +1,97 @@
+"""The check of a new generation, against a `brood` that gives prepared answers."""
+
+import json
+import os
+
+import pytest
+
+# Each answer is a file, and a command whose file is missing fails. The doctor's can change after one use.
+BROOD = """#!/bin/sh
+cd "$BROOD_HEALTH_ROOT"
+[ "$1" != run ] || set -- sandbox
+[ "$1" != template ] || set -- templates
+[ "$1" != doctor ] || [ ! -e doctor.next ] || trap 'mv doctor.next doctor' EXIT
+cat "$1" 2>/dev/null
+"""
+LARGER_THAN_ANY_DISK = 1 << 40
+
+
+def doctor(*failed):
+    names = ("cpu", "kvm", "config", "disk")
+    return [{"name": it, "status": "failed" if it in failed else "passed", "found": "so"} for it in names]
+
+
+def host(errors=(), applying=False, reserve=0):
+    return {"config_errors": errors, "applying": applying, "capacity": {"disk_reserve_mib": reserve}}
+
+
+@pytest.fixture
+def check(script, tmp_path):
+    (tmp_path / "brood").write_text(BROOD)
+    (tmp_path / "brood").chmod(0o755)
+    (tmp_path / "run-system").mkdir()
+    (tmp_path / "root/run").mkdir(parents=True)
+    for name in ("booted-system", "current-system"):
+        (tmp_path / "root/run" / name).symlink_to(tmp_path / "run-system")
+
+    def run(*, seconds=0, template="base", **changes):
+        answers = {"host": host(), "doctor": doctor(), "templates": [{"name": "base"}], "sandbox": ""} | changes
+        for name, answer in answers.items():
+            if answer is not None:
+                (tmp_path / "root" / name.replace("_", ".")).write_text(json.dumps(answer))
+        environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "BROOD_HEALTH_ROOT": str(tmp_path / "root")}
+        arguments = (str(seconds), tmp_path, template, "remote")
+        return script("modules/appliance/health.sh", *arguments, env=environment)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        {},
+        {"template": "", "sandbox": None},
+        {"host": host(applying=True)},
+        {"host": host(["the template remote: no route"]), "doctor": doctor("config")},
+        {"template": "remote", "sandbox": None},
+        {
+            "host": host(["the template base: the disk is full"], reserve=LARGER_THAN_ANY_DISK),
+            "doctor": doctor("config", "disk"),
+            "sandbox": None,
+        },
+    ],
+)
+def test_a_good_generation_passes_whatever_the_disk_and_the_registries_do(check, answers):
+    result = check(**answers)
+    assert (result.returncode, result.stdout) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("answers", "fault"),
+    [
+        ({"host": None}, "the daemon does not answer"),
+        ({"doctor": None}, "brood doctor gave no answer"),
+        ({"doctor": doctor("kvm")}, "kvm: so"),
+        ({"host": host(["the template remote2: bad layer"])}, "the template remote2: bad layer"),
+        ({"sandbox": None}, "the template base cannot run /bin/sh"),
+    ],
+)
+def test_a_bad_generation_fails_with_the_reason(check, answers, fault):
+    result = check(**answers)
+    assert (result.returncode, result.stdout.strip()) == (1, fault)
+
+
+def test_a_fault_that_passes_within_the_time_is_forgiven(check):
+    result = check(seconds=30, doctor=doctor("kvm"), doctor_next=doctor())
+    assert (result.returncode, result.stdout.strip()) == (0, "kvm: so")
+
+
+def test_there_is_no_verdict_while_a_full_disk_keeps_any_guest_from_booting(check):
+    result = check(host=host(reserve=LARGER_THAN_ANY_DISK), doctor=doctor("kvm"), doctor_next=doctor())
+    assert (result.returncode, "no verdict until" in result.stdout) == (0, True)
+
+
+def test_a_host_that_has_been_switched_is_not_judged(check, tmp_path):
+    (tmp_path / "root/run/current-system").unlink()
+    result = check(host=None)
+    assert (result.returncode, "has been switched" in result.stdout) == (0, True)

@@ -1,0 +1,62 @@
+# For cases that boot the stock image, byte for byte and with no test backdoor. They can use what is in flashed.py.
+{
+  config,
+  flake,
+  hostPkgs,
+  lib,
+  ...
+}:
+
+let
+  stock = flake.nixosConfigurations.appliance;
+  hosts = lib.mapAttrs (_: module: (stock.extendModules { modules = [ module ]; }).config) config.generations;
+  systems = lib.mapAttrs (_: host: host.system.build.toplevel) hosts;
+
+  facts = {
+    inherit systems;
+    stock = stock.config.system.build.toplevel;
+    image = "${stock.config.system.build.applianceImage}/brood.img";
+    qemu = toString [
+      "${config.qemu.package}/bin/qemu-system-x86_64 -m 6G -cpu max"
+      (if config.emulated then "-machine q35,accel=tcg" else "-machine q35,accel=kvm -smp 2")
+      "-drive if=pflash,format=raw,unit=0,readonly=on,file=${hostPkgs.OVMF.firmware}"
+      "-drive if=pflash,format=raw,unit=1,readonly=on,file=${hostPkgs.OVMF.variables}"
+      config.emulatorFlags
+    ];
+    path = lib.makeBinPath [
+      hostPkgs.dosfstools
+      hostPkgs.mtools
+      hostPkgs.openssh
+    ];
+  };
+in
+{
+  options.generations = lib.mkOption {
+    type = lib.types.attrsOf lib.types.deferredModule;
+    description = "Changes to the stock system. The operator's machine has each result in its store.";
+  };
+
+  config = {
+    _module.args = { inherit hosts; };
+
+    nodes.operator =
+      { pkgs, ... }:
+      {
+        virtualisation.additionalPaths = lib.attrValues systems;
+        environment.systemPackages = [ pkgs.nixos-rebuild-ng ];
+        networking.useNetworkd = true;
+        # The appliance's SSH port is forwarded to the builder, which this machine sees at 10.0.2.2.
+        programs.ssh.extraConfig = ''
+          Host appliance
+            HostName 10.0.2.2
+            Port 2222
+            StrictHostKeyChecking accept-new
+        '';
+      };
+
+    steps = lib.mkBefore ''
+      FACTS = json.loads(${builtins.toJSON (builtins.toJSON facts)})
+      ${builtins.readFile ./flashed.py}
+    '';
+  };
+}

@@ -1,0 +1,112 @@
+"""Goes after host.py in the cases that import flashed.nix, which has set FACTS."""
+
+import os
+import subprocess
+from pathlib import Path
+
+STOCK = FACTS["stock"]
+SYSTEMS = FACTS["systems"]
+GIB = 1 << 30
+SSH_PORT = 2222
+SSH = [
+    *("ssh", "-n", "-F", "none", "-i", "key", "-p", str(SSH_PORT), "-oBatchMode=yes", "-oLogLevel=error"),
+    *("-oConnectTimeout=30", "-oServerAliveInterval=60"),
+    # Each flashed disk has a host key of its own.
+    *("-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", "root@127.0.0.1"),
+]
+
+os.environ["PATH"] += f":{FACTS['path']}"
+subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "key"], check=True)
+
+
+def flash(name, with_key=True):
+    disk = Path(f"{name}.img").absolute()
+    subprocess.run(["cp", "--sparse=always", "--no-preserve=mode", FACTS["image"], disk], check=True)
+    os.truncate(disk, 100 * GIB)
+    if with_key:
+        subprocess.run(["mcopy", "-i", f"{disk}@@8M", "key.pub", "::authorized_keys"], check=True)
+    return disk
+
+
+def drive(disk, device):
+    """QEMU's options for that disk, as that device."""
+    return f" -drive if=none,id={disk.stem},format=raw,cache=unsafe,file={disk} -device {device},drive={disk.stem}"
+
+
+def boot_drive(disk):
+    return drive(disk, "nvme,serial=brood,bootindex=0")
+
+
+def ssh(command):
+    return subprocess.run([*SSH, command], capture_output=True, text=True)
+
+
+def succeed_over_ssh(command):
+    result = ssh(command)
+    print(f"appliance: {command}\n{result.stderr}", end="")
+    assert result.returncode == 0, f"{command} ended with {result.returncode}: {result.stdout}"
+    return result.stdout
+
+
+class Appliance(Host):
+    def __init__(self):
+        super().__init__(succeed_over_ssh)
+
+    def wait_until(self, command):
+        def holds():
+            # Each try costs the host a login.
+            time.sleep(5)
+            return ssh(command).returncode == 0
+
+        eventually(holds, command)
+
+    def wait_for_blessing(self):
+        self.wait_until("systemctl is-active systemd-bless-boot.service")
+
+    def reboot(self):
+        """Returns once a later boot answers."""
+        boot_id = self.sh("cat /proc/sys/kernel/random/boot_id")
+        self.sh("systemd-run --on-active=1 --timer-property=AccuracySec=1ms systemctl reboot")
+        self.wait_until(f"! grep {boot_id} /proc/sys/kernel/random/boot_id")
+
+    def system(self):
+        return self.sh("realpath /run/current-system")
+
+    def entries(self, system):
+        """The names of its entries in the boot menu."""
+        return self.sh(f"grep -l {system}/init /boot/loader/entries/*").split()
+
+    def has_passed(self, system):
+        return not any("+" in entry for entry in self.entries(system))
+
+    def check_no_unit_failed(self):
+        self.sh("systemctl is-system-running --wait || { systemctl status --failed --no-pager; false; }")
+
+
+@contextmanager
+def machine_with(options):
+    network = f"-netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{SSH_PORT}-:22"
+    vm = create_machine(f"{FACTS['qemu']} {network} -device virtio-net-pci,netdev=net {options}", name="appliance")
+    vm.start(allow_reboot=True)
+    try:
+        yield vm
+    finally:
+        vm.crash()
+
+
+@contextmanager
+def powered(options):
+    """The power is cut at the end."""
+    with machine_with(options):
+        host = Appliance()
+        host.wait_until("true")
+        yield host
+
+
+def boot_operator():
+    boot(operator)
+    operator.succeed(f"umask 077 && mkdir -p /root/.ssh && echo {shlex.quote(Path('key').read_text())} >/root/.ssh/id_ed25519")
+
+
+def rebuild(arguments):
+    operator.succeed(f"nixos-rebuild {arguments} --no-reexec --target-host root@appliance </dev/null >&2")
