@@ -31,8 +31,12 @@ def flash(image: Path, run: Path) -> None:
 def processor() -> list[str]:
     if has_nested_kvm():
         return ["-accel", "kvm", "-cpu", "host", "-smp", "2"]
-    # With time counted in instructions, the image's own time-outs hold however slow the emulation is.
-    return ["-accel", "tcg", "-cpu", "EPYC,check=off", "-smp", "1", "-icount", "shift=0"]
+    return [
+        # With time counted in instructions, the image's own time-outs hold however slow the emulation is.
+        *("-accel", "tcg", "-cpu", "EPYC,check=off", "-smp", "1", "-icount", "shift=0"),
+        # An emulated CPU does not speculate, and is very slow at the kernel's defences against that.
+        *("-smbios", "type=11,value=io.systemd.boot.kernel-cmdline-extra=mitigations=off cryptomgr.notests"),
+    ]
 
 
 def qemu_command(qemu: Path, run: Path) -> list[str]:

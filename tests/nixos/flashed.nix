@@ -23,6 +23,7 @@ let
       "-drive if=pflash,format=raw,unit=1,readonly=on,file=${hostPkgs.OVMF.variables}"
       config.emulatorFlags
     ];
+    kernelParams = config.emulatorKernelParams;
     path = lib.makeBinPath [
       hostPkgs.dosfstools
       hostPkgs.mtools

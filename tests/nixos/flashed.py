@@ -84,9 +84,13 @@ class Appliance(Host):
 
 
 @contextmanager
-def machine_with(options):
+def machine_with(options, kernel_params=()):
+    if extra := " ".join([*FACTS["kernelParams"], *kernel_params]):
+        options += f" -smbios 'type=11,value=io.systemd.boot.kernel-cmdline-extra={extra}'"
     network = f"-netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{SSH_PORT}-:22"
-    vm = create_machine(f"{FACTS['qemu']} {network} -device virtio-net-pci,netdev=net {options}", name="appliance")
+    vm = create_machine(
+        f"{FACTS['qemu']} {network} -device virtio-net-pci,netdev=net {options}", name="appliance"
+    )
     vm.start(allow_reboot=True)
     try:
         yield vm
@@ -105,7 +109,9 @@ def powered(options):
 
 def boot_operator():
     boot(operator)
-    operator.succeed(f"umask 077 && mkdir -p /root/.ssh && echo {shlex.quote(Path('key').read_text())} >/root/.ssh/id_ed25519")
+    operator.succeed(
+        f"umask 077 && mkdir -p /root/.ssh && echo {shlex.quote(Path('key').read_text())} >/root/.ssh/id_ed25519"
+    )
 
 
 def rebuild(arguments):

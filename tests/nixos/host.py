@@ -14,8 +14,13 @@ def boot(*machines):
     for machine in machines:
         machine.start()
     for machine in machines:
-        machine.wait_for_console_text("connecting to host")
+        wait_for_console(machine, "Started backdoor.service")
         machine.wait_for_unit("multi-user.target")
+
+
+def wait_for_console(machine, text):
+    """The driver's own wait reads one line a second, and keeps a core busy."""
+    eventually(lambda: text in machine.get_console_log(), f"the console shows {text!r}")
 
 
 def eventually(condition, what):

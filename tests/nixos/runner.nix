@@ -26,6 +26,15 @@ in
       ];
       description = "What each QEMU gets last on its command line.";
     };
+    emulatorKernelParams = mkOption {
+      type = types.listOf types.str;
+      # An emulated CPU does not speculate, and is very slow at the kernel's defences against that.
+      default = lib.optionals config.emulated [
+        "mitigations=off"
+        "cryptomgr.notests"
+      ];
+      description = "What each kernel gets on its command line.";
+    };
   };
 
   config = {
@@ -46,6 +55,7 @@ in
         cores = lib.mkForce 1;
         qemu.options = config.emulatorFlags;
       };
+      boot.kernelParams = config.emulatorKernelParams;
       # The stand-in has no dhcpcd.
       networking.dhcpcd.enable = false;
     };

@@ -23,7 +23,9 @@ TINY_AS_BUILT = pytest.StashKey[tuple]()
 
 
 def pytest_configure(config):
-    meaning = "it depends on the host's units, libraries, firewall or `base`, so it also runs on emulated NixOS"
+    meaning = (
+        "it depends on the host's units, libraries, firewall or `base`, so it also runs on emulated NixOS"
+    )
     config.addinivalue_line("markers", f"differs_on_nixos: {meaning}")
 
 

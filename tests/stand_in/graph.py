@@ -40,7 +40,9 @@ class Derivation:
 
     def paths(self, attribute: str) -> list[Path]:
         """The store paths that an attribute lists, be it a string or a list."""
-        return [Path(path) for path in re.findall(r"/nix/store/[\w.+=?-]+", str(self.attributes.get(attribute)))]
+        return [
+            Path(path) for path in re.findall(r"/nix/store/[\w.+=?-]+", str(self.attributes.get(attribute)))
+        ]
 
 
 @dataclass

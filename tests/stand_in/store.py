@@ -11,7 +11,9 @@ from .graph import STORE
 
 
 def missing(paths: Iterable[Path]) -> set[Path]:
-    invalid = run("xargs", "nix-store", "--check-validity", "--print-invalid", stdin="\n".join(map(str, paths)))
+    invalid = run(
+        "xargs", "nix-store", "--check-validity", "--print-invalid", stdin="\n".join(map(str, paths))
+    )
     return set(map(Path, invalid.split()))
 
 
@@ -46,7 +48,9 @@ def hashes_in(path: Path) -> set[str]:
 
 def register(paths: Iterable[Path]) -> None:
     """What they refer to must be among them, or in the store already."""
-    present = {name[:32]: STORE / name for name in os.listdir(STORE) if not name.endswith((".lock", ".chroot"))}
+    present = {
+        name[:32]: STORE / name for name in os.listdir(STORE) if not name.endswith((".lock", ".chroot"))
+    }
     lines: list[object] = []
     for path in paths:
         references = [present[it] for it in hashes_in(path) if it in present]

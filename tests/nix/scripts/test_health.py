@@ -35,11 +35,19 @@ def check(script, tmp_path):
         (tmp_path / "root/run" / name).symlink_to(tmp_path / "run-system")
 
     def run(*, seconds=0, template="base", **changes):
-        answers = {"host": host(), "doctor": doctor(), "templates": [{"name": "base"}], "sandbox": ""} | changes
+        answers = {
+            "host": host(),
+            "doctor": doctor(),
+            "templates": [{"name": "base"}],
+            "sandbox": "",
+        } | changes
         for name, answer in answers.items():
             if answer is not None:
                 (tmp_path / "root" / name.replace("_", ".")).write_text(json.dumps(answer))
-        environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "BROOD_HEALTH_ROOT": str(tmp_path / "root")}
+        environment = {
+            "PATH": f"{tmp_path}:{os.environ['PATH']}",
+            "BROOD_HEALTH_ROOT": str(tmp_path / "root"),
+        }
         arguments = (str(seconds), tmp_path, template, "remote")
         return script("modules/appliance/health.sh", *arguments, env=environment)
 

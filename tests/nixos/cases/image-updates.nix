@@ -9,23 +9,27 @@
 }:
 
 let
-  derivationOf = host: builtins.unsafeDiscardOutputDependency host.system.build.toplevel.drvPath;
-
-  # Evaluating NixOS in a VM is slow, so these flakes hold only what the roll-out reads of a configuration.
+  # Evaluating NixOS in a VM is slow. So these flakes hold only what the roll-out reads of a configuration, and for its
+  # derivation they name a system that is built already.
   flakes = lib.mapAttrs (
     _: host:
     let
-      config = {
-        system.build.toplevel.drvPath = builtins.unsafeDiscardStringContext (derivationOf host);
-        services.brood = {
-          enable = true;
-          appliance = { inherit (host.services.brood.appliance) healthTemplate; };
-          templates = { };
-        };
-      };
+      system = host.system.build.toplevel;
     in
     hostPkgs.writeTextDir "flake.nix" ''
-      { outputs = _: { nixosConfigurations.appliance.config = ${lib.generators.toPretty { } config}; }; }
+      {
+        outputs = { self }: {
+          system = builtins.appendContext "${system}" { "${system}".path = true; };
+          nixosConfigurations.appliance.config = {
+            system.build.toplevel.drvPath = "path:''${self}#system";
+            services.brood = {
+              enable = true;
+              appliance.healthTemplate = "${host.services.brood.appliance.healthTemplate}";
+              templates = { };
+            };
+          };
+        };
+      }
     ''
   ) hosts;
 in
@@ -40,7 +44,7 @@ in
 
   nodes.operator = {
     environment.systemPackages = [ flake.packages.x86_64-linux.brood-roll-out ];
-    virtualisation.additionalPaths = map derivationOf (lib.attrValues hosts) ++ lib.attrValues flakes;
+    virtualisation.additionalPaths = lib.attrValues flakes;
   };
 
   steps = ''

@@ -16,9 +16,8 @@
         return {*host.sh(f"cat {files}").splitlines(), *host.sh(f"lsblk --noheadings --output PTUUID,PARTUUID {disk}").split()}
 
     with subtest("without a driver for its disk, it says so"):
-        no_driver = "-smbios type=11,value=io.systemd.boot.kernel-cmdline-extra=module_blacklist=nvme"
-        with machine_with(no_driver + boot_drive(flash("unseen"))) as vm:
-            vm.wait_for_console_text("brood: cannot see the disk that was booted", timeout=PATIENCE)
+        with machine_with(boot_drive(flash("unseen")), kernel_params=["module_blacklist=nvme"]) as vm:
+            wait_for_console(vm, "brood: cannot see the disk that was booted")
 
     with subtest("on SATA, with its key in a credential"):
         key = base64.b64encode(Path("key.pub").read_bytes()).decode()

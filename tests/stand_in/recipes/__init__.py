@@ -31,4 +31,6 @@ def recipe_for(derivation: Derivation) -> Recipe:
     for pattern, recipe in RECIPES.items():
         if fnmatchcase(derivation.package, pattern):
             return recipe
-    raise NoStandIn(f"{derivation.name} has no stand-in; add {derivation.package!r} in tests/stand_in/recipes")
+    raise NoStandIn(
+        f"{derivation.name} has no stand-in; add {derivation.package!r} in tests/stand_in/recipes"
+    )

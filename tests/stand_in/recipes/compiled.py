@@ -26,7 +26,13 @@ def source_of(name: str) -> Iterator[Path]:
 
 def build(package: Package, source: Path, options: dict[str, object]) -> Path:
     """Installs it in its output, and returns a folder with whatever it would install elsewhere."""
-    settings = {"prefix": package.out, "libdir": "lib", "sysconfdir": "/etc", "optimization": 1, "debug": "false"}
+    settings = {
+        "prefix": package.out,
+        "libdir": "lib",
+        "sysconfdir": "/etc",
+        "optimization": 1,
+        "debug": "false",
+    }
     arguments = [f"-D{name}={value}" for name, value in (settings | options).items()]
     run("meson", "setup", "--auto-features=disabled", *arguments, "build", folder=source)
     staged = source / "staged"
@@ -46,7 +52,12 @@ def kmod(package: Package) -> None:
             " u.release",
         )
         edit(source / "tools/static-nodes.c", "MODULE_DIRECTORY", f'"{BOOTED_MODULES}"')
-        options: dict[str, object] = {"xz": "enabled", "zstd": "enabled", "manpages": "false", "sbindir": "bin"}
+        options: dict[str, object] = {
+            "xz": "enabled",
+            "zstd": "enabled",
+            "manpages": "false",
+            "sbindir": "bin",
+        }
         options |= {"zlib": "disabled", "openssl": "disabled"}
         build(package, source, options)
     if package.lib != package.out / "lib":
@@ -57,8 +68,14 @@ def kmod(package: Package) -> None:
 def pam(package: Package) -> None:
     with source_of("pam") as source:
         # Only this copy of the helper is setuid.
-        edit(source / "modules/pam_unix/meson.build", "sbindir / 'unix_chkpwd'", "'/run/wrappers/bin/unix_chkpwd'")
-        build(package, source, {"pam_unix": "enabled", "i18n": "enabled", "sbindir": "bin", "examples": "false"})
+        edit(
+            source / "modules/pam_unix/meson.build",
+            "sbindir / 'unix_chkpwd'",
+            "'/run/wrappers/bin/unix_chkpwd'",
+        )
+        build(
+            package, source, {"pam_unix": "enabled", "i18n": "enabled", "sbindir": "bin", "examples": "false"}
+        )
     package.library_folders.append(package.lib)
 
 

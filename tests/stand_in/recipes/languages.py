@@ -24,7 +24,17 @@ for folder in filter(None, os.environ.pop("NIX_PYTHONPATH", "").split(":")):
 
 def compile_bytecode(folder: Path) -> None:
     # Bytecode that goes by the source's time would be stale in the store, where all times are 1.
-    run(PYTHON, "-m", "compileall", "-f", "-qq", "--invalidation-mode=unchecked-hash", "-x", "tests?/|templ", folder)
+    run(
+        PYTHON,
+        "-m",
+        "compileall",
+        "-f",
+        "-qq",
+        "--invalidation-mode=unchecked-hash",
+        "-x",
+        "tests?/|templ",
+        folder,
+    )
 
 
 @needs(PYTHON)
@@ -62,7 +72,11 @@ def python_package(package: Package) -> None:
     if package.derivation.attributes["pname"] == "installer":
         # nixpkgs' hook names the interpreter, which here is always the running one.
         option = '    parser.add_argument("--executable")\n'
-        edit(package.out / SITE / "installer/__main__.py", "    return parser\n", f"{option}    return parser\n")
+        edit(
+            package.out / SITE / "installer/__main__.py",
+            "    return parser\n",
+            f"{option}    return parser\n",
+        )
     compile_bytecode(package.out / SITE)
 
     interpreter = package.input("python3").bin / PYTHON

@@ -42,7 +42,9 @@ def qemu(package: Package) -> None:
     package.copy_into("share/qemu", built.glob("*.bin"))
     package.copy("/usr/bin/qemu-img", "bin/qemu-img")
     package.loads.append("libvdeplug_vde.so")
-    package.wrap("qemu-system-x86_64", "-L", f"{package.out}/share/qemu", "-global", "virtio-net-pci.romfile=")
+    package.wrap(
+        "qemu-system-x86_64", "-L", f"{package.out}/share/qemu", "-global", "virtio-net-pci.romfile="
+    )
 
 
 @needs("ovmf-generic")
@@ -56,7 +58,20 @@ def lkl(package: Package) -> None:
     """Debian lacks Linux as a library, so two small programs do what NixOS uses it for."""
     script = (FILES / "cptofs.sh").read_text()
     package.write_program("bin/cptofs", f"#!{package.supplier.shell()}\n{script}")
-    run("gcc", "-shared", "-fPIC", "-o", package.place(package.lib / "liblkl-hijack.so"), FILES / "own-network.c")
+    run(
+        "gcc",
+        "-shared",
+        "-fPIC",
+        "-o",
+        package.place(package.lib / "liblkl-hijack.so"),
+        FILES / "own-network.c",
+    )
 
 
-RECIPES = {"linux": linux, "linux-config": linux_config, "lkl": lkl, "OVMF": ovmf, "qemu-host-cpu-only*": qemu}
+RECIPES = {
+    "linux": linux,
+    "linux-config": linux_config,
+    "lkl": lkl,
+    "OVMF": ovmf,
+    "qemu-host-cpu-only*": qemu,
+}

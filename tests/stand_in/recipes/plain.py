@@ -94,7 +94,9 @@ RECIPES = {
     "findutils-static": programs("findutils"),
     "fontconfig": programs("fontconfig", files={"/etc/fonts": "etc/fonts"}),
     "gawk*": programs("gawk", links={"awk": "gawk"}),
-    "gnu-config": data("autotools-dev", {f"/usr/share/misc/{it}": it for it in ("config.guess", "config.sub")}),
+    "gnu-config": data(
+        "autotools-dev", {f"/usr/share/misc/{it}": it for it in ("config.guess", "config.sub")}
+    ),
     "gnugrep*": programs("grep"),
     "gnumake*": programs("make"),
     "gnupatch-static": programs("patch"),
@@ -111,10 +113,17 @@ RECIPES = {
     "libxslt": programs("xsltproc"),
     "lndir": data("xutils-dev", {"/usr/bin/lndir": "bin/lndir"}),
     "ncurses": programs("ncurses-bin", "ncurses-base", files={"/usr/share/terminfo": "share/terminfo"}),
-    "node_exporter": programs("prometheus-node-exporter", links={"node_exporter": "prometheus-node-exporter"}),
+    "node_exporter": programs(
+        "prometheus-node-exporter", links={"node_exporter": "prometheus-node-exporter"}
+    ),
     "nsncd": data("nsncd", {"/usr/libexec/nsncd": "bin/nsncd"}),
     "patchelf-static": programs("patchelf"),
-    "pkg-config": programs("pkgconf-bin", "pkgconf", links={"pkg-config": "pkgconf"}, files={"/usr/share/aclocal/pkg.m4": "share/aclocal/pkg.m4"}),
+    "pkg-config": programs(
+        "pkgconf-bin",
+        "pkgconf",
+        links={"pkg-config": "pkgconf"},
+        files={"/usr/share/aclocal/pkg.m4": "share/aclocal/pkg.m4"},
+    ),
     "policy": data("golang-github-containers-common", {"/etc/containers/policy.json": "default-policy.json"}),
     "redis": programs("redis-tools", links={"redis-server": "redis-check-rdb"}),
     "ShellCheck": programs("shellcheck"),

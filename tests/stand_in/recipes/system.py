@@ -23,6 +23,10 @@ def util_linux(package: Package) -> None:
             (source,) = (it / name for it in debian.PROGRAM_FOLDERS if (it / name).exists())
             package.copy(source, package.output(output) / "bin" / name)
             package.link(package.bin / name, package.output(output) / "bin" / name)
+    units = package.output("bin") / "lib/systemd/system"
+    for unit in ("fstrim.service", "fstrim.timer"):
+        package.copy(f"/usr/lib/systemd/system/{unit}", units / unit)
+    edit(units / "fstrim.service", "/sbin/fstrim", f"{package.bin}/fstrim")
     if lastlog := package.derivation.outputs.get("lastlog"):
         package.copy(LIBRARIES / "security/pam_lastlog2.so", lastlog / "lib/security/pam_lastlog2.so")
         package.copy_below("/usr/lib/tmpfiles.d", lastlog / "lib/tmpfiles.d", ["libpam-lastlog2"])
@@ -59,11 +63,13 @@ def static_busybox(package: Package) -> None:
     copy_busybox(package, debian.unpack("busybox-static") / "usr/bin/busybox")
 
 
-@needs(*DBUS, "dbus-user-session")
+@needs(*DBUS, "dbus", "dbus-user-session")
 def dbus(package: Package) -> None:
     copy_programs(package, *DBUS)
     package.copy_below("/usr/share/dbus-1", "share/dbus-1", DBUS)
-    package.copy("/usr/lib/systemd/system/dbus.socket", "lib/systemd/system/dbus.socket")
+    for unit in ("dbus.socket", "dbus.service"):
+        package.copy(f"/usr/lib/systemd/system/{unit}", f"lib/systemd/system/{unit}")
+    package.relocate("lib/systemd/system/dbus.service")
     package.copy("/usr/lib/systemd/user/dbus.socket", "lib/systemd/user/dbus.socket")
     package.copy(LIBRARIES / "libdbus-1.so.3", package.lib / "libdbus-1.so.3")
     package.link(package.lib / "libdbus-1.so", "libdbus-1.so.3")
@@ -82,11 +88,12 @@ def nix(package: Package) -> None:
     for name in ("lib/systemd", "lib/tmpfiles.d"):
         package.copy(setup / name, name)
     package.relocate("lib/systemd/system/nix-daemon.service")
+    edit(package.out / "lib/tmpfiles.d/nix-daemon.conf", "770 root nix-users", "755 root root")
 
 
-@needs("openssh-client", "openssh-server", "openssh-sftp-server")
+@needs("openssh-common", "openssh-client", "openssh-server", "openssh-sftp-server")
 def openssh(package: Package) -> None:
-    copy_programs(package, "openssh-client", "openssh-server")
+    copy_programs(package, "openssh-common", "openssh-client", "openssh-server")
     package.copy("/etc/ssh/moduli", "etc/ssh/moduli")
     helpers = package.out / "libexec"
     for name in ("sshd-session", "sshd-auth", "sftp-server"):

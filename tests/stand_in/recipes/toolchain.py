@@ -47,6 +47,8 @@ def glibc(package: Package) -> None:
     copy_headers(package, "libc6-dev")
     copy_linux_headers(package)
 
+    # It loads this when a thread exits early.
+    package.copy(LIBRARIES / "libgcc_s.so.1", "lib/libgcc_s.so.1")
     package.copy("/etc/rpc", "etc/rpc")
     # UTF-16 for SSH keys, and IBM850 for FAT.
     for name in ("gconv-modules", "gconv-modules.d", "UTF-16.so", "IBM850.so"):
@@ -118,7 +120,9 @@ def bison(package: Package) -> None:
     package.copy("/usr/bin/bison", "bin/bison")
     package.copy("/usr/bin/m4", "libexec/m4")
     package.copy("/usr/share/bison", "share/bison")
-    package.wrap("bison", before=f"export M4={package.out}/libexec/m4 BISON_PKGDATADIR={package.out}/share/bison")
+    package.wrap(
+        "bison", before=f"export M4={package.out}/libexec/m4 BISON_PKGDATADIR={package.out}/share/bison"
+    )
 
 
 @needs("flex", "m4")
