@@ -62,10 +62,10 @@ in
         LoadCredential = lib.mapAttrsToList (
           name: file: "${name}:${lib.replaceStrings [ "%" ] [ "%%" ] file}"
         ) credentials;
-        # HAProxy keeps its configuration when the new one is bad. This makes the reload fail too. It is
-        # outside the unit's sandbox, which hides the credentials from a reload's commands.
+        # HAProxy keeps its configuration when the new one is bad. This makes the reload fail too. systemd hides
+        # the credentials from a reload's commands, even a privileged one, so it runs among HAProxy's own mounts.
         ExecReload = lib.mkBefore [
-          "+${lib.getExe config.services.haproxy.package} -c -f /etc/haproxy.cfg"
+          "+${lib.getExe' pkgs.util-linux "nsenter"} --mount --target $MAINPID ${lib.getExe config.services.haproxy.package} -c -f /etc/haproxy.cfg"
         ];
       };
     };

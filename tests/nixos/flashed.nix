@@ -46,13 +46,17 @@ in
         virtualisation.additionalPaths = lib.attrValues systems;
         environment.systemPackages = [ pkgs.nixos-rebuild-ng ];
         networking.useNetworkd = true;
-        # The appliance's SSH port is forwarded to the builder, which this machine sees at 10.0.2.2.
-        programs.ssh.extraConfig = ''
-          Host appliance
-            HostName 10.0.2.2
-            Port 2222
-            StrictHostKeyChecking accept-new
-        '';
+        programs.ssh = {
+          # The appliance's SSH port is forwarded to the builder, which this machine sees at 10.0.2.2.
+          extraConfig = ''
+            Host appliance
+              HostName 10.0.2.2
+              Port 2222
+              StrictHostKeyChecking accept-new
+          '';
+          # Debian's ssh refuses to include a file from a test's store, which is not root's.
+          systemd-ssh-proxy.enable = false;
+        };
       };
 
     steps = lib.mkBefore ''

@@ -11,6 +11,8 @@ SSH_PORT = 2222
 SSH = [
     *("ssh", "-n", "-F", "none", "-i", "key", "-p", str(SSH_PORT), "-oBatchMode=yes", "-oLogLevel=error"),
     *("-oConnectTimeout=30", "-oServerAliveInterval=60"),
+    # A login is slow under emulation, so commands share one.
+    *("-oControlMaster=auto", "-oControlPath=connection", "-oControlPersist=yes"),
     # Each flashed disk has a host key of its own.
     *("-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", "root@127.0.0.1"),
 ]
@@ -54,7 +56,7 @@ class Appliance(Host):
 
     def wait_until(self, command):
         def holds():
-            # Each try costs the host a login.
+            # Polling takes time from the host's one CPU.
             time.sleep(5)
             return ssh(command).returncode == 0
 

@@ -27,7 +27,7 @@ def eventually(condition, what):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.5)
+        time.sleep(2 if EMULATED else 0.5)
 
 
 class Host:
