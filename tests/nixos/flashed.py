@@ -81,6 +81,14 @@ class Appliance(Host):
     def has_passed(self, system):
         return not any("+" in entry for entry in self.entries(system))
 
+    def new_sandbox(self):
+        sandbox = self.sh("brood create base")
+        self.sh(f"brood exec {sandbox} -- sh -c 'echo kept >/dev/shm/file'")
+        return sandbox
+
+    def has_its_memory(self, sandbox):
+        return self.sh(f"brood exec {sandbox} -- cat /dev/shm/file") == "kept"
+
     def check_no_unit_failed(self):
         self.sh("systemctl is-system-running --wait || { systemctl status --failed --no-pager; false; }")
 

@@ -47,6 +47,7 @@ def test_addresses_and_names_reach_the_host_as_given_over_unshared_connections(f
         ("cold", "not ready within 1 s (see --health-timeout): pools are filling"),
         ("doctor", "cannot open /dev/kvm"),
         ("sandbox", "the guest did not boot"),
+        ("no-templates", "it has no template base"),
         ("unreachable", "it has left the new system by itself"),
     ],
 )
@@ -58,6 +59,14 @@ def test_a_canary_that_fails_goes_back_and_no_other_host_is_touched(fleet, fault
     assert canary.rests_on(canary.old)
     assert [path.name for path in canary.profile.parent.glob("*-link")] == ["system-1-link"]
     assert other.events == []
+
+
+def test_a_host_goes_back_to_a_system_that_lacks_the_template_of_the_check(fleet):
+    host = fleet.add("a", "sandbox")
+    (host.old / "faults").mkdir()
+    (host.old / "faults/no-templates").touch()
+    assert "Rolled back: a." in fleet.roll("--yes", status=1)
+    assert host.events == ["copy", "switch new", "switch old"]
 
 
 def test_a_later_failure_takes_back_the_updated_hosts_too_latest_first(fleet):

@@ -10,13 +10,26 @@ from .flake import Machine
 Shell = Callable[[list[str]], str]
 
 
-def check(machine: Machine, shell: Shell, seconds: int) -> None:
+def check(machine: Machine, shell: Shell, seconds: int, has_gone_back: bool = False) -> None:
     if machine.template is not None:
         wait_for_templates(shell, seconds)
         shell(["brood", "doctor"])
-        shell(["brood", "run", "--entrypoint=", machine.template, "--", "/bin/sh", "-c", ":"])
+        if has_template(shell, machine.template):
+            shell(["brood", "run", "--entrypoint=", machine.template, "--", "/bin/sh", "-c", ":"])
+        # The template may have come with the update. The doctor's guest then has to do.
+        elif not has_gone_back:
+            raise Failure(f"it has no template {machine.template} to check its health in; see --template")
     if machine.is_gateway:
         wait_for_haproxy(shell, seconds)
+
+
+def has_template(shell: Shell, name: str) -> bool:
+    """`brood run` would take any other name for an image's, and pull a stranger's."""
+    answer = shell(["brood", "template", "ls", "--json"])
+    try:
+        return any(template["name"] == name for template in json.loads(answer))
+    except (ValueError, KeyError, TypeError):
+        raise Failure(f"`brood template ls --json` did not give a list: {answer.strip()!r}") from None
 
 
 def wait_for_templates(shell: Shell, seconds: int) -> None:

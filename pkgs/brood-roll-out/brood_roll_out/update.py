@@ -102,7 +102,7 @@ class Update:
             self.say(f"back on {now['current']}, and draining, so unchecked")
             return
         try:
-            health.check(step.machine, self.shell, options.health_timeout)
+            health.check(step.machine, self.shell, options.health_timeout, has_gone_back=True)
         except Failure as error:
             raise Failure(f"it is back on {now['current']}, but not healthy: {error}") from None
         self.say(f"back on {now['current']}, and healthy")

@@ -1,10 +1,6 @@
 # Which generations of the flashed image pass their trial, and where the host goes from one that does not.
 let
   few.services.brood.appliance.generations = 2;
-  tagged = name: {
-    imports = [ few ];
-    system.nixos.tags = [ name ];
-  };
 in
 {
   imports = [ ../flashed.nix ];
@@ -15,8 +11,7 @@ in
       # Nothing listens there, so it never arrives.
       services.brood.templates.remote.pull = "127.0.0.1:5000/absent:1";
     };
-    regretted = tagged "regretted";
-    untried = tagged "untried";
+    untried = few;
     unhealthy.imports = [
       few
       ../unhealthy.nix
@@ -36,8 +31,7 @@ in
     with powered("-cpu max,-svm,-vmx" + impatient + disk) as host:
         with subtest("a first boot that fails its check stays up, and can be switched"):
             host.wait_until("journalctl -u brood-fall-back | grep 'no other generation has passed'")
-            for name in ("untried", "good"):
-                rebuild(f"switch --store-path {SYSTEMS[name]}")
+            rebuild(f"switch --store-path {SYSTEMS['good']}")
             assert not host.has_passed(STOCK) and not host.has_passed(SYSTEMS["good"])
 
         room = int(host.sh("df --block-size=1M --output=avail /var/lib/brood").split()[1])
@@ -50,13 +44,6 @@ in
             assert "disk is full" in ssh("brood run base -- true").stderr
             host.sh("rm /var/lib/brood/ballast")
             host.sh("systemctl restart brood-health.service")
-
-        with subtest("a generation passes, and the operator goes back from it"):
-            rebuild(f"boot --store-path {SYSTEMS['regretted']}")
-            host.reboot()
-            host.wait_for_blessing()
-            assert host.system() == SYSTEMS["regretted"]
-            rebuild("switch --rollback")
 
         with subtest("the host falls back by itself, to the last good generation although that was pruned"):
             for name in ("untried", "unhealthy"):

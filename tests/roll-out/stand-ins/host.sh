@@ -99,6 +99,9 @@ case "${0##*/} $*" in
   report
   ;;
 'brood doctor') ! has doctor || fail 'kvm: cannot open /dev/kvm' ;;
+'brood template ls --json')
+  if has no-templates; then echo '[]'; else echo "[{\"name\": \"base\"}, {\"name\": \"it's \$HOME\"}]"; fi
+  ;;
 'brood run --entrypoint= '*' -- /bin/sh -c :')
   [[ ! -e run/draining && ! -e run/warming && ! -e run/applying ]] || fail 'brood: not ready' 125
   ! has sandbox || fail 'brood: the guest did not boot' 125
