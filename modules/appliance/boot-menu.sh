@@ -2,6 +2,7 @@
 # Keeps the boot menu's record of which systems have passed their check, and of the one to fall back to.
 #
 #   boot-menu.sh BOOT PROFILES passed SYSTEM                   that system was booted, and has passed
+#   boot-menu.sh BOOT PROFILES postponed SYSTEM TRIES          it was booted, and could not be judged
 #   boot-menu.sh BOOT PROFILES installed SYSTEM RUNNING TRIES  NixOS has just written the menu, with SYSTEM first
 #
 # An entry on trial has its tries in its name: nixos-HASH+LEFT-DONE.conf. One that has passed has none. NixOS names
@@ -95,6 +96,11 @@ passed() {
   set_tries "$1"
   pin "$number" "$1"
   settle
+}
+
+postponed() {
+  has_passed "$1" || set_tries "$1" "$2"
+  sync --file-system "$boot"
 }
 
 installed() {

@@ -10,6 +10,8 @@ template=$3
 pulled=("${@:4}")
 # Tests put a host in a folder.
 root=${BROOD_HEALTH_ROOT:-}
+# While this exists, a shutdown gives the generation its tries back.
+postponed=$root/run/brood-health-postponed
 
 # A request waits for ever on the socket of a daemon that cannot start.
 ask() {
@@ -38,8 +40,7 @@ find_faults() {
   # It boots a guest of its own, which needs no template.
   { ask doctor --json || true; } | jq -rs '
     if length == 0 then "brood doctor gave no answer"
-    else .[0][] | select(.status == "failed" and .name != "config" and .name != "disk") | "\(.name): \(.found)" end'
-  if is_disk_full; then return; fi
+    else .[0][] | select(.status == "failed" and .name != "config") | "\(.name): \(.found)" end'
 
   jq -r --args '.config_errors[] | . as $error
     | select(any($ARGS.positional[]; . as $name | $error | startswith("the template \($name): ")) | not)' \
@@ -54,16 +55,19 @@ is_applied() { ask host --json | jq -e '.applying | not' >/dev/null; }
 
 deadline=$((SECONDS + seconds))
 while [[ $root/run/current-system -ef $root/run/booted-system ]]; do
+  if is_disk_full; then
+    [[ -e $postponed ]] || echo "there is no verdict until $state has room"
+    touch "$postponed"
+    deadline=$((SECONDS + seconds))
+    sleep 5
+    continue
+  fi
+  rm -f "$postponed"
   if is_applied || ((SECONDS >= deadline)); then
     faults=$(find_faults) || faults='the check itself failed'
     [[ $faults ]] || exit 0
     echo "$faults"
-    if is_disk_full; then
-      echo "there is no verdict until $state has room"
-      deadline=$((SECONDS + seconds))
-    elif ((SECONDS >= deadline)); then
-      exit 1
-    fi
+    ((SECONDS < deadline)) || is_disk_full || exit 1
     sleep 5
   fi
   sleep 1

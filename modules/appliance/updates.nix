@@ -25,6 +25,8 @@ let
     "/nix/var/nix/profiles"
   ];
 
+  bootedSystem = ''"$(${pkgs.coreutils}/bin/realpath /run/booted-system)"'';
+
   pulledTemplates = lib.filterAttrs (_: it: it.enable && it.pull != null) brood.templates;
   health = [
     (script ./health.sh [
@@ -100,6 +102,7 @@ in
         "network-online.target"
       ];
       onFailure = [ "brood-fall-back.service" ];
+      unitConfig.WantsMountsFor = loader.efi.efiSysMountPoint;
       # It judges a boot, not a switch.
       restartIfChanged = false;
       serviceConfig = {
@@ -107,6 +110,11 @@ in
         RemainAfterExit = true;
         # It keeps its own deadline.
         ExecStart = utils.escapeSystemdExecArgs health;
+        ExecStopPost = pkgs.writeShellScript "brood-give-back-tries" ''
+          if [[ -e /run/brood-health-postponed ]]; then
+            ${bootMenu} postponed ${bootedSystem} ${toString bootCounting.tries}
+          fi
+        '';
       };
     };
 
@@ -118,7 +126,7 @@ in
         (pkgs.writeShellScript "brood-bless-boot" ''
           # After a switch, the check was not of the system that was booted.
           if [[ /run/current-system -ef /run/booted-system ]]; then
-            ${bootMenu} passed "$(${pkgs.coreutils}/bin/realpath /run/booted-system)"
+            ${bootMenu} passed ${bootedSystem}
           fi
         '')
       ];

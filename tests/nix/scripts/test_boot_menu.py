@@ -171,6 +171,16 @@ def test_choosing_a_failed_generation_again_gives_it_a_new_trial(host):
     assert (host.tries("failed"), host.fallback()) == ({"2"}, "first")
 
 
+def test_a_boot_that_could_not_be_judged_costs_no_try(host):
+    host.run("passed", "first")
+    host.install("waiting")
+    (entry,) = host.entries_of("waiting")
+    entry.rename(str(entry).replace("+2", "+0-2"))
+    for name in ("first", "waiting"):
+        host.run("postponed", name, "2")
+    assert (host.tries("first"), host.tries("waiting")) == ({""}, {"2"})
+
+
 def test_a_host_that_has_only_its_menu_takes_the_fallback_from_there(host):
     host.install("second")
     (entry,) = host.entries_of("second")

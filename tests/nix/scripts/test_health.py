@@ -5,12 +5,12 @@ import os
 
 import pytest
 
-# Each answer is a file, and a command whose file is missing fails. The doctor's can change after one use.
+# Each answer is a file, and a command whose file is missing fails. NAME.next replaces it after one use.
 BROOD = """#!/bin/sh
 cd "$BROOD_HEALTH_ROOT"
 [ "$1" != run ] || set -- sandbox
 [ "$1" != template ] || set -- templates
-[ "$1" != doctor ] || [ ! -e doctor.next ] || trap 'mv doctor.next doctor' EXIT
+[ ! -e "$1.next" ] || trap "mv $1.next $1" EXIT
 cat "$1" 2>/dev/null
 """
 LARGER_THAN_ANY_DISK = 1 << 40
@@ -62,14 +62,9 @@ def check(script, tmp_path):
         {"host": host(applying=True)},
         {"host": host(["the template remote: no route"]), "doctor": doctor("config")},
         {"template": "remote", "sandbox": None},
-        {
-            "host": host(["the template base: the disk is full"], reserve=LARGER_THAN_ANY_DISK),
-            "doctor": doctor("config", "disk"),
-            "sandbox": None,
-        },
     ],
 )
-def test_a_good_generation_passes_whatever_the_disk_and_the_registries_do(check, answers):
+def test_a_good_generation_passes_whatever_the_registries_do(check, answers):
     result = check(**answers)
     assert (result.returncode, result.stdout) == (0, "")
 
@@ -94,9 +89,10 @@ def test_a_fault_that_passes_within_the_time_is_forgiven(check):
     assert (result.returncode, result.stdout.strip()) == (0, "kvm: so")
 
 
-def test_there_is_no_verdict_while_a_full_disk_keeps_any_guest_from_booting(check):
-    result = check(host=host(reserve=LARGER_THAN_ANY_DISK), doctor=doctor("kvm"), doctor_next=doctor())
-    assert (result.returncode, "no verdict until" in result.stdout) == (0, True)
+def test_there_is_no_verdict_until_a_full_disk_has_room(check, tmp_path):
+    result = check(host=host(reserve=LARGER_THAN_ANY_DISK), host_next=host())
+    assert (result.returncode, result.stdout) == (0, f"there is no verdict until {tmp_path} has room\n")
+    assert not (tmp_path / "root/run/brood-health-postponed").exists()
 
 
 def test_a_host_that_has_been_switched_is_not_judged(check, tmp_path):

@@ -39,11 +39,11 @@ in
 
     with powered(disk) as host:
         with subtest("neither a full disk nor an absent registry fails a good generation"):
+            host.wait_until("journalctl -b -u brood-health | grep 'no verdict'")
+            host.sh("rm /var/lib/brood/ballast")
             host.wait_for_blessing()
             assert host.system() == SYSTEMS["good"] and host.has_passed(SYSTEMS["good"])
-            assert "disk is full" in ssh("brood run base -- true").stderr
-            host.sh("rm /var/lib/brood/ballast")
-            host.sh("systemctl restart brood-health.service")
+            assert "the template remote" in host.sh("brood host")
 
         with subtest("the host falls back by itself, to the last good generation although that was pruned"):
             for name in ("untried", "unhealthy"):

@@ -51,7 +51,7 @@ in
     def roll_out(name):
         # An emulated host is slower to answer than the roll-out's own settings for SSH allow.
         patience = "NIX_SSHOPTS='-oConnectTimeout=60 -oServerAliveInterval=60'"
-        return operator.execute(f"{patience} brood-roll-out --yes --flake path:{FLAKES[name]} 2>&1 </dev/null", timeout=PATIENCE)
+        return operator.execute(f"{patience} brood-roll-out --yes --drain-timeout 1s --flake path:{FLAKES[name]} 2>&1 </dev/null", timeout=PATIENCE)
 
     with powered(boot_drive(flash("nvme"))) as host:
         boot_operator()
