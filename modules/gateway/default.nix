@@ -1,5 +1,10 @@
 # A fleet's gateway: NixOS's HAProxy, with the text of haproxy.nix.
-{ config, lib, ... }:
+{
+  config,
+  lib,
+  pkgs,
+  ...
+}:
 
 let
   cfg = config.services.brood-gateway;
