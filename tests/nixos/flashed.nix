@@ -20,7 +20,8 @@ let
       "${config.qemu.package}/bin/qemu-system-x86_64 -m 6G -cpu max"
       (if config.emulated then "-machine q35,accel=tcg" else "-machine q35,accel=kvm -smp 2")
       "-drive if=pflash,format=raw,unit=0,readonly=on,file=${hostPkgs.OVMF.firmware}"
-      "-drive if=pflash,format=raw,unit=1,readonly=on,file=${hostPkgs.OVMF.variables}"
+      # Firmware that cannot write its variables saves them on the first FAT file system that it finds.
+      "-drive if=pflash,format=raw,unit=1,snapshot=on,file=${hostPkgs.OVMF.variables}"
       config.emulatorFlags
     ];
     kernelParams = config.emulatorKernelParams;
