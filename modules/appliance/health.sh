@@ -2,7 +2,7 @@
 # health.sh SECONDS STATE TEMPLATE [PULLED...]: succeeds if the booted generation runs sandboxes.
 #
 # TEMPLATE is the one to run a command in, or empty. PULLED are those that come from a registry. The check judges the
-# generation alone: a registry that does not answer, or a full disk, would be the same under any other.
+# generation alone: a registry that does not answer, or a host with no room, would be the same under any other.
 
 seconds=$1
 state=$2
@@ -19,11 +19,21 @@ ask() {
   timeout $((left > 60 ? left : 60)) brood "$@" </dev/null
 }
 
-is_disk_full() {
-  local reserve_mib
+is_as_booted() { [[ $root/run/current-system -ef $root/run/booted-system ]]; }
+
+# Prints what must happen before the host can start a sandbox under any generation, if anything.
+find_obstacle() {
+  local host reserve_mib
+  host=$(ask host --json) || host={}
   # With no room at all, the daemon may be unable to say.
-  reserve_mib=$(ask host --json | jq .capacity.disk_reserve_mib) || reserve_mib=16
-  (($(df --block-size=1M --output=avail "$state" | tail -n 1) < reserve_mib))
+  reserve_mib=$(jq '.capacity.disk_reserve_mib // 16' <<<"$host")
+  if (($(df --block-size=1M --output=avail "$state" | tail -n 1) < reserve_mib)); then
+    echo "$state has room"
+  elif jq -e '.state == "draining"' <<<"$host" >/dev/null; then
+    echo 'the drain is cancelled'
+  elif jq -e '.state == "ready" and .weight == 0 and .capacity.sandboxes > 0' <<<"$host" >/dev/null; then
+    echo 'the sandboxes leave room for another'
+  fi
 }
 
 has_arrived() {
@@ -54,22 +64,32 @@ find_faults() {
 is_applied() { ask host --json | jq -e '.applying | not' >/dev/null; }
 
 deadline=$((SECONDS + seconds))
-while [[ $root/run/current-system -ef $root/run/booted-system ]]; do
-  if is_disk_full; then
-    [[ -e $postponed ]] || echo "there is no verdict until $state has room"
+has_failed=false
+while is_as_booted; do
+  obstacle=$(find_obstacle)
+  if [[ $obstacle ]]; then
+    [[ -e $postponed ]] || echo "there is no verdict until $obstacle"
     touch "$postponed"
-    deadline=$((SECONDS + seconds))
+    has_failed=false
     sleep 5
     continue
   fi
-  rm -f "$postponed"
+  if [[ -e $postponed ]]; then
+    rm "$postponed"
+    deadline=$((SECONDS + seconds))
+    # By now the daemon may wait minutes before it tries a refused template again.
+    systemctl reload brood.service || echo 'the daemon did not reload'
+  fi
+  # Only here, because a switch or an obstacle may have come during the last look and caused its faults.
+  if $has_failed && is_as_booted; then exit 1; fi
+
   if is_applied || ((SECONDS >= deadline)); then
     faults=$(find_faults) || faults='the check itself failed'
     [[ $faults ]] || exit 0
     echo "$faults"
-    ((SECONDS < deadline)) || is_disk_full || exit 1
-    sleep 5
+    if ((SECONDS < deadline)); then sleep 5; else has_failed=true; fi
+  else
+    sleep 1
   fi
-  sleep 1
 done
 echo 'the host has been switched since its boot, so there is nothing left to judge'

@@ -31,6 +31,7 @@ let
   health = [
     (script ./health.sh [
       brood.package
+      config.systemd.package
       pkgs.jq
     ])
     healthSeconds

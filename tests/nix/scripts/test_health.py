@@ -6,12 +6,17 @@ import os
 import pytest
 
 # Each answer is a file, and a command whose file is missing fails. NAME.next replaces it after one use.
+# With NAME.switches, the host is switched while that command runs.
 BROOD = """#!/bin/sh
 cd "$BROOD_HEALTH_ROOT"
 [ "$1" != run ] || set -- sandbox
 [ "$1" != template ] || set -- templates
+[ ! -e "$1.switches" ] || rm run/current-system
 [ ! -e "$1.next" ] || trap "mv $1.next $1" EXIT
 cat "$1" 2>/dev/null
+"""
+SYSTEMCTL = """#!/bin/sh
+echo systemctl "$@"
 """
 LARGER_THAN_ANY_DISK = 1 << 40
 
@@ -21,14 +26,21 @@ def doctor(*failed):
     return [{"name": it, "status": "failed" if it in failed else "passed", "found": "so"} for it in names]
 
 
-def host(errors=(), applying=False, reserve=0):
-    return {"config_errors": errors, "applying": applying, "capacity": {"disk_reserve_mib": reserve}}
+def host(errors=(), applying=False, reserve=0, state="ready", weight=1, sandboxes=0):
+    return {
+        "config_errors": errors,
+        "applying": applying,
+        "state": state,
+        "weight": weight,
+        "capacity": {"disk_reserve_mib": reserve, "sandboxes": sandboxes},
+    }
 
 
 @pytest.fixture
 def check(script, tmp_path):
-    (tmp_path / "brood").write_text(BROOD)
-    (tmp_path / "brood").chmod(0o755)
+    for name, text in {"brood": BROOD, "systemctl": SYSTEMCTL}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
     (tmp_path / "run-system").mkdir()
     (tmp_path / "root/run").mkdir(parents=True)
     for name in ("booted-system", "current-system"):
@@ -77,6 +89,8 @@ def test_a_good_generation_passes_whatever_the_registries_do(check, answers):
         ({"doctor": doctor("kvm")}, "kvm: so"),
         ({"host": host(["the template remote2: bad layer"])}, "the template remote2: bad layer"),
         ({"sandbox": None}, "the template base cannot run /bin/sh"),
+        # It has no room although it is empty.
+        ({"sandbox": None, "host": host(weight=0)}, "the template base cannot run /bin/sh"),
     ],
 )
 def test_a_bad_generation_fails_with_the_reason(check, answers, fault):
@@ -89,10 +103,25 @@ def test_a_fault_that_passes_within_the_time_is_forgiven(check):
     assert (result.returncode, result.stdout.strip()) == (0, "kvm: so")
 
 
-def test_there_is_no_verdict_until_a_full_disk_has_room(check, tmp_path):
-    result = check(host=host(reserve=LARGER_THAN_ANY_DISK), host_next=host())
-    assert (result.returncode, result.stdout) == (0, f"there is no verdict until {tmp_path} has room\n")
+@pytest.mark.parametrize(
+    ("hindered", "condition"),
+    [
+        (host(reserve=LARGER_THAN_ANY_DISK), "has room"),
+        (host(state="draining", weight=0), "the drain is cancelled"),
+        (host(weight=0, sandboxes=9), "the sandboxes leave room for another"),
+    ],
+)
+def test_there_is_no_verdict_while_no_generation_could_start_a_sandbox(check, tmp_path, hindered, condition):
+    result = check(host=hindered, host_next=host())
+    waited, reloaded = result.stdout.splitlines()
+    assert waited.startswith("there is no verdict until") and waited.endswith(condition)
+    assert (result.returncode, reloaded) == (0, "systemctl reload brood.service")
     assert not (tmp_path / "root/run/brood-health-postponed").exists()
+
+
+def test_a_switch_during_the_last_look_prevents_the_reboot(check):
+    result = check(doctor=doctor("kvm"), doctor_switches=True)
+    assert (result.returncode, "has been switched" in result.stdout) == (0, True)
 
 
 def test_a_host_that_has_been_switched_is_not_judged(check, tmp_path):
