@@ -72,6 +72,8 @@ in
         ExecReload = lib.mkBefore [
           "+${lib.getExe' pkgs.util-linux "nsenter"} --mount --target $MAINPID ${lib.getExe config.services.haproxy.package} -c -f /etc/haproxy.cfg"
         ];
+        # With mounts of its own making, a compromised HAProxy could choose what root runs there.
+        RestrictNamespaces = true;
       };
     };
 
