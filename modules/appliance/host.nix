@@ -12,6 +12,8 @@ in
       "console=ttyS0,115200"
       # Making a VM puts tasks into cgroups, which otherwise waits milliseconds for an RCU grace period.
       "cgroup_favordynmods=1"
+      # Otherwise each guest's boot writes a line on the console, and a hostile one can keep writing.
+      "kvm.report_ignored_msrs=0"
       # Nobody is at the console. A reboot uses up a try, and so leads back to a generation that works.
       "panic=10"
       "boot.panic_on_fail"

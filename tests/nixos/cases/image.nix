@@ -47,6 +47,9 @@
             host.check_no_unit_failed()
             assert "node_systemd_unit_state" in host.sh("curl -fsS http://localhost:9100/metrics")
 
+        with subtest("its guests have written nothing in the kernel's log"):
+            assert "guest rIP" not in host.sh("dmesg")
+
         with subtest("it has no /lib or /usr beyond what NixOS has"):
             assert host.sh("find /lib* /usr /bin -not -type d").split() == ["/lib64/ld-linux-x86-64.so.2", "/usr/bin/env", "/bin/sh"]
 
