@@ -69,5 +69,12 @@ in
             assert "brood.test=rebooting" in host.sh("cat /proc/cmdline")
             host.wait_for_blessing()
             assert host.has_passed(SYSTEMS["rebooting"]) and host.has_its_memory(sandbox)
+
+        with subtest("what the operator has rolled back from is no longer the fallback"):
+            rebuild("boot --rollback")
+            rebuild(f"boot --store-path {SYSTEMS['unhealthy']}")
+            assert not host.has_passed(SYSTEMS["rebooting"])
+            fallback = host.sh("sed -n 's/^default //p' /boot/loader/loader.conf")
+            assert f"/boot/loader/entries/{fallback}" in host.entries(STOCK)
   '';
 }
