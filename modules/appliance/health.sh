@@ -2,7 +2,7 @@
 # health.sh SECONDS STATE TEMPLATE [PULLED...]: succeeds if the booted generation runs sandboxes.
 #
 # TEMPLATE is the one to run a command in, or empty. PULLED are those that come from a registry. The check judges the
-# generation alone: a registry that does not answer, or a host with no room, would be the same under any other.
+# generation alone: a registry that does not answer, or a host with no room, is not its fault.
 
 seconds=$1
 state=$2
@@ -21,7 +21,20 @@ ask() {
 
 is_as_booted() { [[ $root/run/current-system -ef $root/run/booted-system ]]; }
 
-# Prints what must happen before the host can start a sandbox under any generation, if anything.
+has_template() { ask template ls --json | jq -e --arg name "$1" 'any(.name == $name)' >/dev/null; }
+
+try_template() { ask run --entrypoint= "$template" -- /bin/sh -c :; }
+
+# is_crowded HOST: whether sandboxes take the room that the check needs. Only the refusals' text says so.
+is_crowded() {
+  local refusals
+  jq -e '.capacity.sandboxes > 0' <<<"$1" >/dev/null || return 1
+  refusals=$(jq -r '.why_not_ready, .config_errors[]' <<<"$1")
+  if has_template "$template"; then refusals+=$(try_template 2>&1) || true; fi
+  [[ $refusals == *'this host is out of memory'* || $refusals == *'this host has its limit of'* ]]
+}
+
+# Prints what must happen before the generation can be judged, if anything.
 find_obstacle() {
   local host reserve_mib
   host=$(ask host --json) || host={}
@@ -31,14 +44,12 @@ find_obstacle() {
     echo "$state has room"
   elif jq -e '.state == "draining"' <<<"$host" >/dev/null; then
     echo 'the drain is cancelled'
-  elif jq -e '.state == "ready" and .weight == 0 and .capacity.sandboxes > 0' <<<"$host" >/dev/null; then
+  elif is_crowded "$host"; then
     echo 'the sandboxes leave room for another'
   fi
 }
 
-has_arrived() {
-  [[ " ${pulled[*]} " != *" $1 "* ]] || ask template ls --json | jq -e --arg name "$1" 'any(.name == $name)' >/dev/null
-}
+has_arrived() { [[ " ${pulled[*]} " != *" $1 "* ]] || has_template "$1"; }
 
 # Prints what is wrong, if anything.
 find_faults() {
@@ -55,7 +66,7 @@ find_faults() {
   jq -r --args '.config_errors[] | . as $error
     | select(any($ARGS.positional[]; . as $name | $error | startswith("the template \($name): ")) | not)' \
     "${pulled[@]}" <<<"$host"
-  if [[ $template ]] && has_arrived "$template" && ! ask run --entrypoint= "$template" -- /bin/sh -c : >&2; then
+  if [[ $template ]] && has_arrived "$template" && ! try_template >&2; then
     echo "the template $template cannot run /bin/sh"
   fi
 }

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,8 @@ SYSTEMCTL = """#!/bin/sh
 echo systemctl "$@"
 """
 LARGER_THAN_ANY_DISK = 1 << 40
+OUT_OF_MEMORY = "this host is out of memory"
+AT_ITS_LIMIT = "this host has its limit of"
 
 
 def doctor(*failed):
@@ -26,12 +29,12 @@ def doctor(*failed):
     return [{"name": it, "status": "failed" if it in failed else "passed", "found": "so"} for it in names]
 
 
-def host(errors=(), applying=False, reserve=0, state="ready", weight=1, sandboxes=0):
+def host(errors=(), applying=False, reserve=0, state="ready", why_not_ready=None, sandboxes=0):
     return {
         "config_errors": errors,
         "applying": applying,
         "state": state,
-        "weight": weight,
+        "why_not_ready": why_not_ready,
         "capacity": {"disk_reserve_mib": reserve, "sandboxes": sandboxes},
     }
 
@@ -90,7 +93,10 @@ def test_a_good_generation_passes_whatever_the_registries_do(check, answers):
         ({"host": host(["the template remote2: bad layer"])}, "the template remote2: bad layer"),
         ({"sandbox": None}, "the template base cannot run /bin/sh"),
         # It has no room although it is empty.
-        ({"sandbox": None, "host": host(weight=0)}, "the template base cannot run /bin/sh"),
+        (
+            {"sandbox": None, "host": host(why_not_ready=OUT_OF_MEMORY)},
+            "the template base cannot run /bin/sh",
+        ),
     ],
 )
 def test_a_bad_generation_fails_with_the_reason(check, answers, fault):
@@ -106,17 +112,25 @@ def test_a_fault_that_passes_within_the_time_is_forgiven(check):
 @pytest.mark.parametrize(
     ("hindered", "condition"),
     [
-        (host(reserve=LARGER_THAN_ANY_DISK), "has room"),
-        (host(state="draining", weight=0), "the drain is cancelled"),
-        (host(weight=0, sandboxes=9), "the sandboxes leave room for another"),
+        ({"host": host(reserve=LARGER_THAN_ANY_DISK)}, "has room"),
+        ({"host": host(state="draining")}, "the drain is cancelled"),
+        ({"host": host(state="warming", why_not_ready=AT_ITS_LIMIT, sandboxes=9)}, "room for another"),
+        ({"host": host([f"the template base: {OUT_OF_MEMORY}"], sandboxes=9)}, "room for another"),
+        # There is room for a smaller template only.
+        ({"host": host(sandboxes=9), "sandbox": OUT_OF_MEMORY}, "room for another"),
     ],
 )
-def test_there_is_no_verdict_while_no_generation_could_start_a_sandbox(check, tmp_path, hindered, condition):
-    result = check(host=hindered, host_next=host())
+def test_there_is_no_verdict_while_the_host_has_no_room(check, tmp_path, hindered, condition):
+    result = check(**hindered, host_next=host())
     waited, reloaded = result.stdout.splitlines()
     assert waited.startswith("there is no verdict until") and waited.endswith(condition)
     assert (result.returncode, reloaded) == (0, "systemctl reload brood.service")
     assert not (tmp_path / "root/run/brood-health-postponed").exists()
+
+
+def test_the_daemon_refuses_in_the_words_that_the_check_looks_for():
+    source = (Path(__file__).parents[3] / "pkgs/brood/crates/daemon/src/capacity.rs").read_text()
+    assert OUT_OF_MEMORY in source and AT_ITS_LIMIT in source
 
 
 def test_a_switch_during_the_last_look_prevents_the_reboot(check):
