@@ -216,7 +216,7 @@ let
   checkSetting =
     name: value:
     let
-      # brood-drain.service has 15 minutes in which to wait, and then to pause.
+      # brood-drain.service has 28 minutes in which to wait, and then to pause.
       most = if name == "drain_timeout" then "10m" else "24h";
     in
     lib.optional (lib.isString value && name != "worker_cpus") (

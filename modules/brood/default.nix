@@ -96,6 +96,7 @@ let
   };
   key = _: it: {
     inherit (it) sha256 admin;
+    take_over = if it.takeOver then true else null;
     quotas = {
       inherit (it.quotas) sandboxes vcpus templates;
       memory_mib = it.quotas.memoryMiB;

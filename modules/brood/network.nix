@@ -26,8 +26,6 @@ in
         "nft_masq"
         "nft_reject_inet"
       ];
-      # brood-net turns it on too, but each switch that changes a sysctl applies NixOS's value again.
-      kernel.sysctl."net.ipv4.conf.all.forwarding" = lib.mkOverride 900 true;
     };
 
     networking = {

@@ -36,6 +36,7 @@ const (
 	DiskKindSaved     DiskKind = "saved"
 	DiskKindSnapshot  DiskKind = "snapshot"
 	DiskKindStep      DiskKind = "step"
+	DiskKindUnclaimed DiskKind = "unclaimed"
 	DiskKindVolume    DiskKind = "volume"
 )
 
@@ -161,7 +162,7 @@ const (
 type APIKey struct {
 	Admin bool `json:"admin"`
 
-	// CreatedAt The start of 1970 for a declared key.
+	// CreatedAt When it was made or last rotated. The start of 1970 for a declared key.
 	CreatedAt string `json:"created_at"`
 
 	// Declared Whether it belongs to the configuration, and not to the API.
@@ -169,7 +170,7 @@ type APIKey struct {
 	Name     string `json:"name"`
 	Quotas   Quotas `json:"quotas"`
 
-	// Secret The key itself, in the answer that creates it and never again.
+	// Secret The key itself, in the answer that creates or rotates it and never again.
 	Secret *string `json:"secret,omitempty"`
 }
 
@@ -237,7 +238,9 @@ type Built struct {
 
 // Capacity What admission looks at.
 type Capacity struct {
-	DiskFreeMib    int64 `json:"disk_free_mib"`
+	DiskFreeMib int64 `json:"disk_free_mib"`
+
+	// DiskReserveMib The setting, and the room that is kept for pausing every sandbox at a shutdown.
 	DiskReserveMib int64 `json:"disk_reserve_mib"`
 	MaxSandboxes   int64 `json:"max_sandboxes"`
 
@@ -357,9 +360,12 @@ type CreateKey struct {
 	// Admin It may do all that a client of the unix socket may, and has no quotas.
 	Admin bool `json:"admin,omitempty,omitzero"`
 
-	// Name What a key makes belongs to its name, so a later key of the same name takes it over.
+	// Name What a key makes belongs to its name.
 	Name   string `json:"name"`
 	Quotas Quotas `json:"quotas,omitempty,omitzero"`
+
+	// TakeOver It gets what an earlier key of this name left. Without this, such a name is refused.
+	TakeOver bool `json:"take_over,omitempty,omitzero"`
 }
 
 // CreatePreview defines model for CreatePreview.
@@ -508,8 +514,8 @@ type Event struct {
 	// ID The sandbox or member.
 	ID *string `json:"id,omitempty"`
 
-	// Kind `sandbox_created`, `create_failed`, `sandbox_paused`, `sandbox_resumed`, `sandbox_imported`, `sandbox_ended`,
-	// `member_reaped`, `refill_failed`, `snapshot_set_aside` or `events_missed`. Later releases may add kinds.
+	// Kind `sandbox_created`, `create_failed`, `sandbox_paused`, `sandbox_resumed`, `sandbox_imported`,
+	// `sandbox_interrupted`, `sandbox_ended`, `member_reaped`, `refill_failed`, `snapshot_set_aside` or `events_missed`. Later releases may add kinds.
 	Kind string `json:"kind"`
 
 	// Message For people.
@@ -788,12 +794,23 @@ type Quotas struct {
 	// Sandboxes Running at once.
 	Sandboxes *int32 `json:"sandboxes,omitempty"`
 
-	// StorageMib Its templates and uploads, and the full size of its volumes and paused sandboxes.
+	// StorageMib Its templates and uploads, the full size of its volumes and paused sandboxes, and what its running sandboxes have
+	// written to their own disks.
 	StorageMib *int32 `json:"storage_mib,omitempty"`
 	Templates  *int32 `json:"templates,omitempty"`
 
 	// Vcpus Of those together.
 	Vcpus *int32 `json:"vcpus,omitempty"`
+}
+
+// Restored The names of all that the backup had. The host now has each.
+type Restored struct {
+	Keys []string `json:"keys"`
+
+	// Sandboxes They are paused, and have their old ids.
+	Sandboxes []string `json:"sandboxes"`
+	Templates []string `json:"templates"`
+	Volumes   []string `json:"volumes"`
 }
 
 // ResumeSandbox defines model for ResumeSandbox.
@@ -844,6 +861,9 @@ type Sandbox struct {
 	ExpiresAt *string `json:"expires_at,omitempty"`
 	ID        string  `json:"id"`
 
+	// Interrupted It was running when it or its host crashed, and is back at its last pause. Only a resume brings it back.
+	Interrupted bool `json:"interrupted,omitempty,omitzero"`
+
 	// Limits Beyond the vCPUs, memory and disk size that its template gives a sandbox. One that is left out does
 	// not apply.
 	Limits    Limits            `json:"limits"`
@@ -878,7 +898,7 @@ type Sandbox struct {
 	Volumes []Mount `json:"volumes,omitempty,omitzero"`
 	Wake    bool    `json:"wake,omitempty,omitzero"`
 
-	// Warning Why the snapshot could not be used, when that made this a cold boot, or why it was not paused at its timeout.
+	// Warning What its owner should know, such as why it booted cold, why it was not paused, or why its writes wait.
 	Warning *string `json:"warning,omitempty"`
 
 	// WorkerPid On the host. Null unless the sandbox runs.
@@ -958,7 +978,7 @@ type Template struct {
 	Declared bool  `json:"declared"`
 	DiskMib  int32 `json:"disk_mib"`
 
-	// ID The hash of all that decides what a sandbox holds. Templates with one id share a snapshot.
+	// ID The hash of all that decides what a sandbox holds. Templates with one id share a snapshot, and belong to one key or to all.
 	ID string `json:"id"`
 
 	// Image The reference that it was built from, `dockerfile`, or `sandbox:ID`.
@@ -1022,6 +1042,19 @@ type Timings struct {
 
 	// VmmSetupMs Making KVM objects, and loading the kernel or the snapshot.
 	VmmSetupMs float64 `json:"vmm_setup_ms"`
+}
+
+// Unclaimed Files of users that the database does not know, as after it was lost or replaced by an older copy.
+type Unclaimed struct {
+	// Bytes The room that it takes, with its root disk.
+	Bytes int64  `json:"bytes"`
+	Name  string `json:"name"`
+
+	// Owner The name of the API key that it belongs to.
+	Owner *string `json:"owner,omitempty"`
+
+	// Subject `sandbox ID` or `template NAME`. Null if only the database that it was stored with can tell.
+	Subject *string `json:"subject,omitempty"`
 }
 
 // Undrained defines model for Undrained.
@@ -1238,6 +1271,15 @@ func (c *Client) GetHost(ctx context.Context) (Host, error) {
 	})
 }
 
+// BackUpHost calls GET /v1/host/backup: Read a backup of the host's keys, templates, paused sandboxes and volumes
+func (c *Client) BackUpHost(ctx context.Context) (io.ReadCloser, error) {
+	return open(ctx, c, request{
+		method: "GET",
+		path:   route("/v1/host/backup"),
+		accept: "application/octet-stream",
+	})
+}
+
 // CheckHost calls POST /v1/host/checks: Boot and restore a guest, and examine the state folder and the configuration
 func (c *Client) CheckHost(ctx context.Context) ([]Check, error) {
 	return ask[[]Check](ctx, c, request{
@@ -1263,6 +1305,17 @@ func (c *Client) DrainHost(ctx context.Context, body Drain) (Drained, error) {
 		path:   route("/v1/host/drain"),
 		accept: "application/json",
 		json:   body,
+	})
+}
+
+// RestoreHost calls POST /v1/host/restore: Add all that a backup has to the host, unless one of its names is taken
+func (c *Client) RestoreHost(ctx context.Context, body io.Reader) (Restored, error) {
+	return ask[Restored](ctx, c, request{
+		method:      "POST",
+		path:        route("/v1/host/restore"),
+		accept:      "application/json",
+		body:        body,
+		contentType: "application/octet-stream",
 	})
 }
 
@@ -1301,6 +1354,15 @@ func (c *Client) RevokeKey(ctx context.Context, name string) error {
 	return tell(ctx, c, request{
 		method: "DELETE",
 		path:   route("/v1/keys/{name}", name),
+		accept: "application/json",
+	})
+}
+
+// RotateKey calls POST /v1/keys/{name}/rotate: Give an API key a new secret, and cut the connections of its old one
+func (c *Client) RotateKey(ctx context.Context, name string) (APIKey, error) {
+	return ask[APIKey](ctx, c, request{
+		method: "POST",
+		path:   route("/v1/keys/{name}/rotate", name),
 		accept: "application/json",
 	})
 }
@@ -1706,6 +1768,33 @@ func (c *Client) GetTemplate(ctx context.Context, name string) (Template, error)
 	return ask[Template](ctx, c, request{
 		method: "GET",
 		path:   route("/v1/templates/{name}", name),
+		accept: "application/json",
+	})
+}
+
+// ListUnclaimed calls GET /v1/unclaimed: List the stored things that the database does not know
+func (c *Client) ListUnclaimed(ctx context.Context) ([]Unclaimed, error) {
+	return ask[[]Unclaimed](ctx, c, request{
+		method: "GET",
+		path:   route("/v1/unclaimed"),
+		accept: "application/json",
+	})
+}
+
+// DeleteUnclaimed calls DELETE /v1/unclaimed/{name}: Delete unclaimed files
+func (c *Client) DeleteUnclaimed(ctx context.Context, name string) error {
+	return tell(ctx, c, request{
+		method: "DELETE",
+		path:   route("/v1/unclaimed/{name}", name),
+		accept: "application/json",
+	})
+}
+
+// RecoverUnclaimed calls POST /v1/unclaimed/{name}/recover: Take an unclaimed sandbox or template back in
+func (c *Client) RecoverUnclaimed(ctx context.Context, name string) error {
+	return tell(ctx, c, request{
+		method: "POST",
+		path:   route("/v1/unclaimed/{name}/recover", name),
 		accept: "application/json",
 	})
 }

@@ -4,6 +4,7 @@ use crate::cgroups::Cgroup;
 use crate::launch::{Failure, Launched, resize};
 use brood_proto::command::{End, Event, Input, Spec, Stream, WINDOW, cost};
 use brood_proto::frame::Decoder;
+use brood_proto::task::Task;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::{Errno, ioctl_fionread, read, write};
 use rustix::process::{Pid, Signal, WaitStatus, kill_process};
@@ -34,6 +35,8 @@ pub struct Command {
     /// Whether the worker has yet to hear that its program was loaded.
     owes_pid: bool,
     is_terminal: bool,
+    /// Whether it is a task that replaces files.
+    is_writer: bool,
     /// The other end of its terminal, until it exits.
     held_open: Option<OwnedFd>,
     outputs: Vec<Output>,
@@ -62,6 +65,7 @@ impl Command {
             failure: None,
             owes_pid: spec.tell_pid,
             is_terminal: launched.terminal.is_some(),
+            is_writer: matches!(spec.task, Some(Task::Write { .. } | Task::Unpack(_))),
             held_open: launched.terminal,
             outputs: outputs.map(|(stream, pipe)| Output { stream, pipe, owed: 0 }).collect(),
             in_flight: 0,
@@ -101,7 +105,8 @@ impl Command {
             Input::OutputTaken(cost) => self.in_flight = self.in_flight.saturating_sub(cost),
             Input::Signal(number) => self.signal(number),
             Input::Abandon => {
-                self.signal(libc::SIGKILL);
+                // A writer dies of SIGTERM too, but holds it off while it puts a whole file in place.
+                self.signal(if self.is_writer { libc::SIGTERM } else { libc::SIGKILL });
                 self.outputs.clear();
             }
         }

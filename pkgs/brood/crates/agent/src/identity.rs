@@ -1,11 +1,12 @@
 //! What sets a clone apart from its siblings: its name, its random numbers and its clock.
 
+use crate::etc::{Provided, earlier_id};
 use anyhow::{Context, Result};
 use rustix::time::{ClockId, Timespec, clock_settime};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::time::Duration;
 
 const RNDADDENTROPY: libc::Ioctl = libc::_IOW::<[i32; 2]>(b'R' as u32, 3);
@@ -15,31 +16,20 @@ const RNDRESEEDCRNG: libc::Ioctl = libc::_IO(b'R' as u32, 7);
 pub struct Identity {
     /// The last that it was given.
     name: Option<String>,
-    hostname: File,
-    hosts: File,
+    hostname: Provided,
+    hosts: Provided,
     random: File,
     hwrng: Option<File>,
 }
 
 impl Identity {
-    pub fn open() -> Result<Self> {
-        // As in Docker, the image's own versions of these files give way.
-        let replace = |path: &str| {
-            let _ = fs::remove_file(path);
-            File::options()
-                .read(true)
-                .write(true)
-                .create_new(true)
-                .open(path)
-                .with_context(|| format!("cannot create {path}"))
-        };
-        fs::create_dir_all("/etc").context("the image's /etc is not a folder")?;
+    pub fn open(disk: &File) -> Result<Self> {
         let random = File::open("/dev/urandom")?;
         let hwrng = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/hwrng").ok();
         Ok(Self {
             name: None,
-            hostname: replace("/etc/hostname")?,
-            hosts: replace("/etc/hosts")?,
+            hostname: Provided::open(disk, "hostname")?,
+            hosts: Provided::open(disk, "hosts")?,
             random,
             hwrng,
         })
@@ -60,11 +50,15 @@ impl Identity {
         rustix::system::sethostname(name.as_bytes())?;
         let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{name}\n");
         for (file, text) in [(&self.hostname, format!("{name}\n")), (&self.hosts, hosts)] {
-            match &old {
-                None => file.write_all_at(text.as_bytes(), 0)?,
-                // What a tenant has made of these files is no reason to fail its fork.
-                Some(old) => _ = rename_in(file, old, name),
+            if let Some(old) = &old {
+                file.rename(old.as_bytes(), name.as_bytes());
+                continue;
             }
+            // The disk of a saved template has the id of the sandbox that was saved.
+            if let Some(old) = earlier_id(&file.text()) {
+                file.rename(old, name.as_bytes());
+            }
+            file.fill(&text)?;
         }
         Ok(())
     }
@@ -83,14 +77,6 @@ impl Identity {
             unsafe { libc::ioctl(fd, RNDADDENTROPY, &info) < 0 || libc::ioctl(fd, RNDRESEEDCRNG) < 0 };
         if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
-}
-
-/// Keeps whatever else the file has come to hold, up to 1 MiB.
-fn rename_in(file: &File, old: &str, new: &str) -> Result<()> {
-    let mut bytes = vec![0; usize::try_from(file.metadata()?.len())?.min(1 << 20)];
-    file.read_exact_at(&mut bytes, 0)?;
-    anyhow::ensure!(old.len() == new.len(), "ids have one length");
-    Ok(file.write_all_at(str::from_utf8(&bytes)?.replace(old, new).as_bytes(), 0)?)
 }
 
 pub fn set_clock(unix_nanos: u64) -> Result<()> {

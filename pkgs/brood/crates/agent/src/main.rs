@@ -6,6 +6,7 @@
 mod boot;
 mod cgroups;
 mod command;
+mod etc;
 #[cfg(test)]
 mod fuzz;
 mod identity;

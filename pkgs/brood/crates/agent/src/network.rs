@@ -1,9 +1,10 @@
 //! The loopback, and `eth0`: one address, and a default route to the other end of its link.
 
+use crate::etc::Provided;
 use anyhow::{Context, Result};
 use brood_proto::net::{GATEWAY, Interface};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice::name_to_index, socket_with};
-use std::fs;
+use std::fs::{self, File};
 use std::io::{Error, Result as IoResult};
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
@@ -19,7 +20,7 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn open() -> Result<Self> {
+    pub fn open(disk: &File) -> Result<Self> {
         for (name, value) in [
             // Nothing routes it, and an idle guest then sends no frame at all.
             ("ipv6/conf/eth0/disable_ipv6", "1"),
@@ -30,9 +31,8 @@ impl Network {
             fs::write(format!("/proc/sys/net/{name}"), value)
                 .with_context(|| format!("cannot set {name}"))?;
         }
-        let _ = fs::remove_file("/etc/resolv.conf");
-        fs::write("/etc/resolv.conf", format!("nameserver {GATEWAY}\n"))
-            .context("cannot write /etc/resolv.conf")?;
+        let resolver = Provided::open(disk, "resolv.conf")?;
+        resolver.fill(&format!("nameserver {GATEWAY}\n")).context("cannot write /etc/resolv.conf")?;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let netlink = socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
         let network = Self { eth0: name_to_index(&netlink, "eth0")?, netlink, current: None };

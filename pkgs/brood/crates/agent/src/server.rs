@@ -40,13 +40,13 @@ pub struct Server {
 
 impl Server {
     pub fn new(disk: File) -> Result<Self> {
-        let signals = mask_sigchld(libc::SIG_BLOCK);
+        let signals = mask_signal(libc::SIG_BLOCK, libc::SIGCHLD);
         // SAFETY: the call reads a signal set that outlives it.
         let fd = unsafe { libc::signalfd(-1, &signals, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) };
         anyhow::ensure!(fd >= 0, "signalfd: {}", io::Error::last_os_error());
         Ok(Self {
-            identity: Identity::open()?,
-            network: Network::open()?,
+            identity: Identity::open(&disk)?,
+            network: Network::open(&disk)?,
             file_systems: FileSystems::new(disk),
             cgroups: Cgroups::open()?,
             null: File::open("/dev/null")?,
@@ -118,14 +118,17 @@ impl Server {
             }
             ToAgent::Mount(volumes) => {
                 if let Err(error) = self.file_systems.mount(volumes) {
-                    frame::encode_into(&mut self.outbox, &FromAgent::CannotMount(format!("{error:#}")));
+                    frame::encode_into(&mut self.outbox, &FromAgent::Failed(format!("{error:#}")));
                 }
             }
             ToAgent::Freeze { disk } => {
                 if disk {
                     self.cgroups.freeze(true);
                 }
-                self.file_systems.freeze(disk);
+                if let Err(error) = self.file_systems.freeze(disk) {
+                    let why = format!("cannot freeze a file system: {error}");
+                    frame::encode_into(&mut self.outbox, &FromAgent::Failed(why));
+                }
             }
             ToAgent::Thaw => {
                 self.file_systems.thaw();
@@ -203,12 +206,12 @@ fn count_oom_kills() -> Option<u64> {
     counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
-/// Blocks or unblocks `SIGCHLD`, and returns the set that holds it.
-pub fn mask_sigchld(how: i32) -> libc::sigset_t {
+/// Blocks or unblocks a signal, and returns the set that holds it.
+pub fn mask_signal(how: i32, signal: i32) -> libc::sigset_t {
     // SAFETY: all zeros is the empty set, and each call gets a pointer to that live local.
     unsafe {
         let mut set = std::mem::zeroed();
-        libc::sigaddset(&mut set, libc::SIGCHLD);
+        libc::sigaddset(&mut set, signal);
         libc::sigprocmask(how, &set, std::ptr::null_mut());
         set
     }

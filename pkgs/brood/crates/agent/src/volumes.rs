@@ -71,12 +71,19 @@ impl FileSystems {
         Ok(())
     }
 
-    pub fn freeze(&self, disk: bool) {
-        self.volumes.iter().chain(disk.then_some(&self.disk)).for_each(|root| command(root, FIFREEZE));
+    /// It tries all of them, whichever fails.
+    pub fn freeze(&self, disk: bool) -> std::io::Result<()> {
+        let freeze = |root| match command(root, FIFREEZE) {
+            // It is frozen already.
+            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => Ok(()),
+            outcome => outcome,
+        };
+        self.volumes.iter().chain(disk.then_some(&self.disk)).map(freeze).fold(Ok(()), Result::and)
     }
 
+    /// It fails only on a file system that is not frozen.
     pub fn thaw(&self) {
-        self.volumes.iter().chain([&self.disk]).for_each(|root| command(root, FITHAW));
+        self.volumes.iter().chain([&self.disk]).for_each(|root| _ = command(root, FITHAW));
     }
 }
 
@@ -86,8 +93,8 @@ fn seed(covered: &File, volume: &Path) -> std::io::Result<()> {
     placer.finish()
 }
 
-/// It fails only on a file system that is in that state already.
-fn command(root: &File, request: libc::Ioctl) {
+fn command(root: &File, request: libc::Ioctl) -> std::io::Result<()> {
     // SAFETY: neither request reads or writes memory.
-    unsafe { libc::ioctl(root.as_raw_fd(), request, 0) };
+    let status = unsafe { libc::ioctl(root.as_raw_fd(), request, 0) };
+    if status < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -19,8 +19,12 @@ pub async fn follow(client: &Client, json: bool) -> Result<u8> {
         hang_ups = 0;
         let mut lines = Lines::new(body);
         while let Ok(Some(line)) = lines.next().await {
-            let line = if json { line.to_vec() } else { show::event(&serde_json::from_slice(&line)?).into() };
-            show::pass_on(std::io::stdout(), &line)?;
+            match json {
+                true => show::print_json(&line)?,
+                false => {
+                    show::pass_on(std::io::stdout(), show::event(&serde_json::from_slice(&line)?).as_bytes())?
+                }
+            }
         }
     }
     bail!("the daemon keeps hanging up; see `journalctl -u brood`")

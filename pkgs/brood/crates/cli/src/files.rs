@@ -45,22 +45,24 @@ impl Files<'_> {
 
     async fn print(&self, path: &str) -> Result<()> {
         let mut body = self.read(path).await?;
+        let mut filter = show::Filter::new(&io::stdout());
         while let Some(frame) = body.frame().await {
             let frame = frame.with_context(|| format!("{path} broke off before its end"))?;
-            show::pass_on(io::stdout(), &frame.into_data().unwrap_or_default())?;
+            show::pass_on(io::stdout(), &filter.push(&frame.into_data().unwrap_or_default()))?;
         }
-        Ok(())
+        show::pass_on(io::stdout(), &filter.finish(&[]))
     }
 
     async fn watch(&self, path: &str, recursive: bool, json: bool) -> Result<()> {
         let route = format!("{}&recursive={recursive}", self.route("/watch", path));
         let mut lines = Lines::new(self.client.send(Method::GET, &route, "*/*", Body::empty()).await?);
         while let Some(line) = lines.next().await.with_context(|| format!("the watch of {path} broke off"))? {
-            let line = match json {
-                true => line.to_vec(),
-                false => show::file_event(&serde_json::from_slice::<FileEvent>(&line)?).into(),
-            };
-            show::pass_on(io::stdout(), &line)?;
+            if json {
+                show::print_json(&line)?;
+            } else {
+                let event: FileEvent = serde_json::from_slice(&line)?;
+                show::pass_on(io::stdout(), show::file_event(&event).as_bytes())?;
+            }
         }
         Ok(())
     }

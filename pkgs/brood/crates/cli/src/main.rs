@@ -1,6 +1,7 @@
 //! The `brood` command. It uses nothing but `/v1`.
 
 mod arguments;
+mod backups;
 mod client;
 mod command;
 mod compose;
@@ -18,6 +19,7 @@ mod resources;
 mod sandboxes;
 mod show;
 mod signals;
+mod streams;
 mod terminal;
 
 use anyhow::Result;
@@ -137,6 +139,9 @@ async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
         Action::Pool(action) => resources::pool(&client()?, action).await?,
         Action::Volume(action) => return resources::volume(&client()?, action).await,
         Action::Key(action) => return resources::key(client, action).await,
+        Action::Backup { file } => return backups::back_up(&client()?, &file).await,
+        Action::Restore { file, json } => backups::restore(&client()?, &file, json).await?,
+        Action::Unclaimed(action) => return backups::unclaimed(&client()?, action).await,
         Action::Df { json } => {
             show::either(json, &client()?.get::<Vec<DiskItem>>("/v1/disk").await?, |all| show::disk(all))?
         }

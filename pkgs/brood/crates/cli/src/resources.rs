@@ -1,7 +1,7 @@
 //! What outlives sandboxes: templates, pools, volumes and keys.
 
 use crate::arguments::{KeyAction, PoolAction, TemplateAction, VolumeAction};
-use crate::client::{Client, code_of, segment};
+use crate::client::{Body, Client, code_of, segment};
 use crate::{image, show};
 use anyhow::{Context, Result};
 use brood_proto::api::{
@@ -113,11 +113,13 @@ pub async fn provide_volume(client: &Client, name: &str) -> Result<()> {
 pub async fn key(client: impl Fn() -> Result<Client>, action: KeyAction) -> Result<u8> {
     match action {
         KeyAction::Generate { json } => crate::fleet::generate_key(json)?,
-        KeyAction::Create { name, admin, quotas, json } => {
-            let request = CreateKey { name, admin, quotas: quotas.into() };
-            let key: ApiKey = client()?.call(Method::POST, "/v1/keys", &request).await?;
-            let secret = key.secret.as_deref().context("the daemon's answer lacks the key")?;
-            show::either(json, &key, |_| show::line(secret))?;
+        KeyAction::Create { name, admin, quotas, take_over, json } => {
+            let request = CreateKey { name, admin, quotas: quotas.into(), take_over };
+            show_secret(client()?.call(Method::POST, "/v1/keys", &request).await?, json)?;
+        }
+        KeyAction::Rotate { name, json } => {
+            let path = format!("/v1/keys/{}/rotate", segment(&name));
+            show_secret(client()?.exchange(Method::POST, &path, Body::empty()).await?, json)?;
         }
         KeyAction::Ls { json } => {
             show::either(json, &client()?.get::<Vec<ApiKey>>("/v1/keys").await?, |all| show::keys(all))?;
@@ -125,4 +127,9 @@ pub async fn key(client: impl Fn() -> Result<Client>, action: KeyAction) -> Resu
         KeyAction::Revoke { names } => return remove(&client()?, "keys", &names, false).await,
     }
     Ok(0)
+}
+
+fn show_secret(key: ApiKey, json: bool) -> Result<()> {
+    let secret = key.secret.as_deref().context("the daemon's answer lacks the key")?;
+    show::either(json, &key, |_| show::line(secret))
 }

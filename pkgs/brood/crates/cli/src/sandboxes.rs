@@ -41,7 +41,7 @@ pub async fn list(
 }
 
 pub async fn print_console(client: &Client, id: &str) -> Result<()> {
-    show::pass_on(std::io::stdout(), &client.bytes(Method::GET, &(sandbox_route(id) + "/logs")).await?)
+    show::guest_text(std::io::stdout(), &client.bytes(Method::GET, &(sandbox_route(id) + "/logs")).await?)
 }
 
 pub async fn extend(client: &Client, id: &str, timeout_ms: u64, json: bool) -> Result<()> {

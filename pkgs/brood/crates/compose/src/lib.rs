@@ -81,6 +81,8 @@ pub struct Service {
     pub ports: Vec<PublishedPort>,
     /// By the names that the daemon knows.
     pub volumes: Vec<Mount>,
+    /// The paths of the volumes that have no name.
+    pub unnamed_volumes: Vec<String>,
     pub healthcheck: Health,
     pub depends_on: BTreeMap<String, Dependency>,
     pub stop_signal: Option<String>,

@@ -35,7 +35,7 @@ pub fn read(name: &str, item: &Field, sources: &Sources, declared: &BTreeMap<Str
             "user" => service.user = field.text(),
             "working_dir" => service.working_dir = field.text(),
             "ports" => service.ports = ports::read(&field),
-            "volumes" => service.volumes = volumes::mounts(&field, declared),
+            "volumes" => volumes::read(&field, declared, &mut service),
             "healthcheck" => service.healthcheck = health(&field),
             "depends_on" => service.depends_on = field.entries().iter().map(dependency).collect(),
             "stop_signal" => service.stop_signal = field.text(),

@@ -1,7 +1,7 @@
 //! The project's `volumes`, and a service's.
 
-use crate::Volume;
 use crate::field::Field;
+use crate::{Service, Volume};
 use brood_proto::api::Mount;
 use brood_proto::limits;
 use std::collections::BTreeMap;
@@ -32,10 +32,9 @@ pub fn declared(map: &Field, project: &str) -> BTreeMap<String, Volume> {
     map.entries().into_iter().map(read).collect()
 }
 
-pub fn mounts(list: &Field, declared: &BTreeMap<String, Volume>) -> Vec<Mount> {
+pub fn read(list: &Field, declared: &BTreeMap<String, Volume>, service: &mut Service) {
     // A later file's takes the place of an earlier one's, which then need not be supported.
     let by_path: BTreeMap<_, _> = list.list().into_iter().map(|item| (path_of(&item), item)).collect();
-    let mut mounts = Vec::new();
     for item in by_path.into_values() {
         let Some(mut mount) = (if item.value.is_object() { long(&item) } else { item.parse(short) }) else {
             continue;
@@ -43,14 +42,13 @@ pub fn mounts(list: &Field, declared: &BTreeMap<String, Volume>) -> Vec<Mount> {
         match (&*mount.volume, declared.get(&mount.volume)) {
             (_, Some(volume)) => {
                 mount.volume = volume.name.clone();
-                mounts.push(mount);
+                service.volumes.push(mount);
             }
-            ("", None) => item.warn("has no name, so its files stay on the service's own disk"),
+            ("", None) => service.unnamed_volumes.push(mount.path),
             (name, None) => item.refuse(&format!("{name:?} is not among the file's top-level volumes")),
         }
     }
-    list.check(limits::mounts(&mounts));
-    mounts
+    list.check(limits::mounts(&service.volumes));
 }
 
 fn path_of<'a>(item: &Field<'a>) -> Option<&'a str> {

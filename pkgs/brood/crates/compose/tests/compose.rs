@@ -18,7 +18,7 @@ services:
       cache: { condition: service_healthy }
   cache:
     image: redis:7
-    volumes: [data:/data]
+    volumes: [data:/data, /scratch]
     healthcheck: { test: [CMD, redis-cli, ping], interval: 1m30s }
 volumes:
   data:
@@ -68,6 +68,7 @@ fn a_file_means_the_same_however_it_was_saved() {
         assert!(web.build.as_ref().unwrap().dockerfile.ends_with("My App/web/Dockerfile"));
         assert_eq!(web.depends_on["cache"].condition, Condition::ServiceHealthy);
         assert_eq!((&*cache.volumes[0].volume, &*cache.volumes[0].path), ("shop_data", "/data"));
+        assert_eq!(cache.unnamed_volumes, ["/scratch"]);
         let check = cache.healthcheck.over(None).unwrap();
         assert_eq!((check.command.join(" "), check.interval_ms), ("redis-cli ping".into(), Some(90_000)));
     }

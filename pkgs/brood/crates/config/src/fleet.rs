@@ -47,6 +47,9 @@ pub struct Key {
     pub admin: bool,
     #[serde(default)]
     pub quotas: Quotas,
+    /// Whether it gets what an earlier key of its name left.
+    #[serde(default)]
+    pub take_over: bool,
 }
 
 impl Fleet {

@@ -90,7 +90,8 @@ pub async fn import_offline(state_dir: &Path, request: BuildTemplate) -> Result<
     let spec = spec_of(&request, &image)?;
     let name = name_for(&request, &spec)?;
     make_disks(image, &spec, &store).await?;
-    let pool = db.templates().await?.into_iter().find(|row| row.name == name).and_then(|row| row.pool);
+    let pool =
+        db.templates().await?.readable.into_iter().find(|row| row.name == name).and_then(|row| row.pool);
     db.put_template(TemplateRow {
         name,
         image: request.image,
@@ -101,7 +102,7 @@ pub async fn import_offline(state_dir: &Path, request: BuildTemplate) -> Result<
         sizes: Vec::new(),
     })
     .await?;
-    db.run(|db| Ok(db.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)).await
+    db.checkpoint().await
 }
 
 /// From an image with no files, for guests in which only the agent runs. Its files go when it is dropped.
@@ -144,6 +145,9 @@ pub fn spec_for(
         startup: request.startup.clone(),
         notes: notes.clone(),
         context: None,
+        digest: None,
+        requires: Vec::new(),
+        unknown: Default::default(),
     };
     spec.defaults().check().map(|()| spec)
 }
@@ -172,12 +176,13 @@ pub async fn prepare<T>(
     let (holder, made) = match &request.dockerfile {
         Some(options) => {
             let built = dockerfile::build(finder, steps, options).await?;
-            let spec = spec_for(request, &built.image_id, &built.config, &built.notes)?;
+            let spec = spec_for(request, &built.digest, &built.config, &built.notes)?
+                .on_root(built.image_id.clone());
             (accept(Spec { context: Some(built.context), ..spec })?, built.made)
         }
         None => {
             let found = finder.requested().await?;
-            let holder = accept(spec_of(request, &found.image)?)?;
+            let holder = accept(spec_of(request, &found.image)?.on_root(finder.root_id(&found.image)))?;
             (holder, finder.make_root(found).await?)
         }
     };
@@ -185,6 +190,6 @@ pub async fn prepare<T>(
 }
 
 async fn make_disks(image: Image, spec: &Spec, store: &Arc<Store>) -> Result<()> {
-    images::convert(image, store).await?;
+    images::convert(image, &spec.image_id, store).await?;
     images::make_empty_disk(spec.disk_mib, store).await.map(drop)
 }

@@ -1,7 +1,9 @@
 //! Admission. A sandbox is promised all the memory that it may come to use before it gets a VM, so
-//! that a full host refuses at once, and its OOM killer has no work.
+//! that a full host refuses at once, and its OOM killer has no work. One that can be paused is also promised the
+//! disk for that, so that a shutdown loses none.
 
 use crate::error::refuse;
+use crate::label::Purpose;
 use crate::settings::Live;
 use anyhow::{Context, Result};
 use brood_proto::api;
@@ -23,6 +25,8 @@ pub struct Capacity {
     state_dir: File,
     sandboxes: AtomicU64,
     promised_mib: AtomicU64,
+    /// The memory of the sandboxes that a shutdown would pause.
+    pausable_mib: AtomicU64,
     is_draining: AtomicBool,
 }
 
@@ -31,12 +35,14 @@ pub struct Promise {
     capacity: Arc<Capacity>,
     sandboxes: u64,
     mib: u64,
+    pausable_mib: u64,
 }
 
 impl Drop for Promise {
     fn drop(&mut self) {
         self.capacity.sandboxes.fetch_sub(self.sandboxes, Relaxed);
         self.capacity.promised_mib.fetch_sub(self.mib, Relaxed);
+        self.capacity.pausable_mib.fetch_sub(self.pausable_mib, Relaxed);
     }
 }
 
@@ -44,8 +50,16 @@ impl Capacity {
     pub fn new(settings: Live) -> Result<Arc<Self>> {
         let (meminfo, state_dir) =
             (File::open("/proc/meminfo")?, File::open(&settings.now().config.state_dir)?);
-        let (sandboxes, promised_mib, is_draining) = Default::default();
-        Ok(Arc::new(Self { settings, meminfo, state_dir, sandboxes, promised_mib, is_draining }))
+        let (sandboxes, promised_mib, pausable_mib, is_draining) = Default::default();
+        Ok(Arc::new(Self {
+            settings,
+            meminfo,
+            state_dir,
+            sandboxes,
+            promised_mib,
+            pausable_mib,
+            is_draining,
+        }))
     }
 
     /// Running, or being created.
@@ -87,8 +101,24 @@ impl Capacity {
             memory_available_mib: available?,
             memory_reserve_mib,
             disk_free_mib: (disk.f_bavail * disk.f_frsize) >> 20,
-            disk_reserve_mib: config.disk_reserve_mib.into(),
+            disk_reserve_mib: u64::from(config.disk_reserve_mib) + self.mib_for_pauses(),
         })
+    }
+
+    /// The part of the disk's reserve that is for a shutdown.
+    pub fn mib_for_pauses(&self) -> u64 {
+        self.room_to_pause(self.pausable_mib.load(Relaxed))
+    }
+
+    /// With overcommit, guests are expected to use only that share of their memory.
+    fn room_to_pause(&self, memory_mib: u64) -> u64 {
+        scale(memory_mib, 1.0 / self.settings.now().config.memory_overcommit.max(1.0))
+    }
+
+    /// Before a running sandbox is paused, into the room that was kept for it.
+    pub fn check_disk_for_pause(&self, shape: Shape) -> Result<()> {
+        let mib = shape.memory_mib.into();
+        self.check_disk_for(mib - self.room_to_pause(mib))
     }
 
     /// Before anything is written that takes room.
@@ -104,13 +134,24 @@ impl Capacity {
         check.with_context(|| format!("after writing up to {mib} MiB"))
     }
 
-    pub fn admit_sandbox(self: &Arc<Self>, shape: Shape) -> Result<Promise> {
-        self.check_sandbox(shape).map(|()| self.hold_sandbox(shape))
+    pub fn admit_sandbox(self: &Arc<Self>, shape: Shape, purpose: Purpose) -> Result<Promise> {
+        let mut now = self.describe()?;
+        now.disk_reserve_mib += self.room_to_pause(pausable_mib(shape, purpose));
+        self.check_sandbox_against(&now, shape).map(|()| self.hold_sandbox(shape, purpose))
+    }
+
+    /// Its pause has used the room that was kept for it, which is no reason to leave it paused.
+    pub fn admit_drained_sandbox(self: &Arc<Self>, shape: Shape) -> Result<Promise> {
+        let now = api::Capacity { disk_reserve_mib: 0, ..self.describe()? };
+        self.check_sandbox_against(&now, shape).map(|()| self.hold_sandbox(shape, Purpose::Kept))
     }
 
     pub fn check_sandbox(&self, shape: Shape) -> Result<()> {
+        self.check_sandbox_against(&self.describe()?, shape)
+    }
+
+    fn check_sandbox_against(&self, now: &api::Capacity, shape: Shape) -> Result<()> {
         self.check_open()?;
-        let now = self.describe()?;
         if now.sandboxes >= now.max_sandboxes {
             refuse!(
                 AtCapacity,
@@ -118,7 +159,7 @@ impl Capacity {
                 now.max_sandboxes
             );
         }
-        self.check(&now, shape.host_memory_mib())
+        self.check(now, shape.host_memory_mib())
     }
 
     pub fn admit_member(self: &Arc<Self>) -> Result<Promise> {
@@ -151,8 +192,11 @@ impl Capacity {
     }
 
     /// For a VM that exists already.
-    pub fn hold_sandbox(self: &Arc<Self>, shape: Shape) -> Promise {
-        self.hold(1, shape.host_memory_mib())
+    pub fn hold_sandbox(self: &Arc<Self>, shape: Shape, purpose: Purpose) -> Promise {
+        let mut promise = self.hold(1, shape.host_memory_mib());
+        promise.pausable_mib = pausable_mib(shape, purpose);
+        self.pausable_mib.fetch_add(promise.pausable_mib, Relaxed);
+        promise
     }
 
     pub fn hold_member(self: &Arc<Self>) -> Promise {
@@ -162,8 +206,12 @@ impl Capacity {
     fn hold(self: &Arc<Self>, sandboxes: u64, mib: u64) -> Promise {
         self.sandboxes.fetch_add(sandboxes, Relaxed);
         self.promised_mib.fetch_add(mib, Relaxed);
-        Promise { capacity: self.clone(), sandboxes, mib }
+        Promise { capacity: self.clone(), sandboxes, mib, pausable_mib: 0 }
     }
+}
+
+fn pausable_mib(shape: Shape, purpose: Purpose) -> u64 {
+    if purpose == Purpose::Kept { shape.memory_mib.into() } else { 0 }
 }
 
 fn check_disk(now: &api::Capacity) -> Result<()> {
@@ -171,7 +219,7 @@ fn check_disk(now: &api::Capacity) -> Result<()> {
     if free < reserve {
         refuse!(
             AtCapacity,
-            "this host's disk is full: it has {free} MiB free, and disk_reserve_mib is {reserve}"
+            "this host's disk is full: it has {free} MiB free, and keeps {reserve} MiB for its disk_reserve_mib and for pausing its sandboxes"
         );
     }
     Ok(())

@@ -24,7 +24,7 @@ pub async fn run(daemon: &Daemon) -> Vec<Check> {
             Check::failed("kvm", error, "see `journalctl -u 'brood*'`, and the settings kernel and agent")
         }
     };
-    let problems = daemon.declared.problems();
+    let problems = daemon.config_errors();
     let config = match problems.is_empty() {
         true => Check::passed("config", "all of it is in force"),
         false => Check::failed(
@@ -38,7 +38,14 @@ pub async fn run(daemon: &Daemon) -> Vec<Check> {
     let disk = disk.unwrap_or_else(|error| {
         vec![Check::failed("disk", error, "make room on the state folder's disk, or repair it")]
     });
-    [vec![guest, config], disk].concat()
+    [vec![guest, config], disk, Vec::from_iter(unclaimed(daemon))].concat()
+}
+
+fn unclaimed(daemon: &Daemon) -> Option<Check> {
+    let count = daemon.launcher.keeper.unclaimed().len();
+    let found = format!("the database does not know {count} stored things");
+    (count > 0)
+        .then(|| Check::warning("unclaimed", found, "see `brood unclaimed ls`, and recover or remove each"))
 }
 
 async fn try_a_guest(daemon: &Daemon) -> Result<()> {

@@ -34,6 +34,7 @@ impl Daemon {
     ) -> Result<Order> {
         request.template = self.templates.name_for(caller, &request.template)?;
         let mut template = self.declared.complete(&mut request).await?;
+        crate::label::check_supported(&template.spec.requires)?;
         check_env(&request.env)?;
         if !request.ports.is_empty() && !caller.is_admin() {
             refuse!(

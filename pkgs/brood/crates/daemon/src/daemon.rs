@@ -4,6 +4,7 @@ use crate::capacity::Capacity;
 use crate::db::Db;
 use crate::declared::Declared;
 use crate::events::Events;
+use crate::kept::Keeper;
 use crate::keys::Keys;
 use crate::launcher::Launcher;
 use crate::ledger::Ledger;
@@ -87,7 +88,9 @@ pub async fn serve(config: &Path) -> Result<()> {
     if let Err(error) = recovery::sweep(&daemon).await {
         tracing::warn!("cannot sweep the workers: {error:#}");
     }
-    daemon.db.flush().await;
+    if let Err(error) = daemon.db.checkpoint().await {
+        tracing::warn!("state.db is whole only together with state.db-wal: {error:#}");
+    }
     // Not by returning: dropping a worker's handle kills it, and these are to outlive us.
     std::process::exit(0)
 }
@@ -102,20 +105,24 @@ async fn start(config: &Path) -> Result<Arc<Daemon>> {
     let launcher = Arc::new(Launcher {
         workers: Workers::new(live.clone(), &host_id),
         store: store.clone(),
+        builds: Default::default(),
+        keeper: Keeper::new(store.clone(), db.clone()),
         capacity: Capacity::new(live.clone())?,
         events: Events::start(),
         snapshot_turns: Semaphore::new(live.now().config.spawn_budget.get().min(Semaphore::MAX_PERMITS)),
         settings: live.clone(),
     });
     let pools = Pools::new(launcher.clone());
+    let rows = db.templates().await?;
     let templates =
-        Arc::new(Templates::load(db.clone(), live.clone(), launcher.clone(), pools.clone()).await?);
+        Templates::new(rows.readable.clone(), db.clone(), live.clone(), launcher.clone(), pools.clone())?;
+    let templates = Arc::new(templates);
     let daemon = Arc::new(Daemon {
         uploads: Uploads::new(store.scratch()),
         stranded: Default::default(),
         declared: Arc::new(Declared::new(live.clone(), templates.clone())),
         sandboxes: Arc::new(Sandboxes::new(db.clone(), launcher.clone())),
-        keys: Keys::load(db.clone(), &live.now().config).await?,
+        keys: Keys::new(db.clone()),
         service: Service::load(db.clone(), launcher.capacity.clone()).await?,
         ledger: Ledger::default(),
         e2b: Default::default(),
@@ -129,8 +136,13 @@ async fn start(config: &Path) -> Result<Arc<Daemon>> {
         launcher,
         settings,
     });
-    recovery::recover(&daemon, &live.now().config).await.context("cannot take over the running workers")?;
-    daemon.publish_again();
+    let config = &live.now().config;
+    recovery::recover(&daemon, config, &rows).await.context("cannot take over the running workers")?;
+    daemon.declare_keys(config).await?;
+    daemon.sandboxes.list(|it| it.state.is_alive()).into_iter().for_each(|it| daemon.publish_again(it));
+    tokio::spawn(recovery::keep_everything(daemon.clone()));
+    tokio::spawn(daemon.clone().guard_disk());
+    tokio::spawn(daemon.clone().guard_memory());
     tokio::spawn(store.collect_forever());
     tokio::spawn(daemon.clone().pause_at_timeouts());
     tokio::spawn(daemon.pools.clone().reconcile_forever());
@@ -153,7 +165,7 @@ impl Daemon {
             "the host's id changes only on a restart"
         );
         let new = Settings::load(new).await?;
-        self.keys.declare(&new.config).await?;
+        self.declare_keys(&new.config).await?;
         self.settings.send_replace(new);
         self.templates.renew();
         Ok(())

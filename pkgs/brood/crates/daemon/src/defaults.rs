@@ -19,6 +19,9 @@ pub struct Defaults {
     workdir: String,
     #[serde(default)]
     pub origin: Origin,
+    /// What a later release has added.
+    #[serde(flatten)]
+    unknown: serde_json::Map<String, serde_json::Value>,
 }
 
 /// What its template said, which may be gone by the time that a sandbox is saved or given another policy.
@@ -45,7 +48,8 @@ impl Defaults {
         let pairs = image.env.iter().filter_map(|entry| entry.split_once('='));
         let workdir = format!("/{}", image.working_dir.trim_start_matches('/'));
         let from_image = pairs.map(|(name, value)| (name.into(), value.into())).collect();
-        Self { env: from_image, user: image.user.clone(), workdir, origin }.with_env(&env)
+        Self { env: from_image, user: image.user.clone(), workdir, origin, unknown: Default::default() }
+            .with_env(&env)
     }
 
     pub fn with_env(&self, env: &Env) -> Self {

@@ -67,6 +67,13 @@ impl Events {
         );
     }
 
+    pub fn interrupted(&self, sandbox: &Sandbox, cause: EndCause, reason: &str) {
+        let Sandbox { id, template, .. } = sandbox;
+        self.metrics.count(Counter::Ends, template, &cause.to_string());
+        let message = format!("{id} of {template} is back at its last pause: {reason}");
+        self.tell_of("sandbox_interrupted", sandbox, Some(cause.to_string()), message);
+    }
+
     pub fn created(&self, sandbox: &Sandbox) {
         let Sandbox { id, template, source, timings, .. } = sandbox;
         self.metrics.count(Counter::Creates, template, &source.to_string());

@@ -7,10 +7,10 @@ use brood_proto::worker::Hello;
 use brood_tape::{JSON_WORDS, Tape};
 use serde::{Serialize, de::DeserializeOwned};
 
-/// The JSON columns of the oldest database: a template's spec, its pool, and a sandbox's record.
+/// JSON columns of the first release's database: a template's spec, its pool, and a sandbox's record.
 fn column(index: usize) -> &'static str {
-    let mut columns = include_str!("db-v1.sql").split('\'').filter(|text| text.starts_with('{'));
-    columns.nth(index).unwrap()
+    let start = [r#"{"image_id""#, r#"{"hot""#, r#"{"sandbox""#][index];
+    include_str!("../released/state.sql").split('\'').find(|text| text.starts_with(start)).unwrap()
 }
 
 fn survives<T: Serialize>(tape: &mut Tape, sample: &str, read: impl Fn(&[u8]) -> Option<T>) -> bool {
@@ -26,7 +26,7 @@ fn survives<T: Serialize>(tape: &mut Tape, sample: &str, read: impl Fn(&[u8]) ->
 }
 
 fn json<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    serde_json::from_slice(bytes).ok()
+    brood_proto::lenient::from_slice(bytes).ok()
 }
 
 pub fn label(tape: &mut Tape) -> bool {
@@ -44,7 +44,7 @@ pub fn label(tape: &mut Tape) -> bool {
 pub fn row(tape: &mut Tape) -> bool {
     match tape.below(4) {
         0 => survives(tape, column(1), json::<SetPool>),
-        _ => survives(tape, column(2), json::<Record>),
+        _ => survives(tape, column(2), |bytes| Record::decode(bytes).ok()),
     }
 }
 
@@ -66,6 +66,6 @@ fn a_spec_is_refused_or_survives_being_rewritten() {
 
 #[test]
 fn a_timing_is_read_back_to_its_last_digit() {
-    let stored = column(2).replace(r#""total_ms": 0.1"#, r#""total_ms": 0.11844674407370955"#);
+    let stored = column(2).replace(r#""start_ms":0.0"#, r#""start_ms":0.11844674407370955"#);
     assert!(json::<Record>(stored.as_bytes()).unwrap().encode().contains("0.11844674407370955"));
 }

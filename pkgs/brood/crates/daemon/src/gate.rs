@@ -20,7 +20,7 @@ use futures_util::future::select_all;
 use hyper::body::Body as _;
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
 pub struct Gate {
@@ -35,6 +35,8 @@ pub struct Visitor {
     pub door: Door,
     /// Those that its open requests may be using.
     keys: watch::Sender<Vec<Arc<Key>>>,
+    /// Its place among the connections of each of those.
+    places: Mutex<Vec<OwnedSemaphorePermit>>,
 }
 
 /// The kind of socket that a connection came in on.
@@ -48,14 +50,22 @@ pub enum Door {
 
 impl Visitor {
     pub fn new(door: Door) -> Self {
-        Self { door, keys: watch::Sender::default() }
+        Self { door, keys: watch::Sender::default(), places: Mutex::default() }
     }
 
-    fn note(&self, key: &Arc<Key>, version: Version) {
+    fn note(&self, key: &Arc<Key>, version: Version) -> Answer<()> {
+        let mut places = crate::lock(&self.places);
+        places
+            .retain(|place| version == Version::HTTP_2 && !Arc::ptr_eq(place.semaphore(), &key.connections));
+        let Ok(place) = key.connections.clone().try_acquire_owned() else {
+            refuse!(OverQuota, "the key has its limit of {} connections", crate::keys::MAX_CONNECTIONS);
+        };
+        places.push(place);
         self.keys.send_modify(|keys| {
             keys.retain(|other| version == Version::HTTP_2 && !Arc::ptr_eq(&other.revoked, &key.revoked));
             keys.push(key.clone());
         });
+        Ok(())
     }
 
     pub fn has_key(&self) -> bool {
@@ -97,8 +107,8 @@ impl Gate {
             (Some(target), _) if target.port != e2b::envd::PORT => {
                 let (key, version) = (previews::key_of(daemon, &target.id), request.version());
                 let answer = previews::serve(daemon, target, request).await;
-                key.filter(|_| answer.is_ok()).inspect(|key| visitor.note(key, version));
-                answer.map_err(Failure::from).into_response()
+                let noted = key.filter(|_| answer.is_ok()).map_or(Ok(()), |key| visitor.note(&key, version));
+                noted.and(answer.map_err(Failure::from)).into_response()
             }
             (Some(target), _) => {
                 e2b::envd::for_browsers(request, |it| self.visit(Some(target.id), it, &visitor)).await
@@ -121,7 +131,7 @@ impl Gate {
 
     async fn with_key(&self, router: &Router, mut request: Request, visitor: &Visitor) -> Answer<Response> {
         let key = self.authenticate(request.headers())?;
-        visitor.note(&key, request.version());
+        visitor.note(&key, request.version())?;
         request.extensions_mut().insert(Caller::Key(key.clone()));
         let (method, path) = (request.method(), request.uri().path());
         let is_for_any_host = fleet::is_for_any_host(request.headers());
@@ -148,7 +158,9 @@ impl Gate {
             Err(error) => return form.restate(daemon, id.as_deref(), Failure::from(error).into_response()),
         };
         let key = previews::key_of(daemon, &visit.id);
-        key.iter().for_each(|key| visitor.note(key, head.version));
+        if let Err(refusal) = key.iter().try_for_each(|key| visitor.note(key, head.version)) {
+            return form.restate(daemon, id.as_deref(), refusal.into_response());
+        }
         head.extensions.insert(visit.clone());
         head.extensions.insert(key.clone());
         let answer = charge(key.as_deref(), call(&self.envd, Request::from_parts(head, body))).await;

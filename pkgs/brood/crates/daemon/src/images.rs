@@ -5,16 +5,18 @@ use crate::error::{bad_request, blocking, code_of, coded, refuse};
 use crate::launcher::Launcher;
 use crate::settings::Settings;
 use crate::store::{Artifact, Store};
-use crate::{disks, pulls};
+use crate::{disks, pulls, shortage};
 use anyhow::{Context, Result};
 use brood_image::{Image, Target, Unavailable, Unreadable};
 use brood_proto::api::{BuildEvent, Credential, ErrorCode};
 use brood_proto::name::Name;
 use brood_proto::reference::{Location, Reference};
 use brood_registry::{Access, Cache, Resolved};
+use sha2::{Digest, Sha256};
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use tokio::sync::Semaphore;
 
 /// Further builds wait their turn to convert an image.
@@ -49,12 +51,7 @@ impl<'a> Finder<'a> {
     pub async fn requested(&self) -> Result<Found<'_>> {
         let (Job { request, caller, upload, .. }, store) = (self.job, &self.launcher.store);
         let image = match (upload, request.image.parse()) {
-            (Some((file, tag)), _) => {
-                let (file, tag, scratch) = (file.try_clone()?, tag.clone(), store.scratch());
-                blocking(move || Image::open_archive(file, tag.as_deref(), &scratch))
-                    .await
-                    .map_err(blame_image)?
-            }
+            (Some((file, tag)), _) => self.unpack(file.try_clone()?, tag.clone()).await?,
             (None, Err(why)) => return Err(bad_request(why)),
             (None, Ok(Location::Path(_))) if !caller.is_admin() => {
                 refuse!(Forbidden, "only an admin key may name an image by a path on the host; upload it")
@@ -65,6 +62,24 @@ impl<'a> Finder<'a> {
             }
         };
         Ok(image.into())
+    }
+
+    /// A compressed archive can grow two hundredfold, so it stops at its share of the disk, or when it is cancelled.
+    async fn unpack(&self, archive: File, tag: Option<String>) -> Result<Image> {
+        let scratch = self.launcher.store.scratch();
+        let capacity = self.launcher.capacity.clone();
+        let waiting = Arc::new(AtomicU64::new(0));
+        let unpacked = Arc::downgrade(&waiting);
+        let admit = move |bytes| {
+            unpacked.upgrade().context("the build was cancelled")?.store(bytes, Relaxed);
+            shortage::check_share(&capacity, bytes)
+        };
+        let opened = in_turn(move || Image::open_archive(archive, tag.as_deref(), &scratch, &admit)).await;
+        let image = opened.map_err(|error| match code_of(&error) {
+            ErrorCode::AtCapacity => error,
+            _ => blame_image(error),
+        })?;
+        (self.job.charge)(waiting.load(Relaxed)).map(|()| image)
     }
 
     pub async fn in_registry(
@@ -90,16 +105,23 @@ impl<'a> Finder<'a> {
         Ok(Found { image, pulled: Some((pulled, given.into())) })
     }
 
+    /// The name of the image's root disk. An image's id takes only its configuration to know, so a key that is not
+    /// an admin's has root disks of its own, made from layers that it brought itself.
+    pub fn root_id(&self, image: &Image) -> String {
+        root_id(self.job.caller.scope().as_deref(), image.id())
+    }
+
     /// Pulls what the root disk takes, and makes it. The caller holds its artifact. Says whether it was missing.
     pub async fn make_root(&self, Found { image, pulled }: Found<'_>) -> Result<bool> {
         let store = &self.launcher.store;
-        if store.image(image.id()).open_image().is_err() {
+        let root_id = self.root_id(&image);
+        if store.image(&root_id).open_image().is_err() {
             if let Some((pulled, given)) = &pulled {
                 pulled.fetch().await.with_context(|| cannot_pull(given))?;
             }
             self.job.progress.status("making the root disk");
         }
-        let made = convert(image, store).await;
+        let made = convert(image, &root_id, store).await;
         if let Some((pulled, _)) =
             pulled.filter(|_| made.as_ref().is_err_and(|it| code_of(it) == ErrorCode::BadImage))
         {
@@ -114,6 +136,11 @@ impl From<Image> for Found<'_> {
     fn from(image: Image) -> Self {
         Self { image, pulled: None }
     }
+}
+
+/// What is hashed is no JSON, so the result is the id of no image.
+pub fn root_id(scope: Option<&str>, image_id: &str) -> String {
+    scope.map_or(image_id.into(), |scope| hex::encode(Sha256::digest(format!("root {image_id} of {scope}"))))
 }
 
 fn cannot_pull(name: &str) -> String {
@@ -145,10 +172,9 @@ pub fn blame(code: ErrorCode, error: anyhow::Error) -> anyhow::Error {
 }
 
 /// Makes the image's root disk if that is missing or damaged, and says whether it was.
-pub async fn convert(image: Image, store: &Arc<Store>) -> Result<bool> {
-    let id = image.id().to_owned();
+pub async fn convert(image: Image, root_id: &str, store: &Arc<Store>) -> Result<bool> {
     let write = move |it: Target| image.write_disk(it.disk, it.scratch, it.wanted).map_err(blame_image);
-    Ok(write_root(&id, store, write).await?.is_some())
+    Ok(write_root(root_id, store, write).await?.is_some())
 }
 
 /// `None` if the root disk of that id is whole already.

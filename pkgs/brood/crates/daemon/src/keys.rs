@@ -11,13 +11,15 @@ use brood_config::Config;
 use brood_proto::api::{ApiKey, CreateKey, Quotas};
 use brood_proto::limits::{self, MAX_KEYS};
 use sha2::{Digest, Sha256};
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::sync::{Semaphore, SetOnce};
 
 /// Of one key, before their answers begin.
 pub const MAX_REQUESTS: usize = 4096;
+/// Of one key. It is half of the host's.
+pub const MAX_CONNECTIONS: usize = 4096;
 /// Of the large answers that wait in memory for one key's clients to read them, and the large messages that they send.
 pub const MAX_UNREAD_KIB: usize = 256 << 10;
 
@@ -30,13 +32,16 @@ pub struct Key {
     pub unread_room: Arc<Semaphore>,
     /// The same for `MAX_REQUESTS`.
     pub requests: Arc<Semaphore>,
+    /// The same for `MAX_CONNECTIONS`.
+    pub connections: Arc<Semaphore>,
 }
 
 impl Key {
     fn new(about: ApiKey, hash: &str) -> Self {
-        let [unread_room, requests] = [MAX_UNREAD_KIB, MAX_REQUESTS].map(|it| Semaphore::new(it).into());
+        let [unread_room, requests, connections] =
+            [MAX_UNREAD_KIB, MAX_REQUESTS, MAX_CONNECTIONS].map(|it| Semaphore::new(it).into());
         let salt = if about.declared { hash.into() } else { about.created_at.clone() };
-        Self { about, salt, revoked: Arc::default(), unread_room, requests }
+        Self { about, salt, revoked: Arc::default(), unread_room, requests, connections }
     }
 }
 
@@ -52,6 +57,14 @@ impl Caller {
     pub fn tenant(&self) -> Option<&str> {
         match self {
             Self::Key(key) if !key.about.admin => Some(&key.about.name),
+            _ => None,
+        }
+    }
+
+    /// Sets a tenant apart from all others, also from earlier keys of its name.
+    pub fn scope(&self) -> Option<String> {
+        match self {
+            Self::Key(key) if !key.about.admin => Some(format!("{} {}", key.about.name, key.salt)),
             _ => None,
         }
     }
@@ -96,10 +109,13 @@ pub fn check_name(what: &str, name: &str) -> Result<()> {
         .map_err(bad_request)
 }
 
+/// [`crate::owners`] decides who may have a name, and makes changes take turns.
 pub struct Keys {
     by_hash: Mutex<HashMap<String, Arc<Key>>>,
+    /// The names of declared keys that are not in force.
+    withheld: Mutex<BTreeSet<String>>,
     /// Keeps the map and the database in step.
-    writing: tokio::sync::Mutex<()>,
+    pub writing: tokio::sync::Mutex<()>,
     db: Db,
 }
 
@@ -107,21 +123,26 @@ fn hash(secret: &[u8]) -> String {
     hex::encode(Sha256::digest(secret))
 }
 
+/// Older E2B SDKs insist on this form.
+fn new_secret() -> String {
+    format!("e2b_{}", crate::random_hex::<20>())
+}
+
 impl Keys {
-    pub async fn load(db: Db, config: &Config) -> Result<Self> {
-        let keys = Self { by_hash: Mutex::default(), writing: Default::default(), db };
-        keys.declare(config).await.map(|()| keys)
+    /// It has none until [`Self::declare`].
+    pub fn new(db: Db) -> Self {
+        Self { by_hash: Mutex::default(), withheld: Mutex::default(), writing: Default::default(), db }
     }
 
-    /// A declared key hides a stored one of its name, for as long as it is declared.
-    pub async fn declare(&self, config: &Config) -> Result<()> {
-        let (_writing, mut wanted) = (self.writing.lock().await, self.db.keys().await?);
-        wanted.retain(|(_, about)| !config.keys.contains_key(&about.name));
-        wanted.extend(config.keys.iter().map(|(name, key)| {
+    /// `wanted` are the stored keys. A declared key hides one of its name, for as long as it is in force.
+    pub fn declare(&self, config: &Config, mut wanted: Vec<(String, ApiKey)>, withheld: BTreeSet<String>) {
+        wanted.retain(|(_, about)| !config.keys.contains_key(&about.name) || withheld.contains(&about.name));
+        wanted.extend(config.keys.iter().filter(|(name, _)| !withheld.contains(*name)).map(|(name, key)| {
             let (name, created_at) = (name.clone(), "1970-01-01T00:00:00.000Z".into());
             let (admin, quotas) = (key.admin, key.quotas);
             (key.sha256.clone(), ApiKey { name, admin, quotas, created_at, declared: true, secret: None })
         }));
+        *lock(&self.withheld) = withheld;
         let by_hash = &mut *lock(&self.by_hash);
         let mut old = std::mem::take(by_hash);
         for (hash, about) in wanted {
@@ -131,13 +152,28 @@ impl Keys {
             if old.get(&hash).is_some_and(|it| is_same(it))
                 && let Some(before) = old.remove(&hash)
             {
-                (key.revoked, key.unread_room, key.requests) =
-                    (before.revoked.clone(), before.unread_room.clone(), before.requests.clone());
+                key.revoked = before.revoked.clone();
+                key.unread_room = before.unread_room.clone();
+                key.requests = before.requests.clone();
+                key.connections = before.connections.clone();
             }
             by_hash.insert(hash, key.into());
         }
         old.values().for_each(|key| _ = key.revoked.set(()));
-        Ok(())
+    }
+
+    pub fn problems(&self) -> Vec<String> {
+        let problem = |name| {
+            format!(
+                "the key {name}: an earlier key of this name has left things; remove them, or set take_over"
+            )
+        };
+        lock(&self.withheld).iter().map(problem).collect()
+    }
+
+    /// Each key that is in force, after its hash.
+    pub fn with_hashes(&self) -> Vec<(String, ApiKey)> {
+        lock(&self.by_hash).iter().map(|(hash, key)| (hash.clone(), key.about.clone())).collect()
     }
 
     pub fn authenticate(&self, secret: &[u8]) -> Option<Arc<Key>> {
@@ -158,20 +194,54 @@ impl Keys {
         all
     }
 
-    pub async fn create(&self, CreateKey { name, admin, quotas }: CreateKey) -> Result<ApiKey> {
-        limits::name("key", &name).map_err(bad_request)?;
-        let _writing = self.writing.lock().await;
-        if self.named(&name).is_some() {
-            refuse!(Conflict, "there is a key {name} already; revoke it first");
+    pub fn check_free(&self, name: &str) -> Result<()> {
+        limits::name("key", name).map_err(bad_request)?;
+        if self.named(name).is_some() {
+            refuse!(
+                Conflict,
+                "there is a key {name} already; `brood key rotate {name}` gives it a new secret"
+            );
         }
         if lock(&self.by_hash).len() >= MAX_KEYS {
             refuse!(AtCapacity, "this host has its limit of {MAX_KEYS} keys");
         }
-        // Older E2B SDKs insist on this form.
-        let secret = format!("e2b_{}", crate::random_hex::<20>());
-        let (hash, created_at) = (hash(secret.as_bytes()), crate::timestamp(Duration::ZERO));
+        Ok(())
+    }
+
+    pub async fn create(&self, CreateKey { name, admin, quotas, .. }: CreateKey) -> Result<ApiKey> {
+        let secret = new_secret();
+        let created_at = crate::timestamp(Duration::ZERO);
         let about = ApiKey { name, admin, quotas, created_at, declared: false, secret: None };
+        self.add(hash(secret.as_bytes()), about.clone()).await?;
+        Ok(ApiKey { secret: Some(secret), ..about })
+    }
+
+    pub async fn add(&self, hash: String, about: ApiKey) -> Result<()> {
+        self.check_free(&about.name)?;
         self.db.put_key(hash.clone(), &about).await?;
+        let key = Key::new(about, &hash);
+        lock(&self.by_hash).insert(hash, key.into());
+        Ok(())
+    }
+
+    fn stored(&self, name: &str) -> Result<Arc<Key>> {
+        let Some(key) = self.named(name) else {
+            refuse!(NotFound, "there is no key {name:?}; `brood key ls` lists them");
+        };
+        if key.about.declared {
+            refuse!(Declared, "the key {name} is declared in the configuration; change it there");
+        }
+        Ok(key)
+    }
+
+    /// The old secret ends as a revoked one does, with its connections and tokens.
+    pub async fn rotate(&self, name: &str) -> Result<ApiKey> {
+        let old = self.stored(name)?;
+        let secret = new_secret();
+        let hash = hash(secret.as_bytes());
+        let about = ApiKey { created_at: crate::timestamp(Duration::ZERO), ..old.about.clone() };
+        self.db.rotate_key(name.into(), hash.clone(), about.created_at.clone()).await?;
+        self.end(&old);
         let key = Key::new(about.clone(), &hash);
         lock(&self.by_hash).insert(hash, key.into());
         Ok(ApiKey { secret: Some(secret), ..about })
@@ -179,17 +249,15 @@ impl Keys {
 
     /// What it made stays.
     pub async fn revoke(&self, name: &str) -> Result<()> {
-        let _writing = self.writing.lock().await;
-        let Some(key) = self.named(name) else {
-            refuse!(NotFound, "there is no key {name:?}; `brood key ls` lists them");
-        };
-        if key.about.declared {
-            refuse!(Declared, "the key {name} is declared in the configuration; remove it there");
-        }
+        let key = self.stored(name)?;
         self.db.delete_key(name.into()).await?;
-        lock(&self.by_hash).retain(|_, other| other.about.name != name);
-        let _ = key.revoked.set(());
+        self.end(&key);
         Ok(())
+    }
+
+    fn end(&self, key: &Key) {
+        lock(&self.by_hash).retain(|_, other| other.about.name != key.about.name);
+        let _ = key.revoked.set(());
     }
 }
 

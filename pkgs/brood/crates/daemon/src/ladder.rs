@@ -81,7 +81,7 @@ pub async fn lease(
     let defaults = template.defaults.with_env(&request.env);
     let mounter = Mutex::default();
     let descend = async {
-        let promise = launcher.capacity.admit_sandbox(template.spec.shape)?;
+        let promise = launcher.capacity.admit_sandbox(template.spec.shape, order.purpose)?;
         let refill = pools.note_request(template);
         anyhow::Ok((
             promise,
@@ -241,17 +241,11 @@ impl Descent<'_> {
             wake: request.wake,
             paused_at: None,
             drained: false,
+            interrupted: false,
         };
-        let image_id = template.spec.image_id.clone();
-        let mut record = Record {
-            sandbox,
-            purpose: *purpose,
-            key: key.clone(),
-            image_id,
-            timeout_ms: None,
-            saved: None,
-            is_public: self.order.is_public,
-        };
+        let mut record = Record::new(sandbox, *purpose, template.spec.image_id.clone());
+        record.key = key.clone();
+        record.is_public = self.order.is_public;
         record.set_timeout(request.timeout_ms);
         let wake = self.launcher.lease(worker, &record, self.defaults).await?;
         record.sandbox.timings = timings(*arrival, setup, &[launch, wake]);

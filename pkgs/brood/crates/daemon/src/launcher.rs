@@ -5,6 +5,7 @@ use crate::defaults::Defaults;
 use crate::error::{blocking, code_of, coded, refuse};
 use crate::events::Events;
 use crate::guest::Guest;
+use crate::kept::Keeper;
 use crate::label::Record;
 use crate::settings::Live;
 use crate::store::{Artifact, Store};
@@ -32,6 +33,8 @@ const MAX_STRIKES: u32 = 3;
 pub struct Launcher {
     pub workers: Workers,
     pub store: Arc<Store>,
+    pub keeper: Keeper,
+    pub builds: crate::shortage::Builds,
     pub capacity: Arc<Capacity>,
     pub events: Arc<Events>,
     pub settings: Live,

@@ -12,10 +12,15 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connec
 use std::io::ErrorKind;
 use std::num::NonZeroU64;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 use tokio::io::Interest;
 
 /// How many of `brood-net`'s restarts one request outlasts.
 const MAX_HANG_UPS: usize = 2;
+/// The first keeps the request out of the way of a sandbox's first command. The others are for an update, in which
+/// this daemon may start before the `brood-net` that knows the request.
+const OWNER_DELAYS: [Duration; 3] =
+    [Duration::from_millis(50), Duration::from_secs(5), Duration::from_secs(120)];
 
 pub struct Net(pub Live);
 
@@ -39,6 +44,27 @@ impl Net {
         let network = format!("{name}@{}", owner.unwrap_or_default());
         let request = Request::Join { id: id.into(), network, aliases: aliases.clone() };
         self.ask(request).await.map(drop).with_context(|| format!("cannot join the private network {name}"))
+    }
+
+    /// Counts the worker's connections against that key. Those that it has opened by then count too, so nobody waits
+    /// for this.
+    pub fn set_owner_soon(&self, id: &str, owner: Option<&str>) {
+        let Some(owner) = owner.map(str::to_owned) else { return };
+        let net = Self(self.0.clone());
+        let id = id.to_owned();
+        tokio::spawn(async move {
+            let mut outcome = Ok(());
+            for delay in OWNER_DELAYS {
+                tokio::time::sleep(delay).await;
+                outcome = net.ask(Request::SetOwner { id: id.clone(), owner: owner.clone() }).await.map(drop);
+                if outcome.is_ok() {
+                    break;
+                }
+            }
+            if let Err(error) = outcome {
+                tracing::warn!("cannot count the connections of {id} against the key {owner}: {error:#}");
+            }
+        });
     }
 
     pub async fn names(&self, id: &str) -> Result<Vec<Learned>> {

@@ -3,6 +3,7 @@
 //! Blank workers are pools too, one for each size of VM that some template has.
 
 use crate::capacity::Promise;
+use crate::keys::owner_of;
 use crate::label::{Label, Membership};
 use crate::launcher::Launcher;
 use crate::template::Template;
@@ -90,9 +91,9 @@ impl Drop for Ahead<'_> {
     }
 }
 
-/// The host's monotonic clock, which a member's age outlives the daemon by.
+/// A member's age outlives the daemon.
 fn now() -> Time {
-    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
+    crate::label::monotonic_now()
 }
 
 fn policy(config: &brood_config::Config) -> Policy {
@@ -326,6 +327,7 @@ impl Pools {
         let holding = Some((template.name.clone(), self.launcher.capacity.admit_member()?));
         snapshots::ensure(&self.launcher, template).await?;
         let (worker, _) = self.launcher.blank(template.spec.shape, Urgency::Refill).await?;
+        self.launcher.workers.net.set_owner_soon(&worker.id, owner_of(&template.name));
         self.launcher.restore(&worker, template, &template.spec.network, true).await?;
         let parked = tier == Tier::Parked;
         let membership = Membership {

@@ -4,7 +4,7 @@ use crate::daemon::Daemon;
 use crate::error::{bad_request, refuse};
 use crate::tasks;
 use anyhow::{Context, Result};
-use brood_proto::api::PublishedPort;
+use brood_proto::api::{PublishedPort, Sandbox};
 use brood_proto::command::MAX_TASKS;
 use brood_proto::limits;
 use rustix::io::Errno;
@@ -140,25 +140,26 @@ impl Daemon {
         self.sandboxes.keep_ports(id, Ports { listeners, target });
     }
 
-    /// For the sandboxes of an earlier daemon.
-    pub fn publish_again(self: &Arc<Self>) {
-        for mut sandbox in self.sandboxes.list(|it| it.state.is_alive() && !it.ports.is_empty()) {
-            let (id, mut listeners, mut failures) = (&sandbox.id, Vec::new(), Vec::new());
-            for port in &mut sandbox.ports {
-                match self.bind(port) {
-                    Ok(listener) => listeners.push(listener),
-                    Err(error) => failures.push(format!("{error:#}")),
-                }
-            }
-            sandbox.warning.take_if(|it| is_about_ports(it));
-            if !failures.is_empty() {
-                let warning = format!("{CLOSED} until the daemon restarts: {}", failures.join("; "));
-                tracing::warn!(id, "{id}: {warning}");
-                sandbox.warning = Some(warning);
-            }
-            self.sandboxes.set_warning(id, sandbox.warning);
-            self.publish(id, listeners);
+    /// For a sandbox that this daemon did not create.
+    pub fn publish_again(self: &Arc<Self>, mut sandbox: Sandbox) {
+        if sandbox.ports.is_empty() {
+            return;
         }
+        let (id, mut listeners, mut failures) = (&sandbox.id, Vec::new(), Vec::new());
+        for port in &mut sandbox.ports {
+            match self.bind(port) {
+                Ok(listener) => listeners.push(listener),
+                Err(error) => failures.push(format!("{error:#}")),
+            }
+        }
+        sandbox.warning.take_if(|it| is_about_ports(it));
+        if !failures.is_empty() {
+            let warning = format!("{CLOSED} until the daemon restarts: {}", failures.join("; "));
+            tracing::warn!(id, "{id}: {warning}");
+            sandbox.warning = Some(warning);
+        }
+        self.sandboxes.set_warning(id, sandbox.warning);
+        self.publish(id, listeners);
     }
 }
 

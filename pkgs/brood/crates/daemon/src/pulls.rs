@@ -34,6 +34,15 @@ pub async fn credentials(
     .await
 }
 
+/// Removes all that a key has pulled. Says whether none of it was in use.
+pub fn forget_key(cache: &Cache, key: &str) -> Result<bool> {
+    let mut is_all_gone = true;
+    for blob in cache.list()?.iter().filter(|blob| crate::keys::owner_of(&blob.name) == Some(key)) {
+        is_all_gone &= cache.remove(blob)?;
+    }
+    Ok(is_all_gone)
+}
+
 /// Removes the oldest blobs until the cache fits. The manifests of `images` stay, so that their names resolve offline.
 pub fn trim(cache: &Cache, mib: u32, images: &BTreeSet<String>) -> Result<()> {
     let mut blobs = cache.list()?;

@@ -2,24 +2,95 @@
 //! start-up and shutdown it kills the rest.
 
 use crate::daemon::Daemon;
-use crate::label::Label;
+use crate::db::{Rows, TemplateRow};
+use crate::images;
+use crate::kept::{Thing, sandbox_subject, template_subject};
+use crate::label::{Label, Record};
+use crate::launcher::Launcher;
 use crate::store::Kind;
 use anyhow::Result;
 use brood_config::Config;
-use brood_proto::api::SandboxState;
-use std::collections::{HashMap, HashSet};
+use brood_proto::api::{Sandbox, SandboxState};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
-pub async fn recover(daemon: &Daemon, config: &Config) -> Result<()> {
-    let (Daemon { sandboxes, db, .. }, workers) = (daemon, &daemon.launcher.workers);
-    let mut living: HashMap<_, _> = workers.zygote.list().await?.into_iter().collect();
-    let (mut on_file, (mut records, skipped)) = (workers.ids_on_file()?, db.sandboxes().await?);
-    if skipped {
-        // It may be that of a paused sandbox.
-        [Kind::Saved, Kind::Image].into_iter().try_for_each(|kind| daemon.launcher.store.keep_all(kind))?;
+pub async fn recover(daemon: &Daemon, config: &Config, templates: &Rows<TemplateRow>) -> Result<()> {
+    let launcher = &daemon.launcher;
+    let Rows { readable: mut records, unreadable } = daemon.db.sandboxes().await?;
+    let unreadable_templates = templates.unreadable.iter().map(|name| template_subject(name));
+    let unreadable: BTreeSet<_> =
+        unreadable.iter().map(|id| sandbox_subject(id)).chain(unreadable_templates).collect();
+    if !unreadable.is_empty() {
+        // There is no telling which files they need.
+        [Kind::Saved, Kind::Image, Kind::Disk]
+            .into_iter()
+            .try_for_each(|kind| launcher.store.keep_all(kind))?;
     }
-    let stored: HashSet<_> = records.iter().map(|record| record.sandbox.id.clone()).collect();
-    records
-        .extend(on_file.iter().filter(|id| !stored.contains(*id)).filter_map(|id| workers.lease_on_file(id)));
+    let mut stored: HashSet<_> = records.iter().map(|record| record.sandbox.id.clone()).collect();
+    let is_database_empty = stored.is_empty() && templates.readable.is_empty();
+    let unstored = launcher.workers.ids_on_file()?.into_iter().filter(|id| !stored.contains(id));
+    records.extend(unstored.filter_map(|id| launcher.workers.lease_on_file(&id)));
+    for record in &mut records {
+        if let Some(running) = resumed_since(record, launcher) {
+            stored.remove(&running.sandbox.id);
+            *record = running;
+        }
+    }
+
+    launcher.keeper.match_rows(&records, &templates.readable, &unreadable).await?;
+    adopt(daemon, config, records, &stored).await?;
+    launcher.keeper.rescue_strays(is_database_empty).await?;
+    let unclaimed = launcher.keeper.unclaimed().len();
+    if unclaimed > 0 {
+        tracing::warn!("the database does not know {unclaimed} stored things; see `brood unclaimed ls`");
+    }
+    for row in &templates.readable {
+        // It went with the template's other files if the database was away.
+        if let Err(error) = images::make_empty_disk(row.spec.disk_mib, &launcher.store).await {
+            tracing::warn!(template = row.name, "{}: {error:#}", row.name);
+        }
+    }
+    Ok(())
+}
+
+/// A database that was put back from a copy may say "paused" of a sandbox that has been resumed since.
+fn resumed_since(record: &Record, launcher: &Launcher) -> Option<Record> {
+    let saved = record.saved.as_ref().filter(|_| !record.sandbox.interrupted)?;
+    let lease = || launcher.workers.lease_on_file(&record.sandbox.id);
+    match Thing::read(&launcher.keeper.path(saved)) {
+        Ok(Thing::Sandbox(kept)) if kept.sandbox.interrupted => lease().or_else(|| {
+            let sandbox = Sandbox { state: SandboxState::Running, drained: false, ..record.sandbox.clone() };
+            Some(Record { sandbox, saved: None, ..record.clone() })
+        }),
+        // A later pause has replaced its files.
+        Err(_) if !launcher.store.folder(Kind::Saved).join(saved).exists() => lease(),
+        _ => None,
+    }
+}
+
+/// Gives an entry in [`crate::kept`] to whatever an earlier release has stored or changed.
+pub async fn keep_everything(daemon: Arc<Daemon>) {
+    for sandbox in daemon.sandboxes.list(|it| it.state.is_alive()) {
+        daemon.sandboxes.try_to_keep(&sandbox.id).await;
+    }
+    for entry in daemon.templates.all() {
+        if let Err(error) = daemon.templates.hold_still(&entry.template.name).await {
+            tracing::warn!(template = entry.template.name, "{error:#}");
+        }
+    }
+}
+
+/// `stored` has the ids of the records that are from the database.
+async fn adopt(
+    daemon: &Daemon,
+    config: &Config,
+    records: Vec<Record>,
+    stored: &HashSet<String>,
+) -> Result<()> {
+    let sandboxes = &daemon.sandboxes;
+    let workers = &daemon.launcher.workers;
+    let mut living: HashMap<_, _> = workers.zygote.list().await?.into_iter().collect();
+    let mut on_file = workers.ids_on_file()?;
     for record in records {
         let id = record.sandbox.id.clone();
         if record.sandbox.state != SandboxState::Running {
@@ -51,6 +122,8 @@ pub async fn recover(daemon: &Daemon, config: &Config) -> Result<()> {
             // From before the host had its id in a fleet. No gateway would find its sandbox.
             Label::Member(_) if !worker.id.starts_with(&daemon.host_id) => {}
             Label::Member(membership) => daemon.pools.adopt(worker, membership),
+            // The children of a fork get their rows together, so this fork was cut off.
+            Label::Lease(record, _) if record.sandbox.parent.is_some() => {}
             // The last daemon died between the lease and its record.
             Label::Lease(record, _) => {
                 sandboxes.store(&record, &worker);

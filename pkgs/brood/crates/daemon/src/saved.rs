@@ -1,11 +1,11 @@
 //! The files of a sandbox that was saved at work: those of a snapshot, `names.json` if it had resolved any, and for a
-//! paused one `defaults.json`.
+//! paused one `defaults.json` and the [`crate::stamps`] of its volumes.
 //!
 //! They are the user's data. They need only a compatible CPU, are never set aside, and are not sealed, so that a copy
 //! from a backup works.
 
 use crate::defaults::Defaults;
-use crate::error::{blocking, coded};
+use crate::error::{blocking, coded, refuse};
 use crate::label::Record;
 use crate::launcher::Launcher;
 use crate::snapshots::{self, FILES, WRITE_TIMEOUT};
@@ -26,6 +26,12 @@ const NAMES: &str = "names.json";
 /// Keeps a guest stopped where it was saved. Dropping it lets the guest go on, if it still has a worker.
 pub struct Hold(Line);
 
+impl Hold {
+    pub fn new(line: &Line) -> Self {
+        Self(line.clone())
+    }
+}
+
 impl Drop for Hold {
     fn drop(&mut self) {
         self.0.tell(Call::Continue, Vec::new());
@@ -34,14 +40,13 @@ impl Drop for Hold {
 
 /// Into a folder that goes when it is dropped.
 pub async fn write(launcher: &Launcher, line: &Line, record: &Record) -> Result<(TempDir, Hold)> {
-    launcher.capacity.check_disk_for(record.sandbox.memory_mib.into())?;
     let staging = launcher.store.staging()?;
     let hold = write_into(launcher, line, &record.sandbox.id, staging.path()).await?;
     Ok((staging, hold))
 }
 
 pub async fn write_into(launcher: &Launcher, line: &Line, id: &str, folder: &Path) -> Result<Hold> {
-    let hold = Hold(line.clone());
+    let hold = Hold::new(line);
     let files = FILES.iter().map(|name| File::create_new(folder.join(name))).collect::<Result<_, _>>()?;
     let patience = launcher.settings.now().config.ready_timeout;
     let written = tokio::time::timeout(patience + WRITE_TIMEOUT, line.call(Call::Save { patience }, files));
@@ -73,6 +78,7 @@ pub fn write_names(folder: &Path, names: &str) -> std::io::Result<()> {
 pub async fn publish(launcher: &Launcher, staging: TempDir, id: &str) -> Result<(String, Arc<Artifact>)> {
     let name = format!("{id}-{}", crate::random_hex::<4>());
     let artifact = launcher.store.hold(Kind::Saved, &name);
+    launcher.keeper.announce(&name).await?;
     artifact.publish(staging.path().into(), staging).await?;
     Ok((name, artifact))
 }
@@ -84,7 +90,7 @@ pub async fn write_defaults(folder: &Path, defaults: &Defaults) -> Result<()> {
 
 pub async fn read_defaults(folder: &Path) -> Result<Defaults> {
     let path = folder.join(DEFAULTS);
-    let read = blocking(move || Ok(serde_json::from_slice(&std::fs::read(path)?)?)).await;
+    let read = blocking(move || Ok(brood_proto::lenient::from_slice(&std::fs::read(path)?)?)).await;
     read.with_context(|| format!("cannot read {DEFAULTS} in {}", folder.display()))
 }
 
@@ -114,5 +120,17 @@ pub fn open_disk(folder: &Path) -> Result<File> {
 
 /// Leaves only the disk to boot from.
 pub fn spoil_memory(folder: &Path) -> std::io::Result<()> {
-    std::fs::remove_file(folder.join(FILES[0]))
+    match std::fs::remove_file(folder.join(FILES[0])) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+        removed => removed.and_then(|()| File::open(folder)?.sync_all()),
+    }
+}
+
+/// For a paused sandbox.
+pub fn check_memory(record: &Record, files: &Artifact, launcher: &Launcher) -> Result<()> {
+    crate::stamps::spoil_memory_if_stale(record, &launcher.store)?;
+    if !record.sandbox.volumes.is_empty() && files.exists() && !files.path.join(FILES[0]).exists() {
+        refuse!(BadSnapshot, "a volume of it has changed since it was paused");
+    }
+    Ok(())
 }

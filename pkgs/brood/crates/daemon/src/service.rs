@@ -94,6 +94,11 @@ impl Daemon {
         Ok((1 + pools.map(|pool| pool.hot + pool.parked).sum::<u32>()).min(MAX_WEIGHT))
     }
 
+    /// Why parts of the configuration are not in force.
+    pub fn config_errors(&self) -> Vec<String> {
+        [self.declared.problems(), self.keys.problems()].concat()
+    }
+
     pub fn describe(&self) -> Result<Host> {
         let (capacity, weight) = (&self.launcher.capacity, self.weight());
         Ok(Host {
@@ -109,7 +114,7 @@ impl Daemon {
             why_not_ready: weight.err(),
             applying: self.declared.is_applying(),
             blank_workers: self.pools.blank_workers(),
-            config_errors: self.declared.problems(),
+            config_errors: self.config_errors(),
             capacity: capacity.describe()?,
         })
     }

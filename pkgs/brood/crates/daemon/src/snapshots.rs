@@ -11,10 +11,11 @@ use anyhow::{Context, Result};
 use brood_proto::api::ErrorCode;
 use brood_proto::files::clone_into;
 use brood_proto::worker::{Call, SEALED};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub const FILES: [&str; 3] = ["state", "memory", "disk"];
@@ -78,12 +79,17 @@ pub async fn ensure(launcher: &Launcher, template: &Template) -> Result<bool> {
     outcome.map(|()| true)
 }
 
+/// No quota counts these, so a key has one at a time. The next cold boot asks again.
 pub fn ensure_in_background(launcher: Arc<Launcher>, template: Arc<Template>) {
-    if !template.snapshot.exists() && template.snapshot.making.try_lock().is_ok() {
+    static BUSY_KEYS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let owner = owner_of(&template.name).map(String::from);
+    let is_wanted = !template.snapshot.exists() && template.snapshot.making.try_lock().is_ok();
+    if is_wanted && owner.as_ref().is_none_or(|owner| lock(&BUSY_KEYS).insert(owner.clone())) {
         tokio::spawn(async move {
             if let Err(error) = ensure(&launcher, &template).await {
                 tracing::warn!(template = template.name, "{}: {error:#}", template.name);
             }
+            owner.into_iter().for_each(|owner| _ = lock(&BUSY_KEYS).remove(&owner));
         });
     }
 }
@@ -94,6 +100,8 @@ async fn make(launcher: &Launcher, template: &Template) -> Result<()> {
     let is_untrusted = owner_of(&template.name).is_some() || spec.startup.is_some();
     let _promise = launcher.capacity.admit_snapshot(is_untrusted.then_some(spec.shape))?;
     let (worker, _) = launcher.blank(spec.shape, Urgency::Refill).await?;
+    launcher.workers.net.set_owner_soon(&worker.id, owner_of(&template.name));
+    let _watched = launcher.builds.watch(&worker, owner_of(&template.name), spec.shape, spec.disk_mib);
     let (_, live_disk) = launcher.boot(&worker, template, &spec.network).await?;
     launcher.warm_up(&worker, template).await?;
     // A start-up may take an hour, and other templates must not wait for it.
@@ -112,7 +120,12 @@ async fn make(launcher: &Launcher, template: &Template) -> Result<()> {
         let written = tokio::time::timeout(WRITE_TIMEOUT, worker.call(Call::Snapshot, vec![state?, memory?]));
         written.await.context("writing it took too long")??;
         finish(&worker).await;
-        blocking(move || Ok(clone_into(&live_disk, &disk?)?)).await?;
+        blocking(move || {
+            // The host may have lost a write that it had taken.
+            live_disk.sync_data()?;
+            Ok(clone_into(&live_disk, &disk?)?)
+        })
+        .await?;
     }
     for name in &FILES[1..] {
         File::open(folder.join(name))?.set_modified(SEALED)?;

@@ -112,6 +112,15 @@ impl Daemon {
                 holders,
             });
         }
+        for unclaimed in self.launcher.keeper.unclaimed() {
+            let holders = vec![unclaimed.subject.unwrap_or_else(|| "another database".into())];
+            items.push(DiskItem {
+                kind: DiskKind::Unclaimed,
+                name: unclaimed.name,
+                bytes: unclaimed.bytes,
+                holders,
+            });
+        }
         items.extend(store.damaged().exists().then(|| item(DiskKind::Damaged, &store.damaged(), Vec::new())));
         items.push(item(DiskKind::Other, &store.scratch(), vec![WORK.into()]));
         let database = ["state.db", "state.db-wal"].map(|name| store.root().join(name));
@@ -122,7 +131,8 @@ impl Daemon {
     fn blobs(&self) -> Result<Vec<(Blob, DiskItem)>> {
         let templates = self.templates.all();
         let describe = |blob: Blob| {
-            let needing = templates.iter().filter(|it| blob.image_ids.contains(&it.template.spec.image_id));
+            let needing =
+                templates.iter().filter(|it| blob.image_ids.iter().any(|id| id == it.template.spec.digest()));
             let holders =
                 needing.map(|it| held_by_template(&it.template.name)).chain(blob.in_use.then(|| WORK.into()));
             let item = DiskItem {

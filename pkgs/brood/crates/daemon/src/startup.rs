@@ -2,6 +2,7 @@
 
 use crate::commands::exit;
 use crate::error::{coded, refuse};
+use crate::keys::owner_of;
 use crate::launcher::Launcher;
 use crate::template::Template;
 use crate::worker::{Line, Progress};
@@ -36,6 +37,7 @@ pub async fn try_clone(launcher: &Launcher, template: &Template, snapshot: &Path
     let Some(startup) = &template.spec.startup else { return Ok(()) };
     let trial = async {
         let (worker, _) = launcher.blank(template.spec.shape, Urgency::Refill).await?;
+        launcher.workers.net.set_owner_soon(&worker.id, owner_of(&template.name));
         launcher.filter(&worker, &template.spec.network).await?;
         launcher.revive(&worker, snapshot, &template.image).await?;
         wait(&worker, template, startup, None).await

@@ -2,7 +2,7 @@
 //!
 //! An artifact appears by a rename, so it is whole or absent. It stays for as long as somebody holds
 //! its handle, so a failed build or a removed template leaves nothing behind. VMs hold descriptors,
-//! and do not mind their files being deleted.
+//! and do not mind their files being deleted. Users' data has a second name in [`crate::kept`], which outlasts this one.
 
 use crate::error::{blocking, coded};
 use crate::lock;
@@ -112,6 +112,15 @@ impl Store {
         })
     }
 
+    /// The names of those that exist and that nobody holds.
+    pub fn unheld(&self, kind: Kind) -> Result<Vec<String>> {
+        let folder = self.folder(kind);
+        let mut names = names_in(&folder)?;
+        let held = lock(&self.held);
+        names.retain(|name| held.get(&folder.join(name)).is_none_or(|it| it.strong_count() == 0));
+        Ok(names)
+    }
+
     /// For when we cannot tell which are in use: all that exist stay for as long as this daemon runs.
     pub fn keep_all(self: &Arc<Self>, kind: Kind) -> Result<()> {
         for entry in fs::read_dir(self.folder(kind))? {
@@ -121,7 +130,12 @@ impl Store {
     }
 
     pub fn image(self: &Arc<Self>, id: &str) -> Arc<Artifact> {
-        self.hold(Kind::Image, &format!("{id}.erofs"))
+        self.hold(Kind::Image, &image_name(id))
+    }
+
+    /// It does not hold the file.
+    pub fn path_of_image(&self, id: &str) -> PathBuf {
+        self.folder(Kind::Image).join(image_name(id))
     }
 
     pub fn empty_disk(self: &Arc<Self>, mib: u32) -> Arc<Artifact> {
@@ -159,6 +173,30 @@ impl Store {
         tokio::task::spawn_blocking(move || remove(&doomed));
         Ok(())
     }
+}
+
+fn image_name(id: &str) -> String {
+    format!("{id}.erofs")
+}
+
+/// For files that never change, and so can be shared.
+pub fn link_or_clone(from: &Path, to: &Path) -> Result<()> {
+    if fs::hard_link(from, to).is_err() {
+        let source = File::open(from).with_context(|| format!("cannot read {}", from.display()))?;
+        let copy = File::create_new(to)?;
+        brood_proto::files::clone_into(&source, &copy)?;
+        copy.sync_all()?;
+    }
+    Ok(())
+}
+
+/// The names in a folder. One that is missing has none.
+pub fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let entries = match fs::read_dir(folder) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.with_context(|| format!("cannot list {}", folder.display()))?,
+    };
+    entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
 }
 
 fn remove(path: &Path) -> std::io::Result<()> {

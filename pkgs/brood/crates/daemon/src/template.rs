@@ -2,9 +2,11 @@
 
 use crate::defaults::{Defaults, Origin};
 use crate::guest::Guest;
+use crate::keys::owner_of;
 use crate::lock;
 use crate::store::{Artifact, Kind, Store};
 use brood_proto::api::{self, Env, ImageNotes, Network, Startup};
+use brood_proto::lenient::Unknown;
 use brood_proto::zygote::Shape;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -13,6 +15,7 @@ use std::sync::Arc;
 /// What the user asked for. It is stored as JSON, so new fields need defaults.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
+    /// The name of its root disk.
     pub image_id: String,
     pub config: brood_image::Config,
     pub shape: Shape,
@@ -32,9 +35,28 @@ pub struct Spec {
     /// The hash of the files that its Dockerfile was given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub context: Option<String>,
+    /// The image's own id, where the root disk has another name because it is one key's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
+    /// See [`crate::label::check_supported`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub requires: Vec<String>,
+    #[serde(skip)]
+    pub unknown: Unknown,
 }
 
 impl Spec {
+    /// What Docker shows as the image id.
+    pub fn digest(&self) -> &str {
+        self.digest.as_ref().unwrap_or(&self.image_id)
+    }
+
+    /// The same, on the root disk of that name.
+    pub fn on_root(self, root_id: String) -> Self {
+        let digest = Some(self.digest().to_owned()).filter(|digest| *digest != root_id);
+        Self { image_id: root_id, digest, ..self }
+    }
+
     pub fn hash(&self, salt: &str) -> String {
         let canonical = serde_json::to_vec(&(salt, self)).expect("a spec is plain data");
         hex::encode(Sha256::digest(canonical))
@@ -42,7 +64,8 @@ impl Spec {
 
     /// For a template that was given none.
     pub fn default_name(&self) -> String {
-        format!("image-{}", &self.hash("")[..12])
+        let for_any_key = self.clone().on_root(self.digest().into());
+        format!("image-{}", &for_any_key.hash("")[..12])
     }
 
     pub fn defaults(&self) -> Defaults {
@@ -79,8 +102,12 @@ impl Template {
         let id = match spec.saved {
             // It has its kernel and agent inside.
             Some(_) => spec.hash("saved"),
-            // If its kernel has gone, the next boot says so.
-            None => spec.hash(&guest.digest(spec.kernel.as_deref()).unwrap_or_else(|_| "no kernel".into())),
+            None => {
+                // If its kernel has gone, the next boot says so.
+                let guest = guest.digest(spec.kernel.as_deref()).unwrap_or_else(|_| "no kernel".into());
+                // A snapshot holds whatever secrets its start-up made, so no two keys may share one.
+                spec.hash(&owner_of(&name).map_or(guest.clone(), |owner| format!("{guest} of {owner}")))
+            }
         };
         let snapshot = spec.saved.as_ref().map_or((Kind::Snapshot, &id), |name| (Kind::Saved, name));
         Self {
@@ -108,7 +135,7 @@ impl Template {
             name: self.name.clone(),
             id: self.id.clone(),
             image: self.origin.clone(),
-            image_id: format!("sha256:{}", self.spec.image_id),
+            image_id: format!("sha256:{}", self.spec.digest()),
             vcpus: self.spec.shape.vcpus,
             memory_mib: self.spec.shape.memory_mib,
             disk_mib: self.spec.disk_mib,

@@ -3,8 +3,9 @@
 use crate::build::{self, Job, spec_for};
 use crate::db::{Db, TemplateRow};
 use crate::dockerfile::Steps;
-use crate::error::{bad_request, coded, refuse};
+use crate::error::{bad_request, blocking, coded, refuse};
 use crate::images::Finder;
+use crate::kept::{Thing, template_subject};
 use crate::keys::{Caller, owner_of};
 use crate::launcher::Launcher;
 use crate::ledger::Reservation;
@@ -67,7 +68,7 @@ impl Entry {
         [&self.template].into_iter().chain(&self.sizes)
     }
 
-    fn row(&self) -> TemplateRow {
+    pub fn row(&self) -> TemplateRow {
         let Template { name, origin, spec, .. } = &*self.template;
         TemplateRow {
             name: name.clone(),
@@ -93,14 +94,19 @@ pub struct Templates {
     settings: Live,
     launcher: Arc<Launcher>,
     pools: Arc<Pools>,
-    pub pulls: Cache,
+    pub pulls: Arc<Cache>,
     pub steps: Steps,
 }
 
 impl Templates {
-    pub async fn load(db: Db, settings: Live, launcher: Arc<Launcher>, pools: Arc<Pools>) -> Result<Self> {
-        let rows = db.templates().await?;
-        let pulls = Cache::new(launcher.store.root().join(pulls::FOLDER), launcher.store.scratch());
+    pub fn new(
+        rows: Vec<TemplateRow>,
+        db: Db,
+        settings: Live,
+        launcher: Arc<Launcher>,
+        pools: Arc<Pools>,
+    ) -> Result<Self> {
+        let pulls = Cache::new(launcher.store.root().join(pulls::FOLDER), launcher.store.scratch()).into();
         let ((entries, writing), steps) = (Default::default(), Steps::load(&launcher.store)?);
         let templates = Self { entries, writing, db, settings, launcher, pools, pulls, steps };
         templates.insert(rows);
@@ -253,8 +259,8 @@ impl Templates {
             made = job.progress.unless_cancelled(make) => made,
             () = job.caller.revoked() => Err(coded(ErrorCode::Unauthorized, "the build's key was revoked")),
         };
-        self.trim_pulls(made.as_ref().ok().map(|(new, _)| new));
-        self.steps.trim(self.settings.now().config.step_cache_mib);
+        self.trim_pulls(made.as_ref().ok().map(|(new, _)| new)).await;
+        self.steps.trim(self.settings.now().config.step_cache_mib).await;
         let (new, made) = made?;
         let name = new.template.name.clone();
 
@@ -271,13 +277,17 @@ impl Templates {
             let _reserved = admit(&new)?;
             let (pool, pool_declared) = old.map_or((None, false), |old| (old.pool, old.pool_declared));
             self.put(TemplateRow { pool, pool_declared, ..new.row() }).await?;
+        } else if made {
+            self.try_to_keep(&name).await;
         }
         Ok(Built { template: self.get(&name)?.describe(), changed: replaced || made })
     }
 
-    fn trim_pulls(&self, coming: Option<&Entry>) {
-        let images = self.all().iter().chain(coming).map(|it| it.template.spec.image_id.clone()).collect();
-        if let Err(error) = pulls::trim(&self.pulls, self.settings.now().config.pull_cache_mib, &images) {
+    async fn trim_pulls(&self, coming: Option<&Entry>) {
+        let images = self.all().iter().chain(coming).map(|it| it.template.spec.digest().into()).collect();
+        let cache = self.pulls.clone();
+        let mib = self.settings.now().config.pull_cache_mib;
+        if let Err(error) = blocking(move || pulls::trim(&cache, mib, &images)).await {
             tracing::warn!("cannot trim the cache of pulls: {error:#}");
         }
     }
@@ -338,8 +348,44 @@ impl Templates {
 
     async fn put(&self, row: TemplateRow) -> Result<()> {
         self.db.put_template(row.clone()).await?;
+        let name = row.name.clone();
         self.insert(vec![row]);
+        self.try_to_keep(&name).await;
         Ok(())
+    }
+
+    /// Makes the template's entry in [`crate::kept`] follow its row. The configuration can make a declared one again.
+    async fn keep(&self, name: &str) -> Result<()> {
+        match self.get(name).ok().filter(|entry| !entry.declared) {
+            Some(entry) => self.launcher.keeper.keep(Thing::Template(entry.row().into())).await,
+            None => {
+                self.launcher.keeper.forget(&template_subject(name));
+                Ok(())
+            }
+        }
+    }
+
+    /// Where the row alone is enough for now. The next change, backup or daemon tries again.
+    async fn try_to_keep(&self, name: &str) {
+        if let Err(error) = self.keep(name).await {
+            tracing::warn!(template = name, "{error:#}");
+        }
+    }
+
+    /// Brings the template's entry up to date. It stays so until the result is dropped.
+    pub async fn hold_still(&self, name: &str) -> Result<tokio::sync::MutexGuard<'_, ()>> {
+        let writing = self.writing.lock().await;
+        self.keep(name).await.map(|()| writing)
+    }
+
+    /// For a template from a backup or from unclaimed files, whose files are in the store.
+    pub async fn take_in(&self, row: TemplateRow) -> Result<()> {
+        let _writing = self.writing.lock().await;
+        self.check_free(&row.name, false)?;
+        if self.get(&row.name).is_ok() {
+            refuse!(Conflict, "there is a template {} already; remove it first", row.name);
+        }
+        self.put(TemplateRow { declared: false, pool_declared: false, ..row }).await
     }
 
     pub async fn remove_for(&self, caller: &Caller, name: &str) -> Result<()> {
@@ -359,6 +405,7 @@ impl Templates {
         self.db.delete_template(name.into()).await?;
         lock(&self.entries).remove(name);
         self.pools.declare(self.all());
+        self.try_to_keep(name).await;
         Ok(())
     }
 }

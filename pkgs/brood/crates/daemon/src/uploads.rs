@@ -91,6 +91,9 @@ impl Uploads {
     ) -> Result<Archive> {
         let (mut file, mut length) = (tokio::fs::File::from_std(tempfile::tempfile_in(&self.scratch)?), 0);
         let mut charged = Vec::new();
+        let charge = |mib| {
+            daemon.reserve(Intent { is_written: true, ..Intent::storage(tenant.map(String::from), mib) })
+        };
         loop {
             let Ok(chunk) = tokio::time::timeout(LIFETIME, body.next()).await else {
                 refuse!(BadRequest, "the upload has stalled for {} minutes", LIFETIME.as_secs() / 60);
@@ -101,13 +104,13 @@ impl Uploads {
                 refuse!(TooLarge, "the upload is over the limit of {} GiB", MAX_BYTES >> 30);
             }
             if (length >> 20) / STEP_MIB > charged.len() as u64 {
-                charged.push(daemon.reserve(Intent::storage(tenant.map(String::from), STEP_MIB))?);
+                charged.push(charge(STEP_MIB)?);
             }
             daemon.launcher.capacity.check_disk()?;
             file.write_all(&chunk).await.context("cannot store the upload")?;
         }
         file.flush().await.context("cannot store the upload")?;
-        charged.push(daemon.reserve(Intent::storage(tenant.map(String::from), (length >> 20) % STEP_MIB))?);
+        charged.push(charge((length >> 20) % STEP_MIB)?);
         Ok(Archive { file: file.into_std().await.into(), _charged: charged })
     }
 

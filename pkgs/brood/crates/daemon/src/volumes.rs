@@ -8,6 +8,8 @@ use crate::disks;
 use crate::error::{blocking, refuse};
 use crate::keys::check_name;
 use crate::launcher::Launcher;
+use crate::snapshots::WRITE_TIMEOUT;
+use crate::worker::Line;
 use crate::zygote::Urgency;
 use anyhow::{Context, Result};
 use brood_proto::agent;
@@ -20,11 +22,39 @@ use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub const DEFAULT_MIB: u32 = 10 << 10;
 const MAX_VOLUMES: usize = 4096;
+/// Of those, for one key that is not an admin's.
+pub const MAX_OF_A_KEY: u32 = 1024;
+const FOLDER: &str = "volumes";
 const SUFFIX: &str = ".ext4";
+
+/// For a name that has been checked.
+pub fn path_in(state_dir: &Path, name: &str) -> PathBuf {
+    state_dir.join(FOLDER).join(format!("{name}{SUFFIX}"))
+}
+
+/// Has a guest write out its volumes, and waits for as long as it makes progress. It then writes no more to them.
+pub async fn write_out(line: &Line, launcher: &Launcher) -> Result<()> {
+    let patience = launcher.settings.now().config.ready_timeout;
+    let written =
+        async || anyhow::Ok(launcher.in_time("reaching the worker", line.usage()).await?.disk_written);
+    let last_look = Instant::now() + WRITE_TIMEOUT;
+    let mut before = written().await?;
+    let mut sealed = std::pin::pin!(line.call(Call::Seal, Vec::new()));
+    loop {
+        if let Ok(outcome) = tokio::time::timeout(patience, &mut sealed).await {
+            return outcome.map(drop);
+        }
+        let now = written().await?;
+        if now == before || Instant::now() > last_look {
+            refuse!(GuestFailed, "the guest does not answer, or the host's disk is full");
+        }
+        before = now;
+    }
+}
 
 pub struct Volumes {
     folder: PathBuf,
@@ -40,10 +70,10 @@ pub fn for_worker(opened: &[Opened]) -> Result<(Vec<agent::Volume>, Vec<File>)> 
 
 impl Volumes {
     pub fn new(state_dir: &Path) -> Self {
-        Self { folder: state_dir.join("volumes"), replaying: Default::default() }
+        Self { folder: state_dir.join(FOLDER), replaying: Default::default() }
     }
 
-    fn path(&self, name: &str) -> Result<PathBuf> {
+    pub fn path(&self, name: &str) -> Result<PathBuf> {
         check_name("volume", name).map(|()| self.folder.join(format!("{name}{SUFFIX}")))
     }
 
@@ -75,16 +105,24 @@ impl Volumes {
     }
 
     pub async fn create(&self, name: &str, mib: u32, launcher: &Launcher) -> Result<Volume> {
-        let (path, folder) = (self.path(name)?, self.folder.clone());
-
+        self.path(name)?;
         launcher.capacity.check_disk()?;
         if self.list()?.len() >= MAX_VOLUMES {
             refuse!(AtCapacity, "this host has its limit of {MAX_VOLUMES} volumes");
         }
-        let (staging, taken) = (launcher.store.staging()?, format!("there is a volume {name} already"));
+        let staging = launcher.store.staging()?;
+        let staged = staging.path().join("volume");
+        let formatted = blocking(move || disks::format(&staged, mib, true).map(|()| staged));
+        self.add(name, formatted.await?).await?;
+        self.get(name)
+    }
+
+    /// Gives the name to a finished file in the state folder.
+    pub async fn add(&self, name: &str, staged: PathBuf) -> Result<()> {
+        let path = self.path(name)?;
+        let folder = self.folder.clone();
+        let taken = format!("there is a volume {name} already");
         blocking(move || {
-            let staged = staging.path().join("volume");
-            disks::format(&staged, mib, true)?;
             File::open(&staged)?.sync_all()?;
             fs::create_dir_all(&folder)?;
             match renameat_with(CWD, staged, CWD, path, RenameFlags::NOREPLACE) {
@@ -93,14 +131,15 @@ impl Volumes {
             }
             Ok(File::open(folder)?.sync_all()?)
         })
-        .await?;
-        self.get(name)
+        .await
     }
 
     /// The name is free at once, and the blocks soon after.
     pub fn remove(&self, name: &str, launcher: &Launcher) -> Result<()> {
         self.get(name)?;
-        launcher.store.delete(&self.path(name)?)
+        launcher.store.delete(&self.path(name)?)?;
+        // So that a power cut does not bring it back.
+        Ok(File::open(&self.folder)?.sync_all()?)
     }
 
     pub async fn open(&self, mounts: &[Mount], launcher: &Launcher) -> Result<Vec<Opened>> {
@@ -120,7 +159,7 @@ impl Volumes {
         Ok(opened)
     }
 
-    async fn lock(&self, name: &str, read_only: bool, launcher: &Launcher) -> Result<File> {
+    pub async fn lock(&self, name: &str, read_only: bool, launcher: &Launcher) -> Result<File> {
         self.get(name)?;
         let file = File::options().read(true).write(!read_only).open(self.path(name)?);
         let file = file.with_context(|| format!("cannot open the volume {name}"))?;

@@ -40,7 +40,7 @@ impl Target<'_> {
         }
         let (mut tree, contents) = flattener.finish()?;
         tree.nest(CONTEXT_FOLDER);
-        erofs::write(&tree, &contents, self.id, self.disk, self.scratch)?;
+        erofs::write(&tree, &contents, self)?;
         Ok(erofs::digest(&tree, &contents)?)
     }
 
@@ -53,7 +53,7 @@ impl Target<'_> {
             flattener.add(item, bytes).context(path)
         })?;
         let (tree, contents) = flattener.finish()?;
-        erofs::write(&tree, &contents, self.id, self.disk, self.scratch)
+        erofs::write(&tree, &contents, self)
     }
 }
 

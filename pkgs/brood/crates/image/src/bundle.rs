@@ -10,6 +10,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use tar::EntryType;
 
+const UNPACKED_AT_ONCE: u64 = 16 << 20;
 const MAX_MEMBERS: usize = 20_000;
 const MAX_JSON_BYTES: u64 = 4 << 20;
 
@@ -76,12 +77,18 @@ impl Bundle {
         Self::Folder(path.into())
     }
 
-    pub fn archive(mut file: File, scratch: &Path) -> Result<Self> {
+    pub fn archive(mut file: File, scratch: &Path, admit: &dyn Fn(u64) -> Result<()>) -> Result<Self> {
         let (stream, compressed) = decompress(BufReader::new(Blob::new(&file, 0, u64::MAX)?))?;
         if compressed {
             let mut stream = Bounded::new(stream, allowance(file.metadata()?.len()));
             file = tempfile::tempfile_in(scratch)?;
-            io::copy(&mut stream, &mut file).context("the archive is truncated, corrupt or too large")?;
+            loop {
+                admit(file.metadata()?.len())?;
+                let copied = io::copy(&mut io::Read::take(&mut stream, UNPACKED_AT_ONCE), &mut file);
+                if copied.context("the archive is truncated, corrupt or too large")? == 0 {
+                    break;
+                }
+            }
         }
         file.rewind()?;
         let (length, mut members) = (file.metadata()?.len(), HashMap::new());

@@ -1,5 +1,6 @@
 //! From the flattened tree to an EROFS file, by way of a tar stream into `mkfs.erofs`.
 
+use crate::built::Target;
 use crate::bundle::Blob;
 use crate::tree::{Attributes, Content, Folder, Node, Tree};
 use anyhow::{Result, ensure};
@@ -8,9 +9,10 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::rc::Rc;
+use std::sync::Weak;
+use std::time::Duration;
 use tar::{Builder, EntryType, Header};
 
 /// The host's fault, not the image's.
@@ -18,7 +20,8 @@ use tar::{Builder, EntryType, Header};
 #[error("cannot run mkfs.erofs, from erofs-utils 1.8 or later: {0}")]
 pub struct Unavailable(io::Error);
 
-pub fn write(tree: &Tree, contents: &File, id: &str, disk: &Path, scratch: &Path) -> Result<()> {
+pub fn write(tree: &Tree, contents: &File, target: &Target) -> Result<()> {
+    let Target { id, disk, scratch, wanted } = *target;
     let uuid = [&id[..8], &id[8..12], &id[12..16], &id[16..20], &id[20..32]].join("-");
     let mut log = tempfile::tempfile_in(scratch)?;
     // The time is fixed for the superblock alone: Python's caches depend on files keeping theirs.
@@ -35,8 +38,12 @@ pub fn write(tree: &Tree, contents: &File, id: &str, disk: &Path, scratch: &Path
         .spawn()
         .map_err(Unavailable)?;
     let stdin = mkfs.stdin.take().expect("it was asked for");
-    let sent = write_tar(tree, contents, BufWriter::with_capacity(256 << 10, stdin));
-    let status = mkfs.wait()?;
+    let (sent, status) = std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| wait_while_wanted(&mut mkfs, wanted));
+        let sent = write_tar(tree, contents, BufWriter::with_capacity(256 << 10, stdin));
+        (sent, waiter.join().expect("waiting does not panic"))
+    });
+    let status = status?;
     let mut complaint = Vec::new();
     log.rewind()?;
     log.take(2000).read_to_end(&mut complaint)?;
@@ -46,6 +53,27 @@ pub fn write(tree: &Tree, contents: &File, id: &str, disk: &Path, scratch: &Path
         String::from_utf8_lossy(&complaint).trim()
     );
     Ok(sent?)
+}
+
+/// Kills the program once nobody holds what `wanted` points to.
+fn wait_while_wanted(program: &mut Child, wanted: &Weak<()>) -> io::Result<ExitStatus> {
+    while wanted.strong_count() > 0 {
+        if let Some(status) = program.try_wait()? {
+            return Ok(status);
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    program.kill()?;
+    program.wait()?;
+    Err(io::Error::other("the build was cancelled"))
+}
+
+#[test]
+fn a_program_that_nobody_wants_any_more_is_killed() {
+    let mut program = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+    let _input = program.stdin.take();
+    assert!(wait_while_wanted(&mut program, &Weak::new()).is_err());
+    assert!(!program.try_wait().unwrap().unwrap().success());
 }
 
 /// Checks a disk's length against its superblock.

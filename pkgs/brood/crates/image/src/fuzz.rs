@@ -226,7 +226,7 @@ pub fn archive(tape: &mut Tape) -> bool {
     packer.entry(EntryType::Regular, name.as_bytes(), b"", &top);
     let (_, shipped) = packer.finish();
 
-    let image = match Image::open_archive(file(&shipped), tag, &temp_dir()) {
+    let image = match Image::open_archive(file(&shipped), tag, &temp_dir(), &|_| Ok(())) {
         Ok(image) => image,
         Err(error) => {
             assert!(packer.damaged, "{error:#}");

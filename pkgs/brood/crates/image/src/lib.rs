@@ -45,13 +45,18 @@ impl Image {
         let tag = reference.tag.as_deref();
         match reference.transport {
             Transport::Oci => Self::read(Bundle::folder(&reference.path), tag),
-            _ => Self::open_archive(bundle::open_file(&reference.path)?, tag, scratch),
+            _ => Self::open_archive(bundle::open_file(&reference.path)?, tag, scratch, &|_| Ok(())),
         }
     }
 
-    /// Takes either kind of archive, compressed or not.
-    pub fn open_archive(file: File, tag: Option<&str>, scratch: &Path) -> Result<Self> {
-        Self::read(Bundle::archive(file, scratch)?, tag)
+    /// Takes either kind of archive, compressed or not. While it unpacks, `admit` hears how many bytes it has so far.
+    pub fn open_archive(
+        file: File,
+        tag: Option<&str>,
+        scratch: &Path,
+        admit: &dyn Fn(u64) -> Result<()>,
+    ) -> Result<Self> {
+        Self::read(Bundle::archive(file, scratch, admit)?, tag)
     }
 
     /// From a folder that has `blobs/sha256` and no index. The layers need not be there yet.
@@ -85,7 +90,7 @@ impl Image {
         &self.manifest.extras
     }
 
-    /// Writes the root file system to `disk` as EROFS. The same image gives the same bytes. It stops reading layers
+    /// Writes the root file system to `disk` as EROFS. The same image gives the same bytes. It stops
     /// once nobody holds what `wanted` points to.
     pub fn write_disk(&self, disk: &Path, scratch: &Path, wanted: &Weak<()>) -> Result<()> {
         let layers = &self.manifest.layers;
@@ -100,7 +105,7 @@ impl Image {
             flattener.apply(WhileWanted(blob, wanted.clone()), &layer.diff_id).context(which(index))?;
         }
         let (tree, contents) = flattener.finish()?;
-        erofs::write(&tree, &contents, self.id(), disk, scratch)
+        erofs::write(&tree, &contents, &Target { id: self.id(), disk, scratch, wanted })
     }
 }
 

@@ -14,6 +14,7 @@ const DELETE: u16 = 1 << 8 | 2;
 
 const ORIGINAL: u16 = 1;
 const REPLY: u16 = 2;
+const TIMEOUT: u16 = 7;
 const FILTER: u16 = 25;
 const FILTER_ORIGINAL: u16 = 1;
 const BY_SOURCE: u32 = 1;
@@ -31,6 +32,8 @@ pub struct Connection {
     pub protocol: u8,
     pub guest: SocketAddrV4,
     pub remote: SocketAddrV4,
+    /// Until the kernel forgets it, if no packet comes.
+    pub seconds_left: u32,
     /// The guest, as the host sees it.
     masqueraded: SocketAddrV4,
     original: Vec<u8>,
@@ -52,6 +55,7 @@ impl Connection {
             protocol: u8::from_be_bytes(original.get(TRANSPORT)?.array(PROTOCOL)?),
             guest: end(original, SOURCE, SOURCE_PORT)?,
             remote: end(original, DESTINATION, DESTINATION_PORT)?,
+            seconds_left: entry.array(TIMEOUT).map_or(0, u32::from_be_bytes),
             masqueraded: end(entry.get(REPLY)?, DESTINATION, DESTINATION_PORT)?,
             original: original.0.to_vec(),
         })
@@ -67,6 +71,10 @@ impl Conntrack {
     /// To be called in the namespace.
     pub fn new(host: Netlink) -> Result<Self> {
         Ok(Self { host, namespace: Netlink::open()? })
+    }
+
+    pub fn all(&mut self) -> Result<Vec<Connection>> {
+        self.list(&[], |_| true)
     }
 
     /// It walks the kernel's whole table, so ask for many guests at once.

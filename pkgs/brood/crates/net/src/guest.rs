@@ -27,6 +27,8 @@ pub struct Guest {
     learned: Vec<Learned>,
     /// `State` changes it, along with its index.
     pub membership: Option<Membership>,
+    /// The key whose share of conntrack it uses.
+    pub owner: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,19 +39,21 @@ struct Record {
     learned: Vec<Learned>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     membership: Option<Membership>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    owner: Option<String>,
 }
 
 impl TryFrom<Record> for Guest {
     type Error = String;
 
-    fn try_from(Record { id, since, network, learned, membership }: Record) -> Result<Self, String> {
-        Ok(Self { id, since, policy: Policy::parse(&network)?, network, learned, membership })
+    fn try_from(Record { id, since, network, learned, membership, owner }: Record) -> Result<Self, String> {
+        Ok(Self { id, since, policy: Policy::parse(&network)?, network, learned, membership, owner })
     }
 }
 
 impl From<Guest> for Record {
-    fn from(Guest { id, since, network, learned, membership, .. }: Guest) -> Self {
-        Self { id, since, network, learned, membership }
+    fn from(Guest { id, since, network, learned, membership, owner, .. }: Guest) -> Self {
+        Self { id, since, network, learned, membership, owner }
     }
 }
 
@@ -66,7 +70,7 @@ impl Guest {
     fn with(id: String, network: Network) -> Self {
         let now = clock_gettime(ClockId::Monotonic);
         let since = now.tv_sec * 1_000_000_000 + now.tv_nsec;
-        let record = Record { id, since, network, learned: Vec::new(), membership: None };
+        let record = Record { id, since, network, learned: Vec::new(), membership: None, owner: None };
         record.try_into().expect("it has no lists or limits")
     }
 
@@ -167,6 +171,7 @@ mod tests {
         guest.set_network(Network { allow: vec!["a.test".into()], ..Network::default() }).unwrap();
         guest.learn("a.test", ADDRESS);
         guest.membership = Some(Membership::new("x".into(), vec!["db".into()]).unwrap());
+        guest.owner = Some("ann".into());
         guest.save(folder.path(), Slot(3)).unwrap();
         assert_eq!(Guest::load(folder.path(), Slot(3)).unwrap(), guest);
         Guest::remove(folder.path(), Slot(3)).unwrap();

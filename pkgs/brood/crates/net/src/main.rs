@@ -7,13 +7,16 @@
 //! | [`server`] | host | answers the daemon |
 //! | [`keeper`] | `brood` | takes taps back, cleans them and makes more |
 //! | [`filter`] | `brood` | puts policies and [`private`] networks in force |
-//! | [`watch`] | one in each | notices when our tables are removed or changed |
+//! | [`census`] | `brood` | holds each key to its share of conntrack |
+//! | [`watch`] | both | notices when our tables, or the host's [`forwarding`], are changed |
 //! | [`names`] | host | answers the resolver |
 //! | [`dns`] | host | the resolver: a process with no privileges, which alone parses what guests send |
 
+mod census;
 mod conntrack;
 mod dns;
 mod filter;
+mod forwarding;
 mod guest;
 mod keeper;
 mod layout;
@@ -26,6 +29,7 @@ mod reach;
 mod reset;
 mod rules;
 mod server;
+mod shares;
 mod start;
 mod state;
 mod tap;

@@ -1,9 +1,11 @@
 //! Makes the guests' namespace and joins it to the host. It leaves a finished one alone.
 
+use crate::forwarding::{self, Routing};
 use crate::layout::{
     HOST_ADDRESS, LINK_MTU, NAMESPACE, PRIVATE_MARK, UPLINK_ADDRESS, in_namespace, interfaces,
 };
-use crate::tools::{ask_ip, ip};
+use crate::rules;
+use crate::tools::{ask_ip, ip, nft};
 use anyhow::{Context, Result};
 use brood_proto::net::GATEWAY;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -45,11 +47,8 @@ pub fn prepare() -> Result<()> {
         build().context("cannot set up the guests' network namespace")?;
     }
     in_namespace(route_private_networks).context("cannot set up routing for private networks")?;
-    // Writing it resets other settings of the host's.
-    if !is_on(FORWARDING)? {
-        set(FORWARDING, "1")?;
-    }
-    Ok(())
+    nft(&rules::signed("ip", &Routing::of_host()?.rules())).context("cannot confine forwarding to guests")?;
+    forwarding::turn_on()
 }
 
 /// systemd gives even a privileged command of a sandboxed unit a mount namespace, and ours would end with it.

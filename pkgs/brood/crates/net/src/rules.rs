@@ -1,14 +1,16 @@
 //! The text that `nft` is given. Nothing goes into it but addresses and numbers.
 
+use crate::forwarding::Routing;
 use crate::layout::{PRIVATE_MARK, Slot, TABLE, UPLINK_ADDRESS};
 use crate::reach::{DEFAULT, Reach};
 use brood_proto::net::GATEWAY;
 use brood_proto::policy::MAX_CONNECTIONS;
+use std::collections::BTreeSet;
 
 /// Each of our transactions adds and deletes a chain of this name, by which the watcher knows it.
 pub const SIGNATURE: &str = "changed_by_brood_net";
-/// The sets of `guests.nft` to which a guest's packets add its address.
-pub const METERS: [&str; 4] = ["asking", "opening", "open", "limited"];
+/// The sets of `guests.nft` into which a guest's traffic brings its address.
+pub const METERS: [&str; 5] = ["asking", "opening", "open", "limited", "crowded"];
 
 pub fn signed(family: &str, script: &str) -> String {
     format!("{script}add chain {family} {TABLE} {SIGNATURE}\ndelete chain {family} {TABLE} {SIGNATURE}\n")
@@ -19,10 +21,11 @@ fn clear(verb: &str, family: &str) -> String {
     format!("add table {family} {TABLE}\n{verb} table {family} {TABLE}\n")
 }
 
-pub fn host_tables() -> String {
+pub fn host_tables(routing: &Routing) -> String {
     let (netdev, ip) = (clear("delete", "netdev"), clear("delete", "ip"));
     let tables = include_str!("../../../nftables/uplink.nft");
-    signed("ip", &format!("define UPLINK_ADDRESS = {UPLINK_ADDRESS}\n{netdev}{ip}{tables}"))
+    let others = routing.rules();
+    signed("ip", &format!("define UPLINK_ADDRESS = {UPLINK_ADDRESS}\n{netdev}{ip}{tables}{others}"))
 }
 
 /// The namespace's table, with every guest under the default policy.
@@ -91,6 +94,13 @@ pub fn leave(slot: Slot, network: u32) -> String {
 pub fn forget_count(slot: Slot) -> String {
     let element = format!("element inet {TABLE} limited {{ {} }}", slot.address());
     format!("add {element}\ndelete {element}\n")
+}
+
+/// These guests, and no others, may open no connection.
+pub fn crowded(guests: &BTreeSet<Slot>) -> String {
+    let elements =
+        guests.iter().map(|slot| format!("add element inet {TABLE} crowded {{ {} }}\n", slot.address()));
+    format!("flush set inet {TABLE} crowded\n{}", String::from_iter(elements))
 }
 
 /// nft has no way to write an empty one.

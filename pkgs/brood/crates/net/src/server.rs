@@ -61,7 +61,8 @@ fn answer(client: &OwnedFd, packet: &mut [u8], shared: &Shared) -> Result<()> {
     | Request::SetPolicy { id, .. }
     | Request::Names { id }
     | Request::Remind { id, .. }
-    | Request::Join { id, .. }) = &request;
+    | Request::Join { id, .. }
+    | Request::SetOwner { id, .. }) = &request;
     ensure!(is_worker_id(id), "the request's id is not a worker's");
     match request {
         Request::Attach { id } => attach(client, id, shared),
@@ -77,6 +78,11 @@ fn answer(client: &OwnedFd, packet: &mut [u8], shared: &Shared) -> Result<()> {
             shared.for_keeper.notify_one();
             state.join(slot, Membership::new(network, aliases)?)
         }),
+        Request::SetOwner { id, owner } => {
+            set_owner(&id, owner, shared);
+            reply(client, &Reply::Done, &[]);
+            Ok(())
+        }
         Request::Names { id } => {
             let names = find(&mut shared.lock(), &id)?.1.names();
             reply(client, &Reply::Names(names), &[]);
@@ -112,6 +118,17 @@ fn attach(client: &OwnedFd, id: String, shared: &Shared) -> Result<()> {
     drop(state);
     reply(client, &Reply::Attached(Interface { address: slot.address(), mtu }), &[tap.fd.as_fd()]);
     Ok(())
+}
+
+fn set_owner(id: &str, owner: String, shared: &Shared) {
+    let mut state = shared.lock();
+    // The request comes late, so the worker may have ended.
+    if let Ok((&slot, guest)) = find(&mut state, id) {
+        guest.owner = Some(owner);
+        // Only its file is behind.
+        state.changed.insert(slot);
+        shared.for_filter.notify_one();
+    }
 }
 
 /// Connecting a UDP socket looks up the route, and sends nothing.

@@ -1,5 +1,6 @@
 //! Starts the service: picks up the running guests, loads the rules, and gives each thread its namespace.
 
+use crate::census::Census;
 use crate::conntrack::Conntrack;
 use crate::filter::Filter;
 use crate::keeper::Keeper;
@@ -28,18 +29,22 @@ pub fn serve() -> Result<()> {
 
     let shared: &Shared = Box::leak(Box::default());
     let (for_keeper, for_filter) = (Netlink::open()?, Netlink::open()?);
+    let for_census = Netlink::open()?;
     in_namespace(|| {
         let keeper = Keeper::recover(shared, Conntrack::new(for_keeper)?)?;
         let filter = Filter::load(shared, Conntrack::new(for_filter)?)?;
+        let census = Census::new(shared, Conntrack::new(for_census)?)?;
         let watcher = Watcher::new()?;
         spawn("keeper", move || keeper.run())?;
         spawn("filter", move || filter.run())?;
+        spawn("census", move || census.run())?;
         spawn("watch-guests", move || watch::guard_namespace(watcher, shared))
     })?;
     // Only now, because these let guests out.
     let watcher = Watcher::new()?;
     watch::load_host_tables()?;
     spawn("watch-host", move || watch::guard_host(watcher))?;
+    spawn("watch-routing", watch::follow_routing)?;
     let resolver = Resolver::start()?;
     spawn("names", move || resolver.answer(shared))?;
 

@@ -80,7 +80,7 @@ pub struct Shared {
     pub for_filter: Condvar,
 }
 
-const POISONED: &str = "a panic ends the process";
+pub const POISONED: &str = "a panic ends the process";
 
 impl Shared {
     pub fn lock(&self) -> MutexGuard<'_, State> {

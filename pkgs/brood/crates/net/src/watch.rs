@@ -1,13 +1,15 @@
 //! Puts our tables back when someone else removes or changes them. Until then, guests are cut off.
 
+use crate::forwarding::{self, Routing};
 use crate::layout::TABLE;
 use crate::meters::{DELETE_ELEMENTS, NEW_ELEMENTS, SET_NAME, TABLE_NAME};
 use crate::netlink::{Message, NFTABLES, Netlink};
 use crate::rules::{self, METERS, SIGNATURE};
-use crate::state::Shared;
+use crate::state::{POISONED, Shared};
 use crate::tools::nft;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::io::Errno;
+use std::sync::Mutex;
 use std::time::Duration;
 
 const NFTABLES_GROUP: u32 = 7;
@@ -17,6 +19,7 @@ const NEW_GENERATION: u16 = NFTABLES << 8 | 15;
 const CHAIN_NAME: u16 = 3;
 /// After each repair, lest we fight at full speed with a program that removes tables which it does not know.
 const PAUSE: Duration = Duration::from_millis(200);
+const ROUTING_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Watcher {
     events: Netlink,
@@ -72,8 +75,32 @@ impl Watcher {
     }
 }
 
+/// What the host's tables were last loaded for. The lock keeps an older reading from being loaded over a newer.
+static LOADED: Mutex<Option<Routing>> = Mutex::new(None);
+
 pub fn load_host_tables() -> Result<()> {
-    nft(&rules::host_tables()).context("cannot load the tables `brood-net` on the host")
+    let mut loaded = LOADED.lock().expect(POISONED);
+    let routing = Routing::of_host()?;
+    nft(&rules::host_tables(&routing)).context("cannot load the tables `brood-net` on the host")?;
+    *loaded = Some(routing);
+    Ok(())
+}
+
+/// Docker, for one, may start after us and turn routing on.
+pub fn follow_routing() -> Result<()> {
+    loop {
+        std::thread::sleep(ROUTING_INTERVAL);
+        // Only `prepare` may write sysctls.
+        ensure!(
+            !forwarding::was_turned_off()?,
+            "forwarding was turned off; restarting to turn it on for guests"
+        );
+        let routing = Some(Routing::of_host()?);
+        let has_changed = *LOADED.lock().expect(POISONED) != routing;
+        if has_changed {
+            load_host_tables()?;
+        }
+    }
 }
 
 pub fn guard_host(mut watcher: Watcher) -> Result<()> {

@@ -52,6 +52,6 @@ pub enum FromAgent {
     },
     Pong,
     Command(CommandId, Event),
-    /// Before the `Pong` that follows a `Mount`.
-    CannotMount(String),
+    /// Why a `Mount` or a `Freeze` failed, before the `Pong` that follows it.
+    Failed(String),
 }

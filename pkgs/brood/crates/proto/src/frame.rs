@@ -55,6 +55,11 @@ impl Decoder {
     }
 
     pub fn pop<T: DeserializeOwned>(&mut self) -> Result<Option<T>, FrameError> {
+        Ok(self.pop_body()?.map(postcard::from_bytes).transpose()?)
+    }
+
+    /// The next message, not yet decoded.
+    pub fn pop_body(&mut self) -> Result<Option<&[u8]>, FrameError> {
         let Some((header, rest)) = self.buffer[self.consumed..].split_first_chunk() else {
             return Ok(None);
         };
@@ -66,7 +71,7 @@ impl Decoder {
             return Ok(None);
         };
         self.consumed += HEADER + length;
-        Ok(Some(postcard::from_bytes(body)?))
+        Ok(Some(body))
     }
 }
 

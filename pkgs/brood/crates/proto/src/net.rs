@@ -42,6 +42,9 @@ pub enum Request {
     /// Makes it a member of a private network until its tap is taken back, and of no other. Answered like `SetPolicy`.
     /// `network` has the owner in it, and is only ever compared. It fails if the network is full.
     Join { id: String, network: String, aliases: Vec<String> },
+    /// Counts all its connections, the earlier ones too, against that key. A worker that has ended is no failure.
+    /// The first release answers `Failed`, as to any request that it does not know.
+    SetOwner { id: String, owner: String },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
+/// The first released version, which every worker still speaks.
+const OLDEST_VERSION: u32 = 2;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
@@ -65,7 +67,7 @@ pub enum Call {
     /// Answered when the guest has written out its volumes. It writes no more to them.
     Seal,
     /// Descriptors: state, memory and disk, all empty. It saves a guest at work, with its commands, and holds it until
-    /// `Continue`. The guest gets `patience` to write out its disks first.
+    /// `Continue`. The guest first writes out its disks, and the call fails if that stands still for `patience`.
     Save {
         patience: Duration,
     },
@@ -124,6 +126,32 @@ pub enum Call {
     RecordWorkingSet,
     /// No more of the command's events follow, until an `Attach`.
     Detach(CommandId),
+    /// The guest's writes wait while the host's disk has fewer bytes free than this.
+    KeepFree(u64),
+    /// Stands for a call of a later version. It is never sent, and stays the last variant.
+    #[serde(skip)]
+    Unknown,
+}
+
+impl Call {
+    /// The first version of the protocol that has it.
+    pub fn version(&self) -> u32 {
+        match self {
+            Self::KeepFree(_) => 3,
+            _ => OLDEST_VERSION,
+        }
+    }
+}
+
+impl ToWorker {
+    /// `None` for a message of a later version that expects no answer.
+    pub fn decode(body: &[u8]) -> Option<Self> {
+        const CALL: u32 = 0;
+        postcard::from_bytes(body).ok().or_else(|| match postcard::from_bytes(body) {
+            Ok((CALL, number)) => Some(Self::Call(number, Call::Unknown)),
+            _ => None,
+        })
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -140,11 +168,33 @@ pub struct Lease {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromWorker {
-    /// Alone in its frame, so that any daemon can read it.
+    /// The newest that the worker speaks. See [`greeting`].
     Version(u32),
     Hello(Hello),
     Reply(u64, Result<Reply, Refusal>),
     Command(CommandId, Event),
+}
+
+/// A worker's first message: the oldest version that it speaks, and then the newest. A daemon of the oldest version
+/// reads only the first, and kills a worker that says anything else there.
+pub fn greeting() -> impl Serialize {
+    (FromWorker::Version(OLDEST_VERSION), VERSION)
+}
+
+impl FromWorker {
+    pub fn decode(body: &[u8]) -> postcard::Result<Self> {
+        Ok(match postcard::take_from_bytes(body)? {
+            (Self::Version(oldest), newest) => Self::Version(postcard::from_bytes(newest).unwrap_or(oldest)),
+            (message, _) => message,
+        })
+    }
+
+    /// For a later worker's message that cannot be decoded: if it is a reply, a refusal in its place.
+    pub fn refusal_in_place_of(body: &[u8]) -> Option<Self> {
+        const REPLY: u32 = 2;
+        let Ok((REPLY, number)) = postcard::from_bytes(body) else { return None };
+        Some(Self::Reply(number, Err(Refusal::Other("its worker's answer is from a later release".into()))))
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -250,3 +300,30 @@ pub fn parse_end_record(bytes: &[u8]) -> Option<(EndCause, String, &[u8])> {
 
 /// A snapshot's memory and disk get this modification time, so that any later write to them shows.
 pub const SEALED: std::time::SystemTime = std::time::SystemTime::UNIX_EPOCH;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn body(message: &impl Serialize) -> Vec<u8> {
+        postcard::to_stdvec(message).unwrap()
+    }
+
+    #[test]
+    fn a_greeting_suits_the_oldest_daemon_and_tells_a_newer_one_the_newest_version() {
+        assert!(matches!(postcard::from_bytes(&body(&greeting())), Ok(FromWorker::Version(2))));
+        assert!(matches!(FromWorker::decode(&body(&greeting())), Ok(FromWorker::Version(VERSION))));
+        assert!(matches!(FromWorker::decode(&[0, 2]), Ok(FromWorker::Version(2))));
+    }
+
+    #[test]
+    fn calls_and_replies_of_a_later_version_keep_their_numbers() {
+        let later_call = body(&(0u32, 7u64, 200u32, "its argument"));
+        assert!(matches!(ToWorker::decode(&later_call), Some(ToWorker::Call(7, Call::Unknown))));
+        assert!(ToWorker::decode(&body(&(9u32, 7u64))).is_none());
+
+        let later_reply = body(&(2u32, 7u64, 0u32, 200u32));
+        assert!(FromWorker::decode(&later_reply).is_err());
+        assert!(matches!(FromWorker::refusal_in_place_of(&later_reply), Some(FromWorker::Reply(7, Err(_)))));
+    }
+}

@@ -177,3 +177,14 @@ fn entries(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
         other => other.with_context(|| format!("cannot list {folder:?}")),
     }
 }
+
+#[test]
+fn the_first_releases_record_is_read_and_written_alike() {
+    let digest = format!("sha256:{}", "a".repeat(64));
+    let released = format!(
+        r#"{{"version":1,"name":"docker.io/library/python:3.12","manifest":"{digest}","config":"{digest}"}}"#
+    );
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, &released).unwrap();
+    assert_eq!(serde_json::to_string(&Record::read(file.path()).unwrap()).unwrap(), released);
+}

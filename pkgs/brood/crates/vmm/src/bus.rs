@@ -3,11 +3,13 @@
 use crate::arch::{self, SERIAL_IRQ, SERIAL_PORT, VIRTIO_BASE, VIRTIO_FIRST_IRQ};
 use crate::lock;
 use crate::memory::Memory;
+use crate::room::Room;
 use crate::serial::Console;
 use crate::snapshot::Sections;
 use crate::throttle::{Throttle, Traffic};
 use crate::virtio::{
-    self, Port, Raise, Virtio, balloon::Balloon, block::Block, entropy::Entropy, net::Net, vsock::Vsock,
+    self, Port, Raise, Responder, Virtio, balloon::Balloon, block::Block, entropy::Entropy, net::Net,
+    vsock::Vsock,
 };
 use crate::vm::Config;
 use anyhow::{Context, Result};
@@ -18,8 +20,8 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use std::fmt::Write;
 use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -36,6 +38,8 @@ const NET: usize = 5;
 const SLOTS: usize = DEVICES.len() + 8;
 const REQUESTS_PER_TURN: usize = 4;
 const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
+/// How often a write that waits for room is tried again.
+const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 pub struct Bus {
     pub console: Mutex<Console>,
@@ -50,26 +54,29 @@ pub struct Bus {
     /// Watches the devices of the I/O thread, each under its slot's bit.
     kicks: OwnedFd,
     pub throttle: Mutex<Option<Throttle>>,
+    pub room: Arc<Room>,
 }
 
 impl Bus {
     pub fn new(vm: &'static VmFd, memory: &'static Memory, config: &Config) -> Result<Self> {
         let serial_irq = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
         vm.register_irqfd(&serial_irq, SERIAL_IRQ)?;
+        let room = Arc::<Room>::default();
         let bus = Self {
             console: Mutex::new(Console::new(serial_irq)),
-            image: Virtio::new(Block::new(true), memory, line(vm, IMAGE))?,
-            disk: Virtio::new(Block::new(false), memory, line(vm, DISK))?,
+            image: Virtio::new(Block::new(true, room.clone()), memory, line(vm, IMAGE))?,
+            disk: Virtio::new(Block::new(false, room.clone()), memory, line(vm, DISK))?,
             entropy: Virtio::new(Entropy, memory, line(vm, ENTROPY))?,
             vsock: Virtio::new(Vsock::new(config.vsock_port), memory, line(vm, VSOCK))?,
             balloon: Virtio::new(Balloon, memory, line(vm, BALLOON))?,
             net: Virtio::new(Net::new(config.mac), memory, line(vm, NET))?,
             spares: (DEVICES.len()..SLOTS)
-                .map(|slot| Virtio::new(Block::volume(true), memory, line(vm, slot)))
+                .map(|slot| Virtio::new(Block::volume(true, room.clone()), memory, line(vm, slot)))
                 .collect::<Result<_>>()?,
             volumes: AtomicUsize::new(0),
             kicks: epoll::create(CreateFlags::CLOEXEC)?,
             throttle: Mutex::default(),
+            room,
         };
         for slot in (0..SLOTS).filter(|slot| ![VSOCK, NET].contains(slot)) {
             // Each kick is an edge, so nobody has to read the counter.
@@ -103,7 +110,7 @@ impl Bus {
     }
 
     pub fn add_volume(&self, vm: &VmFd, file: File, read_only: bool) -> Result<()> {
-        let (index, mut block) = (self.volumes().len(), Block::volume(read_only));
+        let (index, mut block) = (self.volumes().len(), Block::volume(read_only, self.room.clone()));
         block.attach(file)?;
         self.wire(vm, DEVICES.len() + index)?;
         self.spares[index].replace(block);
@@ -161,20 +168,42 @@ impl Bus {
 
     /// The I/O thread. It takes a few requests from each device in turn, so none starves another.
     pub fn serve_queues(&self) -> ! {
-        let (mut events, mut due) = (Vec::with_capacity(SLOTS), 0u64);
+        let mut events = Vec::with_capacity(SLOTS);
+        // Each has a bit for each slot.
+        let mut due = 0u64;
+        let mut waiting = 0u64;
         loop {
+            let timeout = match (due, waiting) {
+                (0, 0) => None,
+                (0, _) => Some(&RETRY),
+                _ => Some(&AT_ONCE),
+            };
             // After an interruption, there is no event and the loop comes round again.
-            let _ = epoll::wait(&self.kicks, spare_capacity(&mut events), (due != 0).then_some(&AT_ONCE));
+            let _ = epoll::wait(&self.kicks, spare_capacity(&mut events), timeout);
             events.drain(..).for_each(|event| due |= event.data.u64());
+            due |= std::mem::take(&mut waiting);
             for slot in 0..SLOTS {
                 if due & 1 << slot != 0 && !(0..REQUESTS_PER_TURN).all(|_| self.serve_one(slot)) {
                     due &= !(1 << slot);
+                    waiting |= u64::from(self.has_postponed(slot)) << slot;
                 }
+            }
+            if self.room.failure().is_some() {
+                // It wakes the VM's owner, who then finds the reason to stop.
+                let _ = self.vsock.kick().write(1);
             }
         }
     }
 
-    /// Whether there was a request.
+    fn has_postponed(&self, slot: usize) -> bool {
+        let disk = match slot {
+            DISK => Some(&self.disk),
+            _ => slot.checked_sub(DEVICES.len()).map(|index| &self.spares[index]),
+        };
+        disk.is_some_and(|disk| disk.with_device(|block| block.has_postponed()))
+    }
+
+    /// Whether a request was answered.
     fn serve_one(&self, slot: usize) -> bool {
         let served = match slot {
             IMAGE => self.image.serve_one(),
@@ -184,11 +213,19 @@ impl Bus {
             _ => self.spares[slot - DEVICES.len()].serve_one(),
         };
         if served {
-            let delay = lock(&self.throttle).as_mut().map(|it| it.delay(self.traffic(), Instant::now()));
             // No device is locked meanwhile, so a pause need not wait.
-            delay.into_iter().for_each(std::thread::sleep);
+            self.throttle_delay().into_iter().for_each(std::thread::sleep);
         }
         served
+    }
+
+    fn throttle_delay(&self) -> Option<std::time::Duration> {
+        let mut throttle = lock(&self.throttle);
+        let throttle = throttle.as_mut()?;
+        if self.room.allowance() > 0 {
+            throttle.forgive(self.traffic());
+        }
+        Some(throttle.delay(self.traffic(), Instant::now()))
     }
 
     pub fn traffic(&self) -> Traffic {

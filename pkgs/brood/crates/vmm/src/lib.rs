@@ -14,6 +14,7 @@ mod bus;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod memory;
+mod room;
 mod serial;
 mod snapshot;
 mod thread;

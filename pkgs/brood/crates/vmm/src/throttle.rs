@@ -43,6 +43,11 @@ impl Throttle {
         Self { rates, counted: amounts(so_far), paid_at: [now; 2] }
     }
 
+    /// The traffic since the last call costs nothing.
+    pub fn forgive(&mut self, so_far: Traffic) {
+        self.counted = amounts(so_far);
+    }
+
     /// How long to wait before the next request, given all traffic until now.
     pub fn delay(&mut self, so_far: Traffic, now: Instant) -> Duration {
         let before = std::mem::replace(&mut self.counted, amounts(so_far));

@@ -68,7 +68,7 @@ impl Vm {
     pub fn new(kvm: OwnedFd, config: &Config) -> Result<Self> {
         // SAFETY: ownership of an open descriptor passes to `Kvm`.
         let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
-        let fd: &'static VmFd = Box::leak(Box::new(kvm.create_vm().context("KVM cannot create a VM")?));
+        let fd: &'static VmFd = Box::leak(Box::new(arch::create_vm(&kvm).context("KVM cannot create a VM")?));
         // Memory first: once an irqchip exists, changing a slot waits for a slow grace period.
         let memory = memory::create(fd, config.memory_mib, config.logs_writes)?;
         let host = arch::Host::probe(&kvm)?;
@@ -116,7 +116,7 @@ impl Vm {
         likeness: Likeness,
     ) -> Result<Vec<u8>> {
         self.begin_loading(disks)?;
-        let sections = Sections::read(state, &self.header, likeness)?;
+        let sections = Sections::read(state, &self.host.most_restorable(&self.header), likeness)?;
         memory::map_saved(self.memory, memory)?;
         let written =
             if sections.has(WORKING_SET) { sections.get(WORKING_SET)? } else { WorkingSet::default() };
@@ -155,6 +155,30 @@ impl Vm {
     pub fn with_disk<T>(&self, action: impl FnOnce(&File) -> T) -> Result<T> {
         self.expect(State::Paused)?;
         self.bus.disk.with_device(|block| block.file().map(action)).context("the VM has no disk")
+    }
+
+    /// Makes sure that the host has lost no write to the writable disk.
+    pub fn flush_disk(&self) -> Result<()> {
+        self.bus.disk.with_device(|block| block.flush()).context("cannot write out its disk")
+    }
+
+    /// The guest's writes wait while the host's disk has fewer bytes free than this.
+    pub fn keep_free(&self, bytes: u64) {
+        self.bus.room.set_floor(bytes);
+    }
+
+    /// Lets the guest write out what its memory holds at the speed of the host's disk, and into its reserve.
+    pub fn begin_writing_out(&self) {
+        self.bus.room.set_allowance(u64::from(self.header.memory_mib) << 20);
+    }
+
+    /// Falls while the guest is writing out.
+    pub fn left_to_write_out(&self) -> u64 {
+        self.bus.room.allowance()
+    }
+
+    pub fn end_writing_out(&self) {
+        self.bus.room.set_allowance(0);
     }
 
     /// How much room the writable disk takes on the host.
@@ -215,7 +239,7 @@ impl Vm {
     }
 
     pub fn stop_reason(&self) -> Option<&str> {
-        self.vcpus.stop_reason()
+        self.vcpus.stop_reason().or(self.bus.room.failure())
     }
 
     pub fn console(&self) -> Vec<u8> {

@@ -33,7 +33,7 @@ impl WorkingSet {
     }
 
     /// Each log has a bit for each page from its address on.
-    fn of(logs: &[(u64, Vec<u64>)]) -> Result<Self> {
+    pub fn of(logs: &[(u64, Vec<u64>)]) -> Result<Self> {
         let pages = logs.iter().flat_map(|(start, log)| {
             let bits = log.iter().flat_map(|word| (0..u64::BITS).map(move |bit| word >> bit & 1 == 1));
             (*start..).step_by(PAGE).zip(bits).filter_map(|(address, is_set)| is_set.then_some(address))

@@ -15,7 +15,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 /// In a range that neither systemd nor the usual subordinate ids use.
 const FIRST_UID: u32 = 1_900_000_000;
 
-/// What a worker holds for commands when the most that it allows all have their histories full.
+/// What a worker holds for commands when the most that it allows all have their histories full, and it is being saved.
 const BUFFERS_MIB: u64 = 256;
 
 struct Entry {
@@ -49,6 +49,8 @@ impl Cgroups {
             let name = entry?.file_name().to_string_lossy().into_owned();
             if let Some((id, Ok(slot))) = name.split_once('.').map(|(id, slot)| (id, slot.parse())) {
                 cgroups.watch(id, slot)?;
+                // A worker of an earlier release may have one. It fails if that worker has just gone.
+                let _ = cgroups.set(id, slot, "memory.high", "max");
                 cgroups.remove_if_empty(slot);
             }
         }
@@ -92,12 +94,11 @@ impl Cgroups {
         mkdirat(&self.root, format!("{id}.{slot}"), Mode::from(0o755))
             .context("cannot make the worker's cgroup")?;
         self.watch(id, slot)?;
-        // Its disks' page cache counts against it too. Past `high` that is reclaimed, with no kill, and
-        // only a worker that has gone wrong can reach `max`.
-        let high = shape.host_memory_mib();
+        // Its disks' page cache counts against it too, and is reclaimed at this limit. There is no `memory.high`:
+        // past that, the kernel slows a process down without end if it has nothing to reclaim.
+        let most = shape.host_memory_mib() + BUFFERS_MIB;
         let prepare = || {
-            self.set(id, slot, "memory.high", &format!("{high}M"))?;
-            self.set(id, slot, "memory.max", &format!("{}M", high + BUFFERS_MIB))?;
+            self.set(id, slot, "memory.max", &format!("{most}M"))?;
             Ok(Reserved {
                 slot,
                 uid: FIRST_UID + slot,

@@ -17,7 +17,8 @@ const CALLS_PER_LIST: usize = 6;
 const ALWAYS: &[c_long] = &[
     // Descriptors that it was handed, and its own eventfds.
     SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_lseek, SYS_ftruncate,
-    SYS_writev, SYS_fdatasync, SYS_copy_file_range, SYS_fstat, SYS_statx, SYS_close, SYS_ppoll, SYS_epoll_pwait,
+    SYS_writev, SYS_fdatasync, SYS_copy_file_range, SYS_fstat, SYS_fstatfs, SYS_statx, SYS_close, SYS_ppoll,
+    SYS_epoll_pwait,
     // The control socket.
     SYS_accept4, SYS_recvmsg, SYS_sendmsg, SYS_shutdown,
     // The allocator and guest memory.

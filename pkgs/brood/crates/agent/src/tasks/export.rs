@@ -16,7 +16,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// The agent writes these at every boot.
+/// The agent provides these.
 const OURS: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
 /// Linux's limit, on a value and on the list of names.
 const MAX_XATTR: usize = 64 << 10;

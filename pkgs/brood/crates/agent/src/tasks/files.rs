@@ -1,75 +1,71 @@
 //! Single files and folders.
 
-use super::{begin, copy, send};
+use super::{begin, copy, draft, send, shrank};
 use brood_proto::api::{FileInfo, FileKind};
 use brood_proto::task::MAX_LISTED;
-use rustix::fs::{
-    AtFlags, CWD, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, linkat, open, utimensat,
-};
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, utimensat};
 use rustix::io::Errno;
-use std::fs::{self, File, Permissions};
-use std::io::{BufWriter, Error, ErrorKind, Result, Write};
-use std::os::fd::AsRawFd;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{BufWriter, Error, ErrorKind, Read, Result, Seek, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-/// With a pid, the name that a file has just before it replaces another.
-pub const BESIDE: &str = ".brood-";
-
-pub fn read(path: &str, out: &mut File) -> Result<()> {
+pub fn read(path: &str, out: &mut impl Write) -> Result<()> {
     let mut file = File::open(path)?;
-    if file.metadata()?.is_dir() {
+    let before = file.metadata()?;
+    if before.is_dir() {
         return Err(Errno::ISDIR.into());
     }
-    begin(out).and_then(|()| copy(&mut file, out))
+    begin(out)?;
+    copy(&mut file, out)?;
+    // A file in /sys is always shorter than its size, which never changes.
+    let is_resized = before.is_file() && file.metadata()?.len() != before.len();
+    if is_resized && file.stream_position()? < before.len() { Err(shrank()) } else { Ok(()) }
 }
 
-/// The bytes go into a file with no name, so that a write that is cut off leaves nothing and harms nothing. Where
-/// that cannot be, as for a device or in a folder that the user may not change, they go straight in.
-pub fn write(path: &str, mode: Option<u32>, input: &mut File) -> Result<()> {
+/// Nothing changes until all of the input has arrived, except that a device or a pipe gets it as it comes.
+pub fn write(path: &str, mode: Option<u32>, input: &mut impl Read) -> Result<()> {
     if path.ends_with('/') {
         return Err(Errno::ISDIR.into());
     }
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    let (folder, old) = (path.parent().ok_or(Errno::ISDIR)?, fs::metadata(&path).ok());
+    let folder = path.parent().ok_or(Errno::ISDIR)?;
+    let old = fs::metadata(&path).ok();
     fs::create_dir_all(folder)?;
-    let is_replaceable = old.as_ref().is_none_or(|old| old.is_file() && old.nlink() == 1);
-    if old.is_some() && is_replaceable {
-        rustix::fs::access(&path, rustix::fs::Access::WRITE_OK)?;
+    match &old {
+        Some(old) if !old.is_file() => return copy(input, &mut File::create(&path)?),
+        Some(_) => rustix::fs::access(&path, rustix::fs::Access::WRITE_OK)?,
+        None => {}
     }
-    let nameless = || -> Result<File> {
-        let file = File::from(open(folder, OFlags::TMPFILE | OFlags::WRONLY, Mode::from(0o666))?);
-        if let Some(old) = &old {
-            fchown(&file, Some(old.uid()), Some(old.gid()))?;
-        }
-        Ok(file)
-    };
-    let Some(mut file) = is_replaceable.then(nameless).and_then(Result::ok) else {
-        let mut file = File::create(&path)?;
-        copy(input, &mut file)?;
-        let mode = mode.filter(|_| old.is_none_or(|old| old.is_file()));
+    let Some(mut file) = successor(folder, old.as_ref())? else {
+        let spool = draft::spool(folder, input)?;
+        let mut file = File::options().write(true).create(true).truncate(false).open(&path)?;
+        draft::overwrite(&mut file, spool)?;
         return mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode)));
     };
     copy(input, &mut file)?;
     if let Some(mode) = mode.or(old.map(|old| old.mode())) {
         file.set_permissions(Permissions::from_mode(mode))?;
     }
-    let link = |to: &Path| {
-        linkat(CWD, format!("/proc/self/fd/{}", file.as_raw_fd()), CWD, to, AtFlags::SYMLINK_FOLLOW)
-    };
-    match link(&path) {
-        Err(Errno::EXIST) => {
-            let beside = folder.join(format!("{BESIDE}{}", std::process::id()));
-            link(&beside)?;
-            fs::rename(&beside, &path).inspect_err(|_| _ = fs::remove_file(&beside))?;
-        }
-        linked => linked?,
-    }
+    draft::publish(&file, &path)?;
     // Watchers take this for a write. They have seen none under this name.
     let [last_access, last_modification] =
         [UTIME_OMIT, UTIME_NOW].map(|tv_nsec| Timespec { tv_sec: 0, tv_nsec });
     let _ = utimensat(CWD, &path, &Timestamps { last_access, last_modification }, AtFlags::empty());
     Ok(())
+}
+
+/// A draft that can take the old file's place. There is none if the file has other names, if the user may not change
+/// its folder or give a file its owner, or if its file system has no drafts.
+fn successor(folder: &Path, old: Option<&Metadata>) -> Result<Option<File>> {
+    match (draft::create(folder), old) {
+        (Ok(file), None) => Ok(Some(file)),
+        (Ok(file), Some(old)) if old.nlink() == 1 => {
+            Ok(fchown(&file, Some(old.uid()), Some(old.gid())).is_ok().then_some(file))
+        }
+        (Err(error), None) if error.kind() != ErrorKind::Unsupported => Err(error),
+        _ => Ok(None),
+    }
 }
 
 pub fn describe(path: &Path, follow: bool) -> Result<FileInfo> {

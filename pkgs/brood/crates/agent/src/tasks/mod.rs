@@ -1,11 +1,15 @@
 //! What a child of the agent does in place of running a program; see [`brood_proto::task`].
 
-mod archive;
+mod draft;
 pub mod export;
 mod files;
+mod pack;
 pub mod place;
 mod port;
 mod survey;
+#[cfg(test)]
+mod tests;
+mod unpack;
 mod watch;
 
 use brood_proto::frame;
@@ -33,8 +37,8 @@ pub fn perform(task: &Task) -> ! {
         Task::Move { from, to } => fs::rename(from, to),
         Task::Remove { path, recursive } => files::remove(path, *recursive),
         Task::Watch { path, recursive } => watch::watch(path, *recursive, &mut out),
-        Task::Pack(path) => archive::pack(path, &mut out),
-        Task::Unpack(path) => archive::unpack(path, &mut input),
+        Task::Pack(path) => pack::pack(path, &mut out),
+        Task::Unpack(path) => unpack::unpack(path, &mut input),
         Task::Connect(port) => port::relay(*port, &input, &mut out),
         Task::Export { root, sources } => export::export(root, sources, &mut out),
         Task::Place(placement) => place::place(placement, &mut input),
@@ -55,6 +59,10 @@ fn complain(error: &io::Error) -> i32 {
 
 fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::other(format!("{}: {error}", path.display()))
+}
+
+fn shrank() -> io::Error {
+    io::Error::other("it shrank while it was read")
 }
 
 /// Says that what the task was given is open, and its stream follows.

@@ -1,6 +1,6 @@
 //! Following changes to a file, a folder or a tree.
 
-use super::files::BESIDE;
+use super::draft::BESIDE;
 use super::{begin, send};
 use brood_proto::api::{FileChange, FileEvent};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
@@ -74,7 +74,7 @@ pub fn watch(path: &str, recursive: bool, out: &mut File) -> Result<()> {
     }
 }
 
-/// Whether it is one of the names that a file has during [`super::files::write`]. `#INODE` is the kernel's for none.
+/// Whether it is one of the names that a [`super::draft`] has. `#INODE` is the kernel's for none.
 fn is_being_written(path: &Path, kind: Option<FileChange>) -> bool {
     let name = path.file_name().and_then(OsStr::to_str).unwrap_or_default();
     let has = |prefix| name.strip_prefix(prefix).is_some_and(|rest: &str| rest.parse::<u64>().is_ok());

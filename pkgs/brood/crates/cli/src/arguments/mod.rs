@@ -272,6 +272,21 @@ pub enum Action {
     /// Manage API keys
     #[command(subcommand)]
     Key(KeyAction),
+    /// Write the host's keys, templates, paused sandboxes and volumes to a file, while it serves
+    Backup {
+        /// Or - for standard output
+        file: PathBuf,
+    },
+    /// Add all that a backup has to the host; it replaces nothing
+    Restore {
+        /// Or - for standard input
+        file: PathBuf,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Manage stored things that the host's database does not know
+    #[command(subcommand)]
+    Unclaimed(UnclaimedAction),
     /// Show what takes room on the host's disk, and what holds it
     Df {
         #[arg(long, help = JSON)]

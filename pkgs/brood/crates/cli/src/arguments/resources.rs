@@ -125,6 +125,28 @@ pub enum VolumeAction {
 }
 
 #[derive(Subcommand)]
+pub enum UnclaimedAction {
+    /// List them
+    Ls {
+        #[arg(long, help = JSON)]
+        json: bool,
+        /// Print only their names
+        #[arg(short, long, conflicts_with = "json")]
+        quiet: bool,
+    },
+    /// Take sandboxes and templates back in
+    Recover {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+    /// Delete their files
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
 pub enum KeyAction {
     /// Create an API key and print it, for the only time
     Create {
@@ -134,6 +156,15 @@ pub enum KeyAction {
         admin: bool,
         #[command(flatten)]
         quotas: QuotaOptions,
+        /// Give it the sandboxes, templates and volumes that an earlier key of this name has left
+        #[arg(long)]
+        take_over: bool,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Give a key a new secret and print it; the old one stops working, and the key keeps all that it has
+    Rotate {
+        name: String,
         #[arg(long, help = JSON)]
         json: bool,
     },
@@ -166,7 +197,7 @@ pub struct QuotaOptions {
     /// Their memory together, in MiB, or with M or G
     #[arg(long, default_value_t = Quotas::default().memory_mib, value_parser = mebibytes, value_name = "SIZE")]
     max_memory: u32,
-    /// Its volumes, paused sandboxes, templates and uploads together, in MiB, or with M or G
+    /// Its volumes, sandboxes, templates and uploads together, in MiB, or with M or G
     #[arg(long, default_value_t = Quotas::default().storage_mib, value_parser = mebibytes, value_name = "SIZE")]
     max_storage: u32,
     /// Templates

@@ -213,5 +213,6 @@ async fn accepted(response: Response<Incoming>) -> Result<Response<Incoming>> {
 }
 
 async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T> {
-    serde_json::from_slice(&body.collect().await?.to_bytes()).context("cannot read the daemon's answer")
+    brood_proto::lenient::from_slice(&body.collect().await?.to_bytes())
+        .context("cannot read the daemon's answer")
 }

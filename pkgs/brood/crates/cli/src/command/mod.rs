@@ -106,8 +106,8 @@ pub async fn print_log(client: &Client, id: &str, number: u64) -> Result<()> {
         note_gap(log.offset);
     }
     let decode = |text| BASE64_STANDARD.decode(text).context("cannot read the daemon's answer");
-    show::pass_on(io::stdout(), &decode(log.stdout)?)?;
-    show::pass_on(io::stderr(), &decode(log.stderr)?)
+    show::guest_text(io::stdout(), &decode(log.stdout)?)?;
+    show::guest_text(io::stderr(), &decode(log.stderr)?)
 }
 
 fn note_gap(bytes: u64) {

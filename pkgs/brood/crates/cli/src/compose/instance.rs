@@ -12,8 +12,10 @@ const PROJECT: &str = "compose.project";
 const SERVICE: &str = "compose.service";
 /// The number is the version of its format.
 const SETTINGS: &str = "compose.settings.1";
-/// Of the request that made it.
+/// Of the request that made it, less its unnamed volumes, so that every release finds the same services up to date.
 pub const HASH: &str = "compose.hash";
+/// The paths of its unnamed volumes, in JSON. Without this entry, their files are on the sandbox's own disk.
+pub const UNNAMED: &str = "compose.unnamed";
 const POLL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -132,6 +134,14 @@ impl Instance {
         }
     }
 
+    pub fn project(&self) -> &str {
+        self.sandbox.metadata.get(PROJECT).map_or("", String::as_str)
+    }
+
+    pub fn unnamed_paths(&self) -> Option<&String> {
+        self.sandbox.metadata.get(UNNAMED)
+    }
+
     pub fn is_paused(&self) -> bool {
         self.sandbox.state == SandboxState::Paused
     }
@@ -145,4 +155,19 @@ impl Instance {
             }
         }
     }
+}
+
+#[test]
+fn the_released_metadata_is_still_read_and_written() {
+    let settings = concat!(
+        r#"{"user":"app","workdir":"/srv","healthcheck":{"command":["true"],"interval_ms":1000,"timeout_ms":null,"#,
+        r#""start_period_ms":null,"start_interval_ms":null,"retries":3},"stop_signal":15,"grace_ms":10000,"#,
+        r#""depends_on":["db"],"volumes":["shop-data"]}"#,
+    );
+    let released =
+        [("compose.project", "shop"), ("compose.service", "web"), ("compose.settings.1", settings)];
+    let released: Env = released.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+
+    let read: Settings = serde_json::from_str(settings).unwrap();
+    assert_eq!(read.metadata("shop", "web").unwrap(), released);
 }

@@ -27,7 +27,10 @@ pub async fn print(
     follow: bool,
     tail: Option<usize>,
 ) -> Result<()> {
-    let emit = |line: &[u8]| show::pass_on(io::stdout(), &[prefix.as_bytes(), line, b"\n"].concat());
+    let emit = |line: &[u8]| {
+        let line = show::Filter::new(&io::stdout()).finish(&[line, b"\n"].concat());
+        show::pass_on(io::stdout(), &[prefix.as_bytes(), &line].concat())
+    };
     read(client, instance, follow, tail, emit).await?;
     match instance.state(client).await? {
         State::Running(_) => {}

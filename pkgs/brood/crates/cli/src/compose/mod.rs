@@ -7,7 +7,9 @@ mod logs;
 mod options;
 mod plan;
 mod ps;
+mod rescue;
 mod start;
+mod unnamed;
 mod up;
 
 pub use options::Options;

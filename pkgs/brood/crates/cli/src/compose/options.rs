@@ -111,6 +111,9 @@ pub struct Up {
     /// Also replace those that have not changed
     #[arg(long)]
     pub force_recreate: bool,
+    /// Replace the services that have unnamed volumes, and delete what those hold
+    #[arg(short = 'V', long)]
+    pub renew_anon_volumes: bool,
     /// Take down services that the file no longer has
     #[arg(long)]
     pub remove_orphans: bool,

@@ -1,13 +1,15 @@
 //! From a service to the request that starts it.
 
-use super::instance::{HASH, Settings};
+use super::instance::{HASH, Instance, Settings, UNNAMED};
+use super::unnamed;
 use crate::arguments::values;
 use crate::client::Client;
 use crate::image;
 use anyhow::{Context, Result, anyhow};
 use brood_compose::{Project, Service};
 use brood_proto::api::{
-    BuildTemplate, Command, CreateSandbox, Dockerfile, Limits, PrivateNetwork, Run, Template, TerminalSize,
+    BuildTemplate, Command, CreateSandbox, Dockerfile, Limits, Mount, PrivateNetwork, Run, Template,
+    TerminalSize,
 };
 use brood_proto::limits;
 use sha2::{Digest, Sha256};
@@ -15,6 +17,8 @@ use sha2::{Digest, Sha256};
 pub struct Plan {
     pub run: Run,
     pub settings: Settings,
+    /// They are among the request's volumes too.
+    pub unnamed: Vec<Mount>,
 }
 
 impl Plan {
@@ -62,9 +66,24 @@ impl Plan {
         };
         let hash = Sha256::digest(serde_json::to_vec(&(&run, id))?);
         run.sandbox.metadata.insert(HASH.into(), format!("{hash:x}"));
+
+        let paths = service.unnamed_volumes.iter().chain(&notes.volumes);
+        let unnamed = unnamed::mounts(&project.name, name, paths, &service.volumes);
+        let paths = Vec::from_iter(unnamed.iter().map(|mount| &mount.path));
+        run.sandbox.metadata.insert(UNNAMED.into(), serde_json::to_string(&paths)?);
+        run.sandbox.volumes.extend(unnamed.clone());
+        limits::mounts(&run.sandbox.volumes)
+            .map_err(|why| anyhow!("with its unnamed volumes and its image's: {why}"))?;
         limits::metadata(&run.sandbox.metadata)
             .map_err(|why| anyhow!("its healthcheck or depends_on is too long to keep: {why}"))?;
-        Ok(Self { run, settings })
+        Ok(Self { run, settings, unnamed })
+    }
+
+    /// A service is not replaced only because an earlier release started it, with no unnamed volumes.
+    pub fn describes(&self, instance: &Instance) -> bool {
+        let wanted = &self.run.sandbox.metadata;
+        instance.sandbox.metadata.get(HASH) == wanted.get(HASH)
+            && instance.unnamed_paths().is_none_or(|paths| Some(paths) == wanted.get(UNNAMED))
     }
 }
 

@@ -1,10 +1,11 @@
 //! `up`: all that can be refused first, then what is outdated goes, then `start` brings the rest.
 
-use super::instance::{self, HASH, Instance, State};
+use super::down::Stop;
+use super::instance::{self, Instance, State};
 use super::options::Up;
 use super::plan::Plan;
 use super::start::{Goal, Starter};
-use super::{down, logs};
+use super::{logs, unnamed};
 use crate::client::{Client, segment};
 use crate::signals::{INTERRUPT, Signals, TERMINATE};
 use crate::{resources, sandboxes, show};
@@ -18,6 +19,7 @@ pub async fn up(client: &Client, project: &Project, options: &Up) -> Result<u8> 
     let plans = plan(client, project).await?;
     provide_volumes(client, project).await?;
     let kept = clear(client, project, &plans, options).await?;
+    provide_unnamed_volumes(client, project, &plans, &kept, options).await?;
     let starter = Starter::new(client, project, &plans, kept);
     if options.detach || options.wait {
         let goal = if options.wait { Goal::Ready } else { Goal::Started };
@@ -39,7 +41,7 @@ pub async fn up(client: &Client, project: &Project, options: &Up) -> Result<u8> 
     let stop = async |gently| {
         let mut instances = instance::all(client, &project.name).await?;
         instances.retain(|it| plans.contains_key(&*it.service));
-        down::stop(client, instances, gently).await
+        Stop { client, project: Some(project), gently, keeps_files: true }.all(instances).await
     };
     tokio::select! {
         outcome = stop(true) => return outcome.map(|()| 128 + signal),
@@ -88,6 +90,27 @@ async fn provide_volumes(client: &Client, project: &Project) -> Result<()> {
     Ok(())
 }
 
+/// It comes after [`clear`], which may have files for them.
+async fn provide_unnamed_volumes(
+    client: &Client,
+    project: &Project,
+    plans: &BTreeMap<&str, Plan>,
+    kept: &BTreeMap<String, Instance>,
+    options: &Up,
+) -> Result<()> {
+    for (name, plan) in plans.iter().filter(|(name, _)| !kept.contains_key(**name)) {
+        for mount in &plan.unnamed {
+            if options.renew_anon_volumes {
+                unnamed::remove(client, mount).await?;
+            }
+            if !unnamed::exists(client, mount).await? {
+                unnamed::create(client, mount, project.services[*name].disk_mib).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Returns those that stay. The others all go before anything starts, since a port or a volume may change hands.
 async fn clear(
     client: &Client,
@@ -108,8 +131,8 @@ async fn clear(
             }
             continue;
         };
-        let is_same = instance.sandbox.metadata.get(HASH) == plan.run.sandbox.metadata.get(HASH);
-        let may_stay = is_same && !options.force_recreate && !kept.contains_key(&name);
+        let is_forced = options.force_recreate || (options.renew_anon_volumes && !plan.unnamed.is_empty());
+        let may_stay = plan.describes(&instance) && !is_forced && !kept.contains_key(&name);
         if may_stay && instance.is_paused() {
             sandboxes::resume(client, &instance.sandbox.id, &ResumeSandbox::default()).await?;
         }
@@ -119,6 +142,7 @@ async fn clear(
             outdated.push(instance);
         }
     }
-    down::stop(client, outdated, true).await?;
+    let keeps_files = !options.renew_anon_volumes;
+    Stop { client, project: Some(project), gently: true, keeps_files }.all(outdated).await?;
     Ok(kept)
 }

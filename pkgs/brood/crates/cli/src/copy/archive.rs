@@ -13,6 +13,7 @@ const MAX_EXTENSIONS: u64 = 64 << 10;
 const MAX_PATH: usize = 4095;
 const MAX_NAME: usize = 255;
 pub const MAX_DEPTH: usize = 256;
+pub const SHRANK: &str = "it shrank while it was read";
 
 #[derive(Clone, Debug)]
 pub enum Kind {
@@ -234,10 +235,7 @@ impl<W: Write> Writer<W> {
         header.set_gid(0);
         header.set_cksum();
         self.0.write_all(header.as_bytes())?;
-        io::copy(
-            &mut Exactly { stream: content, left: size, shortfall: "it shrank while it was read" },
-            &mut self.0,
-        )?;
+        io::copy(&mut Exactly { stream: content, left: size, shortfall: SHRANK }, &mut self.0)?;
         self.0.write_all(&[0; BLOCK][..padding(size)])
     }
 

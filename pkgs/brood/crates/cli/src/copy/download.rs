@@ -1,6 +1,6 @@
 //! Copying out of a sandbox. The user's words alone choose where things go; nothing that the guest says does.
 
-use super::archive::{self, Attributes, Writer};
+use super::archive::{self, Attributes, SHRANK, Writer};
 use super::{Found, Placement, Progress, extract, place, split};
 use crate::files::Files;
 use crate::show::ReaderLeft;
@@ -18,6 +18,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use tokio::sync::mpsc;
 
+/// An answer that has begun has no way to say why it fails.
+const BROKE_OFF: &str = "the transfer broke off: a file shrank or cannot be read, or the sandbox has stopped";
+
 pub async fn path(files: &Files<'_>, source: &str, destination: &Path, progress: &Progress) -> Result<()> {
     let about = files.stat(source, false).await?;
     ensure!(about.kind != FileKind::Other, "the source is not a file, a folder or a link");
@@ -34,9 +37,16 @@ pub async fn path(files: &Files<'_>, source: &str, destination: &Path, progress:
     if is_file {
         progress.expect(about.size);
     }
-    // Dying of a signal would leave half a file behind.
+    // The agent of an earlier release, in a sandbox that was paused or saved then, takes a file that shrank for whole.
+    let check = async |received| {
+        let is_short = is_file && received < about.size;
+        // A file in /sys is always shorter than its size, which never changes.
+        ensure!(!is_short || files.stat(source, false).await?.size == about.size, SHRANK);
+        Ok(())
+    };
+    // Dying of a signal could leave a draft behind.
     let signals = Signals::catch(&[INTERRUPT, TERMINATE])?;
-    consume(body, signals, progress, move |stream| {
+    consume(body, signals, progress, check, move |stream| {
         if !is_file {
             return extract::extract(stream, folder.as_fd(), name.as_deref());
         }
@@ -66,8 +76,8 @@ pub async fn stream(files: &Files<'_>, source: &str, progress: &Progress) -> Res
     // Rust's own standard output would look for newlines.
     let out = BufWriter::with_capacity(64 << 10, File::from(io::stdout().as_fd().try_clone_to_owned()?));
     let body = files.pack(source).await?;
-    let outcome =
-        consume(body, Signals::catch(&[])?, progress, move |stream| rename(stream, &name, out)).await;
+    let reader = move |stream: &mut dyn Read| rename(stream, &name, out);
+    let outcome = consume(body, Signals::catch(&[])?, progress, async |_| Ok(()), reader).await;
     outcome.map_err(|error| match error.downcast_ref::<io::Error>().map(io::Error::kind) {
         Some(ErrorKind::BrokenPipe) => ReaderLeft.into(),
         _ => error,
@@ -85,40 +95,48 @@ pub fn rename(stream: impl Read, name: &[u8], out: impl Write) -> Result<()> {
 }
 
 /// Gives the body to `reader`, on a thread where it may block. One of `signals` fails the body, and then ends us.
+/// `check` gets the body's length, and can fail it before the reader sees its end.
 async fn consume(
     mut body: Incoming,
     mut signals: Signals,
     progress: &Progress,
+    check: impl AsyncFnOnce(u64) -> Result<()>,
     reader: impl FnOnce(&mut dyn Read) -> Result<()> + Send + 'static,
 ) -> Result<()> {
     let (sender, chunks) = mpsc::channel(4);
     let reading =
         tokio::task::spawn_blocking(move || reader(&mut Received { chunks, current: Some(Bytes::new()) }));
     let pump = async move {
+        let mut received = 0;
         loop {
             let next = tokio::select! {
                 frame = body.frame() => frame.transpose(),
-                () = sender.closed() => return,
+                () = sender.closed() => return Ok(()),
             };
-            let Ok(frame) = next else { return };
-            let chunk = frame.map(|frame| frame.into_data().unwrap_or_default());
-            let length = chunk.as_ref().map(Bytes::len);
-            match (sender.send(chunk).await, length) {
-                (Ok(()), Some(length)) => progress.advance(length),
-                _ => return,
-            }
+            // The reader reports this, with the name of the file that it was at.
+            let Ok(frame) = next else { return Ok(()) };
+            let Some(frame) = frame else { break };
+            let chunk = frame.into_data().unwrap_or_default();
+            received += chunk.len() as u64;
+            progress.advance(chunk.len());
+            _ = sender.send(Some(chunk)).await;
         }
+        check(received).await?;
+        _ = sender.send(None).await;
+        anyhow::Ok(())
     };
-    let signal = tokio::select! {
-        () = pump => None,
-        signal = signals.next() => Some(signal),
+    let pumped = tokio::select! {
+        checked = pump => Ok(checked),
+        signal = signals.next() => Err(signal),
     };
     let outcome = reading.await?;
-    if let Some(signal) = signal {
-        progress.0.finish_and_clear();
-        crate::exit(Ok(128 + signal));
+    match pumped {
+        Ok(checked) => checked.and(outcome),
+        Err(signal) => {
+            progress.0.finish_and_clear();
+            crate::exit(Ok(128 + signal))
+        }
     }
-    outcome
 }
 
 /// It ends at a `None`. A sender that leaves without one has failed.
@@ -130,7 +148,7 @@ struct Received {
 impl Read for Received {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.current.as_ref().is_some_and(Bytes::is_empty) {
-            let broken = || io::Error::other("the transfer broke off; see whether the sandbox still runs");
+            let broken = || io::Error::other(BROKE_OFF);
             self.current = self.chunks.blocking_recv().ok_or_else(broken)?;
         }
         self.current.as_mut().map_or(Ok(0), |chunk| chunk.reader().read(buffer))

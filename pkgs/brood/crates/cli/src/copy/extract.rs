@@ -9,7 +9,10 @@ use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 use std::fs::File;
 use std::io::{self, BufWriter, Read};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+const OWN_FILES: &str = "/proc/self/fd";
 
 /// Unpacks the archive's root as `name` in `destination`, or with no name, the root's contents.
 pub fn extract(stream: impl Read, destination: BorrowedFd, name: Option<&[u8]>) -> Result<()> {
@@ -99,13 +102,29 @@ pub fn write_file(
     attributes: Attributes,
     content: &mut dyn Read,
 ) -> Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+    let private = Mode::RUSR | Mode::WUSR;
+    // A file with no name leaves nothing behind even if we are killed. Not every file system has them.
+    if Path::new(OWN_FILES).exists()
+        && let Ok(nameless) = fs::openat(folder, ".", flags | OFlags::TMPFILE, private)
+    {
+        let file = fill(nameless, attributes, content)?;
+        let path = format!("{OWN_FILES}/{}", file.as_raw_fd());
+        let link = |draft: &str| Ok(fs::linkat(fs::CWD, path, folder, draft, AtFlags::SYMLINK_FOLLOW)?);
+        return replace(folder, name, link);
+    }
     replace(folder, name, |draft| {
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = File::from(fs::openat(folder, draft, flags, Mode::RUSR | Mode::WUSR)?);
-        let mut file = BufWriter::with_capacity(256 << 10, file);
-        io::copy(content, &mut file)?;
-        Ok(apply(file.into_inner().map_err(io::IntoInnerError::into_error)?, attributes)?)
+        let named = fs::openat(folder, draft, flags | OFlags::CREATE | OFlags::EXCL, private)?;
+        fill(named, attributes, content).map(drop)
     })
+}
+
+fn fill(empty: OwnedFd, attributes: Attributes, content: &mut dyn Read) -> Result<File> {
+    let mut writer = BufWriter::with_capacity(256 << 10, File::from(empty));
+    io::copy(content, &mut writer)?;
+    let file = writer.into_inner().map_err(io::IntoInnerError::into_error)?;
+    apply(&file, attributes)?;
+    Ok(file)
 }
 
 fn write_link(folder: BorrowedFd, name: &[u8], attributes: Attributes, target: &[u8]) -> Result<()> {

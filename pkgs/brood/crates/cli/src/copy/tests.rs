@@ -239,6 +239,18 @@ fn a_cut_anywhere_fails_and_leaves_a_whole_file() {
     }
 }
 
+#[test]
+fn a_file_that_shrinks_on_its_way_in_fails_and_one_that_grows_does_not() {
+    let scene = Scene::new();
+    let path = scene.inside.join("old");
+    for (new, expected) in [("o", Err(archive::SHRANK.to_owned())), ("older", Ok("older".to_owned()))] {
+        fs::write(&path, "old").unwrap();
+        let file = upload::Whole::open(&path).unwrap();
+        fs::write(&path, new).unwrap();
+        assert_eq!(io::read_to_string(file).map_err(|error| error.to_string()), expected);
+    }
+}
+
 fn any_record() -> impl Strategy<Value = Vec<u8>> {
     // Few names, and mostly good ones, so that entries meet each other before one is refused.
     let name = prop_oneof![

@@ -1,6 +1,6 @@
 //! Copying into a sandbox.
 
-use super::archive::{Attributes, Kind, MAX_DEPTH, Writer};
+use super::archive::{Attributes, Kind, MAX_DEPTH, SHRANK, Writer};
 use super::{Found, Placement, Progress, place};
 use crate::client::{Body, code_of, produced, read_from};
 use crate::files::Files;
@@ -9,7 +9,7 @@ use brood_proto::api::{ErrorCode, FileKind};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use std::fs::{self, File};
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, BufWriter, IsTerminal, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -36,7 +36,7 @@ pub async fn path(files: &Files<'_>, source: &Path, destination: &str, progress:
 
     // A name that is not UTF-8 can travel only in an archive.
     if let Some(Ok(name)) = name.filter(|_| about.is_file()).map(str::from_utf8) {
-        let content = read_from(File::open(source).context("cannot read the source")?);
+        let content = read_from(Whole::open(source).context("cannot read the source")?);
         progress.expect(about.len());
         let path = format!("{}/{name}", folder.trim_end_matches('/'));
         return files.write(&path, Some(about.mode() & 0o7777), counted(content, progress)).await;
@@ -54,6 +54,33 @@ pub async fn path(files: &Files<'_>, source: &Path, destination: &str, progress:
 pub async fn stream(files: &Files<'_>, destination: &str, progress: &Progress) -> Result<()> {
     ensure!(!io::stdin().is_terminal(), "standard input is a terminal; redirect a tar archive to it");
     files.unpack(destination, counted(read_from(io::stdin()), progress)).await
+}
+
+/// A file that fails at its end if it has shrunk since it was opened.
+pub struct Whole {
+    file: File,
+    size: u64,
+    bytes_read: u64,
+}
+
+impl Whole {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
+        Ok(Self { size: file.metadata()?.len(), file, bytes_read: 0 })
+    }
+}
+
+impl Read for Whole {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.file.read(buffer)?;
+        self.bytes_read += length as u64;
+        let ends_early = length == 0 && !buffer.is_empty() && self.bytes_read < self.size;
+        // A file in /sys is always shorter than its size, which never changes.
+        if ends_early && self.file.metadata()?.len() != self.size {
+            return Err(io::Error::other(SHRANK));
+        }
+        Ok(length)
+    }
 }
 
 fn counted(
@@ -92,7 +119,10 @@ fn add(
     let attributes = Attributes { mode: about.mode() & 0o7777, modified: about.mtime() };
     let mut children = Vec::new();
     if about.is_file() {
-        writer.add(name, &Kind::File { size: about.len() }, attributes, File::open(path)?)?;
+        let file = File::open(path)?;
+        // Another file may have taken the name since it was examined.
+        let size = file.metadata()?.len();
+        writer.add(name, &Kind::File { size }, attributes, file)?;
     } else if about.is_symlink() {
         let target = fs::read_link(path)?.into_os_string().into_vec();
         writer.add(name, &Kind::Link { target }, attributes, io::empty())?;

@@ -41,7 +41,7 @@ fn event(line: &[u8]) -> serde_json::Result<Option<BuildEvent>> {
     let Kind { event } = serde_json::from_slice(line)?;
     ["status", "layer", "step", "log", "built", "failed"]
         .contains(&&*event)
-        .then(|| serde_json::from_slice(line))
+        .then(|| brood_proto::lenient::from_slice(line))
         .transpose()
 }
 

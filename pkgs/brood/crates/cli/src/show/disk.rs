@@ -3,7 +3,7 @@
 use super::objects::size;
 use super::table::{headed, table};
 use super::{line, short};
-use brood_proto::api::{Collected, DiskItem};
+use brood_proto::api::{Collected, DiskItem, Restored, Unclaimed};
 use std::cmp::Reverse;
 
 pub fn disk(items: &[DiskItem]) -> String {
@@ -31,6 +31,20 @@ pub fn collected(Collected { templates, removed }: &Collected) -> String {
         .iter()
         .map(|it| line(&format!("removed {} {} ({})", it.kind, short(&it.name), size(it.bytes))));
     templates.chain(items).chain([format!("freed {}\n", total(removed.iter()))]).collect()
+}
+
+pub fn unclaimed(all: &[Unclaimed]) -> String {
+    headed(["NAME", "WHAT", "OWNER", "SIZE"], all, |it| {
+        let subject = it.subject.clone().unwrap_or_else(|| "files with no record".into());
+        [it.name.clone(), subject, it.owner.clone().unwrap_or_default(), size(it.bytes)]
+    })
+}
+
+pub fn restored(Restored { keys, volumes, templates, sandboxes }: &Restored) -> String {
+    let kinds = [("key", keys), ("volume", volumes), ("template", templates), ("sandbox", sandboxes)];
+    let lines =
+        kinds.into_iter().flat_map(|(kind, names)| names.iter().map(move |name| format!("{kind} {name}")));
+    lines.map(|text| line(&text)).collect()
 }
 
 fn total<'a>(items: impl Iterator<Item = &'a DiskItem>) -> String {

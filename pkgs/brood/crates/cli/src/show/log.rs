@@ -1,4 +1,4 @@
-//! A build's output, as lines that cannot steer a terminal.
+//! A guest's output, as lines that cannot steer a terminal.
 
 use super::inert;
 

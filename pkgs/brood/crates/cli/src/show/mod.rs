@@ -1,13 +1,14 @@
 //! All that the CLI prints.
 
 mod disk;
+mod filter;
 mod host;
 mod log;
 mod objects;
 mod progress;
 pub mod table;
 
-pub use {disk::*, host::host, objects::*, progress::BuildProgress};
+pub use {disk::*, filter::*, host::host, objects::*, progress::BuildProgress};
 
 use crate::terminal;
 use anyhow::Result;
@@ -49,8 +50,12 @@ pub fn pass_on(out: impl AsFd, mut bytes: &[u8]) -> Result<()> {
 
 /// Parts of a message can come from a guest or an image, and must not steer the terminal.
 fn inert(text: &str) -> String {
-    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.replace(|c: char| c.is_control() || reorders(c), " ")
+    text.replace(steers, " ")
+}
+
+fn steers(c: char) -> bool {
+    let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    c.is_control() || reorders
 }
 
 /// Cuts each digest or id in a name to 12 digits.
@@ -75,8 +80,10 @@ pub fn warning(sandbox: &Sandbox) {
 }
 
 pub fn either<T: Serialize>(json: bool, value: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {
-    let text = if json { serde_json::to_string_pretty(value)? + "\n" } else { for_people(value) };
-    pass_on(io::stdout(), text.as_bytes())
+    match json {
+        true => print_json((serde_json::to_string_pretty(value)? + "\n").as_bytes()),
+        false => pass_on(io::stdout(), for_people(value).as_bytes()),
+    }
 }
 
 pub fn line(text: &str) -> String {

@@ -104,6 +104,10 @@ impl Attachment {
             None if self.execution.is_feeding() => self.execution.next().await,
             step => step?,
         };
+        let step = match (&self.run, step) {
+            (Some(run), Ok(ended @ Step::Ended(_))) => run.write_out_volumes().await.map(|()| ended),
+            (_, step) => step,
+        };
         if let Some(run) = &mut self.run {
             run.outcome = match &step {
                 Ok(Step::Output(..)) => None,

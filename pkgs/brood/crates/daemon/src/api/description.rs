@@ -1,7 +1,8 @@
 //! The OpenAPI description, which is generated from the routes.
 
 use super::{
-    background, builds, commands, files, fleet, host, keys, lifecycle, network, sandboxes, templates, volumes,
+    background, backups, builds, commands, files, fleet, host, keys, lifecycle, network, sandboxes,
+    templates, volumes,
 };
 use brood_proto::api;
 use utoipa::OpenApi;
@@ -60,6 +61,7 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
         volumes::remove,
         keys::create,
         keys::list,
+        keys::rotate,
         keys::revoke,
         host::describe,
         host::check,
@@ -67,6 +69,11 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
         fleet::end_drain,
         fleet::export,
         fleet::import,
+        backups::back_up,
+        backups::restore,
+        backups::unclaimed,
+        backups::recover,
+        backups::discard,
         host::disk,
         host::collect,
         host::events,

@@ -2,14 +2,15 @@
 
 use super::extract::{Body, Path, Query, chunks};
 use super::{Answer, Shared};
-use crate::error::coded;
+use crate::error::{coded, refuse};
+use crate::tar_end::TarEnd;
 use crate::tasks::{Job, checked};
 use axum::Json;
 use axum::http::{StatusCode, header::CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use brood_proto::api::{ErrorCode, FileEvent, FileInfo, MoveFile};
 use brood_proto::task::{MAX_LISTED, Task};
-use futures_util::{StreamExt, stream::try_unfold};
+use futures_util::{StreamExt, TryStreamExt, stream::try_unfold};
 use serde::Deserialize;
 
 #[derive(Deserialize, utoipa::IntoParams)]
@@ -205,6 +206,11 @@ pub async fn unpack(
     Query(Place { path, user }): Query<Place>,
     body: axum::body::Body,
 ) -> Answer<StatusCode> {
-    Job::start(&daemon, &id, Task::Unpack(checked(path)?), user).await?.feed(chunks(body)).await?;
+    let job = Job::start(&daemon, &id, Task::Unpack(checked(path.clone())?), user).await?;
+    let mut end = TarEnd::default();
+    job.feed(chunks(body).inspect_ok(|chunk| end.follow(chunk))).await?;
+    if end.is_missing() {
+        refuse!(FileRefused, "cannot write {path:?}: the archive is cut short");
+    }
     Ok(StatusCode::NO_CONTENT)
 }

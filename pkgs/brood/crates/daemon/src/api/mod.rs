@@ -3,6 +3,7 @@
 mod access;
 mod answer;
 mod background;
+mod backups;
 mod builds;
 mod commands;
 mod description;
@@ -83,6 +84,12 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
         .route("/v1/pools/{name}", put(templates::set_pool))
         .route("/v1/keys", post(keys::create).get(keys::list))
         .route("/v1/keys/{name}", delete(keys::revoke))
+        .route("/v1/keys/{name}/rotate", post(keys::rotate))
+        .route("/v1/host/backup", get(backups::back_up))
+        .route("/v1/host/restore", post(backups::restore))
+        .route("/v1/unclaimed", get(backups::unclaimed))
+        .route("/v1/unclaimed/{name}", delete(backups::discard))
+        .route("/v1/unclaimed/{name}/recover", post(backups::recover))
         .route("/v1/host", get(host::describe))
         .route("/v1/host/checks", post(host::check))
         .route("/v1/host/drain", post(fleet::drain).delete(fleet::end_drain))

@@ -31,7 +31,7 @@ pub async fn create(
 ) -> Answer<(StatusCode, Json<Volume>)> {
     let (name, mib) = (caller.qualify(&request.name), request.size_mib.unwrap_or(DEFAULT_MIB));
     limits::disk(mib).map_err(bad_request)?;
-    let reserved = daemon.reserve(Intent::storage(caller.owner(), mib.into()))?;
+    let reserved = daemon.reserve(Intent { volumes: 1, ..Intent::storage(caller.owner(), mib.into()) })?;
     // A task, so that the quota counts it until it exists even if the client hangs up.
     let volume =
         tokio::spawn(async move { (daemon.volumes.create(&name, mib, &daemon.launcher).await, reserved).0 });

@@ -128,7 +128,7 @@ impl Builder<'_> {
         }
         let step = self.steps.put(&key, &files.image_id, machine.into_disk().await?).await?;
         self.steps.touch(&self.keys);
-        self.steps.trim(launcher.settings.now().config.step_cache_mib);
+        self.steps.trim(launcher.settings.now().config.step_cache_mib).await;
         Ok(step)
     }
 
@@ -144,7 +144,7 @@ impl Builder<'_> {
         // A writable disk fits only the very root file that it was made over.
         let before =
             (&files.image_id, root.mtime(), root.mtime_nsec(), files.step.as_ref().map(|it| &it.result));
-        let tenant = self.finder.job.caller.tenant();
+        let tenant = self.finder.job.caller.scope();
         let all = (KEY_VERSION, tenant, disk_mib(self.options), before, action, content);
         Ok(hex::encode(Sha256::digest(serde_json::to_vec(&all)?)))
     }

@@ -3,10 +3,11 @@
 use crate::capacity::Promise;
 use crate::commands::exit;
 use crate::defaults::{Defaults, Origin};
-use crate::error::refuse;
+use crate::error::{blocking, code_of, refuse};
 use crate::images::Finder;
 use crate::network;
 use crate::progress::Progress;
+use crate::shortage::Vm;
 use crate::snapshots::WRITE_TIMEOUT;
 use crate::store::Artifact;
 use crate::tasks::Job;
@@ -14,7 +15,7 @@ use crate::worker::{self, Worker};
 use crate::zygote::Urgency;
 use anyhow::{Context, Result};
 use brood_dockerfile::Run;
-use brood_proto::api::{Command, Network};
+use brood_proto::api::{Command, ErrorCode, Network};
 use brood_proto::command::{CHUNK, End};
 use brood_proto::task::{Placement, Task};
 use brood_proto::worker::Call;
@@ -24,10 +25,13 @@ use futures_util::stream;
 use std::fs::File;
 use std::io::Seek;
 use std::path::Path;
+use std::sync::Arc;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 /// In a file system that does not reach the image.
 const SCRIPT: &str = "/dev/brood-script";
+/// A boot keeps these if its disk has them. As in Docker, what a step does to them lasts only for that step.
+const AGENTS_FILES: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
 /// How much of the end of a step's output its error quotes.
 const TAIL: usize = 1024;
 
@@ -38,6 +42,7 @@ pub struct Machine {
     /// Those of no image: root, in `/`.
     defaults: Defaults,
     _promise: Promise,
+    _watched: Arc<Vm>,
 }
 
 impl Machine {
@@ -51,6 +56,7 @@ impl Machine {
         let (launcher, kernel) = (finder.launcher, finder.job.request.kernel.as_deref());
         let _promise = launcher.capacity.admit_snapshot(Some(shape))?;
         let (worker, _) = launcher.blank(shape, Urgency::Refill).await?;
+        launcher.workers.net.set_owner_soon(&worker.id, finder.job.caller.owner().as_deref());
         launcher.filter(&worker, network).await?;
         if let limit @ Some(_) = network::bytes_per_second(network) {
             worker
@@ -58,8 +64,10 @@ impl Machine {
                 .await?;
         }
         let (guest, disk) = (launcher.settings.now().guest.clone(), File::open(&disk.path)?);
+        let disk_mib = (disk.metadata()?.len() >> 20).try_into()?;
+        let _watched = launcher.builds.watch(&worker, finder.job.caller.tenant(), shape, disk_mib);
         let (_, disk) = launcher.boot_from(&worker, &guest, kernel, root, disk).await?;
-        Ok(Self { worker, disk, defaults: Defaults::of_template(Origin::default()), _promise })
+        Ok(Self { worker, disk, defaults: Defaults::of_template(Origin::default()), _promise, _watched })
     }
 
     async fn start(&self, task: Task) -> Result<Job> {
@@ -124,10 +132,17 @@ impl Machine {
 
     /// Once the worker is gone, nobody can write to it.
     pub async fn into_disk(self) -> Result<File> {
+        for path in AGENTS_FILES {
+            match self.start(Task::Remove { path: path.into(), recursive: true }).await?.finish().await {
+                Err(error) if code_of(&error) == ErrorCode::NotFound => {}
+                removed => removed?,
+            }
+        }
         let frozen = tokio::time::timeout(WRITE_TIMEOUT, self.worker.call(Call::Freeze, Vec::new()));
         frozen.await.context("writing out its disk took too long")??;
         self.worker.retire("its step is done").await;
-        Ok(self.disk)
+        // The host may have lost a write that it had taken.
+        blocking(move || Ok(self.disk.sync_data().map(|()| self.disk)?)).await
     }
 }
 

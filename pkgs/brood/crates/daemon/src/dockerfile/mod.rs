@@ -30,7 +30,10 @@ use std::sync::Arc;
 const MAX_CREDENTIALS: usize = 64;
 
 pub struct Built {
+    /// The name of the root disk.
     pub image_id: String,
+    /// The same, or with no steps the id of the image that it is.
+    pub digest: String,
     pub config: Config,
     pub notes: ImageNotes,
     /// The hash of the context.
@@ -83,10 +86,13 @@ pub async fn build(finder: &Finder<'_>, steps: &Steps, options: &Dockerfile) -> 
     let scratch = hold(finder, Image::empty().id());
     let (empty_disk, (images, stages, keys)) = (store.empty_disk(disk_mib(options)), Default::default());
     let mut builder = Builder { finder, steps, options, empty_disk, context, scratch, images, stages, keys };
-    images::convert(Image::empty(), store).await?;
+    images::convert(Image::empty(), Image::empty().id(), store).await?;
     images::make_empty_disk(disk_mib(options), store).await?;
+    let mut digests = BTreeMap::new();
     for (line, name, found) in found {
-        builder.images.insert(name, hold(finder, found.image.id()));
+        let root_id = finder.root_id(&found.image);
+        builder.images.insert(name, hold(finder, &root_id));
+        digests.insert(root_id, found.image.id().to_owned());
         finder.make_root(found).await.with_context(|| at(finder, line))?;
     }
     if let Some(recipe) = &job.recipe {
@@ -109,7 +115,8 @@ pub async fn build(finder: &Finder<'_>, steps: &Steps, options: &Dockerfile) -> 
     let (Files { image_id, root, .. }, made) = builder.flatten(files).await?;
     let brood_dockerfile::Config { user, env, entrypoint, cmd, working_dir, notes, .. } = config;
     let config = Config { user, env, entrypoint, cmd, working_dir };
-    Ok(Built { image_id, config, notes, context: context_hash, made, _root: root })
+    let digest = digests.remove(&image_id).unwrap_or_else(|| image_id.clone());
+    Ok(Built { image_id, digest, config, notes, context: context_hash, made, _root: root })
 }
 
 fn at(finder: &Finder, line: usize) -> String {

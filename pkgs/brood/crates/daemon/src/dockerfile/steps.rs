@@ -8,9 +8,10 @@ use crate::lock;
 use crate::store::{Artifact, Kind, Store};
 use anyhow::Result;
 use brood_proto::files::clone_into;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
@@ -87,21 +88,33 @@ impl Steps {
     }
 
     /// Drops those that were used longest ago, until the rest and their roots fit.
-    pub fn trim(&self, mib: u32) {
-        let mut entries = lock(&self.entries);
-        let about = |artifact: &Artifact| {
-            artifact.path.metadata().map_or((None, 0), |it| (it.modified().ok(), it.blocks() * 512))
+    pub async fn trim(&self, mib: u32) {
+        let paths = |(key, step): (&String, &Arc<Cached>)| {
+            (key.clone(), [step.disk.path.clone(), step.root.path.clone()])
         };
-        let mut newest: Vec<_> = entries.iter().map(|(key, step)| (about(&step.disk), key.clone())).collect();
-        newest.sort_by(|a, b| b.cmp(a));
-        let (mut bytes, mut roots) = (0, BTreeMap::new());
-        for (count, ((_, size), key)) in newest.into_iter().enumerate() {
-            let step = &entries[&key];
-            roots.entry(step.root.path.clone()).or_insert_with(|| bytes += about(&step.root).1);
-            bytes += size;
-            if (bytes > u64::from(mib) << 20 || count >= MAX_STEPS) && is_idle(step) {
-                entries.remove(&key);
-            }
+        let steps = lock(&self.entries).iter().map(paths).collect();
+        let surplus = blocking(move || Ok(surplus(steps, u64::from(mib) << 20))).await.unwrap_or_default();
+        lock(&self.entries).retain(|key, step| !(surplus.contains(key) && is_idle(step)));
+    }
+}
+
+/// Takes each step's key, with the paths of its disk and its root. Returns the keys of those that do not fit.
+fn surplus(steps: Vec<(String, [PathBuf; 2])>, room: u64) -> BTreeSet<String> {
+    let about =
+        |path: &PathBuf| path.metadata().map_or((None, 0), |it| (it.modified().ok(), it.blocks() * 512));
+    let mut newest: Vec<_> = steps.into_iter().map(|(key, [disk, root])| (about(&disk), key, root)).collect();
+    newest.sort_by(|a, b| b.cmp(a));
+    let mut bytes = 0;
+    let mut roots = BTreeSet::new();
+    let mut surplus = BTreeSet::new();
+    for (count, ((_, size), key, root)) in newest.into_iter().enumerate() {
+        if roots.insert(root.clone()) {
+            bytes += about(&root).1;
+        }
+        bytes += size;
+        if bytes > room || count >= MAX_STEPS {
+            surplus.insert(key);
         }
     }
+    surplus
 }

@@ -7,15 +7,15 @@ use crate::api::{Answer, Shared, Who};
 use crate::error::{bad_request, code_of, coded, refuse};
 use axum::Json;
 use axum::http::StatusCode;
-use brood_proto::api::{ErrorCode, ForkSandbox, ResumeSandbox, Sandbox, SandboxState};
+use brood_proto::api::{ErrorCode, ForkSandbox, ResumeSandbox, SandboxState};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::time::Duration;
 
 /// Whether it would end before so many milliseconds have passed.
-fn ends_within(sandbox: &Sandbox, ms: u64) -> Answer<bool> {
+fn ends_within(daemon: &Shared, id: &str, ms: u64) -> Answer<bool> {
     brood_proto::limits::timeout(ms).map_err(bad_request)?;
-    Ok(sandbox.expires_at.as_ref().is_some_and(|at| *at < crate::timestamp(Duration::from_millis(ms))))
+    Ok(daemon.sandboxes.record(id)?.time_left().is_some_and(|time| time < Duration::from_millis(ms)))
 }
 
 #[derive(Deserialize)]
@@ -36,7 +36,7 @@ pub async fn connect(
     let (before, ms) = (daemon.sandboxes.get(&id)?, timeout_ms(request.timeout));
     request.others.check(&[("cpuCount", json!(before.vcpus)), ("memoryMB", json!(before.memory_mib))])?;
     let is_paused = before.state == SandboxState::Paused;
-    let timeout_ms = (ends_within(&before, ms)? || is_paused).then_some(ms);
+    let timeout_ms = (ends_within(&daemon, &id, ms)? || is_paused).then_some(ms);
     let resume = ResumeSandbox { timeout_ms, boot: request.memory == Some(false) };
     let sandbox = tokio::spawn(daemon.0.clone().resume(id, resume)).await??;
     let status = if is_paused { StatusCode::CREATED } else { StatusCode::OK };
@@ -71,7 +71,7 @@ pub async fn refresh(
     Body(Refresh { duration }, _): Body<Refresh>,
 ) -> Answer<StatusCode> {
     daemon.sandboxes.line(&id)?;
-    if ends_within(&daemon.sandboxes.get(&id)?, timeout_ms(duration))? {
+    if ends_within(&daemon, &id, timeout_ms(duration))? {
         tokio::spawn(daemon.0.set_timeout(id, timeout_ms(duration))).await??;
     }
     Ok(StatusCode::NO_CONTENT)
@@ -82,14 +82,14 @@ pub async fn pause(
     Path(id): Path<String>,
     Body(others, _): Body<Others>,
 ) -> Answer<StatusCode> {
-    // A guest that does not answer is saved all the same.
     others.check(&[("memory", json!(true)), ("requireHealthyGuest", json!(false))])?;
-    if daemon.sandboxes.look(&id, |it| it.state == SandboxState::Paused)? {
+    // The host would resume one that a drain has paused, so its owner's pause is still to do.
+    if daemon.sandboxes.look(&id, |it| it.state == SandboxState::Paused && !it.drained && !it.interrupted)? {
         refuse!(Conflict, "the sandbox {id} is paused already");
     }
     // The SDKs take any 409 for the one above.
     tokio::spawn(daemon.0.pause(id)).await?.map_err(|error| match code_of(&error) {
-        ErrorCode::Conflict => coded(ErrorCode::BadRequest, error),
+        ErrorCode::Conflict | ErrorCode::Paused => coded(ErrorCode::BadRequest, error),
         ErrorCode::GuestFailed => coded(ErrorCode::NotFound, error),
         _ => error,
     })?;

@@ -33,7 +33,7 @@ use std::sync::Arc;
 /// What lasts only as long as this daemon.
 #[derive(Default)]
 pub struct State {
-    builds: builds::Builds,
+    pub builds: builds::Builds,
     watchers: envd::Watchers,
     searches: envd::Searches,
 }

@@ -5,14 +5,20 @@ use crate::daemon::Daemon;
 use crate::error::refuse;
 use anyhow::Result;
 use brood_proto::api::{Drain, Drained, LeftBehind, ResumeSandbox, Sandbox, SandboxState, Undrained};
+use futures_util::future::{self, OptionFuture};
 use futures_util::{StreamExt, stream};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use tokio::sync::Semaphore;
 
 const MAX_TIMEOUT: Duration = Duration::from_hours(24);
-/// How many sandboxes are written or read at once.
-const AT_ONCE: usize = 4;
+/// How much memory is written at once. It keeps a fast disk busy, and a slow one still finishes each pause in time.
+const PAUSING_MIB: u32 = 32 << 10;
+/// Each pause counts for at least this much, since it also takes descriptors and a thread.
+const SMALLEST_PAUSE_MIB: u32 = 256;
+/// A resume is work for the CPU.
+const RESUMES_AT_ONCE: usize = 4;
 const INTERVAL: Duration = Duration::from_millis(100);
 
 impl Daemon {
@@ -56,9 +62,9 @@ impl Daemon {
             // Those that were admitted before the drain began, and are still being created.
             let are_coming = capacity.sandboxes() > self.ids(is_running).len() as u64;
             if !untried.is_empty() {
-                let pauses = stream::iter(untried).map(|id| self.clone().pause_for_drain(id));
-                failures
-                    .extend(pauses.buffer_unordered(AT_ONCE).collect::<Vec<_>>().await.into_iter().flatten());
+                let failed = self.pause_all(untried).await?;
+                // Those that were written together may have taken the disk from each other.
+                failures.extend(self.pause_all(failed.into_keys().collect()).await?);
             } else if are_coming && waited < config.ready_timeout {
                 tokio::time::sleep(INTERVAL).await;
                 waited += INTERVAL;
@@ -74,9 +80,32 @@ impl Daemon {
         Ok(Drained { paused: self.ids(|it| it.drained), left })
     }
 
-    /// Returns its id and why, if it fails.
-    async fn pause_for_drain(self: Arc<Self>, id: String) -> Option<(String, String)> {
-        let _turn = self.sandboxes.turn(&id).await;
+    /// Returns why, for each that fails.
+    async fn pause_all(&self, ids: Vec<String>) -> Result<BTreeMap<String, String>> {
+        let free_mib = self.launcher.capacity.describe()?.disk_free_mib;
+        let mib = u32::try_from(free_mib / 2).unwrap_or(u32::MAX).clamp(2 * SMALLEST_PAUSE_MIB, PAUSING_MIB);
+        let room = Semaphore::new(mib as usize);
+        // A key whose guests are slow to write out must not hold up the others, so it gets half of the room.
+        let sandboxes = Vec::from_iter(ids.iter().filter_map(|id| self.sandboxes.get(id).ok()));
+        let owners = sandboxes.iter().filter_map(|it| it.owner.as_ref());
+        let halves = BTreeMap::from_iter(owners.map(|owner| (owner, Semaphore::new(mib as usize / 2))));
+        let pause = async |sandbox: &Sandbox| {
+            let share = sandbox.memory_mib.clamp(SMALLEST_PAUSE_MIB, mib / 2);
+            let _turn = self.sandboxes.turn(&sandbox.id).await;
+            let half = sandbox.owner.as_ref().map(|owner| halves[owner].acquire_many(share));
+            let _of_half = OptionFuture::from(half).await;
+            let _of_room = room.acquire_many(share).await;
+            self.pause_for_drain(sandbox.id.clone()).await
+        };
+        let mut pauses = Vec::new();
+        for sandbox in &sandboxes {
+            pauses.push(pause(sandbox));
+        }
+        Ok(future::join_all(pauses).await.into_iter().flatten().collect())
+    }
+
+    /// In its turn. Returns its id and why, if it fails.
+    async fn pause_for_drain(&self, id: String) -> Option<(String, String)> {
         self.check_still_draining().ok()?;
         let error = self.pause_in_turn(&id, Pauser::Drain).await.err()?;
         Some((id, format!("{error:#}")))
@@ -90,7 +119,8 @@ impl Daemon {
     pub async fn resume_drained(self: &Arc<Self>) -> Undrained {
         let (_turn, mut outcome) = (self.service.turn.lock().await, Undrained::default());
         let resumes = stream::iter(self.ids(|it| it.drained)).map(|id| self.clone().resume_after_drain(id));
-        for (id, resumed) in resumes.buffered(AT_ONCE).collect::<Vec<_>>().await.into_iter().flatten() {
+        for (id, resumed) in resumes.buffered(RESUMES_AT_ONCE).collect::<Vec<_>>().await.into_iter().flatten()
+        {
             match resumed {
                 Ok(()) => outcome.resumed.push(id),
                 Err(error) => {

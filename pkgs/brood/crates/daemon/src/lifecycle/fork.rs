@@ -5,19 +5,18 @@ use crate::daemon::Daemon;
 use crate::defaults::Defaults;
 use crate::error::{bad_request, blocking, refuse};
 use crate::keys::{Caller, check_name};
-use crate::label::{Purpose, Record};
+use crate::label::{Purpose, Record, check_supported};
 use crate::ladder::{Leased, timings};
 use crate::ledger::Intent;
 use crate::snapshots::{self, FILES};
+use crate::store::link_or_clone;
 use crate::template::Spec;
 use crate::templates::Entry;
 use crate::zygote::Urgency;
 use crate::{network, saved};
 use anyhow::{Context, Result};
 use brood_proto::api::{ForkSandbox, Sandbox, SandboxState, Source, Template};
-use brood_proto::files::clone_into;
 use brood_proto::limits;
-use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -28,19 +27,21 @@ const MAX_CHILDREN: u32 = 64;
 impl Daemon {
     /// The files of a sandbox that runs or is paused, in a folder of the caller's own.
     async fn capture(&self, record: &Record) -> Result<TempDir> {
+        check_supported(&record.requires)?;
+        record.check_uninterrupted()?;
         let Some(files) = self.saved_files(record) else {
-            return Ok(saved::write(&self.launcher, &self.sandboxes.line(&record.sandbox.id)?, record)
-                .await?
-                .0);
+            let line = self.sandboxes.line(&record.sandbox.id)?;
+            self.launcher.capacity.check_disk_for(record.sandbox.memory_mib.into())?;
+            let (staging, _hold) = saved::write(&self.launcher, &line, record).await?;
+            return Ok(staging);
         };
         self.launcher.capacity.check_disk()?;
+        saved::check_memory(record, &files, &self.launcher)?;
         let staging = self.launcher.store.staging()?;
         blocking(move || {
-            for (name, file) in FILES.iter().zip(snapshots::open_folder(&files.path)?) {
-                // Saved files never change, so they can be shared.
-                if std::fs::hard_link(files.path.join(name), staging.path().join(name)).is_err() {
-                    clone_into(&file, &File::create_new(staging.path().join(name))?)?;
-                }
+            snapshots::open_folder(&files.path)?;
+            for name in FILES {
+                link_or_clone(&files.path.join(name), &staging.path().join(name))?;
             }
             saved::copy_names(&files.path, staging.path()).map(|()| staging)
         })
@@ -58,8 +59,7 @@ impl Daemon {
         if !(1..=MAX_CHILDREN).contains(&count) {
             refuse!(BadRequest, "the count is {count}, and must be 1 to {MAX_CHILDREN}");
         }
-        let turn = self.sandboxes.turn(&id).await;
-        let parent = self.sandboxes.record(&id)?;
+        let (turn, parent) = self.turn_to_change(&id).await?;
         let defaults = self.defaults_of(&parent).await?;
         if let Some(mount) = parent.sandbox.volumes.iter().find(|mount| !mount.read_only) {
             refuse!(
@@ -89,7 +89,7 @@ impl Daemon {
         let _image = self.launcher.store.image(&parent.image_id);
         let children = async {
             let promises = (0..count)
-                .map(|_| self.launcher.capacity.admit_sandbox(shape))
+                .map(|_| self.launcher.capacity.admit_sandbox(shape, Purpose::Kept))
                 .collect::<Result<Vec<_>>>()?;
             let files = self.capture(&parent).await?;
             drop(turn);
@@ -97,7 +97,13 @@ impl Daemon {
             let births = promises
                 .into_iter()
                 .map(|promise| self.bear(&model, &defaults, files.path(), promise, arrival));
-            futures_util::future::try_join_all(births).await
+            let children = futures_util::future::try_join_all(births).await?;
+            // The next daemon kills a child that has no row.
+            if let Err(error) = self.db.commit_new_sandboxes(children.iter().map(|it| &it.record)).await {
+                children.iter().for_each(|child| self.db.delete_sandbox(child.worker.id.clone()));
+                return Err(error);
+            }
+            Ok(children)
         };
         let children = children.await.with_context(|| format!("cannot fork {id}"))?;
         Ok(children.into_iter().map(|child| self.admit(child)).collect())
@@ -131,8 +137,7 @@ impl Daemon {
     pub async fn save(self: Arc<Self>, caller: Caller, id: String, name: String) -> Result<Template> {
         let name = caller.qualify(&name);
         check_name("template", &name).and_then(|()| self.templates.check_free(&name, false))?;
-        let turn = self.sandboxes.turn(&id).await;
-        let record = self.sandboxes.record(&id)?;
+        let (turn, record) = self.turn_to_change(&id).await?;
         let (origin, shape) = (self.defaults_of(&record).await?.origin.clone(), record.shape());
         let Sandbox { disk_mib, network, volumes, .. } = record.sandbox.clone();
         if let Some(mount) = volumes.first() {
@@ -162,6 +167,9 @@ impl Daemon {
             startup: None,
             notes: Default::default(),
             context: None,
+            digest: None,
+            requires: Vec::new(),
+            unknown: Default::default(),
         };
         let admit = |new: &Entry| {
             drop(estimate);

@@ -6,6 +6,7 @@
 mod drain;
 mod fork;
 mod pause;
+mod timeouts;
 
 use crate::daemon::Daemon;
 use crate::error::bad_request;
@@ -16,7 +17,7 @@ use crate::store::{Artifact, Kind};
 use crate::worker::Line;
 use crate::{defaults::Defaults, saved};
 use anyhow::Result;
-use brood_proto::api::{Network, ResumeSandbox, Sandbox, SandboxState};
+use brood_proto::api::{Network, Sandbox, SandboxState};
 use brood_proto::limits;
 use brood_proto::worker::Call;
 use std::sync::Arc;
@@ -25,13 +26,22 @@ impl Daemon {
     /// For work in the guest. It waits out a pause in progress, and resumes a sandbox that is to wake on use, or
     /// that a drain has paused.
     pub async fn awake(self: &Arc<Self>, id: &str) -> Result<Line> {
+        // First, so that its timeout cannot pause it again between the resume and the request.
+        let visit = self.sandboxes.visit(id)?;
         if self.sandboxes.is_changing(id) {
             drop(self.sandboxes.turn(id).await);
         }
         if self.sandboxes.look(id, |it| it.state == SandboxState::Paused && (it.wake || it.drained))? {
-            tokio::spawn(self.clone().resume(id.into(), ResumeSandbox::default())).await??;
+            tokio::spawn(self.clone().wake(id.into())).await??;
         }
-        self.sandboxes.line(id)
+        Ok(self.sandboxes.line(id)?.during(visit))
+    }
+
+    /// Waits for the sandbox's turn, and then until a crash of its VM is dealt with.
+    pub async fn turn_to_change(&self, id: &str) -> Result<(tokio::sync::OwnedMutexGuard<()>, Record)> {
+        let turn = self.sandboxes.turn(id).await;
+        self.sandboxes.inspect(id).await?;
+        Ok((turn, self.sandboxes.record(id)?))
     }
 
     pub fn saved_files(&self, record: &Record) -> Option<Arc<Artifact>> {
@@ -57,8 +67,11 @@ impl Daemon {
         record.set_timeout(Some(ms));
         let call = Call::Extend { label: record.label(&defaults), timeout: record.worker_timeout() };
         self.launcher.in_time("reaching the worker", self.sandboxes.line(id)?.call(call, Vec::new())).await?;
-        let change =
-            |it: &mut Record| (it.timeout_ms, it.sandbox.expires_at) = (Some(ms), record.sandbox.expires_at);
+        let change = |it: &mut Record| {
+            it.timeout_ms = record.timeout_ms;
+            it.deadline = record.deadline;
+            it.sandbox.expires_at = record.sandbox.expires_at;
+        };
         self.sandboxes.update(id, change).await
     }
 
@@ -69,8 +82,7 @@ impl Daemon {
         id: String,
         network: Network,
     ) -> Result<Sandbox> {
-        let _turn = self.sandboxes.turn(&id).await;
-        let mut record = self.sandboxes.record(&id)?;
+        let (_turn, mut record) = self.turn_to_change(&id).await?;
         let defaults = self.defaults_of(&record).await?;
         // An admin may have opened more for this one than its template does.
         network::check(&network, &record.sandbox.network, caller.is_admin())

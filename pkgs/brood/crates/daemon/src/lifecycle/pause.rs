@@ -2,38 +2,29 @@
 //!
 //! The database decides which of the two it is. The guest is held from before it is saved until its row says paused,
 //! and from when it is loaded until its row says running. So whenever a daemon dies, the next one finds either files
-//! that are current, or a worker to let go on.
+//! that are current, or a worker to let go on. The files stay after a resume, for the sandbox to go back to if it crashes.
 
 use super::drain::STILL_PAUSED;
 use crate::daemon::Daemon;
 use crate::error::{bad_request, code_of, coded, refuse};
-use crate::label::{Purpose, Record};
+use crate::label::{Purpose, Record, check_supported};
 use crate::ladder::Leased;
 use crate::ledger::Intent;
 use crate::store::Artifact;
 use crate::worker::Worker;
 use crate::{defaults::Defaults, published, saved};
 use anyhow::{Context, Result};
-use brood_proto::api::{ErrorCode, OnTimeout, ResumeSandbox, Sandbox, SandboxState};
+use brood_proto::api::{ErrorCode, ResumeSandbox, Sandbox, SandboxState};
 use brood_proto::limits;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
-
-/// A sandbox that could not be paused at its timeout runs on for this long before the next try.
-const RETRY: Duration = Duration::from_mins(1);
+use std::time::Duration;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pauser {
     /// Also by a timeout that it has set.
     Owner,
-    /// No quota stops it.
+    /// No quota stops it, and no reserve.
     Drain,
-}
-
-/// When it is to be paused.
-fn due(sandbox: &Sandbox) -> Option<SystemTime> {
-    let pauses = sandbox.state == SandboxState::Running && sandbox.on_timeout == OnTimeout::Pause;
-    humantime::parse_rfc3339(sandbox.expires_at.as_ref().filter(|_| pauses)?).ok()
 }
 
 impl Daemon {
@@ -45,6 +36,8 @@ impl Daemon {
     pub(super) async fn pause_in_turn(&self, id: &str, by: Pauser) -> Result<Sandbox> {
         let (launcher, running) = (&*self.launcher, self.sandboxes.record(id)?);
         let Sandbox { state, owner, memory_mib, disk_mib, drained, .. } = running.sandbox.clone();
+        // What it had when it was last seen running is not what is saved.
+        running.check_uninterrupted()?;
         if drained && by == Pauser::Owner {
             return self.sandboxes.update(id, |record| record.sandbox.drained = false).await;
         }
@@ -62,16 +55,17 @@ impl Daemon {
             owner.filter(|_| by == Pauser::Owner),
             u64::from(memory_mib + disk_mib),
         ))?;
+        if by == Pauser::Owner {
+            launcher.capacity.check_disk_for_pause(running.shape())?;
+        }
         let (staging, _hold) = saved::write(launcher, &line, &running).await?;
         saved::write_defaults(staging.path(), &defaults).await?;
         let (name, _files) = saved::publish(launcher, staging, id).await?;
         let console = launcher.in_time("reaching the worker", line.console()).await?;
 
-        let mut paused = Record { saved: Some(name), ..running.clone() };
-        let it = &mut paused.sandbox;
-        (it.state, it.paused_at) = (SandboxState::Paused, Some(crate::timestamp(Duration::ZERO)));
-        (it.worker_pid, it.address, it.expires_at, it.drained) = (None, None, None, by == Pauser::Drain);
-        it.warning.take_if(|warning| !published::is_about_ports(warning));
+        let mut paused = running.paused(name, crate::timestamp(Duration::ZERO));
+        paused.sandbox.drained = by == Pauser::Drain;
+        paused.sandbox.warning.take_if(|warning| !published::is_about_ports(warning));
         // If it ends or is deleted from here on, that is written after this.
         self.sandboxes.line(id)?;
         if let Err(error) = self.db.commit_sandbox(&paused, console).await {
@@ -79,17 +73,19 @@ impl Daemon {
             return Err(error);
         }
         let Some(worker) = self.sandboxes.put_to_sleep(paused.clone()) else {
+            // Its row must stop naming these files before they go.
+            self.db.flush().await;
             refuse!(GuestFailed, "it ended meanwhile");
         };
         worker.retire(&format!("the sandbox {id} was paused")).await;
+        self.sandboxes.try_to_keep(id).await;
         launcher.events.changed(&paused.sandbox, "paused");
         Ok(paused.sandbox)
     }
 
     pub async fn resume(self: Arc<Self>, id: String, request: ResumeSandbox) -> Result<Sandbox> {
         request.timeout_ms.map_or(Ok(()), limits::timeout).map_err(bad_request)?;
-        let _turn = self.sandboxes.turn(&id).await;
-        let record = self.sandboxes.record(&id)?;
+        let (_turn, record) = self.turn_to_change(&id).await?;
         match (self.saved_files(&record), request.timeout_ms) {
             (Some(files), _) => self
                 .resume_in_turn(record, &files, &request)
@@ -100,6 +96,18 @@ impl Daemon {
         }
     }
 
+    /// For a request that needs the guest. By its turn, the sandbox may run or may have been interrupted.
+    pub(super) async fn wake(self: Arc<Self>, id: String) -> Result<()> {
+        let (_turn, record) = self.turn_to_change(&id).await?;
+        if let Some(files) =
+            self.saved_files(&record).filter(|_| record.sandbox.wake || record.sandbox.drained)
+        {
+            let resumed = self.resume_in_turn(record, &files, &ResumeSandbox::default()).await;
+            resumed.with_context(|| format!("cannot resume {id}"))?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn resume_in_turn(
         &self,
         paused: Record,
@@ -108,7 +116,16 @@ impl Daemon {
     ) -> Result<Sandbox> {
         let (launcher, id, shape) = (&*self.launcher, &paused.sandbox.id, paused.shape());
         let _reserved = self.reserve(Intent::sandboxes(paused.sandbox.owner.clone(), 1, shape))?;
-        let promise = launcher.capacity.admit_sandbox(shape)?;
+        check_supported(&paused.requires)?;
+        let promise = match paused.sandbox.drained {
+            true => launcher.capacity.admit_drained_sandbox(shape)?,
+            false => launcher.capacity.admit_sandbox(shape, paused.purpose)?,
+        };
+        // Once it runs, only its entry there says which files are its last pause.
+        self.sandboxes.keep(id).await?;
+        if !request.boot {
+            saved::check_memory(&paused, files, launcher).map_err(|error| advise_to_boot(id, error))?;
+        }
         let defaults = saved::read_defaults(&files.path).await?;
         let worker = launcher.in_time("starting the worker", launcher.workers.spawn_again(id, shape)).await?;
         let mut record = Record { saved: None, ..paused.clone() };
@@ -117,6 +134,7 @@ impl Daemon {
             (SandboxState::Running, None, Some(worker.pid), worker.address());
         it.drained = false;
         it.warning.take_if(|warning| warning.starts_with(STILL_PAUSED));
+        record.clear_interruption();
         record.set_timeout(request.timeout_ms.or(paused.timeout_ms));
 
         let console = self.db.console(id.clone()).await?;
@@ -127,19 +145,14 @@ impl Daemon {
                 Err(_) => self.db.delete_sandbox(id.clone()),
             }
             worker.retire("it could not be resumed").await;
-            return Err(match code_of(&error) {
-                ErrorCode::BadSnapshot | ErrorCode::GuestFailed if !request.boot => coded(
-                    ErrorCode::CannotRestore,
-                    format!(
-                        "its memory cannot be restored: {error:#}; `brood resume --boot {id}` boots from its disk, with its files but not its processes"
-                    ),
-                ),
-                _ => error,
-            });
+            return Err(if request.boot { error } else { advise_to_boot(id, error) });
         }
         let sandbox = record.sandbox.clone();
         self.sandboxes.insert(Leased { worker, record, defaults, promise });
         launcher.events.changed(&sandbox, "resumed");
+        let sandboxes = self.sandboxes.clone();
+        let id = id.clone();
+        tokio::spawn(async move { sandboxes.try_to_keep(&id).await });
         Ok(sandbox)
     }
 
@@ -182,45 +195,13 @@ impl Daemon {
         }
         started
     }
+}
 
-    pub async fn pause_at_timeouts(self: Arc<Self>) {
-        loop {
-            let (now, mut late, mut sleep) = (SystemTime::now(), Vec::new(), None::<Duration>);
-            self.sandboxes.each(|sandbox| match due(sandbox).map(|at| at.duration_since(now)) {
-                Some(Ok(left)) => sleep = Some(sleep.map_or(left, |sleep| sleep.min(left))),
-                Some(Err(_)) => late.push(sandbox.id.clone()),
-                None => {}
-            });
-            for id in late {
-                // The change in progress may be this pause, or one that leaves it late.
-                sleep = Some(sleep.unwrap_or(RETRY).min(Duration::from_secs(1)));
-                if !self.sandboxes.is_changing(&id) && !self.stopping.has_begun() {
-                    let (daemon, turn) = (self.clone(), self.sandboxes.turn(&id));
-                    tokio::spawn(async move {
-                        let _turn = turn.await;
-                        daemon.pause_if_late(&id).await;
-                    });
-                }
-            }
-            let rescheduled = self.sandboxes.rescheduled.notified();
-            match sleep {
-                // The wall clock can step.
-                Some(sleep) => _ = tokio::time::timeout(sleep.min(RETRY), rescheduled).await,
-                None => rescheduled.await,
-            }
-        }
+fn advise_to_boot(id: &str, error: anyhow::Error) -> anyhow::Error {
+    if !matches!(code_of(&error), ErrorCode::BadSnapshot | ErrorCode::GuestFailed) {
+        return error;
     }
-
-    async fn pause_if_late(&self, id: &str) {
-        if self.sandboxes.look(id, due).is_ok_and(|at| at.is_some_and(|at| at <= SystemTime::now()))
-            && let Err(error) = self.pause_in_turn(id, Pauser::Owner).await
-        {
-            let warning = format!("it could not be paused at its timeout: {error:#}");
-            tracing::warn!(id, "{id} runs on, because {warning}");
-            let postpone = |Record { sandbox, .. }: &mut Record| {
-                (sandbox.warning, sandbox.expires_at) = (Some(warning), Some(crate::timestamp(RETRY)));
-            };
-            let _ = self.sandboxes.update(id, postpone).await;
-        }
-    }
+    let advice =
+        format!("`brood resume --boot {id}` boots from its disk, with its files but not its processes");
+    coded(ErrorCode::CannotRestore, format!("its memory cannot be restored: {error:#}; {advice}"))
 }

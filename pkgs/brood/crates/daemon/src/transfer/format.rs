@@ -1,9 +1,10 @@
-//! An exported sandbox, as one stream.
+//! An exported sandbox or a backup, as one stream.
 //!
 //! ```text
-//! brood-export 1\n          the format's version
+//! brood-export 1\n          or brood-backup, and the format's version
 //! {"sandbox": …}\n          the manifest, one line of JSON
 //! for each file:
+//!   its name\n              in a backup only
 //!   its length              8 bytes, little-endian, as are the other numbers
 //!   offset, length, bytes   any number of pieces of up to 1 MiB, in order; the rest of the file is holes
 //!   its length, 0
@@ -20,10 +21,60 @@ use std::fs::File;
 use std::io::{BufRead, Read, Write};
 use std::os::unix::fs::FileExt;
 
-const MAGIC: &str = "brood-export ";
 const VERSION: &str = "1";
 const MAX_PIECE: u64 = 1 << 20;
+const MAX_NAME: u64 = 512;
 const MAX_MANIFEST: u64 = 16 << 20;
+
+/// The command that writes the stream.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Export,
+    Backup,
+}
+
+impl Kind {
+    fn word(self) -> &'static str {
+        match self {
+            Self::Export => "export",
+            Self::Backup => "backup",
+        }
+    }
+}
+
+/// The pieces of a file that are not holes, each as its offset and length.
+fn pieces(file: &File) -> Result<Vec<(u64, u64)>> {
+    let mut pieces = Vec::new();
+    let mut end = 0;
+    loop {
+        let start = match seek(file, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return Ok(pieces),
+            start => start?,
+        };
+        end = seek(file, SeekFrom::Hole(start))?;
+        pieces.extend((start..end).step_by(MAX_PIECE.try_into()?).map(|at| (at, MAX_PIECE.min(end - at))));
+    }
+}
+
+fn read_piece(file: &File, (at, size): (u64, u64)) -> Result<Vec<u8>> {
+    let mut piece = vec![0; size.try_into()?];
+    file.read_exact_at(&mut piece, at)?;
+    Ok(piece)
+}
+
+/// It does not read what is a hole in both.
+pub fn have_same_bytes(a: &File, b: &File) -> Result<bool> {
+    if a.metadata()?.len() != b.metadata()?.len() {
+        return Ok(false);
+    }
+    let pieces = std::collections::BTreeSet::from_iter(pieces(a)?.into_iter().chain(pieces(b)?));
+    for piece in pieces {
+        if read_piece(a, piece)? != read_piece(b, piece)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
 
 pub struct Writer<W> {
     out: W,
@@ -31,9 +82,9 @@ pub struct Writer<W> {
 }
 
 impl<W: Write> Writer<W> {
-    pub fn new(out: W, manifest: &str) -> Result<Self> {
+    pub fn new(out: W, kind: Kind, manifest: &str) -> Result<Self> {
         let mut writer = Self { out, hash: Sha256::new() };
-        writer.put(format!("{MAGIC}{VERSION}\n{manifest}\n").as_bytes())?;
+        writer.put(format!("brood-{} {VERSION}\n{manifest}\n", kind.word()).as_bytes())?;
         Ok(writer)
     }
 
@@ -42,22 +93,16 @@ impl<W: Write> Writer<W> {
         Ok(self.out.write_all(bytes)?)
     }
 
+    pub fn name(&mut self, name: &str) -> Result<()> {
+        self.put(format!("{name}\n").as_bytes())
+    }
+
     pub fn file(&mut self, file: &File) -> Result<()> {
-        let (length, mut end, mut piece) = (file.metadata()?.len(), 0, Vec::new());
+        let length = file.metadata()?.len();
         self.put(&length.to_le_bytes())?;
-        loop {
-            let start = match seek(file, SeekFrom::Data(end)) {
-                Err(Errno::NXIO) => break,
-                start => start?,
-            };
-            end = seek(file, SeekFrom::Hole(start))?;
-            for at in (start..end).step_by(MAX_PIECE.try_into()?) {
-                let size = MAX_PIECE.min(end - at);
-                piece.resize(size.try_into()?, 0);
-                file.read_exact_at(&mut piece, at)?;
-                self.put([at, size].map(u64::to_le_bytes).as_flattened())?;
-                self.put(&piece)?;
-            }
+        for (at, size) in pieces(file)? {
+            self.put([at, size].map(u64::to_le_bytes).as_flattened())?;
+            self.put(&read_piece(file, (at, size))?)?;
         }
         self.put([length, 0].map(u64::to_le_bytes).as_flattened())?;
         self.put(&self.hash.clone().finalize())?;
@@ -68,7 +113,7 @@ impl<W: Write> Writer<W> {
 /// The stream is at fault, and not the host.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Malformed(String);
+pub struct Malformed(pub String);
 
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => { ensure!($condition, Malformed(format!($($message)+))) };
@@ -81,11 +126,12 @@ pub struct Reader<R> {
 
 impl<R: BufRead> Reader<R> {
     /// With the manifest, which the first file's checksum covers.
-    pub fn new(source: R) -> Result<(Self, Vec<u8>)> {
+    pub fn new(source: R, kind: Kind) -> Result<(Self, Vec<u8>)> {
         let mut reader = Self { source, hash: Sha256::new() };
         let first = reader.line(32)?;
-        let version = first.strip_prefix(MAGIC.as_bytes()).unwrap_or_default().trim_ascii_end();
-        require!(!version.is_empty(), "it is not a file from `brood export`");
+        let magic = format!("brood-{} ", kind.word());
+        let version = first.strip_prefix(magic.as_bytes()).unwrap_or_default().trim_ascii_end();
+        require!(!version.is_empty(), "it is not a file from `brood {}`", kind.word());
         require!(
             version == VERSION.as_bytes(),
             "it has version {}, from a later release of brood",
@@ -94,6 +140,12 @@ impl<R: BufRead> Reader<R> {
         let manifest = reader.line(MAX_MANIFEST)?;
         require!(manifest.ends_with(b"\n"), "its manifest is cut short, or over {MAX_MANIFEST} bytes");
         Ok((reader, manifest))
+    }
+
+    pub fn name(&mut self) -> Result<String> {
+        let line = self.line(MAX_NAME)?;
+        let name = line.strip_suffix(b"\n").and_then(|name| str::from_utf8(name).ok());
+        Ok(name.ok_or_else(|| Malformed("it is cut short or corrupt".into()))?.into())
     }
 
     fn line(&mut self, limit: u64) -> Result<Vec<u8>> {
@@ -159,12 +211,12 @@ mod tests {
 
     fn exported(file: &File) -> Vec<u8> {
         let mut bytes = Vec::new();
-        Writer::new(&mut bytes, "{}").unwrap().file(file).unwrap();
+        Writer::new(&mut bytes, Kind::Export, "{}").unwrap().file(file).unwrap();
         bytes
     }
 
     fn import(bytes: &[u8], limit: u64) -> Result<File> {
-        let ((mut reader, manifest), file) = (Reader::new(bytes)?, tempfile::tempfile()?);
+        let ((mut reader, manifest), file) = (Reader::new(bytes, Kind::Export)?, tempfile::tempfile()?);
         reader.file(&file, limit, |_, _| Ok(()))?;
         assert_eq!(manifest, b"{}\n");
         reader.finish().map(|()| file)

@@ -64,6 +64,8 @@ pub struct Routes {
 #[derive(Default)]
 pub struct Shared {
     pub routes: Mutex<Routes>,
+    /// The newest version of the protocol that the worker speaks.
+    pub version: SetOnce<u32>,
     pub hello: SetOnce<Hello>,
     pub ending: SetOnce<Ending>,
     /// Set once the process is gone.
@@ -81,10 +83,20 @@ impl Shared {
         routes.commands.clear();
     }
 
+    fn hear(&self, body: &[u8]) -> Result<()> {
+        match FromWorker::decode(body) {
+            Ok(message) => self.route(message),
+            Err(_) if self.version.get().is_some_and(|version| *version > VERSION) => {
+                FromWorker::refusal_in_place_of(body).map_or(Ok(()), |refusal| self.route(refusal))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
     fn route(&self, message: FromWorker) -> Result<()> {
         let mut routes = lock(&self.routes);
         match message {
-            FromWorker::Version(version) => ensure!(version == VERSION, "it speaks version {version}"),
+            FromWorker::Version(version) => _ = self.version.set(version),
             FromWorker::Hello(hello) => {
                 routes.next_command = routes.next_command.max(hello.next_command);
                 let _ = self.hello.set(hello);
@@ -153,8 +165,8 @@ async fn receive(mut reader: ReadHalf<'_>, shared: &Shared) -> Result<()> {
         if length == buffer.len() {
             buffer.resize(2 * CHUNK, 0);
         }
-        while let Some(message) = decoder.pop()? {
-            shared.route(message)?;
+        while let Some(body) = decoder.pop_body()? {
+            shared.hear(body)?;
         }
     }
     Ok(())
@@ -174,4 +186,17 @@ async fn write_frame(stream: &UnixStream, mut frame: &[u8], mut files: Vec<File>
         files.clear();
     }
     Ok(())
+}
+
+#[test]
+fn a_worker_of_a_later_version_is_served_and_its_unknown_messages_do_no_harm() {
+    let unknown_message = [200, 1];
+    let later = Shared::default();
+    later.hear(&[0, 2, 99]).unwrap();
+    assert_eq!(later.version.get(), Some(&99));
+    later.hear(&unknown_message).unwrap();
+
+    let released = Shared::default();
+    released.hear(&[0, 2]).unwrap();
+    assert!(released.hear(&unknown_message).is_err());
 }

@@ -31,7 +31,12 @@ pub struct Worker {
 pub struct Line {
     outbox: mpsc::UnboundedSender<Outgoing>,
     pub(super) shared: Arc<Shared>,
+    /// Of the request that the line serves.
+    _visit: Option<Visit>,
 }
+
+/// Each copy stands for a request that is at work in a sandbox.
+pub type Visit = Arc<()>;
 
 impl Worker {
     pub(super) fn new(
@@ -45,7 +50,7 @@ impl Worker {
         let (id, claim, shared) = (claim.id.clone(), Arc::new(claim), Arc::<Shared>::default());
 
         tokio::spawn(connection::run(claim.clone(), stream, pidfd, queue, shared.clone()));
-        Self { id, pid, interface, line: Line { outbox, shared }, claim }
+        Self { id, pid, interface, line: Line { outbox, shared, _visit: None }, claim }
     }
 
     /// The folder is in memory, so this is quick. It tells the next daemon of a sandbox that is not in the
@@ -88,6 +93,25 @@ impl Drop for Worker {
 impl Line {
     pub fn kill(&self, why: &str) {
         self.shared.end(Ending::new(EndCause::Deleted, why));
+    }
+
+    /// Kills it at once, for a reason that those who wait on it hear.
+    pub fn end(&self, ending: Ending) {
+        self.shared.end(ending);
+    }
+
+    /// The visit lasts for as long as the line or a copy of it.
+    pub fn during(self, visit: Visit) -> Self {
+        Self { _visit: Some(visit), ..self }
+    }
+
+    /// Says whether it was sent. A worker of the first release would hang up on a call that it does not know.
+    pub fn tell_if_known(&self, call: Call) -> bool {
+        let is_known = self.shared.version.get().is_some_and(|version| *version >= call.version());
+        if is_known {
+            self.tell(call, Vec::new());
+        }
+        is_known
     }
 
     /// `None` if so many are taken. Dropping it gives it back.

@@ -8,7 +8,7 @@ mod handle;
 mod output;
 
 pub use connection::Ending;
-pub use handle::{Line, Worker};
+pub use handle::{Line, Visit, Worker};
 pub use output::{Following, Progress, Running};
 
 use crate::label::Record;
@@ -85,10 +85,8 @@ impl Workers {
 
     /// What `Worker::note_lease` wrote, if it was whole.
     pub fn lease_on_file(&self, id: &str) -> Option<Record> {
-        serde_json::from_slice(
-            &fs::read(self.settings.now().config.workers_dir.join(format!("{id}.lease"))).ok()?,
-        )
-        .ok()
+        let path = self.settings.now().config.workers_dir.join(format!("{id}.lease"));
+        Record::decode(&fs::read(path).ok()?).ok()
     }
 
     pub fn new_id(&self) -> String {
@@ -132,6 +130,9 @@ impl Workers {
         let ((pid, pidfd), (interface, tap)) = (forked?, attached?);
         let worker = Worker::new(claim, pid, crate::watch_readable(pidfd)?, stream, Some(interface));
         worker.tell(Call::Plug(interface), vec![tap.into()]);
+        // The zygote is of our release, so its worker knows the call.
+        let reserve_mib = self.settings.now().config.disk_reserve_mib;
+        worker.tell(Call::KeepFree(u64::from(reserve_mib) << 20), Vec::new());
         Ok(worker)
     }
 

@@ -34,6 +34,8 @@ pub enum DiskKind {
     Step,
     /// The last snapshot that was set aside.
     Damaged,
+    /// A paused sandbox or a template that the database does not know.
+    Unclaimed,
     /// The database, and work in progress.
     #[serde(other)]
     Other,

@@ -42,6 +42,7 @@ pub struct Capacity {
     pub memory_available_mib: u64,
     pub memory_reserve_mib: u64,
     pub disk_free_mib: u64,
+    /// The setting, and the room that is kept for pausing every sandbox at a shutdown.
     pub disk_reserve_mib: u64,
 }
 
@@ -49,8 +50,8 @@ pub struct Capacity {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Event {
     pub time: String,
-    /// `sandbox_created`, `create_failed`, `sandbox_paused`, `sandbox_resumed`, `sandbox_imported`, `sandbox_ended`,
-    /// `member_reaped`, `refill_failed`, `snapshot_set_aside` or `events_missed`. Later releases may add kinds.
+    /// `sandbox_created`, `create_failed`, `sandbox_paused`, `sandbox_resumed`, `sandbox_imported`,
+    /// `sandbox_interrupted`, `sandbox_ended`, `member_reaped`, `refill_failed`, `snapshot_set_aside` or `events_missed`. Later releases may add kinds.
     pub kind: String,
     pub template: Option<String>,
     /// The sandbox or member.

@@ -1,5 +1,6 @@
 //! The bodies of `/v1`. The comments here become the OpenAPI file's descriptions.
 
+mod backups;
 mod commands;
 mod disk;
 mod dockerfiles;
@@ -14,8 +15,8 @@ mod templates;
 mod volumes;
 
 pub use {
-    commands::*, disk::*, dockerfiles::*, files::*, fleet::*, host::*, keys::*, network::*, pulls::*,
-    sandboxes::*, templates::*, volumes::*,
+    backups::*, commands::*, disk::*, dockerfiles::*, files::*, fleet::*, host::*, keys::*, network::*,
+    pulls::*, sandboxes::*, templates::*, volumes::*,
 };
 
 use serde::{Deserialize, Serialize};

@@ -171,7 +171,7 @@ pub struct Sandbox {
     /// When its timeout passes.
     pub expires_at: Option<String>,
     pub timings: Timings,
-    /// Why the snapshot could not be used, when that made this a cold boot, or why it was not paused at its timeout.
+    /// What its owner should know, such as why it booted cold, why it was not paused, or why its writes wait.
     pub warning: Option<String>,
     /// When the daemon learned of its end.
     pub ended_at: Option<String>,
@@ -202,6 +202,9 @@ pub struct Sandbox {
     /// A drain has paused it, and it is resumed when its host takes work again.
     #[serde(default)]
     pub drained: bool,
+    /// It was running when it or its host crashed, and is back at its last pause. Only a resume brings it back.
+    #[serde(default)]
+    pub interrupted: bool,
 }
 
 /// Later releases may add causes.
@@ -224,6 +227,13 @@ pub enum EndCause {
     HostRestarted,
     #[serde(other)]
     Failed,
+}
+
+impl EndCause {
+    /// Whether it is an end that the sandbox's owner did not ask for.
+    pub fn is_crash(self) -> bool {
+        !matches!(self, Self::Exited | Self::Abandoned | Self::Deleted | Self::TimedOut)
+    }
 }
 
 impl fmt::Display for EndCause {

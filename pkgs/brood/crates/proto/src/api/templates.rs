@@ -70,7 +70,7 @@ pub enum BuildEvent {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Template {
     pub name: String,
-    /// The hash of all that decides what a sandbox holds. Templates with one id share a snapshot.
+    /// The hash of all that decides what a sandbox holds. Templates with one id share a snapshot, and belong to one key or to all.
     pub id: String,
     /// The reference that it was built from, `dockerfile`, or `sandbox:ID`.
     pub image: String,

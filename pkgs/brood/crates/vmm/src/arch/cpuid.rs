@@ -14,10 +14,12 @@ const MACHINE_CHECK: u32 = 1 << 7 | 1 << 14;
 const MTRR: u32 = 1 << 12;
 const MULTI_CORE: u32 = 1 << 28;
 const SGX: u32 = 1 << 2;
+const MPX: u32 = 1 << 14;
 const SHADOW_STACK: u32 = 1 << 7;
 const BRANCH_TRACKING: u32 = 1 << 20;
 const AMX: u32 = 1 << 22 | 1 << 24 | 1 << 25;
 const AMX_FP16: u32 = 1 << 21;
+const XSTATE_MPX: u32 = 1 << 3 | 1 << 4;
 const XSTATE_CET: u32 = 1 << 11 | 1 << 12;
 const XSTATE_AMX: u32 = 1 << 17 | 1 << 18;
 const AMD_PERF_COUNTERS: u32 = 1 << 23;
@@ -48,6 +50,19 @@ pub fn restrict(cpuid: &mut CpuId) {
                 leaf.ecx &= !(SVM | AMD_PERF_COUNTERS);
                 leaf.edx &= !(MACHINE_CHECK | MTRR);
             }
+            _ => {}
+        }
+    }
+}
+
+/// Hides from new guests what earlier releases gave to theirs, which keep it. Newer CPUs lack MPX, so a guest that
+/// has seen it could not resume on one.
+pub fn retire(cpuid: &mut CpuId) {
+    cpuid.retain(|leaf| !matches!((leaf.function, leaf.index), (0xd, 3 | 4)));
+    for leaf in cpuid.as_mut_slice() {
+        match (leaf.function, leaf.index) {
+            (7, 0) => leaf.ebx &= !MPX,
+            (0xd, 0) => leaf.eax &= !XSTATE_MPX,
             _ => {}
         }
     }

@@ -3,6 +3,9 @@
 mod boot;
 mod cpuid;
 mod mptable;
+mod msrs;
+#[cfg(test)]
+pub mod sample;
 mod state;
 
 pub use boot::{enter_long_mode, load_linux};
@@ -11,8 +14,13 @@ pub use state::fuzz;
 
 use crate::snapshot::Header;
 use anyhow::{Context, Result, ensure};
-use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_pre_fault_memory};
+use kvm_bindings::{
+    CpuId, KVM_CAP_PMU_CAPABILITY, KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE, kvm_enable_cap,
+    kvm_pre_fault_memory,
+};
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use rustix::io::{Errno, retry_on_intr};
+use std::collections::BTreeMap;
 use std::os::fd::AsRawFd;
 use vm_memory::GuestAddress;
 
@@ -51,6 +59,18 @@ pub fn check_cpu() -> Result<()> {
     Ok(())
 }
 
+pub fn create_vm(kvm: &Kvm) -> Result<VmFd> {
+    // KVM locks each mapping of the process, and gives up at any signal, even that of a cgroup's freezer.
+    let vm = retry_on_intr(|| kvm.create_vm().map_err(|error| Errno::from_raw_os_error(error.errno())))?;
+    // Four of AMD's counters have no bit in CPUID to hide them by. Linux 5.17 cannot turn them off for one VM.
+    if kvm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0 {
+        let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
+        vm.enable_cap(&kvm_enable_cap { cap: KVM_CAP_PMU_CAPABILITY, args, ..Default::default() })
+            .context("it cannot turn off the performance counters")?;
+    }
+    Ok(vm)
+}
+
 /// Keeps the guest's lockup detectors from blaming it for the time that it was stopped.
 pub fn announce_pause(vcpu: &VcpuFd) {
     // Fails only on a vCPU that has not turned kvm-clock on, and so has nobody to tell.
@@ -69,6 +89,8 @@ pub struct Host {
     kernel: String,
     /// A restored guest keeps the one that it was saved with.
     cpuid: CpuId,
+    /// What a restored guest may have, which is more than a new one gets.
+    restorable_features: BTreeMap<String, u32>,
     msrs: Vec<u32>,
 }
 
@@ -79,11 +101,17 @@ impl Host {
         {
             ensure!(kvm.check_extension(cap), "KVM lacks {cap:?}; brood needs Linux 5.17 or later");
         }
-        let mut cpuid =
-            kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("KVM lists no CPU features")?;
+        let cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("KVM lists no CPU features")?;
+        Ok(Self::new(cpuid, kvm.get_msr_index_list()?.as_slice().to_vec()))
+    }
+
+    fn new(mut cpuid: CpuId, mut msrs: Vec<u32>) -> Self {
         cpuid::restrict(&mut cpuid);
+        let restorable_features = cpuid::features(&cpuid);
+        cpuid::retire(&mut cpuid);
+        msrs.retain(|&index| !msrs::is_hidden(index));
         let kernel = rustix::system::uname().release().to_string_lossy().into();
-        Ok(Self { kernel, cpuid, msrs: kvm.get_msr_index_list()?.as_slice().to_vec() })
+        Self { kernel, cpuid, restorable_features, msrs }
     }
 
     pub fn header(&self, vcpus: u8, memory_mib: u32) -> Header {
@@ -98,6 +126,11 @@ impl Host {
         }
     }
 
+    /// What a snapshot is checked against, for a VM with that header.
+    pub fn most_restorable(&self, header: &Header) -> Header {
+        Header { cpu_features: self.restorable_features.clone(), ..header.clone() }
+    }
+
     /// Makes the interrupt controllers and the vCPUs.
     pub fn create_machine(&self, vm: &VmFd, count: u8) -> Result<Vec<VcpuFd>> {
         vm.set_tss_address(TSS_ADDRESS)?;
@@ -109,5 +142,44 @@ impl Host {
                 Ok(vcpu)
             })
             .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::snapshot::{Likeness, Sections};
+    use kvm_bindings::kvm_cpuid_entry2;
+
+    /// With AVX2, and the x87, SSE and AVX state.
+    fn cpu(has_mpx: bool) -> CpuId {
+        let mpx = u32::from(has_mpx);
+        let features = kvm_cpuid_entry2 { function: 7, ebx: 0x20 | mpx << 14, ..Default::default() };
+        let state = kvm_cpuid_entry2 { function: 0xd, eax: 0b111 | (mpx * 0b11000), ..Default::default() };
+        CpuId::from_entries(&[features, state]).unwrap()
+    }
+
+    fn resume(saved: &Header, cpu: CpuId) -> Result<Sections> {
+        let file = tempfile::tempfile().unwrap();
+        Sections::default().write(saved, &file).unwrap();
+        let host = Host::new(cpu, Vec::new());
+        Sections::read(&file, &host.most_restorable(&host.header(1, 64)), Likeness::Compatible)
+    }
+
+    #[test]
+    fn a_new_guest_has_no_mpx_and_so_resumes_on_a_cpu_without_it() {
+        let saved = Host::new(cpu(true), Vec::new()).header(1, 64);
+        assert_eq!(saved.cpu_features, cpuid::features(&cpu(false)));
+        resume(&saved, cpu(false)).unwrap();
+    }
+
+    #[test]
+    fn a_guest_that_was_given_mpx_resumes_where_the_cpu_has_it() {
+        let header = Host::new(cpu(true), Vec::new()).header(1, 64);
+        let saved = Header { cpu_features: cpuid::features(&cpu(true)), ..header };
+        resume(&saved, cpu(true)).unwrap();
+        assert!(
+            resume(&saved, cpu(false)).unwrap_err().to_string().ends_with("lacks 0x4000 in CPUID 7.0.ebx")
+        );
     }
 }

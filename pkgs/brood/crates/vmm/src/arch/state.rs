@@ -1,5 +1,6 @@
 //! Saving and restoring what KVM holds: vCPUs, interrupt controllers and the clock.
 
+use super::msrs::{self, Registers};
 use super::{Host, cpuid};
 use crate::snapshot::{Section, Sections};
 use anyhow::{Context, Result, ensure};
@@ -58,12 +59,12 @@ pub const IOCTLS: &[u32] = &[
 ];
 
 #[derive(Serialize, Deserialize)]
-struct Machine {
-    irqchips: Vec<kvm_irqchip>,
-    clock_nanos: u64,
+pub(super) struct Machine {
+    pub irqchips: Vec<kvm_irqchip>,
+    pub clock_nanos: u64,
     /// One value for all vCPUs, so that KVM gives them one offset and time never runs backwards.
-    tsc: u64,
-    tsc_khz: u32,
+    pub tsc: u64,
+    pub tsc_khz: u32,
 }
 
 impl Section for Machine {
@@ -71,17 +72,17 @@ impl Section for Machine {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Cpu {
-    mp_state: kvm_mp_state,
-    regs: kvm_regs,
-    sregs: kvm_sregs,
-    xsave: Xsave,
-    xcrs: kvm_xcrs,
-    debug_regs: kvm_debugregs,
-    lapic: kvm_lapic_state,
-    msrs: Vec<(u32, u64)>,
-    tsc_deadline: u64,
-    events: kvm_vcpu_events,
+pub(super) struct Cpu {
+    pub mp_state: kvm_mp_state,
+    pub regs: kvm_regs,
+    pub sregs: kvm_sregs,
+    pub xsave: Xsave,
+    pub xcrs: kvm_xcrs,
+    pub debug_regs: kvm_debugregs,
+    pub lapic: kvm_lapic_state,
+    pub msrs: Vec<(u32, u64)>,
+    pub tsc_deadline: u64,
+    pub events: kvm_vcpu_events,
 }
 
 impl Section for Cpu {
@@ -106,7 +107,7 @@ impl Host {
         let machine = Machine {
             irqchips,
             clock_nanos: vm.get_clock()?.clock,
-            tsc: read_msr(&vcpus[0], MSR_TSC)?.context("KVM hides the TSC")?,
+            tsc: vcpus[0].read(MSR_TSC)?.context("KVM hides the TSC")?,
             tsc_khz: vcpus[0].get_tsc_khz()?,
         };
         sections.put("cpuid", &self.cpuid)?;
@@ -122,7 +123,7 @@ impl Host {
         let mut msrs = Vec::new();
         for &index in self.msrs.iter().filter(|index| ![MSR_TSC, MSR_TSC_DEADLINE].contains(index)) {
             // KVM's list includes registers of features that this guest was not given.
-            msrs.extend(read_msr(vcpu, index)?.map(|value| (index, value)));
+            msrs.extend(vcpu.read(index)?.map(|value| (index, value)));
         }
         // Zero is its reset value, and AMD's KVM logs a warning for every write to it.
         msrs.retain(|msr| *msr != (MSR_DEBUGCTL, 0));
@@ -135,7 +136,7 @@ impl Host {
             debug_regs: vcpu.get_debug_regs()?,
             lapic: vcpu.get_lapic()?,
             msrs,
-            tsc_deadline: read_msr(vcpu, MSR_TSC_DEADLINE)?.context("KVM hides the TSC deadline")?,
+            tsc_deadline: vcpu.read(MSR_TSC_DEADLINE)?.context("KVM hides the TSC deadline")?,
             events: vcpu.get_vcpu_events()?,
         })
     }
@@ -151,7 +152,7 @@ impl Host {
         }
         let machine: Machine = sections.get("machine")?;
         // Older kernels drop a TSC that is within a second of the vCPU's own, as a young guest's is.
-        write_msrs(&vcpus[0], &[(MSR_TSC, machine.tsc.wrapping_add(1 << 40))])?;
+        msrs::restore(&*vcpus[0], &[(MSR_TSC, machine.tsc.wrapping_add(1 << 40))])?;
         for (index, vcpu) in vcpus.iter().enumerate() {
             let cpu = sections.get(&format!("vcpu{index}"))?;
             restore_cpu(vm, vcpu, &cpu, &machine).with_context(|| format!("KVM refused its vCPU {index}"))?;
@@ -179,7 +180,10 @@ fn restore_cpu(vm: &VmFd, vcpu: &VcpuFd, cpu: &Cpu, machine: &Machine) -> Result
     // The deadline goes last: KVM drops it unless the APIC is in deadline mode, and arms it against
     // the TSC as it stands. Zero can mean that it expired during the pause, so then it fires at once.
     let deadline = if cpu.tsc_deadline == 0 { machine.tsc } else { cpu.tsc_deadline };
-    write_msrs(vcpu, &[&[(MSR_TSC, machine.tsc)], &cpu.msrs[..], &[(MSR_TSC_DEADLINE, deadline)]].concat())?;
+    msrs::restore(
+        vcpu,
+        &[&[(MSR_TSC, machine.tsc)], &cpu.msrs[..], &[(MSR_TSC_DEADLINE, deadline)]].concat(),
+    )?;
     // After the registers, whose setters clear pending exceptions.
     Ok(vcpu.set_vcpu_events(&cpu.events)?)
 }
@@ -187,27 +191,6 @@ fn restore_cpu(vm: &VmFd, vcpu: &VcpuFd, cpu: &Cpu, machine: &Machine) -> Result
 fn extra_xsave_words(vm: &VmFd) -> Result<usize> {
     let bytes = usize::try_from(vm.check_extension_int(Cap::Xsave2))?;
     Ok(bytes.saturating_sub(size_of::<kvm_xsave>()).div_ceil(size_of::<u32>()))
-}
-
-fn read_msr(vcpu: &VcpuFd, index: u32) -> Result<Option<u64>> {
-    let mut msrs = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }])?;
-    Ok((vcpu.get_msrs(&mut msrs)? == 1).then(|| msrs.as_slice()[0].data))
-}
-
-fn write_msrs(vcpu: &VcpuFd, mut pending: &[(u32, u64)]) -> Result<()> {
-    while !pending.is_empty() {
-        let batch: Vec<_> = (pending.iter().take(KVM_MAX_MSR_ENTRIES - 1))
-            .map(|&(index, data)| kvm_msr_entry { index, data, ..Default::default() })
-            .collect();
-        let mut done = vcpu.set_msrs(&Msrs::from_entries(&batch)?)?;
-        // KVM stops at a register that it will not write. That is fine if it holds the value already.
-        if let Some(refused) = batch.get(done) {
-            ensure!(read_msr(vcpu, refused.index)? == Some(refused.data), "MSR {:#x}", refused.index);
-            done += 1;
-        }
-        pending = &pending[done..];
-    }
-    Ok(())
 }
 
 /// These sections as far as they go without KVM, which checks their values itself.

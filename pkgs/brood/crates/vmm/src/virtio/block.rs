@@ -5,6 +5,7 @@
 
 use super::chain::{Buffers, Chain, Fault};
 use super::{Device, Responder};
+use crate::room::Room;
 use crate::snapshot::Section;
 use crate::throttle::Traffic;
 use anyhow::{Result, ensure};
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use zerocopy::little_endian::{U32, U64};
@@ -21,6 +23,8 @@ const SECTOR: u64 = 512;
 const MAX_SEGMENTS: u32 = 128;
 const MAX_SEGMENT_BYTES: u32 = 256 << 10;
 const MAX_REQUEST_BYTES: usize = (MAX_SEGMENTS * MAX_SEGMENT_BYTES) as usize;
+/// How much is written between two looks at the host's free space.
+const BYTES_PER_LOOK: usize = 1 << 20;
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
@@ -35,7 +39,19 @@ pub struct Block {
     sectors: u64,
     read_only: bool,
     is_volume: bool,
+    room: Arc<Room>,
+    bytes_until_look: usize,
+    /// Whether the last request is still in its queue, to be tried again.
+    is_waiting: bool,
     pub traffic: Traffic,
+}
+
+enum Outcome {
+    /// With the number of bytes that the guest was given.
+    Done(usize),
+    Failed,
+    Unsupported,
+    Postponed,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,20 +64,31 @@ impl Section for Saved {
 }
 
 impl Block {
-    pub fn new(read_only: bool) -> Self {
-        Self { file: None, sectors: 0, read_only, is_volume: false, traffic: Traffic::default() }
+    pub fn new(read_only: bool, room: Arc<Room>) -> Self {
+        Self {
+            file: None,
+            sectors: 0,
+            read_only,
+            is_volume: false,
+            room,
+            bytes_until_look: 0,
+            is_waiting: false,
+            traffic: Traffic::default(),
+        }
     }
 
-    pub fn volume(read_only: bool) -> Self {
-        Self { is_volume: true, ..Self::new(read_only) }
+    pub fn volume(read_only: bool, room: Arc<Room>) -> Self {
+        Self { is_volume: true, ..Self::new(read_only, room) }
     }
 
     pub fn file(&self) -> Option<&File> {
         self.file.as_ref()
     }
 
+    /// The kernel reports a lost write only once, so a failure here ends the VM.
     pub fn flush(&self) -> io::Result<()> {
-        self.file.iter().filter(|_| self.is_volume && !self.read_only).try_for_each(File::sync_data)
+        let written = self.file.iter().filter(|_| !self.read_only).try_for_each(File::sync_data);
+        written.inspect_err(|error| self.room.fail(error))
     }
 
     pub fn attach(&mut self, file: File) -> Result<()> {
@@ -70,16 +97,41 @@ impl Block {
         Ok(())
     }
 
-    /// Moves bytes straight between the file and guest memory.
-    fn transfer(&self, sector: u64, buffers: &mut Buffers, write: bool) -> io::Result<()> {
+    /// The file, if a request for these sectors is in order.
+    fn file_for(&self, sector: u64, length: usize) -> Option<&File> {
+        let is_inside = sector.checked_add(length as u64 / SECTOR).is_some_and(|end| end <= self.sectors);
+        let is_whole = length <= MAX_REQUEST_BYTES && (length as u64).is_multiple_of(SECTOR);
+        self.file.as_ref().filter(|_| is_inside && is_whole)
+    }
+
+    fn read(&self, sector: u64, buffers: &mut Buffers) -> Outcome {
         let length = buffers.len();
-        let end = sector.checked_add(length as u64 / SECTOR).filter(|end| *end <= self.sectors);
-        let allowed = length <= MAX_REQUEST_BYTES
-            && (length as u64).is_multiple_of(SECTOR)
-            && !(write && self.read_only);
-        let (Some(file), Some(_), true) = (&self.file, end, allowed) else {
-            return Err(ErrorKind::InvalidInput.into());
+        match self.file_for(sector, length).map(|file| Self::transfer(file, sector, buffers, false)) {
+            Some(Ok(())) => Outcome::Done(length),
+            _ => Outcome::Failed,
+        }
+    }
+
+    fn write(&mut self, sector: u64, buffers: &mut Buffers) -> Outcome {
+        let length = buffers.len();
+        let Some(file) = self.file_for(sector, length).filter(|_| !self.read_only) else {
+            return Outcome::Failed;
         };
+        let must_look = length >= self.bytes_until_look;
+        if must_look && !self.room.admits_writes_to(file) {
+            return Outcome::Postponed;
+        }
+        if let Err(error) = Self::transfer(file, sector, buffers, true) {
+            self.room.note_failed_write(&error);
+            return Outcome::Postponed;
+        }
+        self.bytes_until_look = if must_look { BYTES_PER_LOOK } else { self.bytes_until_look - length };
+        Outcome::Done(0)
+    }
+
+    /// Moves bytes straight between the file and guest memory.
+    fn transfer(file: &File, sector: u64, buffers: &mut Buffers, write: bool) -> io::Result<()> {
+        let length = buffers.len();
         let mut done = 0;
         while done < length {
             let vectors = buffers.vectors();
@@ -104,23 +156,38 @@ impl Responder for Block {
         let mut header = RequestHeader::new_zeroed();
         request.readable.read(header.as_mut_bytes())?;
         let status_byte = request.writable.take_last_byte()?;
-        let (sector, room, given) = (header.sector.get(), request.writable.len(), request.readable.len());
+        let sector = header.sector.get();
+        let to_read = request.writable.len();
+        let to_write = request.readable.len();
         let outcome = match header.kind.get() {
-            VIRTIO_BLK_T_IN => Some(self.transfer(sector, &mut request.writable, false).map(|()| room)),
-            VIRTIO_BLK_T_OUT => Some(self.transfer(sector, &mut request.readable, true).map(|()| 0)),
-            VIRTIO_BLK_T_FLUSH if self.is_volume => Some(self.flush().map(|()| 0)),
-            _ => None,
+            _ if self.room.failure().is_some() => Outcome::Postponed,
+            VIRTIO_BLK_T_IN => self.read(sector, &mut request.writable),
+            VIRTIO_BLK_T_OUT => self.write(sector, &mut request.readable),
+            VIRTIO_BLK_T_FLUSH if self.is_volume => {
+                self.flush().map_or(Outcome::Postponed, |()| Outcome::Done(0))
+            }
+            _ => Outcome::Unsupported,
         };
-        self.traffic.requests += 1;
-        self.traffic.read += (room - request.writable.len()) as u64;
-        self.traffic.written += (given - request.readable.len()) as u64;
+        self.is_waiting = matches!(outcome, Outcome::Postponed);
         let (status, written) = match outcome {
-            Some(Ok(written)) => (VIRTIO_BLK_S_OK, written),
-            Some(Err(_)) => (VIRTIO_BLK_S_IOERR, 0),
-            None => (VIRTIO_BLK_S_UNSUPP, 0),
+            Outcome::Done(written) => (VIRTIO_BLK_S_OK, written),
+            Outcome::Failed => (VIRTIO_BLK_S_IOERR, 0),
+            Outcome::Unsupported => (VIRTIO_BLK_S_UNSUPP, 0),
+            Outcome::Postponed => return Ok(0),
         };
+        let moved = Traffic {
+            requests: 1,
+            read: (to_read - request.writable.len()) as u64,
+            written: (to_write - request.readable.len()) as u64,
+        };
+        self.traffic = self.traffic + moved;
+        self.room.spend(moved.read + moved.written);
         status_byte.copy_from(&[u8::try_from(status)?]);
         Ok(written + 1)
+    }
+
+    fn has_postponed(&self) -> bool {
+        self.is_waiting
     }
 }
 
@@ -145,7 +212,9 @@ impl Device for Block {
             .concat()
     }
 
-    fn reset(&mut self) {}
+    fn reset(&mut self) {
+        self.is_waiting = false;
+    }
 
     fn save(&self) -> Saved {
         Saved { sectors: self.sectors }

@@ -96,12 +96,12 @@ impl<D: Device> Driver<D> {
 }
 
 pub fn disk(read_only: bool) -> (Driver<Block>, File) {
-    let (mut block, file) = (Block::new(read_only), crate::fuzz::file(&[7; 4096]));
+    let (mut block, file) = (Block::new(read_only, Default::default()), crate::fuzz::file(&[7; 4096]));
     block.attach(file.try_clone().unwrap()).unwrap();
     (Driver::new(block), file)
 }
 
-pub fn header(op: u16, guest_port: u32, credit: u32) -> Header {
+pub(super) fn header(op: u16, guest_port: u32, credit: u32) -> Header {
     Header {
         src_cid: 3.into(),
         dst_cid: 2.into(),

@@ -8,7 +8,7 @@ pub mod balloon;
 pub mod block;
 mod chain;
 #[cfg(any(test, feature = "fuzz"))]
-mod driver;
+pub mod driver;
 pub mod entropy;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
@@ -64,6 +64,11 @@ pub trait Responder: Device {
 
     /// Returns how many bytes it wrote into the request.
     fn respond(&mut self, request: &mut Chain) -> Result<usize, Fault>;
+
+    /// Whether the last request has no answer yet, and so stays in the queue.
+    fn has_postponed(&self) -> bool {
+        false
+    }
 }
 
 /// A device as the bus sees it.
@@ -149,13 +154,17 @@ impl<D: Device> Virtio<D> {
 }
 
 impl<D: Responder> Virtio<D> {
-    /// Whether there was a request.
+    /// Whether a request was answered.
     pub fn serve_one(&self) -> bool {
         let served = self.with_rings(|device, rings| {
             let Some(mut request) = rings[D::QUEUE].pop(self.memory)? else {
                 return Ok(false);
             };
             let written = device.respond(&mut request)?;
+            if device.has_postponed() {
+                rings[D::QUEUE].put_back(1);
+                return Ok(false);
+            }
             rings[D::QUEUE].complete(self.memory, &request, written)?;
             Ok(true)
         });

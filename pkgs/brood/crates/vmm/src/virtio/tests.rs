@@ -10,14 +10,56 @@ use zerocopy::IntoBytes;
 
 /// Returns the status byte.
 fn disk_request(driver: &Driver<Block>, write: bool, sector: u64, length: u32) -> u8 {
+    offer_disk_request(driver, write, sector, length);
+    assert!(driver.device.serve_one());
+    driver.peek::<1>(DATA + 16)[0]
+}
+
+fn offer_disk_request(driver: &Driver<Block>, write: bool, sector: u64, length: u32) {
     driver.poke(DATA, [u64::from(write), sector].as_bytes());
     let direction = if write { 0 } else { WRITE };
     driver.offer(
         0,
         &[(DATA, 16, NEXT, 1), (DATA + 512, length, NEXT | direction, 2), (DATA + 16, 1, WRITE, 0)],
     );
+}
+
+fn disk_over(file: std::fs::File) -> (Driver<Block>, std::sync::Arc<crate::room::Room>) {
+    let room = std::sync::Arc::<crate::room::Room>::default();
+    let mut block = Block::new(false, room.clone());
+    block.attach(file).unwrap();
+    (Driver::new(block), room)
+}
+
+#[test]
+fn a_write_waits_for_room_unless_its_guest_is_being_brought_to_rest() {
+    let file = crate::fuzz::file(&[7; 4096]);
+    let (driver, room) = disk_over(file.try_clone().unwrap());
+    let first_byte = || {
+        let mut byte = [9];
+        std::os::unix::fs::FileExt::read_exact_at(&file, &mut byte, 0).unwrap();
+        byte[0]
+    };
+    room.set_floor(u64::MAX);
+    driver.poke(DATA + 512, &[1; 512]);
+    offer_disk_request(&driver, true, 0, 512);
+    assert!(!driver.device.serve_one() && !driver.device.serve_one());
+    assert_eq!(first_byte(), 7);
+
+    room.set_allowance(1 << 20);
     assert!(driver.device.serve_one());
-    driver.peek::<1>(DATA + 16)[0]
+    assert_eq!(first_byte(), 1);
+    assert!(room.allowance() < 1 << 20 && room.failure().is_none());
+}
+
+#[test]
+fn a_write_that_the_host_fails_is_never_answered_and_ends_the_vm() {
+    let file = crate::fuzz::file(&[7; 4096]);
+    let read_only = std::fs::File::open(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap();
+    let (driver, room) = disk_over(read_only);
+    offer_disk_request(&driver, true, 0, 512);
+    assert!(!driver.device.serve_one());
+    assert!(room.failure().unwrap().contains("could not write"));
 }
 
 #[test]

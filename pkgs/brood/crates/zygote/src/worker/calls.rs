@@ -6,7 +6,7 @@ use super::connection::Connection;
 use super::lease::Terms;
 use super::saving::Rest;
 use super::session::Session;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use brood_proto::agent::{ToAgent, Volume};
 use brood_proto::command::{CommandId, End, Event, Input, Obstacle, Spec};
 use brood_proto::worker::{Call, FromWorker, Lease, Phases, Refusal, Reply};
@@ -89,7 +89,7 @@ impl Session {
                 self.guest.queue(&ToAgent::Mount(volumes));
             }
             Call::Seal => self.seal(),
-            Call::Freeze => self.guest.queue(&ToAgent::Freeze { disk: true }),
+            Call::Freeze => self.freeze(true),
             Call::Continue => self.go_on()?,
             Call::Save { patience } => return self.begin_saving(number, patience).map(|()| None),
             Call::Read { command, offset, reader: Some(reader) } => {
@@ -178,6 +178,11 @@ impl Session {
                     .for_each(|id| self.guest.relay(id, Input::Abandon));
             }
             Call::Detach(id) => self.guest.commands.detach(id)?,
+            Call::KeepFree(bytes) => {
+                self.first_floor.get_or_insert(bytes);
+                self.vm.keep_free(bytes);
+            }
+            Call::Unknown => bail!("its worker is of an earlier release, and cannot do this"),
             Call::Park => self.parked = true,
             Call::Snapshot => self.snapshot()?,
             Call::RecordWorkingSet => {

@@ -96,13 +96,17 @@ impl Commands {
 
     /// A copy whose histories together cost at most `room`. Only the longest lose any.
     pub fn trimmed(&self, mut room: u32) -> Self {
-        let mut records = Vec::from_iter(self.0.clone());
-        records.sort_by_key(|(_, record)| std::cmp::Reverse(record.history_cost));
-        for (longer, (_, record)) in records.iter_mut().enumerate().rev() {
-            record.trim(room / u32::try_from(longer + 1).unwrap_or(u32::MAX));
+        let mut shortest_first = Vec::from_iter(&self.0);
+        shortest_first.sort_by_key(|(_, record)| record.history_cost);
+        let mut copy = Self::default();
+        for (done, (id, record)) in shortest_first.into_iter().enumerate() {
+            // One at a time, since a copy of every whole history would not fit in the worker's memory.
+            let mut record = record.clone();
+            record.trim(room / u32::try_from(self.0.len() - done).unwrap_or(u32::MAX));
             room -= record.history_cost;
+            copy.0.insert(*id, record);
         }
-        Self(records.into_iter().collect())
+        copy
     }
 
     pub fn is_empty(&self) -> bool {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use brood_proto::fds;
 use brood_proto::frame::{self, Decoder};
-use brood_proto::worker::{FromWorker, ToWorker};
+use brood_proto::worker::ToWorker;
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{Shutdown, shutdown};
 use std::collections::VecDeque;
@@ -50,15 +50,25 @@ impl Control {
         Ok(())
     }
 
+    /// Skips what a later daemon says that needs no answer.
     pub fn pop(&mut self) -> Result<Option<ToWorker>> {
-        Ok(self.decoder.pop()?)
+        while let Some(body) = self.decoder.pop_body()? {
+            if let Some(message) = ToWorker::decode(body) {
+                return Ok(Some(message));
+            }
+        }
+        if self.decoder.is_empty() {
+            // They came with a call that was refused, and the next one must not get them.
+            self.handed.clear();
+        }
+        Ok(None)
     }
 
     pub fn take_file(&mut self) -> Result<File> {
         Ok(self.handed.pop_front().context("the call lacks a descriptor")?.into())
     }
 
-    pub fn queue(&mut self, message: &FromWorker) {
+    pub fn queue(&mut self, message: &impl serde::Serialize) {
         frame::encode_into(&mut self.outbox, message);
     }
 

@@ -3,7 +3,7 @@
 
 use super::commands::Commands;
 use anyhow::{Result, bail, ensure};
-use brood_proto::agent::{FromAgent, ToAgent, VERSION};
+use brood_proto::agent::{FromAgent, ToAgent};
 use brood_proto::command::{CommandId, Input, MAX_COMMANDS, MAX_TASKS, WINDOW};
 use brood_proto::frame::{self, Decoder};
 use brood_proto::net::Interface;
@@ -20,6 +20,8 @@ pub struct Guest {
     received: Vec<u8>,
     outbox: Vec<u8>,
     pub commands: Commands,
+    /// Of the protocol, as a guest that booted or was loaded here has said it.
+    pub agent_version: Option<u32>,
 }
 
 impl Guest {
@@ -70,10 +72,8 @@ impl Guest {
     pub fn pop(&mut self) -> Result<Option<FromAgent>> {
         while let Some(message) = self.decoder.pop()? {
             match &message {
-                FromAgent::Hello { version } if *version != VERSION => {
-                    bail!("it speaks version {version}, and the worker {VERSION}");
-                }
-                FromAgent::CannotMount(why) if why.len() > 4096 => bail!("its message is too long"),
+                FromAgent::Hello { version } => self.agent_version = Some(*version),
+                FromAgent::Failed(why) if why.len() > 4096 => bail!("its message is too long"),
                 FromAgent::Command(id, event) if !self.commands.note_event(*id, event)? => continue,
                 _ => {}
             }

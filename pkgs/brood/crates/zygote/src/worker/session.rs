@@ -7,12 +7,12 @@ use super::control::Control;
 use super::ending::{self, Finished};
 use super::guest::Guest;
 use super::lease::Terms;
-use super::saving::Rest;
+use super::saving::{Patience, Rest};
 use anyhow::{Context, Result, bail, ensure};
 use brood_proto::agent::{FromAgent, ToAgent};
 use brood_proto::api::EndCause;
 use brood_proto::command::{CHUNK, Input};
-use brood_proto::worker::{Call, FromWorker, Hello, Phases, Reply, SEALED, ToWorker, VERSION};
+use brood_proto::worker::{Call, FromWorker, Hello, Phases, Reply, SEALED, ToWorker, greeting};
 use brood_vmm::{Link, Vm};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -22,7 +22,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-/// How long a guest whose timeout has passed gets to write out its volumes.
+/// How long a guest whose timeout has passed may stand still while it writes out its volumes.
 const LAST_WRITES: Duration = Duration::from_secs(30);
 
 /// A call whose answer waits for the agent's next `Pong`.
@@ -52,6 +52,8 @@ pub struct Session {
     pub snapshot: Option<File>,
     pub terms: Option<Terms>,
     pub writes_to_volumes: bool,
+    /// What the first `KeepFree` said.
+    pub first_floor: Option<u64>,
     pub connection: Option<Connection>,
 }
 
@@ -72,6 +74,7 @@ impl Session {
             snapshot: None,
             terms: None,
             writes_to_volumes: false,
+            first_floor: None,
             connection: None,
         }
     }
@@ -139,8 +142,9 @@ impl Session {
         }
         if connecting && let Ok(socket) = accept_with(&self.listener, SocketFlags::CLOEXEC) {
             self.drop_daemon()?;
-            self.control = Some(Control::new(socket));
-            self.tell(&FromWorker::Version(VERSION));
+            // A daemon of the first release would never lift a higher one. Any other sets its own.
+            self.vm.keep_free(self.first_floor.unwrap_or(0));
+            self.control.insert(Control::new(socket)).queue(&greeting());
             self.tell(&FromWorker::Hello(self.hello.clone()));
         }
         if let Some(connection) = &mut self.connection {
@@ -148,6 +152,7 @@ impl Session {
         }
         self.serve_background();
         self.keep_time()?;
+        self.give_up_saving_when_late()?;
         self.guest.flush(&self.vm)?;
         self.save_when_due();
         if self.parked && self.waiting.is_empty() && self.vm.is_running() {
@@ -160,7 +165,7 @@ impl Session {
     fn deadline(&self) -> Option<Instant> {
         match &self.rest {
             Rest::None | Rest::Sealed => self.terms.as_ref()?.deadline(),
-            Rest::Saving { deadline, .. } | Rest::Closing { deadline } => Some(*deadline),
+            Rest::Saving { patience, .. } | Rest::Closing { patience, .. } => Some(patience.next_look()),
             // The daemon is about to pause it or to let it go on.
             Rest::Held { .. } => None,
         }
@@ -169,16 +174,24 @@ impl Session {
     /// Fails once the timeout has passed and the volumes are safe.
     fn keep_time(&mut self) -> Result<()> {
         let is_late = self.deadline().is_some_and(|at| at <= Instant::now());
-        match self.rest {
-            Rest::None if is_late && self.writes_to_volumes => {
-                self.rest = Rest::Closing { deadline: Instant::now() + LAST_WRITES };
-                self.guest.queue(&ToAgent::Freeze { disk: false });
+        let timed_out = |reason: &str| Err(Finished(EndCause::TimedOut, reason.into()).into());
+        match &mut self.rest {
+            Rest::Saving { .. } | Rest::Held { .. } => Ok(()),
+            Rest::None | Rest::Sealed if !is_late => Ok(()),
+            Rest::None | Rest::Sealed if self.writes_to_volumes => {
+                self.freeze(false);
+                self.rest =
+                    Rest::Closing { patience: Patience::new(LAST_WRITES, &self.vm), has_failed: false };
                 self.ping(None, Duration::ZERO)
             }
-            Rest::None | Rest::Sealed if !is_late => Ok(()),
-            Rest::Closing { .. } if !is_late && !self.waiting.is_empty() => Ok(()),
-            Rest::Saving { .. } | Rest::Held { .. } => Ok(()),
-            _ => bail!(Finished(EndCause::TimedOut, "its timeout passed".into())),
+            Rest::None | Rest::Sealed => timed_out("its timeout passed"),
+            Rest::Closing { has_failed: false, .. } if self.waiting.is_empty() => {
+                timed_out("its timeout passed")
+            }
+            Rest::Closing { patience, has_failed } => match *has_failed || patience.has_run_out(&self.vm) {
+                true => timed_out("its timeout passed, and its last writes to its volumes are lost"),
+                false => Ok(()),
+            },
         }
     }
 
@@ -246,11 +259,14 @@ impl Session {
                         self.tell(&FromWorker::Reply(call, Ok(Reply::Ready(phases))));
                     }
                 }
-                FromAgent::CannotMount(why) => {
-                    if let Some(call) =
-                        self.waiting.front_mut().context("nobody asked it to mount")?.call.take()
-                    {
-                        self.reply(call, Err(BadRequest(why).into()));
+                FromAgent::Failed(why) => {
+                    let call =
+                        self.waiting.front_mut().context("it failed at what nobody asked")?.call.take();
+                    match (call, &mut self.rest) {
+                        (Some(call), _) => self.reply(call, Err(BadRequest(why).into())),
+                        (None, Rest::Saving { .. }) => self.give_up_saving(&why)?,
+                        (None, Rest::Closing { has_failed, .. }) => *has_failed = true,
+                        (None, _) => {}
                     }
                 }
                 FromAgent::Command(id, event) => match &mut self.connection {

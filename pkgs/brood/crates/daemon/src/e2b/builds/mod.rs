@@ -67,6 +67,12 @@ impl Builds {
             .ok_or_else(|| coded(ErrorCode::NotFound, format!("{name} has no build {id:?}; {why}")))
     }
 
+    pub fn forget_key(&self, name: &str) {
+        let owner = Some(name.to_owned());
+        lock(&self.by_id).retain(|_, build| build.owner != owner);
+        self.uploads.forget(&owner);
+    }
+
     fn is_waiting(&self, owner: &Option<String>) -> bool {
         lock(&self.by_id).values().any(|it| it.owner == *owner && it.request.is_some())
     }

@@ -6,6 +6,21 @@
 //! payload                   postcard: a map from section name to (version, bytes)
 //! CRC-32 of all the above   4 bytes, little-endian
 //! ```
+//!
+//! After a rollback, a build resumes what a later one paused. So a reader skips what was added, unless it is told
+//! that the guest cannot do without it.
+//!
+//! | a later build | writes | this build |
+//! |---|---|---|
+//! | adds a section, a header field, or bytes after the payload | the format `1`, or `1.N` | skips them |
+//! | appends fields to a section | their revision in the upper half of its version | skips them |
+//! | saves something that must not be skipped | a section whose name starts with `!` | refuses the file |
+//! | changes what was there | another number before the dot, or in the lower half | refuses the file |
+//!
+//! The first release refuses `1.N` and revisions, and skips `!`. So a file with such a section also says `1.N`.
+
+#[cfg(test)]
+mod released;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -16,6 +31,10 @@ use std::os::unix::fs::FileExt;
 
 const MAGIC: &str = "brood-snapshot ";
 const FORMAT: &str = "1";
+/// Starts the name of a section that no reader may skip. This build knows none.
+const ESSENTIAL: char = '!';
+/// The half of a section's version that tells how its fields begin. The other half counts additions at their end.
+const LAYOUT: u32 = 0xffff;
 /// 32 vCPUs take about 300 KiB. The rest is for what a guest at work has in flight.
 const MAX_BYTES: u64 = 128 << 20;
 
@@ -44,7 +63,7 @@ pub struct Header {
 
 /// The saved state of one device or vCPU.
 pub trait Section: Serialize + DeserializeOwned {
-    /// Goes up with every change to the type.
+    /// Appending fields adds `1 << 16`. Any other change adds 1, and needs a reader for the old layout.
     const VERSION: u32;
 }
 
@@ -63,8 +82,12 @@ impl Sections {
 
     pub fn get<S: Section>(&self, name: &str) -> Result<S> {
         let (version, bytes) = self.0.get(name).with_context(|| format!("it has no section {name}"))?;
-        ensure!(*version == S::VERSION, "its section {name} has version {version}, not {}", S::VERSION);
-        postcard::from_bytes(bytes).with_context(|| format!("its section {name} is malformed"))
+        let theirs = version & LAYOUT;
+        let ours = S::VERSION & LAYOUT;
+        ensure!(theirs == ours, "its section {name} has version {theirs}, not {ours}");
+        let (state, _later_fields) =
+            postcard::take_from_bytes(bytes).with_context(|| format!("its section {name} is malformed"))?;
+        Ok(state)
     }
 
     #[cfg(any(test, feature = "fuzz"))]
@@ -94,10 +117,19 @@ impl Sections {
             bail!(DAMAGED);
         };
         let format = first.strip_prefix(MAGIC.as_bytes()).context(DAMAGED)?;
-        ensure!(format == FORMAT.as_bytes(), "it has format {}, not {FORMAT}", format.escape_ascii());
+        let before_dot = format.split(|&byte| byte == b'.').next();
+        ensure!(
+            before_dot == Some(FORMAT.as_bytes()),
+            "it has format {}, not {FORMAT}",
+            format.escape_ascii()
+        );
         ensure!(crc32fast::hash(body) == u32::from_le_bytes(*checksum), DAMAGED);
         serde_json::from_slice::<Header>(header).context(DAMAGED)?.check(ours, likeness)?;
-        postcard::from_bytes(payload).context(DAMAGED)
+        let (sections, _later_parts) = postcard::take_from_bytes::<Self>(payload).context(DAMAGED)?;
+        if let Some(name) = sections.0.keys().find(|name| name.starts_with(ESSENTIAL)) {
+            bail!("it needs a later release, which knows its section {name:?}");
+        }
+        Ok(sections)
     }
 }
 
@@ -161,6 +193,41 @@ mod tests {
         assert_eq!(sections.get::<u64>("answer").unwrap(), 42);
         assert!(sections.get::<u32>("answer").unwrap_err().to_string().contains("version 1, not 2"));
         assert!(sections.get::<u64>("other").is_err());
+    }
+
+    /// The answer, with a field that a later build has appended.
+    impl Section for (u64, String) {
+        const VERSION: u32 = 1 + (1 << 16);
+    }
+
+    /// Reads the file of a later build, which has added to each part of it.
+    fn read_later(format: &str, added_section: &str) -> Result<Sections> {
+        let (header, _) = written();
+        let mut sections = Sections::default();
+        sections.put("answer", &(42u64, String::from("appended"))).unwrap();
+        sections.put(added_section, &7u32).unwrap();
+        let mut json = serde_json::to_value(&header).unwrap();
+        json["added"] = true.into();
+        let mut bytes =
+            postcard::to_extend(&sections, format!("{MAGIC}{format}\n{json}\n").into_bytes()).unwrap();
+        bytes.extend(b"another part");
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        Sections::read(&crate::fuzz::file(&bytes), &header, Likeness::Compatible)
+    }
+
+    #[test]
+    fn what_a_later_build_added_is_skipped() {
+        for format in ["1", "1.1", "1.12"] {
+            assert_eq!(read_later(format, "added").unwrap().get::<u64>("answer").unwrap(), 42);
+        }
+    }
+
+    #[test]
+    fn an_essential_section_or_another_format_is_refused_by_name() {
+        let refusal = |format, section| read_later(format, section).unwrap_err().to_string();
+        assert_eq!(refusal("1.1", "!gpu"), "it needs a later release, which knows its section \"!gpu\"");
+        assert_eq!(refusal("2.1", "added"), "it has format 2.1, not 1");
+        assert_eq!(refusal("11", "added"), "it has format 11, not 1");
     }
 
     #[test]

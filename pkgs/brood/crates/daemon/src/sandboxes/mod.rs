@@ -1,33 +1,37 @@
 //! The sandboxes that run or are paused, and the latest of those that have ended.
 
+mod ending;
+mod history;
+
+pub use ending::Run;
+
 use crate::capacity::Promise;
 use crate::db::Db;
 use crate::defaults::Defaults;
 use crate::error::{coded, refuse};
+use crate::kept::{Thing, sandbox_subject};
 use crate::label::{Key, Label, Purpose, Record};
 use crate::ladder::Leased;
 use crate::launcher::Launcher;
 use crate::lock;
 use crate::published::Ports;
 use crate::store::{Artifact, Kind};
-use crate::worker::{Claim, Ending, Line, Worker};
+use crate::worker::{Claim, Ending, Line, Visit, Worker};
 use anyhow::Result;
 use brood_proto::api::{EndCause, ErrorCode, OnTimeout, Sandbox, SandboxState};
 use brood_proto::worker::Call;
-use futures_util::future::OptionFuture;
-use std::collections::{HashMap, VecDeque};
+use history::History;
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use tokio::sync::{Notify, OwnedMutexGuard, SetOnce};
 
-const CONSOLE_TAIL: usize = 2 << 10;
-
 struct Entry {
     record: Record,
     /// While it runs.
     vm: Option<(Worker, Promise)>,
-    /// Its root disk until it has ended, and its saved files while it is paused.
+    /// Its root disk and the files of its last pause, until it has ended.
     pins: Vec<Arc<Artifact>>,
     /// Until it has ended.
     ports: Option<Ports>,
@@ -35,8 +39,9 @@ struct Entry {
     defaults: Option<Arc<Defaults>>,
     /// A `run` of an earlier daemon, whose client has yet to come back.
     orphan: bool,
-    /// After its end, while its console is on the way to the database.
+    /// After its VM has ended, until all that follows from that is done.
     closing: Option<Arc<SetOnce<()>>>,
+    visit: Visit,
 }
 
 #[derive(Default)]
@@ -44,8 +49,7 @@ struct Registry {
     entries: HashMap<String, Entry>,
     /// Each idempotency key's sandbox.
     keys: HashMap<String, String>,
-    /// Oldest first. Kept sandboxes have a list to themselves, so that runs cannot crowd them out.
-    ended: [VecDeque<String>; 2],
+    ended: History,
 }
 
 pub struct Sandboxes {
@@ -58,17 +62,17 @@ pub struct Sandboxes {
     pub rescheduled: Notify,
 }
 
-/// Ends the sandbox of a `run` when its command's request does.
-pub struct Run {
-    sandboxes: Arc<Sandboxes>,
-    id: String,
-    pub outcome: Option<(EndCause, String)>,
-}
+impl Entry {
+    fn pauses_at_timeout(&self) -> bool {
+        self.vm.is_some()
+            && self.record.sandbox.on_timeout == OnTimeout::Pause
+            && self.record.deadline.is_some()
+    }
 
-impl Drop for Run {
-    fn drop(&mut self) {
-        let (cause, reason) = self.outcome.take().unwrap_or((EndCause::Abandoned, "its client left".into()));
-        self.sandboxes.end(&self.id, Ending::new(cause, reason));
+    fn time_to_pause(&self) -> Option<Duration> {
+        let time_left = self.record.time_left().filter(|_| self.pauses_at_timeout())?;
+        let is_in_use = self.record.sandbox.wake && Arc::strong_count(&self.visit) > 1;
+        (!(time_left.is_zero() && is_in_use)).then_some(time_left)
     }
 }
 
@@ -140,18 +144,23 @@ impl Sandboxes {
     }
 
     /// Takes in a sandbox that an earlier daemon created. `Err(None)` if that one saw it end or pause.
-    pub fn adopt(self: &Arc<Self>, record: Record, worker: Result<Worker, Option<Claim>>) {
-        let (id, state, shape) = (record.sandbox.id.clone(), record.sandbox.state, record.shape());
-        // That daemon may have died while it held the guest to save it.
-        worker.iter().for_each(|worker| worker.tell(Call::Continue, Vec::new()));
-        let promise = || self.launcher.capacity.hold_sandbox(shape);
-        let (vm, ended) =
-            worker.map_or_else(|claim| (None, Some(claim)), |worker| (Some((worker, promise())), None));
-        self.track(record, vm, None);
-        match ended {
-            Some(Some(claim)) => self.end_holding(&id, claim.ending(), Some(claim)),
-            Some(None) if state != SandboxState::Paused => self.remember(&mut lock(&self.registry), &id),
-            _ => {}
+    pub fn adopt(self: &Arc<Self>, mut record: Record, worker: Result<Worker, Option<Claim>>) {
+        let id = record.sandbox.id.clone();
+        let state = record.sandbox.state;
+        record.find_deadline();
+        match worker {
+            Ok(worker) => {
+                // That daemon may have died while it held the guest to save it.
+                worker.tell(Call::Continue, Vec::new());
+                let promise = self.launcher.capacity.hold_sandbox(record.shape(), record.purpose);
+                self.track(record, Some((worker, promise)), None);
+            }
+            Err(Some(claim)) => {
+                self.track(record, None, None);
+                self.end_holding(&id, claim.ending(), Some(claim));
+            }
+            Err(None) if state == SandboxState::Paused => self.track(record, None, None),
+            Err(None) => self.adopt_ended(record),
         }
     }
 
@@ -163,22 +172,72 @@ impl Sandboxes {
     ) {
         let (id, mut registry) = (record.sandbox.id.clone(), lock(&self.registry));
         if let Some((worker, _)) = &vm {
+            self.launcher.workers.net.set_owner_soon(&id, record.sandbox.owner.as_deref());
             let (sandboxes, line, id) = (self.clone(), worker.line(), id.clone());
             tokio::spawn(async move { sandboxes.end(&id, line.ended().await.clone()) });
         }
         registry.keys.extend(record.key.as_ref().map(|key| (key.name.clone(), id.clone())));
         let orphan = record.purpose == Purpose::Run && defaults.is_none() && vm.is_some();
-        let store = &self.launcher.store;
-        let image = record.sandbox.state.is_alive().then(|| store.image(&record.image_id));
-        let pins = image
-            .into_iter()
-            .chain(record.saved.as_ref().map(|name| store.hold(Kind::Saved, name)))
-            .collect();
+        let pins = self.pins_of(&record);
         if record.sandbox.on_timeout == OnTimeout::Pause {
             self.rescheduled.notify_one();
         }
-        let ports = registry.entries.get_mut(&id).and_then(|before| before.ports.take());
-        registry.entries.insert(id, Entry { record, vm, pins, ports, defaults, orphan, closing: None });
+        let before = registry.entries.remove(&id);
+        let (ports, visit) = before.map(|it| (it.ports, it.visit)).unwrap_or_default();
+        registry
+            .entries
+            .insert(id, Entry { record, vm, pins, ports, defaults, orphan, closing: None, visit });
+    }
+
+    fn pins_of(&self, record: &Record) -> Vec<Arc<Artifact>> {
+        if !record.sandbox.state.is_alive() {
+            return Vec::new();
+        }
+        let Launcher { store, keeper, .. } = &*self.launcher;
+        let last_pause = || Some(keeper.current(&sandbox_subject(&record.sandbox.id))?.name);
+        let saved = record.saved.clone().or_else(last_pause).map(|name| store.hold(Kind::Saved, &name));
+        [store.image(&record.image_id)].into_iter().chain(saved).collect()
+    }
+
+    /// Makes the sandbox's entry in [`crate::kept`] follow its record, which is stored.
+    pub async fn keep(&self, id: &str) -> Result<()> {
+        let keeper = &self.launcher.keeper;
+        let subject = sandbox_subject(id);
+        let _turn = self.turn(&subject).await;
+        let Some(record) = self.record(id).ok().filter(|it| it.sandbox.state.is_alive()) else {
+            keeper.forget(&subject);
+            return Ok(());
+        };
+        let paused = match (&record.saved, keeper.current(&subject)) {
+            (Some(_), _) => record,
+            (None, Some(last)) => record.paused(last.name, last.paused_at).interrupted("its VM is lost"),
+            (None, None) => return Ok(()),
+        };
+        keeper.keep(Thing::Sandbox(paused.into())).await
+    }
+
+    /// Where the row alone is enough for now. The next resume, backup or daemon tries again.
+    pub async fn try_to_keep(&self, id: &str) {
+        if let Err(error) = self.keep(id).await {
+            tracing::warn!(id, "{error:#}");
+        }
+    }
+
+    /// For a request that is about to work in the guest.
+    pub fn visit(&self, id: &str) -> Result<Visit> {
+        self.with(id, |entry| entry.visit.clone())
+    }
+
+    /// Each running sandbox that pauses at its timeout, with its [`Self::time_to_pause`].
+    pub fn times_to_pause(&self) -> Vec<(String, Option<Duration>)> {
+        let registry = lock(&self.registry);
+        let pausing = registry.entries.iter().filter(|(_, entry)| entry.pauses_at_timeout());
+        pausing.map(|(id, entry)| (id.clone(), entry.time_to_pause())).collect()
+    }
+
+    /// A sandbox that wakes on use has none for as long as it is late and in use.
+    pub fn time_to_pause(&self, id: &str) -> Option<Duration> {
+        self.with(id, |entry| entry.time_to_pause()).ok()?
     }
 
     /// For a sandbox that runs or is paused.
@@ -198,17 +257,6 @@ impl Sandboxes {
     /// For what each daemon finds out anew, and so need not store.
     pub fn set_warning(&self, id: &str, warning: Option<String>) {
         let _ = self.with(id, |entry| entry.record.sandbox.warning = warning);
-    }
-
-    /// `None` unless the sandbox was made for one command, and is new or has lost its client.
-    pub fn claim_run(self: &Arc<Self>, id: &str, is_new: bool) -> Option<Run> {
-        let mut registry = lock(&self.registry);
-        let entry = registry.entries.get_mut(id).filter(|entry| entry.record.purpose == Purpose::Run)?;
-        (is_new || std::mem::take(&mut entry.orphan)).then(|| Run {
-            sandboxes: self.clone(),
-            id: id.into(),
-            outcome: None,
-        })
     }
 
     /// Kills the commands and runs of earlier daemons whose clients have not come back.
@@ -231,75 +279,6 @@ impl Sandboxes {
                 }
                 line.call(Call::AbandonDetached, Vec::new()).await
             });
-        }
-    }
-
-    /// Kills it if need be. The first end counts, and the worker's own comes first.
-    pub fn end(self: &Arc<Self>, id: &str, ending: Ending) {
-        self.end_holding(id, ending, None);
-    }
-
-    fn end_holding(self: &Arc<Self>, id: &str, ending: Ending, claim: Option<Claim>) {
-        let mut registry = lock(&self.registry);
-        let running = |entry: &&mut Entry| entry.record.sandbox.state == SandboxState::Running;
-        let Some(entry) = registry.entries.get_mut(id).filter(running) else { return };
-        let worker = entry.vm.take().map(|(worker, _)| worker);
-        let (pins, must_seal) = (std::mem::take(&mut entry.pins), entry.record.writes_to_volumes());
-        let Ending { cause, reason, console, .. } =
-            worker.as_ref().and_then(|it| it.ending().cloned()).unwrap_or(ending);
-        let sandbox = &mut entry.record.sandbox;
-        self.launcher.events.ended(sandbox, cause, &reason);
-        sandbox.state =
-            if cause == EndCause::HostRestarted { SandboxState::Lost } else { SandboxState::Ended };
-        (sandbox.worker_pid, sandbox.ended_at) = (None, Some(crate::timestamp(Duration::ZERO)));
-        (sandbox.end_cause, sandbox.end_reason, sandbox.address) = (Some(cause), Some(reason), None);
-        (entry.ports, entry.defaults, entry.orphan) = (None, None, false);
-
-        let (sandboxes, closed) = (self.clone(), entry.closing.insert(Arc::default()).clone());
-        self.remember(&mut registry, id);
-        let id = id.to_owned();
-        tokio::spawn(async move {
-            OptionFuture::from(
-                worker.as_ref().filter(|_| must_seal).map(|worker| sandboxes.seal(&id, worker)),
-            )
-            .await;
-            let console = match worker.as_ref().filter(|worker| worker.ending().is_none()) {
-                Some(worker) => sandboxes.launcher.in_probe_time(worker.console()).await.unwrap_or_default(),
-                None => console,
-            };
-            worker.iter().for_each(|worker| worker.kill("it has ended"));
-            let stored = sandboxes.with(&id, |entry| {
-                let tail = String::from_utf8_lossy(&console[console.len().saturating_sub(CONSOLE_TAIL)..]);
-                (entry.record.sandbox.console_tail, entry.closing) = (Some(tail.into()), None);
-                sandboxes.db.put_sandbox(&entry.record, console)
-            });
-            let _ = closed.set(());
-            // Until then, the worker's files are all that could tell the next daemon.
-            OptionFuture::from(stored.ok()).await;
-            drop((worker, claim, pins));
-        });
-    }
-
-    /// Has a guest that is about to be killed write out its volumes.
-    async fn seal(&self, id: &str, line: &Line) {
-        if line.ending().is_none()
-            && let Err(error) =
-                self.launcher.in_time("writing out its volumes", line.call(Call::Seal, Vec::new())).await
-        {
-            tracing::warn!(id, "the last writes of {id} to its volumes may be lost: {error:#}");
-        }
-    }
-
-    /// Adds an ended sandbox to the history, and forgets those that it crowds out.
-    fn remember(&self, registry: &mut Registry, id: &str) {
-        let list = usize::from(registry.entries[id].record.purpose == Purpose::Kept);
-        let limit = self.launcher.settings.now().config.history.into();
-        registry.ended[list].push_back(id.into());
-        while registry.ended[list].len() > limit
-            && let Some(oldest) = registry.ended[list].pop_front()
-        {
-            registry.remove(&oldest);
-            self.db.delete_sandbox(oldest);
         }
     }
 
@@ -330,6 +309,15 @@ impl Sandboxes {
         lock(&self.registry).entries.values().map(|entry| &entry.record.sandbox).for_each(visit);
     }
 
+    /// The root disks of a key's sandboxes that run or are paused.
+    pub fn roots_of(&self, owner: &str) -> Vec<String> {
+        let registry = lock(&self.registry);
+        let records = registry.entries.values().map(|entry| &entry.record);
+        let own =
+            records.filter(|it| it.sandbox.state.is_alive() && it.sandbox.owner.as_deref() == Some(owner));
+        own.map(|it| it.image_id.clone()).collect()
+    }
+
     /// Each file that a sandbox keeps from being removed, after that sandbox's id.
     pub fn pinned(&self) -> Vec<(String, PathBuf)> {
         let registry = lock(&self.registry);
@@ -342,20 +330,26 @@ impl Sandboxes {
     pub async fn update(&self, id: &str, change: impl FnOnce(&mut Record)) -> Result<Sandbox> {
         let is_paused = self.look(id, |it| it.state == SandboxState::Paused)?;
         let console = if is_paused { self.db.console(id.into()).await? } else { Vec::new() };
-        self.with(id, |Entry { record, vm, .. }| {
+        let committed = self.with(id, |Entry { record, vm, .. }| {
             change(record);
             match vm {
                 Some((worker, _)) => self.store(record, worker),
-                None if is_paused => drop(self.db.put_sandbox(record, console)),
+                None if is_paused => return Some(self.db.commit_sandbox(record, console)),
                 None => {}
             }
+            None
         })?;
         self.rescheduled.notify_one();
-        self.db.flush().await;
+        match committed {
+            // No worker holds the change for it.
+            Some(committed) => committed.await?,
+            None => self.db.flush().await,
+        }
+        self.try_to_keep(id).await;
         self.get(id)
     }
 
-    /// If it has just ended, this waits for its console.
+    /// If its VM has just ended, this waits until that is dealt with.
     pub async fn inspect(&self, id: &str) -> Result<Sandbox> {
         if let Some(closed) = self.with(id, |entry| entry.closing.clone())? {
             closed.wait().await;
@@ -390,7 +384,10 @@ impl Sandboxes {
         self.with(id, |Entry { vm, record, .. }| match (vm, &record.sandbox.end_reason) {
             (Some((worker, _)), _) => Ok(worker.line()),
             (None, Some(reason)) => refuse!(GuestFailed, "the sandbox {id} has ended: {reason}"),
-            (None, None) => refuse!(Paused, "the sandbox {id} is paused; `brood resume {id}` resumes it"),
+            (None, None) => {
+                record.check_uninterrupted()?;
+                refuse!(Paused, "the sandbox {id} is paused; `brood resume {id}` resumes it")
+            }
         })?
     }
 
@@ -411,32 +408,6 @@ impl Sandboxes {
             // On a full disk it has no row yet.
             Err(_) => self.db.console(id.into()).await.or_else(|error| tail.map(Vec::from).ok_or(error)),
         }
-    }
-
-    /// Works in any state. By the time that it returns, no later daemon can adopt the VM.
-    pub async fn remove(&self, id: &str) -> Result<()> {
-        // A resume has a worker that is not in the registry yet.
-        let is_paused = self.look(id, |it| it.state == SandboxState::Paused)?;
-        let _turn = OptionFuture::from(is_paused.then(|| self.turn(id))).await;
-        if let Some(line) = self
-            .line(id)
-            .ok()
-            .filter(|_| self.with(id, |it| it.record.writes_to_volumes()).is_ok_and(|it| it))
-        {
-            self.seal(id, &line).await;
-        }
-        // One that has just ended may still be writing out its volumes.
-        let sandbox = self.inspect(id).await?;
-        if sandbox.state.is_alive() {
-            self.launcher.events.ended(&sandbox, EndCause::Deleted, "it was deleted");
-        } else {
-            lock(&self.registry).ended.iter_mut().for_each(|list| list.retain(|other| other != id));
-        }
-        // Its files outlast its row.
-        let _pins = lock(&self.registry).remove(id).map(|entry| entry.pins);
-        self.db.delete_sandbox(id.into());
-        self.db.flush().await;
-        Ok(())
     }
 }
 

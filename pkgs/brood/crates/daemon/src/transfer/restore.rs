@@ -1,0 +1,194 @@
+//! Putting a backup onto a host.
+//!
+//! All of it is received and checked before any of it is added, and nothing that the host has is ever replaced. What
+//! the host has already just as the backup does is passed over, so a restore that was cut off can be run again.
+
+use super::archive::{self, ENTRIES, Manifest, ROOTS, VOLUMES, is_plain_name};
+use super::format::have_same_bytes;
+use super::streams::Place;
+use crate::daemon::Daemon;
+use crate::db::Holder;
+use crate::error::{bad_request, blocking, refuse};
+use crate::kept::Thing;
+use crate::keys::{check_name, owner_of};
+use crate::store::names_in;
+use anyhow::{Context, Result};
+use brood_proto::api::{ApiKey, Restored, SandboxState};
+use brood_proto::limits;
+use brood_proto::zygote::is_worker_id;
+use bytes::Bytes;
+use futures_util::Stream;
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+impl Daemon {
+    pub async fn restore(
+        self: Arc<Self>,
+        body: impl Stream<Item = Result<Bytes>> + Unpin + Send + 'static,
+    ) -> Result<Restored> {
+        let staging = self.launcher.store.staging()?;
+        let capacity = self.launcher.capacity.clone();
+        let received = Place::take()?.receive(body, move |source| {
+            let manifest = archive::read(source, staging.path(), || capacity.check_disk())?;
+            Ok((manifest, read_things(staging.path())?, staging))
+        });
+        let (manifest, things, staging) = received.await.context("cannot read the backup")?;
+        let tree = staging.path();
+        let volumes = names_in(&tree.join(VOLUMES))?;
+        let restored = summarise(&manifest, &things, &volumes);
+
+        let _keys_stay = self.keys.writing.lock().await;
+        let owners =
+            things.iter().filter_map(Thing::owner).chain(volumes.iter().filter_map(|it| owner_of(it)));
+        let new_keys = self.new_keys(&manifest, owners.collect())?;
+        let new_volumes = self.new_volumes(volumes, tree).await?;
+        let new_things = self.new_things(things)?;
+
+        for (hash, about) in new_keys {
+            self.clear_name(&about.name).await?;
+            self.keys.add(hash, about).await?;
+        }
+        self.note_declared_keys(&manifest).await?;
+        for name in new_volumes {
+            self.volumes.add(&name, tree.join(VOLUMES).join(&name)).await?;
+        }
+        for thing in new_things {
+            let entry = tree.join(ENTRIES).join(thing.entry_name());
+            let root = tree.join(ROOTS).join(thing.image_id());
+            self.take_in(thing, entry, root).await?;
+        }
+        self.note_keys().await;
+        Ok(restored)
+    }
+
+    /// So that a key that the backup's host declared gets its things once this host declares it too.
+    async fn note_declared_keys(&self, manifest: &Manifest) -> Result<()> {
+        let declared =
+            manifest.keys.iter().filter(|(_, key)| key.declared && self.keys.named(&key.name).is_none());
+        let holder = |hash: &String| Holder { hash: hash.clone(), was_declared: true, is_declared: false };
+        self.db.put_key_holders(declared.map(|(hash, key)| (key.name.clone(), holder(hash))).collect()).await
+    }
+
+    /// No key may get what another of its name had, on either side.
+    fn new_keys(&self, manifest: &Manifest, owners: BTreeSet<&str>) -> Result<Vec<(String, ApiKey)>> {
+        let stored = manifest.keys.iter().filter(|(_, about)| !about.declared);
+        let ours = self.keys.with_hashes();
+        for (hash, key) in &ours {
+            let theirs = manifest.keys.iter().find(|(_, about)| about.name == key.name);
+            let is_same =
+                theirs.is_some_and(|(other, about)| other == hash || (about.declared && key.declared));
+            let is_in_backup =
+                owners.contains(&*key.name) || theirs.is_some_and(|(_, about)| !about.declared);
+            if is_in_backup && !is_same {
+                return Err(taken(format!("key {}", key.name)));
+            }
+        }
+        let new: Vec<_> =
+            stored.filter(|(hash, _)| ours.iter().all(|(other, _)| other != hash)).cloned().collect();
+        for (_, about) in &new {
+            self.keys.check_free(&about.name)?;
+            if let Some(belonging) = self.first_belonging(&about.name)? {
+                refuse!(
+                    Conflict,
+                    "nothing was restored: the backup's key {} would get {belonging}",
+                    about.name
+                );
+            }
+        }
+        Ok(new)
+    }
+
+    async fn new_volumes(&self, names: Vec<String>, tree: &Path) -> Result<Vec<String>> {
+        let mut new = Vec::new();
+        for name in names {
+            let ours = self.volumes.path(&name)?;
+            let theirs = tree.join(VOLUMES).join(&name);
+            if !ours.exists() {
+                new.push(name);
+            } else if !blocking(move || have_same_bytes(&File::open(ours)?, &File::open(theirs)?)).await? {
+                return Err(taken(format!("volume {name}")));
+            }
+        }
+        Ok(new)
+    }
+
+    fn new_things(&self, things: Vec<Thing>) -> Result<Vec<Thing>> {
+        let mut new = Vec::new();
+        for thing in things {
+            let is_name_taken = match &thing {
+                Thing::Sandbox(record) => {
+                    self.sandboxes.get(&record.sandbox.id).is_ok_and(|it| it.state.is_alive())
+                }
+                Thing::Template(row) => {
+                    self.templates.check_free(&row.name, false)?;
+                    self.templates.get(&row.name).is_ok()
+                }
+            };
+            if !is_name_taken {
+                new.push(thing);
+            } else if self
+                .launcher
+                .keeper
+                .current(&thing.subject())
+                .is_none_or(|it| it.name != thing.entry_name())
+            {
+                return Err(taken(thing.subject()));
+            }
+        }
+        Ok(new)
+    }
+}
+
+fn taken(subject: String) -> anyhow::Error {
+    let message =
+        format!("nothing was restored: this host has another {subject}; remove it, or use an empty host");
+    crate::error::coded(brood_proto::api::ErrorCode::Conflict, message)
+}
+
+fn read_things(tree: &Path) -> Result<Vec<Thing>> {
+    let read = |name: String| {
+        let thing = Thing::read(&tree.join(ENTRIES).join(&name));
+        let checked = thing.and_then(|thing| check(&thing, &name, tree).map(|()| thing));
+        checked.map_err(|error| bad_request(format!("its entry {name}: {error:#}")))
+    };
+    names_in(&tree.join(ENTRIES))?.into_iter().map(read).collect()
+}
+
+/// Its record comes from outside, and the names in it become paths.
+fn check(thing: &Thing, entry_name: &str, tree: &Path) -> Result<()> {
+    anyhow::ensure!(thing.entry_name() == entry_name, "its record is another's");
+    anyhow::ensure!(is_plain_name(thing.image_id()), "it names no root disk");
+    brood_image::check_disk(&File::open(tree.join(ROOTS).join(thing.image_id()))?)
+        .context("its root disk")?;
+    match thing {
+        Thing::Sandbox(record) => {
+            let sandbox = &record.sandbox;
+            anyhow::ensure!(is_worker_id(&sandbox.id), "its id is malformed");
+            anyhow::ensure!(sandbox.state == SandboxState::Paused, "it is not paused");
+            record.shape().check().and(limits::disk(sandbox.disk_mib)).map_err(bad_request)?;
+            sandbox.volumes.iter().try_for_each(|mount| check_name("volume", &mount.volume))
+        }
+        Thing::Template(row) => {
+            row.spec.shape.check().and(limits::disk(row.spec.disk_mib)).map_err(bad_request)?;
+            row.pool.as_ref().map_or(Ok(()), limits::pool).map_err(bad_request)?;
+            check_name("template", &row.name)
+        }
+    }
+}
+
+fn summarise(manifest: &Manifest, things: &[Thing], volumes: &[String]) -> Restored {
+    let stored = manifest.keys.iter().filter(|(_, about)| !about.declared);
+    let keys = stored.map(|(_, about)| about.name.clone()).collect();
+    let mut restored = Restored { keys, volumes: volumes.into(), ..Restored::default() };
+    for thing in things {
+        match thing {
+            Thing::Sandbox(record) => restored.sandboxes.push(record.sandbox.id.clone()),
+            Thing::Template(row) => restored.templates.push(row.name.clone()),
+        }
+    }
+    let Restored { keys, volumes, templates, sandboxes } = &mut restored;
+    [keys, volumes, templates, sandboxes].into_iter().for_each(|names| names.sort());
+    restored
+}
