@@ -35,9 +35,23 @@ SANDBOX = "/v1/sandboxes/{id}"
 DRAIN = "POST /v1/host/drain"
 
 # These never end, or take long whatever is sent.
-NOT_GENERATED = ["GET /v1/events", f"GET {SANDBOX}/files/watch", "POST /v1/host/checks"]
+NOT_GENERATED = [
+    "GET /v1/events",
+    "GET /v1/host/backup",
+    f"GET {SANDBOX}/files/watch",
+    "POST /v1/host/checks",
+]
 # Generated names reach nothing of value here. The other operations get a key with small quotas.
-FOR_ADMIN = ("/v1/disk", "/v1/gc", "/v1/host", "/v1/imports", "/v1/keys", "/v1/metrics", "/v1/pools")
+FOR_ADMIN = (
+    "/v1/disk",
+    "/v1/gc",
+    "/v1/host",
+    "/v1/imports",
+    "/v1/keys",
+    "/v1/metrics",
+    "/v1/pools",
+    "/v1/unclaimed",
+)
 # How often a valid request is carried out on real things. A whole VM's memory takes seconds to write.
 SUCCESSES = collections.defaultdict(
     lambda: 5, {f"POST {SANDBOX}/{it}": 1 for it in ("fork", "pause", "save")}
@@ -251,9 +265,12 @@ def test_generated_requests(case, world):
 
 
 def test_the_generated_requests_were_not_all_refused():
-    # These would need an image, a pool, a template or a paused sandbox to spare, or an upgrade of the connection.
+    # These would need an image, a pool, a template or a paused sandbox to spare, a lost database, or an upgrade of the connection.
     out_of_reach = {
         "POST /v1/imports",
+        "POST /v1/host/restore",
+        "POST /v1/unclaimed/{name}/recover",
+        "DELETE /v1/unclaimed/{name}",
         f"GET {SANDBOX}/export",
         "POST /v1/templates",
         "PUT /v1/pools/{name}",

@@ -67,7 +67,7 @@ def test_a_token_is_for_one_sandbox_and_ends_with_its_key():
         sleeper.wait()
     assert not isinstance(cut.value, e2b.CommandExitException)
     assert (call(sandbox, "/process.Process/List", {})[0], fetch(page)[0]) == (401, 401)
-    new_key("passing")
+    assert api("POST", "/v1/keys", {"name": "passing", "take_over": True})[0] == 201
     assert call(sandbox, "/process.Process/List", {})[0] == 401
 
 

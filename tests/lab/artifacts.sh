@@ -121,3 +121,29 @@ build_test_images() {
   in_tools tests/fixtures/build.sh "$1"
   as_root cp -al "$debian_images"/* "$1"
 }
+
+# The commit that users run. Today's build must open what it stored, and it must serve again after a rollback.
+release_commit=$(<"$repo/tests/release/commit")
+
+# A shallow clone lacks it.
+has_release_source() { git -C "$repo" cat-file -e "$release_commit^{commit}" 2>/dev/null; }
+
+need_release() {
+  has_release_source || die "this clone lacks the released commit $release_commit; run git fetch --unshallow"
+  need_cargo
+  release=$(cached release "$(digest "$release_commit" "$(declare -f build_release)")" \
+    'the released commit, about 4 minutes' build_release)
+}
+
+build_release() {
+  mkdir "$1/source"
+  git -C "$repo" archive "$release_commit:pkgs/brood" | tar -x -C "$1/source"
+  cd "$1/source" || return
+  export CARGO_TARGET_DIR=$1/source/target
+  cargo build --locked --release --workspace --exclude brood-agent --exclude brood-bench
+  CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUSTFLAGS='-C target-feature=+crt-static' \
+    cargo build --locked --release --package brood-agent --target "$target"
+  install -D -t "$1/bin" target/release/brood{,-daemon,-net,-zygote} "target/$target/release/brood-agent"
+  cp -r units "$1"
+  cd "$1" && rm -r source
+}

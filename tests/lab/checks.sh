@@ -40,6 +40,9 @@ check_lint() {
   "$python/ruff" format --quiet --no-cache --diff "$repo"
   "$python/python" -m mypy --strict --cache-dir "$cache/mypy" "$repo"/tests/{lab,bench,fixtures,alerts}/*.py \
     "$repo/tests/stand_in" "$repo/pkgs/brood/crates/bench/src/workloads.py" "$repo/pkgs/brood-roll-out/brood_roll_out"
+  # The soak borrows two of the scenarios' modules, which have no types.
+  MYPYPATH=$repo/tests/scenarios "$python/python" -m mypy --strict --cache-dir "$cache/mypy" --follow-imports silent \
+    --untyped-calls-exclude host --untyped-calls-exclude release "$repo"/tests/soak/*.py
 
   if need_go; then
     say 'gofmt, go vet and the generated Go client'
@@ -123,6 +126,11 @@ in_lanes() (
   read -ra second <<<"${2:-}"
   # Beforehand, so that the two do not both call apt.
   need_next_build
+  if has_release_source; then
+    need_release
+  else
+    skip "the scenarios that run the release, since this clone's history lacks the released commit $release_commit"
+  fi
   need_lab
   claims=$(mktemp -d "$cache/claims.XXXXXX")
   # One lab's failure may be far above the other's last lines.
@@ -182,6 +190,11 @@ run_checks() {
   else
     in_turn lint unit alerts kernel nix fleet
     in_lanes 'api power' clients
+    if $all; then
+      check_host-kernels
+    else
+      skip 'the stage host-kernels, which resumes sandboxes on another host kernel: it needs --all'
+    fi
     if $all && [[ ${NIXPKGS:-} ]]; then
       check_image
     else

@@ -103,7 +103,8 @@ need_lab() {
   need_data_disk
 }
 
-# lab [--icount|--numa] [--share DIR] [--] [COMMAND...]
+# lab [--icount|--numa] [--release] [--share DIR] [--] [COMMAND...]
+# With --release, or after need_release, the released commit is at /images/release.
 # With $lab_disk set, the data disk is that file in the cache, and keeps its changes.
 # With $lab_overlay set, that folder's files go over the lab's root, after brood's own.
 # With $lab_tap set, the lab has a network card on that tap.
@@ -112,6 +113,7 @@ lab() (
   while (($#)); do
     case $1 in
     --icount | --numa) options+=("$1") ;;
+    --release) need_release ;;
     --share)
       [[ -d ${2:-} ]] || die "--share needs a folder, and '${2:-}' is not one"
       share=$(realpath "$2")
@@ -147,6 +149,7 @@ lab() (
     options+=(--tap "$lab_tap")
   fi
   [[ -z ${next_build:-} ]] || mounts+=(--ro-bind "$next_build" /images/next)
+  [[ -z ${release:-} ]] || mounts+=(--ro-bind "$release" /images/release)
   [[ ! -e /dev/kvm ]] || mounts+=(--dev-bind /dev/kvm /dev/kvm)
   # shellcheck disable=SC2016
   in_tools --chdir "$run/files" sh -c '{ cat "$1" && find . | cpio --quiet -o -H newc -R 0:0; } >../initramfs' \

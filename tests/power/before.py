@@ -21,6 +21,10 @@ counter = spawn(
 )
 sh(paused, "until [ -s /kept/count ]; do sleep 0.1; done")
 brood("pause", paused)
+woken = brood("create", "--wake", "tiny")
+sh(woken, "echo paused >/dev/shm/file")
+brood("pause", woken)
+sh(woken, "echo later >/dev/shm/file")
 
 half_built = ("template", "build", "half", "--image", f"oci:{IMAGES}/layered")
 with repeatedly(lambda: attempt("run", "base", "true")) as load:
@@ -29,7 +33,7 @@ with repeatedly(lambda: attempt("run", "base", "true")) as load:
     until(lambda: os.listdir("/var/lib/brood/tmp") or len(get("/v1/templates")) == 3)
     with open("/share/before.json", "w") as file:
         state = {"template": template, "ended": ended, "running": running, "paused": [paused, counter]}
-        json.dump({"host": get("/v1/host")["id"], **state}, file)
+        json.dump({"host": get("/v1/host")["id"], "woken": woken, **state}, file)
         file.flush()
         os.fsync(file.fileno())
     # A reset with no sync, at which QEMU exits.

@@ -24,7 +24,10 @@ BEFORE = json.loads(Path("/share/before.json").read_text())
 
 
 def test_the_sandboxes_on_record_are_marked_as_lost():
-    assert (get("/v1/host")["id"], brood("ls", "-q")) == (BEFORE["host"], BEFORE["paused"][0])
+    assert (get("/v1/host")["id"], brood("ls", "-q").split()) == (
+        BEFORE["host"],
+        [BEFORE["paused"][0], BEFORE["woken"]],
+    )
     for name, sandbox in zip(("base", "tiny"), BEFORE["running"], strict=True):
         lost = inspect(sandbox)
         assert (lost["state"], lost["end_cause"], lost["metadata"]) == (
@@ -47,6 +50,14 @@ def test_a_paused_sandbox_counts_on_from_where_it_was():
     sh(sandbox, "echo after >/kept/mark")
     brood("rm", sandbox)
     assert brood("run", "-v", "kept:/kept:ro", "tiny", "ls", "/kept").split() == ["count", "mark"]
+
+
+def test_a_sandbox_that_was_woken_is_back_at_its_last_pause():
+    sandbox = BEFORE["woken"]
+    assert "because the host restarted" in failure("exec", sandbox, "true")
+    brood("resume", sandbox)
+    assert sh(sandbox, "cat /dev/shm/file") == "paused"
+    brood("rm", sandbox)
 
 
 def test_templates_and_pools_work_from_the_snapshots_that_they_had():

@@ -1,5 +1,9 @@
 """Scenarios run as root inside the host under test, which has the template `base` with 4 hot members."""
 
+import operator
+import shutil
+from pathlib import Path
+
 import pytest
 
 pytest.register_assert_rewrite("host")
@@ -45,15 +49,15 @@ def condition_of(template):
         *STATE.glob(f"snapshots/{template['id']}/*"),
     ]
     pools = [each for each in get("/v1/pools") if each["template"] == template["name"]]
-    return template, pools, {file: file.stat().st_ctime_ns for file in files}
+    # Not the time of its last change, which a new hard link moves too.
+    facts = operator.attrgetter("st_ino", "st_mode", "st_size", "st_mtime_ns")
+    return template, pools, {file: facts(file.stat()) for file in files}
 
 
 @pytest.fixture(autouse=True)
 def _leave_nothing_behind(request):
     yield
-    # What a key has in the history would pass to the next key of its name.
-    owned = [each for each in get("/v1/sandboxes?all=true") if each["owner"] and each["ended_at"]]
-    for sandbox in owned + get("/v1/sandboxes"):
+    for sandbox in get("/v1/sandboxes"):
         assert api("DELETE", f"/v1/sandboxes/{sandbox['id']}")[0] == 204
     for kind in ("volumes", "keys"):
         for each in get(f"/v1/{kind}"):
@@ -68,6 +72,15 @@ def _leave_nothing_behind(request):
         until(lambda: api("POST", "/v1/gc", {})[0] == 200 and not any((STATE / "steps").iterdir()))
     assert api("PUT", "/v1/pools/base", {"hot": 4, "parked": 0, "max_hot": 0, "max_parked": 0})[0] == 200
     eventually(check_nothing_is_left_over, patience=180)
+
+
+@pytest.fixture
+def readable_folder():
+    """For files that the daemon must read, since it cannot see into pytest's folders."""
+    folder = Path("/run/brood-test")
+    folder.mkdir()
+    yield folder
+    shutil.rmtree(folder)
 
 
 @pytest.fixture

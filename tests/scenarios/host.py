@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import shutil
 import socket
 import subprocess
 import threading
@@ -177,6 +178,31 @@ def worker_pids():
     return pids
 
 
+def check_stored_files(alive, templates):
+    """kept/ has each paused sandbox, each template that is not declared, and last pauses. The store has what those need."""
+    assert get("/v1/unclaimed") == []
+    sandboxes = [json.loads(path.read_text()) for path in STATE.glob("kept/*/sandbox.json")]
+    rows = [json.loads(path.read_text()) for path in STATE.glob("kept/*/template.json")]
+    assert len(sandboxes) + len(rows) == len(list(STATE.glob("kept/*")))
+    ids = [record["sandbox"]["id"] for record in sandboxes]
+    assert len(ids) == len(set(ids))
+    assert (
+        {each["id"] for each in alive if each["state"] == "paused"}
+        <= set(ids)
+        <= {each["id"] for each in alive}
+    )
+    assert sorted(row["name"] for row in rows) == sorted(
+        each["name"] for each in templates if not each["declared"]
+    )
+
+    kept = sandboxes + [row["spec"] for row in rows]
+    assert set(os.listdir(STATE / "saved")) == {each["saved"] for each in kept if each.get("saved")}
+    running = [json.loads(path.read_text()) for path in WORKER_FILES.glob("*.lease")]
+    roots = {each["image_id"] for each in kept + running}
+    roots |= {each["image_id"][7:] for each in templates if each["declared"]}
+    assert set(os.listdir(STATE / "images")) == {f"{root}.erofs" for root in roots}
+
+
 def check_nothing_is_left_over():
     """Every worker, cgroup, socket, disk and promise of memory belongs to a ready member, a sandbox or a template."""
     pools = get("/v1/pools")
@@ -201,9 +227,7 @@ def check_nothing_is_left_over():
     templates = get("/v1/templates")
     sizes = [size for each in templates if not each["saved"] for size in [each, *each["sizes"]]]
     assert set(os.listdir(STATE / "snapshots")) == {each["id"] for each in sizes if each["snapshot"]}
-    saved = len(alive) - len(sandboxes) + sum(each["saved"] for each in templates)
-    assert len(os.listdir(STATE / "saved")) == saved
-    assert set(os.listdir(STATE / "images")) == {each["image_id"][7:] + ".erofs" for each in templates}
+    check_stored_files(alive, templates)
     assert set(os.listdir(STATE / "disks")) == {f"{each['disk_mib']}.ext4" for each in templates}
     assert os.listdir(STATE / "tmp") == []
     # A sandbox's disk has no name, so only an open descriptor could keep one.
@@ -274,6 +298,26 @@ def units(files):
                 systemctl("stop", path.name)
             path.unlink()
         systemctl("daemon-reload")
+
+
+@contextlib.contextmanager
+def free_disk(mib=0):
+    """Leaves the state folder's disk about so much room for a while."""
+    filler = STATE / "filler"
+    try:
+        with open(filler, "wb") as file:
+            for size in (1 << 30, 1 << 24, 1 << 18, 1 << 12):
+                with contextlib.suppress(OSError):
+                    while shutil.disk_usage(STATE).free - size >= mib << 20:
+                        os.posix_fallocate(file.fileno(), filler.stat().st_size, size)
+        yield
+    finally:
+        filler.unlink()
+
+
+def remote(key, host=f"http://{TCP[0]}:{TCP[1]}", **variables):
+    """The options with which a command reaches the daemon over TCP, with that key."""
+    return {"env": {**os.environ, "BROOD_HOST": host, "BROOD_API_KEY": key, **variables}}
 
 
 def setting(key, default):

@@ -6,7 +6,7 @@ import signal
 import urllib.request
 
 import pytest
-from host import PATIENCE, attempt, background, brood, failure, get, until
+from host import PATIENCE, attempt, background, brood, failure, get, sh, until
 from registry import MIRROR, Registry, read_image
 from test_dockerfiles import as_on_windows, write
 
@@ -199,6 +199,60 @@ def test_in_the_foreground_it_follows_the_output_and_stops_at_an_interrupt(tmp_p
         finally:
             client.kill()
     assert get("/v1/sandboxes") == []
+
+
+def test_unnamed_volumes_keep_their_files_until_they_are_removed(tmp_path):
+    count = "echo >>/own/rows; echo >>/image/rows; echo $$(wc -l </own/rows) $$(wc -l </image/rows)"
+
+    def files(ending):
+        build = {"dockerfile_inline": "FROM small\nVOLUME /image /sys/fs/cgroup"}
+        command = ["sh", "-c", f"{count}; {ending}"]
+        return small(db={"build": build, "volumes": ["/own"], "command": command, "stop_grace_period": "1s"})
+
+    project = Project(tmp_path, files("exit"))
+    for options, expected in (([], "1 1"), ([], "2 2"), (["--renew-anon-volumes"], "1 1")):
+        assert attempt("compose", "up", *options, cwd=tmp_path).stdout.decode() == f"db | {expected}\n"
+
+    write(tmp_path, files("sleep 900"))
+    with background("compose", "up", cwd=tmp_path) as client:
+        try:
+            assert client.stdout.readline() == b"db | 2 2\n"
+            client.send_signal(signal.SIGINT)
+            assert client.wait(PATIENCE) == 130
+        finally:
+            client.kill()
+    write(tmp_path, files("exit"))
+    assert attempt("compose", "up", cwd=tmp_path).stdout == b"db | 3 3\n"
+
+    project.change("down")
+    project.change("-p", "another", "down", "--volumes")
+    assert len(get("/v1/volumes")) == 2
+    project.change("down", "--volumes")
+    assert get("/v1/volumes") == []
+
+
+def test_files_that_an_earlier_release_left_on_a_services_disk_move_into_its_volume(tmp_path):
+    service = {"command": "sleep 900", "volumes": ["/data"], "stop_grace_period": "1s"}
+    project = Project(tmp_path, small(db=service))
+    project.change("up", "-d")
+    (model,) = get("/v1/sandboxes")
+    project.change("down", "--volumes")
+
+    # That release wrote the same metadata but for this entry, and mounted nothing.
+    del model["metadata"]["compose.unnamed"]
+    metadata = [f"--metadata={name}={value}" for name, value in model["metadata"].items()]
+    old = brood("run", "-d", *metadata, model["template"], "--", "sleep", "900")
+    sh(old, "mkdir -m 700 /data; cd /data; echo row >rows; ln -s rows link; chown -h 70:71 . rows link")
+    look = "stat -c '%n %a %u:%g' /data /data/*; ls -A /data; cat /data/link"
+    before = sh(old, look)
+    assert "db is up to date" in project.change("up", "-d")
+
+    templates = get("/v1/templates")
+    project.change("up", "-d", "--force-recreate")
+    (new,) = get("/v1/sandboxes")
+    assert [mount["path"] for mount in new["volumes"]] == ["/data"]
+    assert sh(new["id"], look) == before
+    assert [it["name"] for it in get("/v1/templates")] == [it["name"] for it in templates]
 
 
 def test_every_key_that_is_not_supported_is_named_and_nothing_starts(tmp_path):

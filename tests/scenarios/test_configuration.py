@@ -1,9 +1,7 @@
 """The configuration file: checking it, reloading it, and what it declares."""
 
-import contextlib
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 from host import (
@@ -34,17 +32,6 @@ TINY = f'[templates.declared]\nimage = "oci:{IMAGES}/tiny"\n'
 
 def names():
     return {template["name"]: template["declared"] for template in get("/v1/templates")}
-
-
-@contextlib.contextmanager
-def readable_folder():
-    """The daemon cannot see into pytest's."""
-    folder = Path("/run/brood-test")
-    folder.mkdir()
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder)
 
 
 def test_config_check_names_the_line(tmp_path):
@@ -141,17 +128,17 @@ def test_a_further_socket_serves_the_api():
         assert api("GET", "/v1/host", address="/run/brood-test.sock")[1]["id"] == get("/v1/host")["id"]
 
 
-def test_a_pool_rolls_over_to_a_new_agent_without_emptying_and_not_at_all_to_a_broken_one():
+def test_a_pool_rolls_over_to_a_new_agent_without_emptying_and_not_at_all_to_a_broken_one(readable_folder):
     agent = setting("agent", "/usr/lib/brood/brood-agent").read_bytes()
-    with readable_folder() as folder, settings():
+    with settings():
         old = {member["id"] for member in full_pool()["members"]}
         with repeatedly(lambda: pool()["hot"]) as counts:
             reload(agent=IMAGES / "hello")
             assert "panicked" in until(lambda: pool()["last_error"])
             assert [(it["id"] in old, it["outdated"]) for it in pool()["members"]] == [(True, True)] * 4
 
-            (folder / "agent").write_bytes(agent + b"new")
-            reload(agent=folder / "agent")
+            (readable_folder / "agent").write_bytes(agent + b"new")
+            reload(agent=readable_folder / "agent")
             until(lambda: not member_ids() & old)
         assert min(counts.results) == 4
         assert not any(member["outdated"] for member in full_pool()["members"])

@@ -1,5 +1,6 @@
 """`brood cp` and `brood file`, and the CLI's own manual."""
 
+import contextlib
 import io
 import json
 import os
@@ -11,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from host import PATIENCE, attempt, background, brood, failure, main_pid, sh, status_of
+from host import PATIENCE, attempt, background, brood, failure, main_pid, sh, status_of, until
 
 MIB = 1 << 20
 
@@ -104,6 +105,63 @@ def test_a_dash_is_a_tar_on_standard_input_or_output(box):
     with tarfile.open(fileobj=io.BytesIO(result.stdout)) as archive:
         assert archive.getnames() == ["into", "into/d", "into/d/f"]
         assert archive.extractfile("into/d/f").read() == b"content"
+
+
+def test_a_copy_into_a_sandbox_that_is_cut_off_fails_and_leaves_whole_files(box):
+    write("d/a", "n" * 2 * MIB)
+    write("d/b")
+    with tarfile.open("d.tar", "w", format=tarfile.GNU_FORMAT) as archive:
+        archive.add("d")
+    tar = Path("d.tar").read_bytes()
+    sh(box, "mkdir -p /to/d; echo old >/to/d/a; echo old >/to/linked; ln /to/linked /to/twin")
+
+    def has_open_draft():
+        return "(deleted)" in sh(box, "ls -l /proc/[0-9]*/fd 2>/dev/null; :")
+
+    for arguments in (("cp", "-", f"{box}:/to"), ("file", "write", box, "/to/linked")):
+        with background(*arguments, stdin=subprocess.PIPE) as client:
+            client.stdin.write(tar[:MIB])
+            client.stdin.flush()
+            until(has_open_draft)
+            client.kill()
+        until(lambda: not has_open_draft())
+    assert "cut short" in failure("cp", "-", f"{box}:/to", input=tar[:MIB])
+    assert sh(box, "cd /to; cat d/a twin; find . -type f | sort").split() == [
+        *["old", "old"],
+        *["./d/a", "./linked", "./twin"],
+    ]
+
+    # Between two files.
+    assert "cut short" in failure("cp", "-", f"{box}:/to", input=tar[: 1024 + 2 * MIB])
+    assert sh(box, "wc -c </to/d/a; ls -A /to/d").split() == [str(2 * MIB), "a"]
+
+
+def test_a_copy_out_of_a_sandbox_that_shrinks_or_is_killed_leaves_the_old_file(box):
+    write("to/log", "old")
+    before = survey("to")
+
+    def is_writing(client):
+        with contextlib.suppress(FileNotFoundError):
+            return any("/to/" in os.readlink(fd) for fd in Path(f"/proc/{client.pid}/fd").iterdir())
+
+    for source, is_killed in (("/from/log", False), ("/from/.", False), ("/from/log", True)):
+        sh(box, "mkdir -p /from; truncate -s 100G /from/log")
+        with background("cp", f"{box}:{source}", "to") as client:
+            try:
+                until(lambda: is_writing(client))
+                if not is_killed:
+                    sh(box, ": >/from/log")
+                    assert client.wait(PATIENCE) == 125
+                    assert b"shrank" in client.stderr.read()
+            finally:
+                client.kill()
+        assert survey("to") == before
+
+    # The kernel's files are shorter than they say, and cannot be drafted.
+    brood("file", "write", box, "/proc/sys/kernel/domainname", input=b"mine")
+    assert brood("file", "cat", box, "/proc/sys/kernel/domainname") == "mine"
+    brood("cp", f"{box}:/sys/class/net/lo/mtu", "mtu")
+    assert Path("mtu").read_text() == "65536\n"
 
 
 def test_a_guests_links_change_nothing_outside_the_destination(box):

@@ -303,6 +303,13 @@ def test_a_source_that_is_missing_ignored_or_outside_the_context_is_an_error(tmp
         assert "line 3" in message and os.path.basename(source) in message, message
 
 
+def test_a_steps_changes_to_the_agents_files_end_with_the_step(tmp_path):
+    change = "RUN echo 192.0.2.1 db >>/etc/hosts; : >/etc/resolv.conf"
+    check = "RUN grep localhost /etc/hosts && grep nameserver /etc/resolv.conf && ! grep 192.0.2.1 /etc/hosts"
+    write(tmp_path, {"Dockerfile": lines("FROM toolbox", change, check)})
+    assert Build(tmp_path).ran.count("RUN") == 2
+
+
 def test_one_static_program_on_scratch_runs(tmp_path):
     dockerfile = lines("FROM scratch", "COPY --chmod=755 hi /", "USER 7:8", 'RUN ["/hi"]', 'CMD ["/hi"]')
     write(tmp_path, {"Dockerfile": dockerfile, "hi": (IMAGES / "hello").read_bytes()})

@@ -18,6 +18,7 @@ from host import (
     events,
     eventually,
     failure,
+    free_disk,
     full_pool,
     get,
     inspect,
@@ -166,23 +167,15 @@ def test_a_corrupt_or_deleted_snapshot_is_rebuilt_and_a_broken_template_fails_al
 
 
 def test_a_full_disk_is_refused_plainly_and_loses_nothing():
-    filler = STATE / "filler"
     with steady_load(refusal="disk is full") as load:
         doomed = brood("create", "base")
-        try:
-            with open(filler, "wb") as file:
-                for size in (1 << 30, 1 << 24, 1 << 18, 1 << 12):
-                    with contextlib.suppress(OSError):
-                        while True:
-                            os.posix_fallocate(file.fileno(), filler.stat().st_size, size)
+        with free_disk():
             assert shutil.disk_usage(STATE).free < 8 << 20
             assert "disk is full" in failure("run", "base", "true")
             kill(main_pid("brood.service"))
             load.advance(2)
             assert sh(doomed, "echo alive") == "alive"
             brood("rm", doomed)
-        finally:
-            filler.unlink()
         until(lambda: attempt("run", "base", "true").returncode == 0)
     # The daemon has restarted since.
     assert "there is no sandbox" in failure("inspect", doomed)

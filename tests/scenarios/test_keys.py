@@ -1,7 +1,6 @@
 """The API on TCP: keys, what each may see and do, and TLS."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -20,6 +19,7 @@ from host import (
     get,
     inspect,
     reload,
+    remote,
     request,
     settings,
     systemctl,
@@ -28,11 +28,16 @@ from host import (
 
 DESCRIPTION = json.loads((Path(__file__).parents[2] / "pkgs/brood/openapi.json").read_text())
 ROUTES = [(method.upper(), path) for path, methods in DESCRIPTION["paths"].items() for method in methods]
-FOR_ADMINS = ("/v1/disk", "/v1/gc", "/v1/pools", "/v1/keys", "/v1/host", "/v1/metrics", "/v1/imports")
-
-
-def remote(key, host=f"http://{TCP[0]}:{TCP[1]}", **variables):
-    return {"env": {**os.environ, "BROOD_HOST": host, "BROOD_API_KEY": key, **variables}}
+FOR_ADMINS = (
+    "/v1/disk",
+    "/v1/gc",
+    "/v1/pools",
+    "/v1/keys",
+    "/v1/host",
+    "/v1/metrics",
+    "/v1/imports",
+    "/v1/unclaimed",
+)
 
 
 def call(key, method, path, body=None, **headers):
@@ -131,7 +136,7 @@ def test_a_key_hears_only_its_own_events_and_revoking_it_cuts_its_streams():
         assert client.stdout.readline() == b"up\n"
         brood("key", "revoke", "ann")
         assert b"revoked" in client.stderr.read()
-    successor = brood("key", "create", "ann")
+    successor = brood("key", "create", "ann", "--take-over")
     assert visit() == 401
     systemctl("restart", "brood.service")
     assert brood("ls", "-q", **remote(successor)) == sandbox

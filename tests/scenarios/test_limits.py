@@ -80,11 +80,8 @@ def test_a_full_guest_that_writes_hard_stays_within_its_share_and_gives_back_wha
     )
     assert stats(sandbox)["memory_bytes"] > 56 * MIB
     sh(sandbox, "dd if=/dev/zero of=/file bs=1M count=120 conv=fsync 2>/dev/null")
-    assert (
-        int((cgroup / "memory.peak").read_text())
-        < int((cgroup / "memory.high").read_text()) + 8 * MIB
-        < 140 * MIB
-    )
+    assert int((cgroup / "memory.max").read_text()) == (96 + 1 + 24 + 256) * MIB
+    assert stats(sandbox)["memory_bytes"] < 120 * MIB
     assert "oom_kill 0" in (cgroup / "memory.events").read_text()
     sh(sandbox, "rm /dev/shm/file /file")
     until(lambda: stats(sandbox)["memory_bytes"] < 32 * MIB)

@@ -5,13 +5,16 @@ import hashlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from host import (
     IMAGES,
     PATIENCE,
+    TCP,
     api,
     attempt,
     background,
@@ -23,11 +26,13 @@ from host import (
     inspect,
     main_pid,
     sh,
+    spawn,
     systemctl,
     until,
     worker_pids,
 )
-from world import DIGEST, ECHO, FAR, MTU, NEAR, OTHER, PRIVATE, World, echoes, noise
+from release import RELEASE, released_host
+from world import DIGEST, ECHO, FAR, HOST, MTU, NEAR, OTHER, PRIVATE, World, echoes, inside, ip, noise
 
 # Each argument is `tcp ADDRESS`, `udp ADDRESS` or `udp ADDRESS SOURCE`. It prints those that were echoed.
 PROBE = f"""
@@ -61,6 +66,20 @@ while (left := deadline - time.monotonic()) > 0:
             pass
         del waiting[it]
 """
+
+# Opens connections to an address and port until one is refused, says how many, and keeps them.
+HOARD = """
+import resource, socket, sys, time
+resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
+held = []
+try:
+    while True:
+        held.append(socket.create_connection(sys.argv[1:]))
+except ConnectionRefusedError:
+    print(len(held), flush=True)
+time.sleep(3600)
+"""
+SYSCTLS = Path("/proc/sys/net")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -130,6 +149,40 @@ def _own_firewall_restored():
             systemctl("reload", unit)
 
 
+@contextlib.contextmanager
+def sysctl(name, value):
+    before = (SYSCTLS / name).read_text()
+    (SYSCTLS / name).write_text(str(value))
+    try:
+        yield
+    finally:
+        (SYSCTLS / name).write_text(before)
+
+
+@pytest.fixture
+def is_routed():
+    """Gives the host a second network. The function says whether a machine there gets an answer from the world."""
+
+    def probe():
+        with inside("lan"), socket.socket(type=socket.SOCK_DGRAM) as it:
+            it.settimeout(2)
+            it.sendto(b"from the lan", (NEAR, ECHO))
+            with contextlib.suppress(TimeoutError):
+                return it.recv(100) == b"from the lan"
+        return False
+
+    with contextlib.ExitStack() as cleanup:
+        ip("netns add lan")
+        cleanup.callback(ip, "netns delete lan")
+        ip("link add lan0 type veth peer name eth0 netns lan")
+        cleanup.callback(ip, "link delete lan0")
+        ip("address add 10.78.0.1/24 dev lan0", "link set lan0 up")
+        ip("address add 10.78.0.2/24 dev eth0", "link set eth0 up", namespace="lan")
+        ip("route add default via 10.78.0.1", namespace="lan")
+        ip(f"route replace 10.78.0.0/24 via {HOST}", namespace="world")
+        yield probe
+
+
 @pytest.mark.differs_on_nixos
 def test_pip_installs_by_name_and_the_package_serves_a_preview(sandbox):
     pip = "python3 -m pip install --no-cache-dir --disable-pip-version-check --break-system-packages"
@@ -191,6 +244,88 @@ def test_a_guest_stays_in_before_during_and_after_a_flush(world, tiny):
     assert packets_received(neighbour) == quiet
     assert reached(neighbour, FAR) == [FAR]
     assert packets_received(neighbour) > quiet
+
+
+@pytest.mark.usefixtures("_own_firewall_restored")
+@pytest.mark.differs_on_nixos
+def test_the_host_routes_for_others_only_if_it_would_without_brood(world, is_routed, tiny):
+    def check_only_guests_pass():
+        until(lambda: reached(sandbox, NEAR) == [NEAR])
+        world.take_arrivals()
+        assert (is_routed(), world.take_arrivals()) == (False, [])
+
+    sandbox = brood("create", "tiny")
+    check_only_guests_pass()
+    assert {it.read_text() for it in SYSCTLS.glob("ipv6/conf/*/forwarding")} <= {"0\n"}
+    # From here on, no firewall of the host's own has a say.
+    subprocess.run(["nft", "flush", "ruleset"], check=True)
+    until(lambda: b"table netdev brood-net" in subprocess.check_output(["nft", "list", "tables"]))
+    check_only_guests_pass()
+    systemctl("restart", "brood-net.service")
+    check_only_guests_pass()
+    systemctl("stop", "brood-net.service")
+    check_only_guests_pass()
+    systemctl("start", "brood-net.service")
+
+    # As Docker does when it starts.
+    with sysctl("ipv4/ip_forward", 1):
+        until(is_routed)
+        systemctl("restart", "brood-net.service")
+        assert (is_routed(), reached(sandbox, NEAR)) == (True, [NEAR])
+    check_only_guests_pass()
+
+    with sysctl("ipv4/conf/lan0/forwarding", 1), sysctl("ipv4/conf/world0/forwarding", 1):
+        until(is_routed)
+    until(lambda: not is_routed())
+    world.take_arrivals()
+
+
+@pytest.mark.skipif(not RELEASE.exists(), reason="it needs the release: ./dev lab --release")
+def test_the_upgrade_step_ends_the_releases_routing_and_its_sandboxes_stay_online(world, is_routed):
+    # Each switch would replace the pool's members, which takes long.
+    brood("pool", "set", "base", "--hot", 0)
+    with released_host():
+        build("small", f"oci:{IMAGES}/tiny", "--memory", "64M", "--disk", "32M")
+        sandbox = brood("create", "--deny", OTHER, "small")
+        connection = Connection(sandbox, NEAR)
+        assert is_routed()
+
+    assert connection.echoes()
+    connection.close()
+    assert reached(sandbox, "near.test", OTHER, *PRIVATE) == ["near.test"]
+    world.take_arrivals()
+    assert (is_routed(), world.take_arrivals()) == (False, [])
+
+
+def test_a_key_gets_only_its_share_of_conntrack(world, tiny):
+    def create(key, template):
+        remote = {"BROOD_HOST": f"http://{TCP[0]}:{TCP[1]}", "BROOD_API_KEY": key}
+        return brood("create", template, env={**os.environ, **remote})
+
+    def hoarded_on_host():
+        return Path("/proc/net/nf_conntrack").read_text().count(f" dport={port} ")
+
+    ann, bob = (brood("key", "create", name) for name in ("ann", "bob"))
+    hoarder, sibling, stranger = create(ann, "base"), create(ann, "tiny"), create(bob, "tiny")
+    with inside("world"):
+        listener = socket.create_server((NEAR, 0), backlog=4096)
+    port = listener.getsockname()[1]
+
+    with listener, sysctl("netfilter/nf_conntrack_max", 2048):
+        command = spawn(hoarder, f"python3 -c '{HOARD}' {NEAR} {port}", "-u", "root")
+        assert 2048 // 4 <= int(until(lambda: brood("logs", hoarder, command))) < 2048
+        assert (reached(sibling, NEAR), reached(stranger, NEAR), echoes(NEAR)) == ([], [NEAR], True)
+
+        # Beyond three eighths of the table, connections are cut. A new process knows whose they are.
+        systemctl("restart", "brood-net.service")
+        with sysctl("netfilter/nf_conntrack_max", 1024):
+            until(lambda: hoarded_on_host() <= 1024 * 3 // 8)
+            assert (reached(sibling, NEAR), reached(stranger, NEAR)) == ([], [NEAR])
+
+        # Closing it resets the connections that it never accepted.
+        listener.close()
+        until(lambda: reached(sibling, NEAR) == [NEAR])
+    world.take_arrivals()
 
 
 def test_lists_of_a_template_of_a_sandbox_and_of_a_change(world):

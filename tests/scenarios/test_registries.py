@@ -7,7 +7,6 @@ import os
 import subprocess
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from host import PATIENCE, STATE, TCP, api, background, brood, build, failure, get, request, settings, sh
@@ -83,10 +82,11 @@ def test_the_listing_names_each_holder_and_a_collection_spares_them(mirror):
     assert ([it["name"] for it in get("/v1/templates")], disk("blob")) == (["base"], {})
 
 
-def test_a_private_registry_with_its_own_authority(tmp_path):
-    host, shared = "127.0.0.1:5443", Path("/run/brood-test")
-    shared.mkdir(exist_ok=True)
-    certificate, key, login = shared / "ca.pem", tmp_path / "key.pem", shared / "config.json"
+def test_a_private_registry_with_its_own_authority(tmp_path, readable_folder):
+    host = "127.0.0.1:5443"
+    certificate = readable_folder / "ca.pem"
+    key = tmp_path / "key.pem"
+    login = readable_folder / "config.json"
     options = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=test"
     options += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
     command = ["openssl", "req", "-x509", *options.split(), "-keyout", key, "-out", certificate]
@@ -106,7 +106,7 @@ def test_a_private_registry_with_its_own_authority(tmp_path):
         assert "certificate" in failure(*run)
         with settings(trust):
             assert f"docker login {host}" in failure(*run)
-            for folder in (shared, tmp_path):
+            for folder in (readable_folder, tmp_path):
                 env = {**os.environ, "DOCKER_CONFIG": str(folder), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
                 assert brood(*run, env=env) == "hi"
         brood("gc", "--unnamed")

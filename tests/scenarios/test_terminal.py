@@ -11,7 +11,7 @@ import termios
 import time
 
 import pytest
-from host import PATIENCE, attempt, background, brood, failure, until
+from host import IMAGES, PATIENCE, attempt, background, brood, failure, sh, spawn, until
 from registry import faulty, read_image
 
 
@@ -31,13 +31,14 @@ class Terminal:
         os.write(self.keyboard, keys.encode())
 
     def expect(self, text):
-        """Reads up to the end of `text`."""
+        """Reads up to the end of `text`, and returns what came before it."""
         deadline = time.monotonic() + PATIENCE
         while text.encode() not in self.screen:
             left = deadline - time.monotonic()
             assert left > 0 and select.select([self.keyboard], [], [], left)[0], (text, self.screen[-1000:])
             self.screen += os.read(self.keyboard, 4096)
-        self.screen = self.screen.partition(text.encode())[2]
+        before, _, self.screen = self.screen.partition(text.encode())
+        return before
 
     def is_raw(self):
         return not termios.tcgetattr(self.line)[3] & (termios.ICANON | termios.ISIG | termios.ECHO)
@@ -193,3 +194,31 @@ def test_a_detached_run_is_listed_and_can_be_signalled(tiny):
 def test_a_command_that_closes_its_terminal_is_not_hung_up_on(box):
     script = "exec </dev/null >/log 2>&1; sleep 1; echo back >/dev/tty"
     assert brood("exec", "-t", box, "sh", "-c", script) == "back"
+
+
+def test_a_guests_escape_sequences_reach_a_pipe_but_not_a_terminal(box, tmp_path):
+    written = b"\x1b]0;title\x07\x1b[2Jhello\xc2\x9b!"
+    script = r"printf '\033]0;title\007\033[2Jhello\302\233!\n'"
+    sh(box, f"{script} | tee /file >/dev/console")
+    to_stdout, to_stderr = spawn(box, script), spawn(box, f"{script} >&2")
+    service = {"image": f"oci:{IMAGES}/tiny", "mem_limit": "64m", "command": ["sh", "-c", script]}
+    (tmp_path / "compose.yaml").write_text(json.dumps({"services": {"one": service}}))
+    compose = ("compose", "-f", tmp_path / "compose.yaml")
+    assert attempt(*compose, "up").returncode == 0
+
+    def piped(arguments):
+        result = attempt(*arguments)
+        return result.stdout + result.stderr
+
+    for arguments in (
+        ("logs", box),
+        ("logs", box, to_stdout),
+        ("logs", box, to_stderr),
+        ("file", "cat", box, "/file"),
+        (*compose, "logs"),
+    ):
+        until(lambda arguments=arguments: written in piped(arguments))
+        with on_terminal(*arguments) as terminal:
+            shown = terminal.expect("!")
+            assert shown.endswith(b"hello ") and b"\x1b" not in shown and b"title" not in shown, arguments
+            assert terminal.status() == 0

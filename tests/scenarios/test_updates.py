@@ -1,4 +1,8 @@
-"""An update to another build and back, done as a NixOS switch does it: new unit, new config, one restart."""
+"""A switch under load to the same source on another libc and guest kernel, and back.
+
+It is done as a NixOS switch does it: new unit, new config, one restart. No format or protocol differs between the two
+builds. test_release.py has the update from the released commit.
+"""
 
 import contextlib
 import os

@@ -1,0 +1,127 @@
+"""Backups, and a database that is lost."""
+
+import contextlib
+import json
+import shutil
+import sqlite3
+
+from host import (
+    IMAGES,
+    STATE,
+    attempt,
+    brood,
+    failure,
+    get,
+    inspect,
+    remote,
+    settings,
+    sh,
+    systemctl,
+    until,
+)
+
+
+@contextlib.contextmanager
+def empty_host():
+    """Yields the state folder with which the daemon runs for a while."""
+    folder = STATE / "empty"
+    folder.mkdir()
+    shutil.chown(folder, "brood", "brood")
+    try:
+        with settings(state_dir=folder):
+            try:
+                yield folder
+            finally:
+                brood("rm", "-f", "none", *brood("ls", "-q").split())
+    finally:
+        shutil.rmtree(folder)
+
+
+def move_database(source, target):
+    systemctl("stop", "brood.service")
+    for path in target.glob("state.db*"):
+        path.unlink()
+    for path in source.glob("state.db*"):
+        shutil.move(path, target)
+        shutil.chown(target / path.name, "brood", "brood")
+
+
+def test_a_backup_of_a_serving_host_restores_onto_an_empty_one(tiny, tmp_path):
+    ann = remote(brood("key", "create", "ann", "--max-sandboxes", 7))
+    for volume in ("held", "busy"):
+        brood("volume", "create", volume, "--size", 16, **ann)
+    paused, busy = (brood("create", "-v", f"{volume}:/v", "tiny", **ann) for volume in ("held", "busy"))
+    sh(paused, "echo paused | tee /file /v/file >/dev/shm/file")
+    brood("pause", paused)
+    sh(busy, "echo synced >/v/file; sync")
+    source = brood("create", "tiny", **ann)
+    sh(source, "echo saved >/dev/shm/file")
+    brood("save", source, "golden", **ann)
+
+    backup = tmp_path / "backup"
+    assert brood("backup", backup) == ""
+    assert sh(busy, "echo later >/v/file; sync; echo served") == "served"
+    assert "has another volume busy@ann" in failure("restore", backup)
+    brood("rm", busy, source)
+
+    with empty_host():
+        with open(backup, "rb") as file:
+            assert "cut short" in failure("restore", "-", input=file.read(3 << 20))
+        assert [get(f"/v1/{kind}") for kind in ("keys", "volumes", "templates", "sandboxes")] == [[]] * 4
+        restored = json.loads(brood("restore", backup, "--json"))
+        assert restored == {
+            "keys": ["ann"],
+            "volumes": ["busy@ann", "held@ann"],
+            "templates": ["base", "golden@ann", "tiny"],
+            "sandboxes": [paused],
+        }
+        assert json.loads(brood("restore", backup, "--json")) == restored
+        assert get("/v1/keys")[0]["quotas"]["sandboxes"] == 7
+        brood("resume", paused, **ann)
+        assert sh(paused, "cat /file /v/file /dev/shm/file").split() == ["paused"] * 3
+        both = ("cat", "/dev/shm/file", "/v/file")
+        assert brood("run", "-v", "busy:/v", "golden", *both, **ann).split() == ["saved", "synced"]
+
+
+def test_a_lost_database_takes_nothing_with_it(tmp_path):
+    with empty_host() as folder:
+        brood("template", "build", "tiny", "--image", f"oci:{IMAGES}/tiny", "--memory", 64)
+        ann = remote(brood("key", "create", "ann"))
+        sandbox = brood("create", "tiny", **ann)
+        sh(sandbox, "echo precious >/dev/shm/file")
+        brood("save", sandbox, "golden")
+        brood("pause", sandbox)
+
+        systemctl("stop", "brood.service")
+        shutil.copy(folder / "state.db", tmp_path / "copy.db")
+        with contextlib.closing(sqlite3.connect(tmp_path / "copy.db")) as copy:
+            assert copy.execute("SELECT id FROM sandboxes").fetchall() == [(sandbox,)]
+
+        move_database(folder, tmp_path)
+        subjects = {each["subject"] for each in get("/v1/unclaimed")}
+        assert subjects == {f"sandbox {sandbox}", "template golden", "template tiny"}
+        until(lambda: not any((folder / "saved").iterdir()))
+        assert "has left the unclaimed" in failure("key", "create", "ann")
+        assert "unclaimed" in brood("df") and b"does not know 3" in attempt("doctor").stdout
+
+        move_database(tmp_path, folder)
+        assert (get("/v1/unclaimed"), inspect(sandbox)["state"]) == ([], "paused")
+        assert brood("run", "golden", "cat", "/dev/shm/file") == "precious"
+
+        # The copy still says that it is paused.
+        brood("resume", sandbox)
+        until(lambda: '"interrupted":true' in next(folder.glob("kept/*/sandbox.json")).read_text())
+        systemctl("stop", "brood.service")
+        shutil.copyfile(tmp_path / "copy.db", folder / "state.db")
+        assert inspect(sandbox)["state"] == "running"
+        brood("pause", sandbox)
+
+        move_database(folder, tmp_path)
+        names = {each["subject"]: each["name"] for each in get("/v1/unclaimed")}
+        brood("unclaimed", "rm", names.pop("template golden"))
+        brood("unclaimed", "recover", *names.values())
+        systemctl("stop", "brood.service")
+        assert (brood("unclaimed", "ls", "-q"), inspect(sandbox)["owner"]) == ("", "ann")
+        brood("resume", sandbox)
+        assert sh(sandbox, "cat /dev/shm/file") == "precious"
+        assert brood("run", "tiny", "echo", "built") == "built"

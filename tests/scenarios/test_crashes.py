@@ -1,0 +1,162 @@
+"""What a sandbox keeps when it or the daemon crashes, and when its timeout strikes. tests/power has the power cut."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from host import (
+    STATE,
+    TCP,
+    api,
+    background,
+    brood,
+    failure,
+    full_pool,
+    get,
+    inspect,
+    main_pid,
+    settings,
+    sh,
+    systemctl,
+    until,
+    worker_pids,
+)
+
+# It stops one thread of another process, until its own standard input ends.
+FREEZE = """
+import ctypes, os, sys
+SEIZE, INTERRUPT, ALL, thread = 0x4206, 0x4207, 0x40000000, int(sys.argv[1])
+assert [ctypes.CDLL(None).ptrace(call, thread, None, None) for call in (SEIZE, INTERRUPT)] == [0, 0]
+os.waitpid(thread, ALL)
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def vcpu_of(pid):
+    (thread,) = (it.parent for it in Path(f"/proc/{pid}/task").glob("*/comm") if it.read_text() == "vcpu0\n")
+    return thread
+
+
+@contextlib.contextmanager
+def frozen_vcpu(pid):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["python3", "-c", FREEZE, vcpu_of(pid).name], **pipes) as tracer:
+        assert tracer.stdout.readline()
+        yield
+
+
+def is_leased(pid):
+    """A worker keeps its label in its memory. Asking it for that would take it from the daemon."""
+    maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    start, end = (int(it, 16) for it in next(it for it in maps if "[heap]" in it).split()[0].split("-"))
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        memory.seek(start)
+        return b'{"Lease":' in memory.read(end - start)
+
+
+def crash(sandbox):
+    os.kill(inspect(sandbox)["worker_pid"], signal.SIGKILL)
+    return until(lambda: (now := inspect(sandbox))["state"] != "running" and now)
+
+
+def test_a_crash_takes_a_sandbox_back_to_its_last_pause_and_only_a_resume_brings_it_back(tiny):
+    sandbox = brood("create", "--wake", "tiny")
+    sh(sandbox, "echo paused | tee /file >/dev/shm/file")
+    brood("pause", sandbox)
+    paused_at = inspect(sandbox)["paused_at"]
+    sh(sandbox, "echo later | tee /file >/dev/shm/file")
+    brood("network", sandbox, "--no-network")
+
+    interrupted = crash(sandbox)
+    assert (interrupted["state"], interrupted["interrupted"], interrupted["paused_at"]) == (
+        "paused",
+        True,
+        paused_at,
+    )
+    assert "its worker was killed" in interrupted["warning"]
+    systemctl("restart", "brood.service")
+    for command in (["ps"], ["pause"], ["fork"], ["save", "saved"], ["export", "-"]):
+        assert f"back at its pause of {paused_at}" in failure(command[0], sandbox, *command[1:])
+    brood("resume", sandbox)
+    assert sh(sandbox, "cat /file /dev/shm/file").split() == ["paused", "paused"]
+    resumed = inspect(sandbox)
+    assert (resumed["interrupted"], resumed["warning"], resumed["wake"]) == (False, None, True)
+    assert not resumed["network"]["enabled"]
+
+    # An end that its owner asked for is final.
+    brood("extend", sandbox, "1ms")
+    until(lambda: inspect(sandbox)["end_cause"] == "timed_out")
+    until(lambda: not list(STATE.glob(f"*/{sandbox}-*")))
+
+
+def test_old_memory_never_runs_over_a_volume_that_has_changed(tiny):
+    brood("volume", "create", "data", "--size", 16)
+    sandbox = brood("create", "-v", "data:/data", "tiny")
+    sh(sandbox, "echo paused | tee /file >/data/file")
+    brood("pause", sandbox)
+    brood("resume", sandbox)
+    sh(sandbox, "echo synced | tee /file >/data/file; sync")
+    assert crash(sandbox)["interrupted"]
+    assert "a volume of it has changed" in failure("resume", sandbox)
+    brood("resume", "--boot", sandbox)
+    assert sh(sandbox, "cat /file /data/file").split() == ["paused", "synced"]
+
+
+def test_a_guest_that_cannot_write_its_disks_out_is_not_paused(tiny):
+    sandbox = brood("create", "tiny")
+    pid = inspect(sandbox)["worker_pid"]
+    with settings(ready_timeout="5s"):
+        with frozen_vcpu(pid):
+            assert "could not be written out" in failure("pause", sandbox)
+        assert sh(sandbox, "echo runs >/file; sync; cat /file") == "runs"
+
+
+def test_a_fork_that_loses_its_daemon_leaves_no_child(tiny):
+    parent = brood("create", "tiny")
+    full_pool()
+    until(lambda: get("/v1/host")["blank_workers"])
+    before = worker_pids()
+    with background("fork", "-n", "3", parent) as client:
+        while not (new := worker_pids() - before):
+            assert client.poll() is None
+        slow = max(new)
+        os.kill(slow, signal.SIGSTOP)
+        others = until(lambda: len(now := worker_pids() - before - {slow}) == 2 and now)
+        until(lambda: all(is_leased(pid) for pid in others))
+        os.kill(main_pid("brood.service"), signal.SIGKILL)
+        assert client.wait() == 125
+    assert brood("ls", "-q") == parent
+    until(lambda: not (others | {slow}) & worker_pids())
+    assert sh(parent, "echo runs") == "runs"
+
+
+def test_a_timeout_waits_for_a_request_and_ignores_the_date(tiny):
+    sandbox = brood("create", "--wake", "--on-timeout", "pause", "--timeout", "1ms", "tiny")
+    until(lambda: inspect(sandbox)["state"] == "paused")
+    assert sh(sandbox, "sleep 3; echo done") == "done"
+    until(lambda: inspect(sandbox)["state"] == "paused")
+
+    def step_the_date(seconds):
+        time.clock_settime(time.CLOCK_REALTIME, time.time() + seconds)
+
+    brood("resume", "--timeout", "30m", sandbox)
+    step_the_date(3600)
+    try:
+        other = brood("create", "--on-timeout", "pause", "--timeout", "3s", "tiny")
+    finally:
+        step_the_date(-3600)
+    until(lambda: inspect(other)["state"] == "paused")
+    assert inspect(sandbox)["state"] == "running"
+
+
+def test_e2b_pauses_a_drained_sandbox_for_good(tiny):
+    key = {"X-API-Key": brood("key", "create", "ann")}
+    sandbox = api("POST", "/sandboxes", {"templateID": "tiny"}, key, address=TCP)[1]["sandboxID"]
+    assert brood("drain", "--timeout", "0") == sandbox
+    statuses = [api("POST", f"/sandboxes/{sandbox}/pause", {}, key, address=TCP)[0] for _ in range(2)]
+    assert (statuses, brood("drain", "--cancel")) == ([204, 409], "")
+    assert inspect(sandbox)["state"] == "paused"
