@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import os
 import signal
 import urllib.request
 
 import pytest
-from host import PATIENCE, attempt, background, brood, failure, get, sh, until
+from host import PATIENCE, attempt, background, brood, failure, get, inspect, remote, sh, until
 from registry import MIRROR, Registry, read_image
 from test_dockerfiles import as_on_windows, write
 
@@ -72,6 +73,7 @@ socketserver.TCPServer(("", 8000), Visit).serve_forever()
 """
 # It answers with $WORD, and ends at a SIGTERM.
 SERVE = """sh -c 'echo $$WORD >/tmp/index.html; httpd -h /tmp; echo serving; trap "echo bye; exit" TERM; sleep 900 & wait'"""
+DATABASE = {"command": "sleep 900", "volumes": ["/data"], "stop_grace_period": "1s"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -231,28 +233,79 @@ def test_unnamed_volumes_keep_their_files_until_they_are_removed(tmp_path):
     assert get("/v1/volumes") == []
 
 
-def test_files_that_an_earlier_release_left_on_a_services_disk_move_into_its_volume(tmp_path):
-    service = {"command": "sleep 900", "volumes": ["/data"], "stop_grace_period": "1s"}
-    project = Project(tmp_path, small(db=service))
+def start_as_the_release_did(project):
+    """Returns the sandbox of the project's one service."""
     project.change("up", "-d")
     (model,) = get("/v1/sandboxes")
     project.change("down", "--volumes")
-
     # That release wrote the same metadata but for this entry, and mounted nothing.
     del model["metadata"]["compose.unnamed"]
     metadata = [f"--metadata={name}={value}" for name, value in model["metadata"].items()]
-    old = brood("run", "-d", *metadata, model["template"], "--", "sleep", "900")
+    return brood("run", "-d", *metadata, model["template"], "--", "sleep", "900")
+
+
+def template_names(**key):
+    return {it["name"] for it in json.loads(brood("template", "ls", "--json", **key))}
+
+
+@pytest.mark.parametrize("caller", ["admin", "tenant"])
+def test_files_that_an_earlier_release_left_on_a_services_disk_move_into_its_volume(
+    caller, tmp_path, monkeypatch
+):
+    stranger = remote(brood("key", "create", "stranger"))
+    if caller == "tenant":
+        for name, value in remote(brood("key", "create", "ann"))["env"].items():
+            monkeypatch.setenv(name, value)
+    project = Project(tmp_path, small(db=DATABASE))
+    old = start_as_the_release_did(project)
     sh(old, "mkdir -m 700 /data; cd /data; echo row >rows; ln -s rows link; chown -h 70:71 . rows link")
     look = "stat -c '%n %a %u:%g' /data /data/*; ls -A /data; cat /data/link"
     before = sh(old, look)
     assert "db is up to date" in project.change("up", "-d")
 
-    templates = get("/v1/templates")
-    project.change("up", "-d", "--force-recreate")
+    own, shared = template_names(), template_names(**stranger)
+    with background("compose", "up", "-d", "--force-recreate", cwd=tmp_path) as client:
+        (passage,) = until(lambda: template_names() - own)
+        # A stopped client cannot remove the template that the files pass through.
+        client.send_signal(signal.SIGSTOP)
+        try:
+            assert template_names(**stranger) == shared
+            assert passage in template_names()
+        finally:
+            client.send_signal(signal.SIGCONT)
+        assert client.wait(PATIENCE) == 0, client.stderr.read()
     (new,) = get("/v1/sandboxes")
     assert [mount["path"] for mount in new["volumes"]] == ["/data"]
     assert sh(new["id"], look) == before
-    assert [it["name"] for it in get("/v1/templates")] == [it["name"] for it in templates]
+    assert template_names() == own
+
+
+def test_an_earlier_releases_service_stays_while_the_paths_of_its_volumes_are_unknown(tmp_path):
+    project = Project(tmp_path, small(db=DATABASE))
+    old = start_as_the_release_did(project)
+    name = inspect(old)["metadata"]["compose.project"]
+    assert "no Compose file that loads has it" in failure("compose", "-p", name, "down", cwd="/")
+    brood("template", "rm", inspect(old)["template"])
+    assert "its template is gone" in failure("compose", "down", cwd=tmp_path)
+    assert project.services()["db"]["state"] == "running"
+    project.change("down", "--volumes")
+    assert get("/v1/sandboxes") == []
+
+
+def test_a_service_that_crashes_after_a_pause_starts_afresh_on_its_volume(tmp_path):
+    project = Project(tmp_path, small(db=DATABASE))
+    project.change("up", "-d")
+    (old,) = brood("ls", "-q").split()
+    brood("pause", old)
+    project.change("up", "-d")
+    sh(old, "echo row >/data/rows; sync")
+    os.kill(inspect(old)["worker_pid"], signal.SIGKILL)
+    until(lambda: inspect(old)["interrupted"])
+
+    project.change("up", "-d")
+    (new,) = brood("ls", "-q").split()
+    assert new != old
+    assert sh(new, "cat /data/rows") == "row"
 
 
 def test_every_key_that_is_not_supported_is_named_and_nothing_starts(tmp_path):

@@ -72,11 +72,10 @@ impl Stop<'_> {
     async fn one(&self, instance: &Instance) -> Result<()> {
         let Instance { service, sandbox, .. } = instance;
         let in_file = self.project.and_then(|project| project.services.get(service));
-        let paths = in_file.map_or(&[][..], |it| &it.unnamed_volumes);
         let stays =
             || format!("{service} stays in the sandbox {}, since its files cannot be moved", sandbox.id);
         let stranded = match self.keeps_files {
-            true => rescue::stranded(self.client, instance, paths).await.with_context(stays)?,
+            true => rescue::stranded(self.client, instance, in_file).await.with_context(stays)?,
             false => Vec::new(),
         };
         if self.gently {

@@ -72,18 +72,22 @@ pub async fn all(client: &Client, project: &str) -> Result<Vec<Instance>> {
     // A fork inherits the metadata, but is not the service.
     sandboxes.retain(|it| it.parent.is_none());
     // An admin also sees other keys' sandboxes, whose projects are theirs whatever they are called.
-    if sandboxes.iter().any(|it| it.owner.is_some()) {
-        match client.get::<Vec<ApiKey>>("/v1/keys").await {
-            Err(error) if code_of(&error) == Some(ErrorCode::Forbidden) => {}
-            keys => {
-                let admins: Vec<_> = keys?.into_iter().filter(|key| key.admin).map(|key| key.name).collect();
-                sandboxes.retain(|it| it.owner.as_ref().is_none_or(|owner| admins.contains(owner)));
-            }
-        }
+    if sandboxes.iter().any(|it| it.owner.is_some())
+        && let Some(keys) = keys_if_admin(client).await?
+    {
+        let admins: Vec<_> = keys.into_iter().filter(|key| key.admin).map(|key| key.name).collect();
+        sandboxes.retain(|it| it.owner.as_ref().is_none_or(|owner| admins.contains(owner)));
     }
     let mut instances = sandboxes.into_iter().map(Instance::new).collect::<Result<Vec<_>>>()?;
     instances.sort_by_key(|it| (it.service.clone(), !it.sandbox.state.is_alive()));
     Ok(instances)
+}
+
+pub async fn keys_if_admin(client: &Client) -> Result<Option<Vec<ApiKey>>> {
+    match client.get("/v1/keys").await {
+        Err(error) if code_of(&error) == Some(ErrorCode::Forbidden) => Ok(None),
+        keys => keys.map(Some),
+    }
 }
 
 /// All of them, if no service is named.

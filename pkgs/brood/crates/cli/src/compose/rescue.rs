@@ -4,12 +4,13 @@
 //! keeps them, and so does a new volume when it takes the files of the folder that it covers. So the files go through a
 //! template that holds nothing else.
 
-use super::instance::Instance;
+use super::instance::{self, Instance};
 use super::unnamed;
 use crate::client::{Body, Client, code_of, sandbox_route, segment};
 use crate::files::Files;
 use crate::{image, sandboxes, show};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use brood_compose::Service;
 use brood_proto::api::{
     BuildTemplate, CreateSandbox, Dockerfile, ErrorCode, FileKind, Mount, ResumeSandbox, Sandbox, Template,
 };
@@ -23,21 +24,33 @@ use std::path::Path;
 /// For the sandbox that fills the volumes, in case we do not live to remove it.
 const TIMEOUT_MS: u64 = 10 * 60 * 1000;
 
-/// The unnamed volumes whose files are on the sandbox's own disk. `paths` are those that the Compose file gives the
+/// The unnamed volumes whose files are on the sandbox's own disk. `in_file` is what the Compose file says of the
 /// service. A paused sandbox that may have any is resumed, to be read.
-pub async fn stranded(client: &Client, instance: &Instance, paths: &[String]) -> Result<Vec<Mount>> {
+pub async fn stranded(client: &Client, instance: &Instance, in_file: Option<&Service>) -> Result<Vec<Mount>> {
     let Instance { service, sandbox, .. } = instance;
     if instance.unnamed_paths().is_some() || !sandbox.state.is_alive() {
         return Ok(Vec::new());
     }
+    let unknown = |why: &str| {
+        anyhow!(
+            "an earlier release kept its unnamed volumes on its own disk, and {why}, so their paths are unknown; \
+            `brood rm {}` deletes it with all of its files",
+            sandbox.id
+        )
+    };
+    let paths = &in_file.ok_or_else(|| unknown("no Compose file that loads has it"))?.unnamed_volumes;
     let of_image = match client.get::<Template>(&template_route(&sandbox.template)).await {
-        Err(error) if code_of(&error) == Some(ErrorCode::NotFound) => Vec::new(),
+        Err(error) if code_of(&error) == Some(ErrorCode::NotFound) => {
+            return Err(unknown("its template is gone"));
+        }
         template => template?.notes.volumes,
     };
     let mounts =
         unnamed::mounts(instance.project(), service, paths.iter().chain(&of_image), &sandbox.volumes);
     if !mounts.is_empty() && instance.is_paused() {
-        sandboxes::resume(client, &sandbox.id, &ResumeSandbox::default()).await?;
+        // After a crash its memory may not fit its named volumes any more, and only its files are wanted.
+        let request = ResumeSandbox { boot: sandbox.interrupted, ..ResumeSandbox::default() };
+        sandboxes::resume(client, &sandbox.id, &request).await?;
     }
     Ok(mounts)
 }
@@ -62,8 +75,7 @@ pub async fn rescue(client: &Client, instance: &Instance, stranded: Vec<Mount>) 
             mount.path
         );
         show::notice(&format!("moving {} of {} into a volume", mount.path, instance.service));
-        // With the id in it, two services never share a template, which the first to finish would remove.
-        let archive = format!("{}-{index}.tar", instance.sandbox.id);
+        let archive = format!("{index}.tar");
         download(&files, &mount.path, &context.path().join(&archive)).await?;
         dockerfile += &format!("ADD {archive} /{index}/\n");
         mounts.push(Mount { path: format!("/{index}/{ARCHIVE_ROOT}"), ..mount });
@@ -79,7 +91,7 @@ pub async fn rescue(client: &Client, instance: &Instance, stranded: Vec<Mount>) 
             _ = unnamed::remove(client, mount).await;
         }
     }
-    // `gc --unnamed` takes one that is left.
+    // The files are safe either way, and one that is left shows in `brood template ls`.
     _ = client.delete(&template_route(&template), true).await;
     filled
 }
@@ -100,10 +112,18 @@ async fn download(files: &Files<'_>, folder: &str, to: &Path) -> Result<()> {
 async fn build(client: &Client, source: &Sandbox, text: String, context: &Path) -> Result<String> {
     let disk_mib = Some(source.disk_mib.max(Dockerfile::DISK_MIB));
     let request = BuildTemplate {
+        name: Some(private_name(client, source).await?),
         dockerfile: Some(Dockerfile { text, disk_mib, ..Dockerfile::default() }),
         ..BuildTemplate::default()
     };
     Ok(image::build_dockerfile(client, request, Path::new("Dockerfile"), context).await?.template.name)
+}
+
+/// Every key can use an admin's template, unless that has an owner. So an admin's gets one that is no key.
+async fn private_name(client: &Client, source: &Sandbox) -> Result<String> {
+    let name = format!("moving-{}", source.id);
+    let is_admin = instance::keys_if_admin(client).await?.is_some();
+    Ok(if is_admin { format!("{name}@{name}") } else { name })
 }
 
 async fn fill(client: &Client, template: &str, mounts: &[Mount], disk_mib: u32) -> Result<()> {

@@ -132,7 +132,9 @@ async fn clear(
             continue;
         };
         let is_forced = options.force_recreate || (options.renew_anon_volumes && !plan.unnamed.is_empty());
-        let may_stay = plan.describes(&instance) && !is_forced && !kept.contains_key(&name);
+        // A service that has crashed starts afresh, and does not go back to a pause that may be months old.
+        let is_current = plan.describes(&instance) && !instance.sandbox.interrupted;
+        let may_stay = is_current && !is_forced && !kept.contains_key(&name);
         if may_stay && instance.is_paused() {
             sandboxes::resume(client, &instance.sandbox.id, &ResumeSandbox::default()).await?;
         }
