@@ -152,11 +152,20 @@ impl Db {
 
     /// The names of the saved files that this database has heard of. See [`crate::kept`].
     pub async fn known_files(&self) -> Result<BTreeSet<String>> {
-        self.run(|db| {
+        self.file_names("SELECT name FROM known_files").await
+    }
+
+    /// Those of the known files that came from a sandbox whose row was deleted after it had crashed.
+    pub async fn files_that_outlived_a_crash(&self) -> Result<BTreeSet<String>> {
+        self.file_names("SELECT name FROM known_files WHERE outlived_crash").await
+    }
+
+    async fn file_names(&self, query: &'static str) -> Result<BTreeSet<String>> {
+        self.run(move |db| {
             if !db.table_exists(None, "known_files")? {
                 return Ok(BTreeSet::new());
             }
-            let mut query = db.prepare("SELECT name FROM known_files")?;
+            let mut query = db.prepare(query)?;
             Ok(query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
         })
         .await
@@ -170,7 +179,10 @@ impl Db {
                 db.execute("DELETE FROM known_files WHERE name = ?", [name])?;
             }
             if let Some(name) = new {
-                db.execute("INSERT OR IGNORE INTO known_files (name) VALUES (?)", [name])?;
+                db.execute(
+                    "INSERT INTO known_files (name) VALUES (?) ON CONFLICT DO UPDATE SET outlived_crash = 0",
+                    [name],
+                )?;
             }
             Ok(transaction.commit()?)
         })

@@ -32,8 +32,20 @@ const TABLES: &str = "
 ";
 
 /// They are made when they are first written to, so that an update also starts on a full disk.
+///
+/// The trigger is for a rollback to the first release, which knows of no last pause. It deletes the row of a crashed
+/// sandbox when its history is full, and without the mark that would look like a removal by the owner.
 pub const ADDITIONS: &str = "
-    CREATE TABLE IF NOT EXISTS known_files (name TEXT PRIMARY KEY) STRICT;
+    CREATE TABLE IF NOT EXISTS known_files (
+        name TEXT PRIMARY KEY,
+        outlived_crash INTEGER NOT NULL DEFAULT 0
+    ) STRICT;
+    CREATE TRIGGER IF NOT EXISTS mark_files_of_crashed_sandbox AFTER DELETE ON sandboxes
+    WHEN iif(json_valid(old.record), old.record ->> '$.sandbox.end_cause', NULL)
+        NOT IN ('exited', 'abandoned', 'deleted', 'timed_out')
+    BEGIN
+        UPDATE known_files SET outlived_crash = 1 WHERE name GLOB old.id || '-*';
+    END;
     CREATE TABLE IF NOT EXISTS key_holders (
         name TEXT PRIMARY KEY,
         hash TEXT NOT NULL,

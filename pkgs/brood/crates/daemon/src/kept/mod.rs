@@ -5,7 +5,8 @@
 //! that knows nothing of this folder.
 //!
 //! The database lists the entries that it has heard of. One that it lists and that no row needs was removed by its
-//! user. One that it does not list is unclaimed, and stays until an operator takes it back in or discards it.
+//! user, unless its row was that of a crashed sandbox. Any other that no row needs is unclaimed, and stays until an
+//! operator takes it back in or discards it.
 
 pub mod entry;
 mod startup;

@@ -63,9 +63,14 @@ impl Keeper {
             }
         }
 
+        let outlived_a_crash = self.db.files_that_outlived_a_crash().await?;
         for (name, thing) in entries {
             match thing {
                 Some(thing) if unreadable.contains(&thing.subject()) => {}
+                // Its row may have fallen out of an earlier release's history, with nobody asking for that.
+                Some(Thing::Sandbox(_)) if outlived_a_crash.contains(&name) => {
+                    lock(&self.unclaimed).insert(name);
+                }
                 Some(thing) if known.contains(&name) && !broken.contains(&thing.subject()) => {
                     self.drop_entry(name)
                 }

@@ -99,6 +99,26 @@ async fn a_last_pause_outlasts_a_rollback_unless_its_owner_has_ended_the_sandbox
 }
 
 #[tokio::test]
+async fn a_last_pause_is_unclaimed_if_a_rollback_has_forgotten_its_crash() {
+    use EndCause::*;
+    let id = running().sandbox.id;
+    let crashes = [OutOfMemory, Panicked, Seccomp, Killed, HostRestarted, Failed];
+    for cause in crashes.into_iter().chain([Exited, Abandoned, Deleted, TimedOut]) {
+        let host = Host::new();
+        let name = format!("{id}-1");
+        host.keep(&host.pause(&name, "1")).await;
+        host.db.commit_sandbox(&ended(cause), Vec::new()).await.unwrap();
+        host.db.delete_sandbox(id.clone());
+        host.empty_the_store();
+
+        let unclaimed = Vec::from_iter(host.start(&[]).await.unclaimed().into_iter().map(|it| it.name));
+        let expected = if cause.is_crash() { vec![name] } else { Vec::new() };
+        assert_eq!(unclaimed, expected, "{cause}");
+        assert_eq!(host.entries(), expected, "{cause}");
+    }
+}
+
+#[tokio::test]
 async fn a_new_pause_replaces_the_last() {
     let host = Host::new();
     host.keep(&host.pause("first", "1")).await;
