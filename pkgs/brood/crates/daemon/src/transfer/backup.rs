@@ -57,10 +57,12 @@ impl Daemon {
     /// the backup up by keeping that turn, so without it, the stamps decide whether they fit.
     async fn gather_sandbox(&self, id: &str, tree: &Path) -> Result<()> {
         let patience = self.launcher.settings.now().config.ready_timeout;
-        let _turn = tokio::time::timeout(patience, self.sandboxes.turn(id)).await;
+        let turn = tokio::time::timeout(patience, self.sandboxes.turn(id)).await;
         let Ok(sandbox) = self.sandboxes.get(id) else { return Ok(()) };
+        // Whoever has the turn may be saving the guest, which would run on too early at the end of a hold of ours.
+        let may_hold = turn.is_ok() && sandbox.state == SandboxState::Running;
         for mount in &sandbox.volumes {
-            let writer = Some(&sandbox).filter(|it| it.state == SandboxState::Running && !mount.read_only);
+            let writer = Some(&sandbox).filter(|_| may_hold && !mount.read_only);
             unless_removed(self.gather_volume(&mount.volume, writer, tree).await)?;
         }
         self.sandboxes.keep(id).await?;
