@@ -83,6 +83,18 @@ def test_a_backup_of_a_serving_host_restores_onto_an_empty_one(tiny, tmp_path):
         assert brood("run", "-v", "busy:/v", "golden", *both, **ann).split() == ["saved", "synced"]
 
 
+def test_a_restore_gives_its_declared_key_nothing_of_another_key_of_that_name(tmp_path):
+    declared = json.loads(brood("key", "generate", "--json"))
+    with settings(f"[keys.deploy]\nsha256 = '{declared['sha256']}'"):
+        brood("backup", tmp_path / "backup")
+
+    with empty_host():
+        brood("volume", "create", "data", "--size", 16, **remote(brood("key", "create", "deploy")))
+        brood("key", "revoke", "deploy")
+        assert "key deploy would get the volume data@deploy" in failure("restore", tmp_path / "backup")
+        assert get("/v1/templates") == []
+
+
 def test_a_lost_database_takes_nothing_with_it(tmp_path):
     with empty_host() as folder:
         brood("template", "build", "tiny", "--image", f"oci:{IMAGES}/tiny", "--memory", 64)

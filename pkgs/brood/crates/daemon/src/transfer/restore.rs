@@ -18,7 +18,7 @@ use brood_proto::limits;
 use brood_proto::zygote::is_worker_id;
 use bytes::Bytes;
 use futures_util::Stream;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
@@ -43,6 +43,7 @@ impl Daemon {
         let owners =
             things.iter().filter_map(Thing::owner).chain(volumes.iter().filter_map(|it| owner_of(it)));
         let new_keys = self.new_keys(&manifest, owners.collect())?;
+        let new_holders = self.new_holders(&manifest).await?;
         let new_volumes = self.new_volumes(volumes, tree).await?;
         let new_things = self.new_things(things)?;
 
@@ -50,7 +51,7 @@ impl Daemon {
             self.clear_name(&about.name).await?;
             self.keys.add(hash, about).await?;
         }
-        self.note_declared_keys(&manifest).await?;
+        self.db.put_key_holders(new_holders).await?;
         for name in new_volumes {
             self.volumes.add(&name, tree.join(VOLUMES).join(&name)).await?;
         }
@@ -64,11 +65,29 @@ impl Daemon {
     }
 
     /// So that a key that the backup's host declared gets its things once this host declares it too.
-    async fn note_declared_keys(&self, manifest: &Manifest) -> Result<()> {
-        let declared =
-            manifest.keys.iter().filter(|(_, key)| key.declared && self.keys.named(&key.name).is_none());
-        let holder = |hash: &String| Holder { hash: hash.clone(), was_declared: true, is_declared: false };
-        self.db.put_key_holders(declared.map(|(hash, key)| (key.name.clone(), holder(hash))).collect()).await
+    async fn new_holders(&self, manifest: &Manifest) -> Result<BTreeMap<String, Holder>> {
+        let ours = self.db.key_holders().await?;
+        let mut new = BTreeMap::new();
+        for (hash, key) in &manifest.keys {
+            if !key.declared || self.keys.named(&key.name).is_some() {
+                continue;
+            }
+            if ours.get(&key.name).is_none_or(|last| last.hash != *hash) {
+                self.check_nothing_is_inherited(&key.name)?;
+            }
+            new.insert(
+                key.name.clone(),
+                Holder { hash: hash.clone(), was_declared: true, is_declared: false },
+            );
+        }
+        Ok(new)
+    }
+
+    fn check_nothing_is_inherited(&self, key: &str) -> Result<()> {
+        if let Some(belonging) = self.first_belonging(key)? {
+            refuse!(Conflict, "nothing was restored: the backup's key {key} would get {belonging}");
+        }
+        Ok(())
     }
 
     /// No key may get what another of its name had, on either side.
@@ -89,13 +108,7 @@ impl Daemon {
             stored.filter(|(hash, _)| ours.iter().all(|(other, _)| other != hash)).cloned().collect();
         for (_, about) in &new {
             self.keys.check_free(&about.name)?;
-            if let Some(belonging) = self.first_belonging(&about.name)? {
-                refuse!(
-                    Conflict,
-                    "nothing was restored: the backup's key {} would get {belonging}",
-                    about.name
-                );
-            }
+            self.check_nothing_is_inherited(&about.name)?;
         }
         Ok(new)
     }
