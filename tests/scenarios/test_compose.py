@@ -7,7 +7,7 @@ import signal
 import urllib.request
 
 import pytest
-from host import PATIENCE, attempt, background, brood, failure, get, inspect, remote, sh, until
+from host import PATIENCE, attempt, background, brood, build, events, failure, get, inspect, remote, sh, until
 from registry import MIRROR, Registry, read_image
 from test_dockerfiles import as_on_windows, write
 
@@ -264,20 +264,18 @@ def test_files_that_an_earlier_release_left_on_a_services_disk_move_into_its_vol
     assert "db is up to date" in project.change("up", "-d")
 
     own, shared = template_names(), template_names(**stranger)
-    with background("compose", "up", "-d", "--force-recreate", cwd=tmp_path) as client:
-        (passage,) = until(lambda: template_names() - own)
-        # A stopped client cannot remove the template that the files pass through.
-        client.send_signal(signal.SIGSTOP)
-        try:
-            assert template_names(**stranger) == shared
-            assert passage in template_names()
-        finally:
-            client.send_signal(signal.SIGCONT)
-        assert client.wait(PATIENCE) == 0, client.stderr.read()
+    with events() as next_event:
+        project.change("up", "-d", "--force-recreate")
+        passage = next_event(kind="sandbox_created")["template"]
     (new,) = get("/v1/sandboxes")
     assert [mount["path"] for mount in new["volumes"]] == ["/data"]
     assert sh(new["id"], look) == before
     assert template_names() == own
+
+    # The template that the files passed through is gone, so another of its name shows who could have seen it.
+    build(passage, "small", "--memory", 64)
+    assert template_names() == own | {passage}
+    assert template_names(**stranger) == shared
 
 
 def test_an_earlier_releases_service_stays_while_the_paths_of_its_volumes_are_unknown(tmp_path):
