@@ -167,7 +167,9 @@ check_power() (
   # It cannot succeed, since the lab stops under it.
   lab --numa --share "$work" -- "${python[@]}" /src/tests/power/before.py </dev/null 2>"$work/log" ||
     [[ -e $work/before.json ]] || die "the lab stopped before its power was cut: $(<"$work/log")"
-  lab --numa --share "$work" -- "${python[@]}" -m pytest -p no:cacheprovider -v /src/tests/power </dev/null
+  # Each boot measures the TSC anew. This one finds it 500 ppm faster, which is twice what KVM overlooks.
+  lab_tsc_khz=$(($(<"$work/tsc_khz") * 10005 / 10000)) \
+    lab --numa --share "$work" -- "${python[@]}" -m pytest -p no:cacheprovider -v /src/tests/power </dev/null
 )
 
 in_turn() {

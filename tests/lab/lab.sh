@@ -108,6 +108,7 @@ need_lab() {
 # With $lab_disk set, the data disk is that file in the cache, and keeps its changes.
 # With $lab_overlay set, that folder's files go over the lab's root, after brood's own.
 # With $lab_tap set, the lab has a network card on that tap.
+# With $lab_tsc_khz set, the lab's kernel takes that for its TSC's rate, in place of what it measures.
 lab() (
   local options=() mounts=() network=(--unshare-net) share=
   while (($#)); do
@@ -126,6 +127,7 @@ lab() (
     shift
   done
   (($#)) || options+=(--shell)
+  [[ -z ${lab_tsc_khz:-} ]] || options+=(--tsc-khz "$lab_tsc_khz")
 
   need_lab
   if [[ ${lab_disk:-} ]]; then

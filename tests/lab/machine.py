@@ -41,6 +41,8 @@ def qemu_command(options: argparse.Namespace, ports: dict[str, socket.socket]) -
         "console=ttyS0 quiet panic=-1 mitigations=off nosoftlockup no_timer_check cryptomgr.notests"
         f" cgroup_favordynmods=true systemd.show_status=error systemd.setenv=BROOD_LAB_CLOCK={clock}"
     )
+    if options.tsc_khz:
+        kernel_line += f" tsc_early_khz={options.tsc_khz}"
     command = [
         *(str(options.qemu / "qemu-system-x86_64"), "-L", str(options.qemu), "-M", "q35", "-m", "6G"),
         *processor(options.icount),
@@ -100,6 +102,7 @@ def main() -> int:
     for name in ("icount", "shell", "numa", "lasting"):
         parser.add_argument(f"--{name}", action="store_true")
     parser.add_argument("--tap")
+    parser.add_argument("--tsc-khz", type=int)
     options = parser.parse_args()
 
     pairs = {name: socket.socketpair() for name in PORTS}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 from pathlib import Path
 
@@ -25,6 +26,9 @@ woken = brood("create", "--wake", "tiny")
 sh(woken, "echo paused >/dev/shm/file")
 brood("pause", woken)
 sh(woken, "echo later >/dev/shm/file")
+
+megahertz = re.search(r"cpu MHz\s*: (\S+)", Path("/proc/cpuinfo").read_text())[1]
+Path("/share/tsc_khz").write_text(str(round(float(megahertz) * 1000)))
 
 half_built = ("template", "build", "half", "--image", f"oci:{IMAGES}/layered")
 with repeatedly(lambda: attempt("run", "base", "true")) as load:

@@ -23,6 +23,7 @@ const XSTATE_MPX: u32 = 1 << 3 | 1 << 4;
 const XSTATE_CET: u32 = 1 << 11 | 1 << 12;
 const XSTATE_AMX: u32 = 1 << 17 | 1 << 18;
 const AMD_PERF_COUNTERS: u32 = 1 << 23;
+const INVARIANT_TSC: u32 = 1 << 8;
 /// A fault that the host has yet to answer would be lost in a snapshot.
 const KVM_ASYNC_FAULTS: u32 = 1 << 4 | 1 << 10 | 1 << 14;
 
@@ -114,6 +115,10 @@ pub fn fingerprint(cpuid: &CpuId) -> String {
         _ => vec![],
     });
     registers.map(|register| format!("{register:x}")).collect::<Vec<_>>().join(".")
+}
+
+pub fn has_invariant_tsc(cpuid: &CpuId) -> bool {
+    cpuid.as_slice().iter().any(|leaf| leaf.function == 0x8000_0007 && leaf.edx & INVARIANT_TSC != 0)
 }
 
 pub fn vendor(cpuid: &CpuId) -> String {

@@ -7,6 +7,7 @@ mod msrs;
 #[cfg(test)]
 pub mod sample;
 mod state;
+mod tsc;
 
 pub use boot::{enter_long_mode, load_linux};
 #[cfg(any(test, feature = "fuzz"))]

@@ -1,7 +1,7 @@
 //! Saving and restoring what KVM holds: vCPUs, interrupt controllers and the clock.
 
 use super::msrs::{self, Registers};
-use super::{Host, cpuid};
+use super::{Host, cpuid, tsc};
 use crate::snapshot::{Section, Sections};
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::*;
@@ -155,7 +155,8 @@ impl Host {
         msrs::restore(&*vcpus[0], &[(MSR_TSC, machine.tsc.wrapping_add(1 << 40))])?;
         for (index, vcpu) in vcpus.iter().enumerate() {
             let cpu = sections.get(&format!("vcpu{index}"))?;
-            restore_cpu(vm, vcpu, &cpu, &machine).with_context(|| format!("KVM refused its vCPU {index}"))?;
+            restore_cpu(vm, vcpu, &cpu, &machine, &self.cpuid)
+                .with_context(|| format!("KVM refused its vCPU {index}"))?;
         }
         for chip in &machine.irqchips {
             vm.set_irqchip(chip)?;
@@ -164,10 +165,8 @@ impl Host {
     }
 }
 
-fn restore_cpu(vm: &VmFd, vcpu: &VcpuFd, cpu: &Cpu, machine: &Machine) -> Result<()> {
-    if vcpu.get_tsc_khz()? != machine.tsc_khz {
-        vcpu.set_tsc_khz(machine.tsc_khz).context("its TSC frequency")?;
-    }
+fn restore_cpu(vm: &VmFd, vcpu: &VcpuFd, cpu: &Cpu, machine: &Machine, guest: &CpuId) -> Result<()> {
+    tsc::restore_rate(vm, vcpu, machine.tsc_khz, guest).context("its TSC frequency")?;
     vcpu.set_mp_state(cpu.mp_state)?;
     vcpu.set_regs(&cpu.regs)?;
     vcpu.set_sregs(&cpu.sregs)?;
