@@ -282,7 +282,14 @@ def test_an_earlier_releases_service_stays_while_the_paths_of_its_volumes_are_un
     project = Project(tmp_path, small(db=DATABASE))
     old = start_as_the_release_did(project)
     name = inspect(old)["metadata"]["compose.project"]
-    assert "no Compose file that loads has it" in failure("compose", "-p", name, "down", cwd="/")
+    other = Project(tmp_path / "other", small(db={}))
+    renamed = Project(tmp_path / "renamed", small(store=DATABASE))
+    for folder, *command in (
+        ("/", "down"),
+        (other.folder, "down"),
+        (renamed.folder, "up", "-d", "-V", "--remove-orphans"),
+    ):
+        assert "no Compose file that loads has it" in failure("compose", "-p", name, *command, cwd=folder)
     brood("template", "rm", inspect(old)["template"])
     assert "its template is gone" in failure("compose", "down", cwd=tmp_path)
     assert project.services()["db"]["state"] == "running"

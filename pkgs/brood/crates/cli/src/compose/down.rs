@@ -14,12 +14,12 @@ use std::time::Duration;
 pub async fn down(client: &Client, options: &brood_compose::Options, with_volumes: bool) -> Result<u8> {
     let project = super::name(options)?;
     let instances = instance::all(client, &project).await?;
+    // A file that merely lies nearby may be another project's, and must not decide what is deleted.
+    let is_named = options.name.is_none() || !options.files.is_empty();
     let mut volumes = BTreeSet::new();
     if with_volumes {
         volumes.extend(instances.iter().flat_map(|it| it.settings.volumes.clone()));
         volumes.extend(unnamed::of_project(client, &project).await?);
-        // A file that merely lies nearby may be another project's, whose volumes are not ours to delete.
-        let is_named = options.name.is_none() || !options.files.is_empty();
         let declared = match brood_compose::volumes(options, &project) {
             Err(_) if !is_named => Vec::new(),
             declared => declared.map_err(super::list_problems)?,
@@ -37,7 +37,7 @@ pub async fn down(client: &Client, options: &brood_compose::Options, with_volume
     }
     // A project can be taken down whatever has become of its file.
     let every_profile = brood_compose::Options { profiles: vec!["*".into()], ..options.clone() };
-    let file = brood_compose::load(&every_profile).ok();
+    let file = brood_compose::load(&every_profile).ok().filter(|_| is_named);
     Stop { client, project: file.as_ref(), gently: true, keeps_files: !with_volumes }.all(instances).await?;
     resources::remove(client, "volumes", &Vec::from_iter(volumes), true).await
 }

@@ -38,7 +38,9 @@ pub async fn stranded(client: &Client, instance: &Instance, in_file: Option<&Ser
             sandbox.id
         )
     };
-    let paths = &in_file.ok_or_else(|| unknown("no Compose file that loads has it"))?.unnamed_volumes;
+    let Some(Service { unnamed_volumes: paths, .. }) = in_file else {
+        return Err(unknown("no Compose file that loads has it (after -p, name the file with -f)"));
+    };
     let of_image = match client.get::<Template>(&template_route(&sandbox.template)).await {
         Err(error) if code_of(&error) == Some(ErrorCode::NotFound) => {
             return Err(unknown("its template is gone"));

@@ -118,13 +118,13 @@ async fn clear(
     plans: &BTreeMap<&str, Plan>,
     options: &Up,
 ) -> Result<BTreeMap<String, Instance>> {
-    let (mut kept, mut outdated) = (BTreeMap::new(), Vec::new());
+    let (mut kept, mut outdated, mut orphans) = (BTreeMap::new(), Vec::new(), Vec::new());
     for instance in instance::all(client, &project.name).await? {
         let name = instance.service.clone();
         let Some(plan) = plans.get(&*name) else {
             match (project.defined.contains(&name), options.remove_orphans) {
                 (true, _) => {}
-                (false, true) => outdated.push(instance),
+                (false, true) => orphans.push(instance),
                 (false, false) => {
                     show::notice(&format!("{name} is not in the file; --remove-orphans takes it down"))
                 }
@@ -144,7 +144,9 @@ async fn clear(
             outdated.push(instance);
         }
     }
-    let keeps_files = !options.renew_anon_volumes;
-    Stop { client, project: Some(project), gently: true, keeps_files }.all(outdated).await?;
+    let stop = Stop { client, project: Some(project), gently: true, keeps_files: true };
+    // An orphan does not start again, so it has no volumes to renew.
+    stop.all(orphans).await?;
+    Stop { keeps_files: !options.renew_anon_volumes, ..stop }.all(outdated).await?;
     Ok(kept)
 }
