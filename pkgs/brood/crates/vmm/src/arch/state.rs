@@ -143,7 +143,8 @@ impl Host {
 
     pub fn restore(&mut self, vm: &VmFd, vcpus: &[MutexGuard<VcpuFd>], sections: &Sections) -> Result<()> {
         let saved: CpuId = sections.get("cpuid")?;
-        if cpuid::fingerprint(&saved) != cpuid::fingerprint(&self.cpuid) {
+        let has_other_clock = cpuid::has_invariant_tsc(&saved) != cpuid::has_invariant_tsc(&self.cpuid);
+        if has_other_clock || cpuid::fingerprint(&saved) != cpuid::fingerprint(&self.cpuid) {
             for (index, vcpu) in (0..).zip(vcpus) {
                 let cpuid = cpuid::for_vcpu(&saved, index, vcpus.len().try_into()?)?;
                 vcpu.set_cpuid2(&cpuid).context("KVM refused its CPU's features")?;
