@@ -54,7 +54,8 @@ impl Daemon {
     }
 
     /// In its turn it is neither paused nor resumed, so its memory fits its volumes. Its owner must not be able to hold
-    /// the backup up by keeping that turn, so without it, the stamps decide whether they fit.
+    /// the backup up by keeping that turn, so without it, the stamps decide whether they fit. A volume that it
+    /// writes can then be copied only by a reflink, and the backup fails where there is none.
     async fn gather_sandbox(&self, id: &str, tree: &Path) -> Result<()> {
         let patience = self.launcher.settings.now().config.ready_timeout;
         let turn = tokio::time::timeout(patience, self.sandboxes.turn(id)).await;
