@@ -8,6 +8,7 @@ import sqlite3
 from host import (
     IMAGES,
     STATE,
+    WORKER_FILES,
     attempt,
     brood,
     failure,
@@ -137,3 +138,19 @@ def test_a_lost_database_takes_nothing_with_it(tmp_path):
         brood("resume", sandbox)
         assert sh(sandbox, "cat /dev/shm/file") == "precious"
         assert brood("run", "tiny", "echo", "built") == "built"
+
+
+def test_the_child_of_a_fork_outlives_a_crash_and_then_the_database(tmp_path):
+    with empty_host() as folder:
+        brood("template", "build", "tiny", "--image", f"oci:{IMAGES}/tiny", "--memory", 64)
+        parent = brood("create", "tiny")
+        sh(parent, "echo precious >/dev/shm/file")
+        child = brood("fork", parent)
+
+        # A daemon that dies just after the fork's commit leaves the child a row, but no lease file.
+        systemctl("stop", "brood.service")
+        (WORKER_FILES / f"{child}.lease").unlink()
+        assert inspect(child)["state"] == "running"
+
+        move_database(folder, tmp_path)
+        assert sh(child, "cat /dev/shm/file") == "precious"

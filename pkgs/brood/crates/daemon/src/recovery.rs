@@ -106,8 +106,15 @@ async fn adopt(
             None => Err(workers.claim(&id)),
         };
         // The file is never behind the database.
-        let record = workers.lease_on_file(&id).unwrap_or(record);
-        worker.iter().filter(|_| !stored.contains(&id)).for_each(|worker| sandboxes.store(&record, worker));
+        let lease = workers.lease_on_file(&id);
+        // A crash can leave either without the other: a fork writes its rows first, a create its file.
+        let has_file_and_row = lease.is_some() && stored.contains(&id);
+        let record = lease.unwrap_or(record);
+        if let Ok(worker) = &worker
+            && !has_file_and_row
+        {
+            sandboxes.store(&record, worker);
+        }
         sandboxes.adopt(record, worker.map_err(Some));
     }
     on_file.iter().filter(|id| !living.contains_key(*id)).for_each(|id| drop(workers.claim(id)));
