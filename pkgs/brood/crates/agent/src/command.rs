@@ -2,9 +2,9 @@
 
 use crate::cgroups::Cgroup;
 use crate::launch::{Failure, Launched, resize};
-use brood_proto::command::{End, Event, Input, Spec, Stream, WINDOW, cost};
-use brood_proto::frame::Decoder;
-use brood_proto::task::Task;
+use brood_wire::command::{End, Event, Input, Spec, Stream, WINDOW, cost};
+use brood_wire::frame::Decoder;
+use brood_wire::task::Task;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::{Errno, ioctl_fionread, read, write};
 use rustix::process::{Pid, Signal, WaitStatus, kill_process};

@@ -2,9 +2,9 @@
 
 use crate::cgroups::Cgroup;
 use crate::user;
-use brood_proto::api::TerminalSize;
-use brood_proto::command::{DEFAULT_PATH, LOGIN_USER, Obstacle, Spec};
-use brood_proto::frame;
+use brood_wire::command::TerminalSize;
+use brood_wire::command::{DEFAULT_PATH, LOGIN_USER, Obstacle, Spec};
+use brood_wire::frame;
 use rustix::fs::{Gid, OFlags, Uid, fchown, fcntl_setfl};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, ioctl_tiocsctty, setsid};

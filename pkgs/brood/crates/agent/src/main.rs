@@ -24,7 +24,7 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     let Err(error) = run();
     // The kernel panics when PID 1 exits, and the worker reports this line from the console.
-    eprintln!("{}{error:#}", brood_proto::agent::LAST_WORDS);
+    eprintln!("{}{error:#}", brood_wire::agent::LAST_WORDS);
     boot::flush_console();
     ExitCode::FAILURE
 }

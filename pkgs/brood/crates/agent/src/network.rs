@@ -2,7 +2,7 @@
 
 use crate::etc::Provided;
 use anyhow::{Context, Result};
-use brood_proto::net::{GATEWAY, Interface};
+use brood_wire::net::{GATEWAY, Interface};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice::name_to_index, socket_with};
 use std::fs::{self, File};
 use std::io::{Error, Result as IoResult};

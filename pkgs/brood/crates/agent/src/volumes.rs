@@ -2,7 +2,7 @@
 
 use crate::tasks::{export, place::Placer};
 use anyhow::{Context, Result};
-use brood_proto::agent::{FIRST_SPARE_SLOT, Volume};
+use brood_wire::agent::{FIRST_SPARE_SLOT, Volume};
 use rustix::mount::{MountFlags, mount};
 use std::fs::{self, File, Permissions};
 use std::os::fd::AsRawFd;

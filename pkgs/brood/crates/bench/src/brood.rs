@@ -4,7 +4,7 @@ use crate::host::{self, Counters};
 use crate::http;
 use crate::report::Figure;
 use anyhow::{Context, Result, bail, ensure};
-use brood_proto::api::{Completed, DEFAULT_SOCKET, Pool, Sandbox, Template};
+use brood_api::{Completed, DEFAULT_SOCKET, Pool, Sandbox, Template};
 use serde_json::{Value, json};
 use std::os::unix::net::UnixStream;
 

@@ -7,7 +7,7 @@ use crate::latency::{PYTHON, TRUE};
 use crate::peer::MOST;
 use crate::report::Row;
 use anyhow::Result;
-use brood_proto::api::Host;
+use brood_api::Host;
 use serde_json::Value;
 use std::thread::sleep;
 use std::time::{Duration, Instant};

@@ -7,7 +7,7 @@ use crate::http::{self, milliseconds};
 use crate::peer::{Peer, Vm};
 use crate::report::{Figure, Row};
 use anyhow::{Context, Result, anyhow};
-use brood_proto::command::REHEARSAL;
+use brood_wire::command::REHEARSAL;
 use std::io::Write;
 use std::sync::Barrier;
 use std::time::Instant;

@@ -4,7 +4,7 @@ use crate::arguments::UnclaimedAction;
 use crate::client::{Body, Client, segment};
 use crate::{resources, show, streams};
 use anyhow::Result;
-use brood_proto::api::{Restored, Unclaimed};
+use brood_api::{Restored, Unclaimed};
 use hyper::Method;
 use std::path::Path;
 

@@ -1,7 +1,7 @@
 //! `brood doctor`. What anybody can read is checked here, so that it shows when no daemon can start.
 
 use crate::client::{Body, Client};
-use brood_proto::api::Check;
+use brood_api::Check;
 use hyper::Method;
 
 pub async fn examine(client: &Client) -> Vec<Check> {
@@ -73,7 +73,7 @@ fn examine_kernel(read: impl Fn(&str) -> String) -> Vec<Check> {
 
 #[test]
 fn each_shortcoming_of_a_kernel_is_named_with_its_fix() {
-    use brood_proto::api::CheckStatus::*;
+    use brood_api::CheckStatus::*;
     let statuses = |cpu: &str, mount: &str, switch: &str, swaps: &str| {
         let checks = examine_kernel(|path| {
             match path {

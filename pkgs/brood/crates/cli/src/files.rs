@@ -4,7 +4,7 @@ use crate::arguments::{FileAction, FileOptions};
 use crate::client::{Body, Client, Lines, read_from, sandbox_route, segment};
 use crate::{each, show};
 use anyhow::{Context, Result};
-use brood_proto::api::{FileEvent, FileInfo, MoveFile};
+use brood_api::{FileEvent, FileInfo, MoveFile};
 use http_body_util::BodyExt;
 use hyper::{Method, body::Incoming};
 use std::io;

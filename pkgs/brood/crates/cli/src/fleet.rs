@@ -3,7 +3,7 @@
 use crate::client::{Body, Client, code_of, random_hex, sandbox_route};
 use crate::{show, streams};
 use anyhow::Result;
-use brood_proto::api::{Drain, Drained, ErrorCode, LeftBehind, Sandbox, Undrained};
+use brood_api::{Drain, Drained, ErrorCode, LeftBehind, Sandbox, Undrained};
 use hyper::Method;
 use sha2::{Digest, Sha256};
 use std::path::Path;

@@ -4,8 +4,8 @@ use crate::arguments::ImageOptions;
 use crate::client::{Client, code_of, segment};
 use crate::{image, resources};
 use anyhow::{Result, anyhow, bail};
-use brood_proto::api::{BuildTemplate, CreateSandbox, ErrorCode, Template};
-use brood_proto::name::Name;
+use brood_api::name::Name;
+use brood_api::{BuildTemplate, CreateSandbox, ErrorCode, Template};
 
 /// An image becomes a template, under a name that follows from its content. A bare name is an image only
 /// once the daemon has said that it is no template, so a template costs no request but `send`'s.

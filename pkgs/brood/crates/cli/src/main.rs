@@ -24,7 +24,7 @@ mod terminal;
 
 use anyhow::Result;
 use arguments::{Action, Arguments, ConfigAction};
-use brood_proto::api::{CheckStatus, Collect, CreatePreview, DiskItem, ForkSandbox, ResumeSandbox};
+use brood_api::{CheckStatus, Collect, CreatePreview, DiskItem, ForkSandbox, ResumeSandbox};
 use client::{Client, sandbox_route};
 use hyper::Method;
 

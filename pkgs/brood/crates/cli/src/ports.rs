@@ -4,7 +4,7 @@ use crate::arguments::Forward;
 use crate::client::{Body, Client, sandbox_route};
 use crate::show;
 use anyhow::{Context, Result, ensure};
-use brood_proto::api::{CreatePreview, PORT_UPGRADE, Preview, Sandbox, SandboxState};
+use brood_api::{CreatePreview, PORT_UPGRADE, Preview, Sandbox, SandboxState};
 use hyper::Method;
 use std::time::Duration;
 use tokio::net::{TcpListener, TcpStream};

@@ -4,9 +4,7 @@ use crate::arguments::{KeyAction, PoolAction, TemplateAction, VolumeAction};
 use crate::client::{Body, Client, code_of, segment};
 use crate::{image, show};
 use anyhow::{Context, Result};
-use brood_proto::api::{
-    ApiKey, BuildTemplate, CreateKey, CreateVolume, ErrorCode, Pool, SetPool, Template, Volume,
-};
+use brood_api::{ApiKey, BuildTemplate, CreateKey, CreateVolume, ErrorCode, Pool, SetPool, Template, Volume};
 use hyper::Method;
 
 pub async fn remove(client: &Client, collection: &str, names: &[String], force: bool) -> Result<u8> {

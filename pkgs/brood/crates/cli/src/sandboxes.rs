@@ -4,7 +4,7 @@ use crate::arguments::Creation;
 use crate::client::{Body, Client, code_of, idempotency_key, sandbox_route, segment};
 use crate::{launch::launch, show};
 use anyhow::{Result, bail};
-use brood_proto::api::{
+use brood_api::{
     CreateSandbox, Env, ErrorCode, ForkSandbox, Network, ResumeSandbox, Sandbox, SaveSandbox, SetTimeout,
     Template,
 };

@@ -1,7 +1,7 @@
 //! Our own terminal: its size, and raw mode, which must not outlast us.
 
 use anyhow::{Context, Result};
-use brood_proto::api::TerminalSize;
+use brood_api::TerminalSize;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use std::sync::{Mutex, MutexGuard, PoisonError};

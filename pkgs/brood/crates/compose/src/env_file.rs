@@ -1,7 +1,7 @@
 //! Env files, as Compose reads them.
 
 use crate::variables::Variables;
-use brood_proto::api::Env;
+use brood_api::Env;
 use std::path::Path;
 
 /// Adds the file's variables to `env`. Its values can use `variables`, and after those what is in `env` so far.

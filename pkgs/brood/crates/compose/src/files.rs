@@ -2,7 +2,7 @@
 
 use crate::variables::Variables;
 use crate::{Options, env_file, merge, yaml};
-use brood_proto::api::Env;
+use brood_api::Env;
 use serde_json::Value;
 use std::fs::File;
 use std::io::Read;

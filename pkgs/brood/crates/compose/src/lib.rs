@@ -17,7 +17,7 @@ mod variables;
 mod volumes;
 mod yaml;
 
-use brood_proto::api::{Env, Healthcheck, Mount, PublishedPort, Pull};
+use brood_api::{Env, Healthcheck, Mount, PublishedPort, Pull};
 use files::Sources;
 use serde::Serialize;
 use std::collections::BTreeMap;

@@ -2,7 +2,7 @@
 
 use crate::field::Field;
 use crate::{Service, values};
-use brood_proto::limits;
+use brood_api::limits;
 
 const LEAST_MEMORY_MIB: u32 = 64;
 

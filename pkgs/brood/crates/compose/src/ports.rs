@@ -1,8 +1,8 @@
 //! A service's `ports`.
 
 use crate::field::Field;
-use brood_proto::api::PublishedPort;
-use brood_proto::limits::MAX_PORTS;
+use brood_api::PublishedPort;
+use brood_api::limits::MAX_PORTS;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 

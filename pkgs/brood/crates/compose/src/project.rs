@@ -3,7 +3,7 @@
 use crate::field::{Field, Report};
 use crate::files::Sources;
 use crate::{Options, Project, Service, networks, service, volumes};
-use brood_proto::api::PublishedPort;
+use brood_api::PublishedPort;
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 

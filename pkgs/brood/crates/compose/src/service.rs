@@ -6,9 +6,9 @@ use crate::{
     Build, Condition, Dependency, Health, Service, Volume, env_file, machine, networks, ports, values,
     volumes,
 };
-use brood_proto::api::{Env, PrivateNetwork, Pull};
-use brood_proto::limits;
-use brood_proto::reference::Location;
+use brood_api::limits;
+use brood_api::reference::Location;
+use brood_api::{Env, PrivateNetwork, Pull};
 use std::collections::BTreeMap;
 
 /// They change neither what a service sees nor what it may do: root in a VM has every privilege.

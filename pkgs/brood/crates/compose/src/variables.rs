@@ -1,6 +1,6 @@
 //! `$NAME` and `${NAME…}`.
 
-use brood_proto::api::Env;
+use brood_api::Env;
 use serde_json::Value;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;

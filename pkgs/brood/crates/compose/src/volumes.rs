@@ -2,8 +2,8 @@
 
 use crate::field::Field;
 use crate::{Service, Volume};
-use brood_proto::api::Mount;
-use brood_proto::limits;
+use brood_api::Mount;
+use brood_api::limits;
 use std::collections::BTreeMap;
 
 const BIND: &str = "bind mounts are not supported; COPY the files in a Dockerfile, or use a named volume";

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
-use brood_proto::api::Credential;
-use brood_proto::name::{self, DOCKER_HUB};
+use brood_api::Credential;
+use brood_api::name::{self, DOCKER_HUB};
 use serde::{Deserialize, de::DeserializeOwned};
 use std::collections::BTreeMap;
 use std::fs::File;

@@ -1,8 +1,8 @@
 //! The fleet that a host belongs to, and the API keys that work on all of it.
 
 use crate::checked;
-use brood_proto::api::Quotas;
-use brood_proto::{limits, name};
+use brood_api::Quotas;
+use brood_api::{limits, name};
 use serde::{Deserialize, Deserializer};
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;

@@ -9,10 +9,10 @@ mod registries;
 pub use registries::Registry;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use brood_proto::api::{BuildTemplate, Env, Limits, Network, SetPool, Startup};
-use brood_proto::limits;
-use brood_proto::policy::Policy;
-use brood_proto::reference::Location;
+use brood_api::limits;
+use brood_api::policy::Policy;
+use brood_api::reference::Location;
+use brood_api::{BuildTemplate, Env, Limits, Network, SetPool, Startup};
 use serde::{Deserialize, Deserializer, de::Error};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;

@@ -1,6 +1,6 @@
 //! How to reach each registry.
 
-use brood_proto::name;
+use brood_api::name;
 use serde::{Deserialize, Deserializer, de::Error};
 use std::collections::BTreeMap;
 use std::path::PathBuf;

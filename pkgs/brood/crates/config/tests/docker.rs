@@ -1,8 +1,8 @@
 //! Credentials from Docker's `config.json`.
 
 use anyhow::Result;
+use brood_api::Credential;
 use brood_config::docker::credential;
-use brood_proto::api::Credential;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;

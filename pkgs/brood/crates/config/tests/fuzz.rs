@@ -1,8 +1,8 @@
 //! The checks that property tests and fuzz targets share.
 
+use brood_api::limits;
+use brood_api::reference::Location;
 use brood_config::{Config, parse_cpu_list};
-use brood_proto::limits;
-use brood_proto::reference::Location;
 use brood_tape::Tape;
 use std::time::Duration;
 

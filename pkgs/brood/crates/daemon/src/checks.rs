@@ -8,7 +8,7 @@ use crate::snapshots;
 use crate::zygote::Urgency;
 use anyhow::{Context, Result};
 
-use brood_proto::api::{Capacity, Check, ErrorCode};
+use brood_api::{Capacity, Check, ErrorCode};
 use std::io::Write;
 use std::path::Path;
 

@@ -6,7 +6,7 @@ use crate::keys::Caller;
 use crate::label::Purpose;
 use crate::worker::Ending;
 use anyhow::{Context, Result};
-use brood_proto::api::{Command, CreateSandbox};
+use brood_api::{Command, CreateSandbox};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;

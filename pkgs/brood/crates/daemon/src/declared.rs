@@ -8,7 +8,7 @@ use crate::settings::{Live, Settings};
 use crate::template::Template;
 use crate::templates::Templates;
 use anyhow::{Context, Result};
-use brood_proto::api::{CreateSandbox, Error};
+use brood_api::{CreateSandbox, Error};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;

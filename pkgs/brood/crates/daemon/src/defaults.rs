@@ -2,11 +2,11 @@
 
 use crate::error::{coded, refuse};
 use anyhow::Result;
+use brood_api::limits;
+use brood_api::{Command, Env, ErrorCode, Network};
 use brood_image::Config;
-use brood_proto::api::{Command, Env, ErrorCode, Network};
-use brood_proto::command::Spec;
-use brood_proto::limits;
-use brood_proto::task::Task;
+use brood_wire::command::Spec;
+use brood_wire::task::Task;
 use serde::{Deserialize, Serialize};
 
 const MAX_ARGV_BYTES: usize = 1 << 20;
@@ -97,7 +97,7 @@ impl Defaults {
             workdir,
             stdin: command.stdin || command.input.is_some(),
             timeout_ms: command.timeout_ms,
-            tty: command.tty,
+            tty: command.tty.map(Into::into),
             ..Spec::default()
         })
     }

@@ -1,11 +1,11 @@
 //! Failures carry an API code from where they happen, and gather context on the way up.
 
-use brood_proto::api::{Error, ErrorCode};
+use brood_api::{Error, ErrorCode};
 
 /// Returns from the function with a coded error.
 macro_rules! refuse {
     ($code:ident, $($message:tt)+) => {
-        return Err($crate::error::coded(brood_proto::api::ErrorCode::$code, format_args!($($message)+)).into())
+        return Err($crate::error::coded(brood_api::ErrorCode::$code, format_args!($($message)+)).into())
     };
 }
 pub(crate) use refuse;

@@ -2,8 +2,8 @@
 
 use crate::error::flatten;
 use crate::metrics::{Counter, Metrics};
+use brood_api::{EndCause, Event, Sandbox};
 use brood_pool::Reap;
-use brood_proto::api::{EndCause, Event, Sandbox};
 use futures_util::{Stream, StreamExt};
 use std::sync::Arc;
 use std::time::Duration;

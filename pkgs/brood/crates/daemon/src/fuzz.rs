@@ -2,9 +2,9 @@
 //! last one's, so whatever it accepts must come through that unchanged.
 
 use crate::label::{Label, Record};
-use brood_proto::api::SetPool;
-use brood_proto::worker::Hello;
+use brood_api::SetPool;
 use brood_tape::{JSON_WORDS, Tape};
+use brood_wire::worker::Hello;
 use serde::{Serialize, de::DeserializeOwned};
 
 /// JSON columns of the first release's database: a template's spec, its pool, and a sandbox's record.
@@ -26,7 +26,7 @@ fn survives<T: Serialize>(tape: &mut Tape, sample: &str, read: impl Fn(&[u8]) ->
 }
 
 fn json<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    brood_proto::lenient::from_slice(bytes).ok()
+    brood_api::lenient::from_slice(bytes).ok()
 }
 
 pub fn label(tape: &mut Tape) -> bool {

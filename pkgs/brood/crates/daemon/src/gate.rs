@@ -14,7 +14,7 @@ use axum::Router;
 use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
-use brood_proto::api::ErrorCode;
+use brood_api::ErrorCode;
 use bytes::Bytes;
 use futures_util::future::select_all;
 use hyper::body::Body as _;

@@ -4,10 +4,10 @@
 
 use crate::defaults::Defaults;
 use crate::error::refuse;
-use brood_proto::api::{OnTimeout, Sandbox, SandboxState};
-use brood_proto::lenient::{self, Unknown};
-use brood_proto::worker::Hello;
-use brood_proto::zygote::Shape;
+use brood_api::lenient::{self, Unknown};
+use brood_api::{OnTimeout, Sandbox, SandboxState};
+use brood_wire::worker::Hello;
+use brood_wire::zygote::Shape;
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, SystemTime};
 

@@ -66,7 +66,7 @@ mod volumes;
 mod worker;
 mod zygote;
 
-use brood_proto::api::BuildTemplate;
+use brood_api::BuildTemplate;
 use clap::{Parser, Subcommand};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;

@@ -2,7 +2,7 @@
 //! cannot drift from what the API says.
 
 use crate::lock;
-use brood_proto::api::{Host, HostState, Pool, Source, Timings};
+use brood_api::{Host, HostState, Pool, Source, Timings};
 use prometheus_client::metrics::counter::Counter as Total;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};

@@ -3,11 +3,11 @@
 use crate::error::{bad_request, refuse};
 use crate::settings::Live;
 use anyhow::{Context, Result, bail};
-use brood_proto::api::{Network, PrivateNetwork};
-use brood_proto::fds;
-use brood_proto::frame::{self, Decoder};
-use brood_proto::net::{Interface, Learned, MAX_PACKET, Reply, Request, VERSION};
-use brood_proto::policy::Policy;
+use brood_api::policy::Policy;
+use brood_api::{Network, PrivateNetwork};
+use brood_wire::fds;
+use brood_wire::frame::{self, Decoder};
+use brood_wire::net::{Interface, Learned, MAX_PACKET, Reply, Request, VERSION};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 use std::io::ErrorKind;
 use std::num::NonZeroU64;
@@ -34,7 +34,7 @@ impl Net {
     }
 
     pub async fn set_policy(&self, id: &str, network: &Network) -> Result<()> {
-        let request = Request::SetPolicy { id: id.into(), network: network.clone() };
+        let request = Request::SetPolicy { id: id.into(), network: network.clone().into() };
         self.ask(request).await.map(drop).context("cannot apply the network policy")
     }
 

@@ -9,8 +9,8 @@ use crate::error::{blocking, refuse};
 use crate::keys::owner_of;
 use crate::pulls;
 use anyhow::Result;
+use brood_api::{ApiKey, CreateKey};
 use brood_config::Config;
-use brood_proto::api::{ApiKey, CreateKey};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 

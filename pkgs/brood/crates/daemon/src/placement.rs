@@ -3,7 +3,7 @@
 use crate::capacity::kibibytes;
 use anyhow::{Result, ensure};
 use brood_config::parse_cpu_list;
-use brood_proto::zygote::{Placement, Shape};
+use brood_wire::zygote::{Placement, Shape};
 use std::fs::read_to_string;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 

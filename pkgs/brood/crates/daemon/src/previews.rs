@@ -12,7 +12,7 @@ use anyhow::Result;
 use axum::body::Body;
 use axum::http::header::{self, HeaderMap, HeaderValue};
 use axum::http::{Request, Response, StatusCode};
-use brood_proto::api::{CreatePreview, ErrorCode, Preview};
+use brood_api::{CreatePreview, ErrorCode, Preview};
 use hmac::{Hmac, Mac};
 use hyper_util::rt::TokioIo;
 use sha2::{Digest, Sha256};

@@ -2,7 +2,7 @@
 
 use crate::error::refuse;
 use anyhow::Result;
-use brood_proto::api::BuildEvent;
+use brood_api::BuildEvent;
 use tokio::sync::mpsc;
 
 /// A client that is further behind misses reports. The outcome does not come this way.

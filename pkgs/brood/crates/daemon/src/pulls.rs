@@ -3,8 +3,8 @@
 use crate::error::blocking;
 use crate::settings::{Settings, locate};
 use anyhow::{Context, Result};
-use brood_proto::api::Credential;
-use brood_proto::name::Name;
+use brood_api::Credential;
+use brood_api::name::Name;
 use brood_registry::{Blob, Cache};
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -9,8 +9,8 @@ use crate::label::{Label, Record};
 use crate::launcher::Launcher;
 use crate::store::Kind;
 use anyhow::Result;
+use brood_api::{Sandbox, SandboxState};
 use brood_config::Config;
-use brood_proto::api::{Sandbox, SandboxState};
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 

@@ -4,10 +4,11 @@
 
 use crate::defaults::Defaults;
 use crate::label::{Label, Record};
-use brood_proto::api::EndCause;
-use brood_proto::frame::Decoder;
-use brood_proto::lenient;
-use brood_proto::worker::{FromWorker, Hello, parse_end_record};
+use brood_api::EndCause;
+use brood_api::lenient;
+use brood_wire::end::parse_end_record;
+use brood_wire::frame::Decoder;
+use brood_wire::worker::{FromWorker, Hello};
 use serde_json::Value;
 
 /// Whatever the release wrote is still there, so it can read the record again after a rollback.
@@ -68,5 +69,5 @@ fn a_paused_sandboxs_defaults() {
 #[test]
 fn an_end_record() {
     let (cause, reason, _) = parse_end_record(include_bytes!("../released/end-record")).unwrap();
-    assert_eq!((cause, reason.as_str()), (EndCause::TimedOut, "its timeout passed"));
+    assert_eq!((cause.into(), reason.as_str()), (EndCause::TimedOut, "its timeout passed"));
 }

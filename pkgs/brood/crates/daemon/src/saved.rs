@@ -13,8 +13,8 @@ use crate::store::{Artifact, Kind};
 use crate::volumes::{self, Opened};
 use crate::worker::{Line, Worker};
 use anyhow::{Context, Result};
-use brood_proto::api::ErrorCode;
-use brood_proto::worker::{Call, Phases};
+use brood_api::ErrorCode;
+use brood_wire::worker::{Call, Phases};
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
@@ -90,7 +90,7 @@ pub async fn write_defaults(folder: &Path, defaults: &Defaults) -> Result<()> {
 
 pub async fn read_defaults(folder: &Path) -> Result<Defaults> {
     let path = folder.join(DEFAULTS);
-    let read = blocking(move || Ok(brood_proto::lenient::from_slice(&std::fs::read(path)?)?)).await;
+    let read = blocking(move || Ok(brood_api::lenient::from_slice(&std::fs::read(path)?)?)).await;
     read.with_context(|| format!("cannot read {DEFAULTS} in {}", folder.display()))
 }
 

@@ -6,7 +6,7 @@ use crate::capacity::Capacity;
 use crate::daemon::Daemon;
 use crate::db::{Db, Mark};
 use anyhow::Result;
-use brood_proto::api::{Host, HostState};
+use brood_api::{Host, HostState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;

@@ -8,7 +8,7 @@ use crate::error::blocking;
 use crate::snapshots::ROOT_LINK;
 use crate::store::Kind;
 use anyhow::Result;
-use brood_proto::api::{Collect, Collected, DiskItem, DiskKind, SandboxState};
+use brood_api::{Collect, Collected, DiskItem, DiskKind, SandboxState};
 use brood_registry::Blob;
 use std::collections::BTreeMap;
 use std::fs;

@@ -8,8 +8,8 @@ use crate::template::Template;
 use crate::worker::{Line, Progress};
 use crate::zygote::Urgency;
 use anyhow::{Context, Result};
-use brood_proto::api::{Command, ErrorCode, Startup};
-use brood_proto::command::{CommandId, End, Spec};
+use brood_api::{Command, ErrorCode, Startup};
+use brood_wire::command::{CommandId, End, Spec};
 use std::path::Path;
 use std::time::Duration;
 

@@ -7,7 +7,7 @@
 use crate::error::{blocking, coded};
 use crate::lock;
 use anyhow::{Context, Result, anyhow};
-use brood_proto::api::ErrorCode;
+use brood_api::ErrorCode;
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -184,7 +184,7 @@ pub fn link_or_clone(from: &Path, to: &Path) -> Result<()> {
     if fs::hard_link(from, to).is_err() {
         let source = File::open(from).with_context(|| format!("cannot read {}", from.display()))?;
         let copy = File::create_new(to)?;
-        brood_proto::files::clone_into(&source, &copy)?;
+        brood_wire::files::clone_into(&source, &copy)?;
         copy.sync_all()?;
     }
     Ok(())

@@ -16,9 +16,9 @@ use crate::template::{Spec, Template};
 use crate::{lock, pulls, snapshots};
 use anyhow::Result;
 
-use brood_proto::api::{self, BuildTemplate, Built, ErrorCode, SetPool};
-use brood_proto::limits::{self, MAX_TEMPLATES};
-use brood_proto::reference::Location;
+use brood_api::limits::{self, MAX_TEMPLATES};
+use brood_api::reference::Location;
+use brood_api::{self as api, BuildTemplate, Built, ErrorCode, SetPool};
 use brood_registry::Cache;
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;

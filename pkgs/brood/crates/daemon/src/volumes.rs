@@ -12,9 +12,9 @@ use crate::snapshots::WRITE_TIMEOUT;
 use crate::worker::Line;
 use crate::zygote::Urgency;
 use anyhow::{Context, Result};
-use brood_proto::agent;
-use brood_proto::api::{Mount, Volume};
-use brood_proto::worker::Call;
+use brood_api::{Mount, Volume};
+use brood_wire::agent;
+use brood_wire::worker::Call;
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;

@@ -4,9 +4,9 @@
 use crate::error::refuse;
 use crate::settings::Live;
 use anyhow::{Context, Result, anyhow, bail};
-use brood_proto::fds;
-use brood_proto::frame::{self, Decoder};
-use brood_proto::zygote::{MAX_BATCH, MAX_PACKET, Reply, Request, Spawn, VERSION};
+use brood_wire::fds;
+use brood_wire::frame::{self, Decoder};
+use brood_wire::zygote::{MAX_BATCH, MAX_PACKET, Reply, Request, Spawn, VERSION};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
@@ -216,7 +216,7 @@ fn requests_go_before_refills_in_batches_and_the_cancelled_not_at_all() {
     let (mut queues, mut waiting) = (Queues::default(), Vec::new());
     for number in 0..20 {
         let (caller, answer) = oneshot::channel();
-        let shape = brood_proto::zygote::Shape { vcpus: 1, memory_mib: 64 };
+        let shape = brood_wire::zygote::Shape { vcpus: 1, memory_mib: 64 };
         let spawn =
             Spawn { id: number.to_string(), shape, placement: Default::default(), logs_writes: false };
         let files = [(); 2].map(|()| tempfile::tempfile().unwrap().into());

@@ -5,7 +5,7 @@ use crate::instruction::{self, Instruction, Parsed};
 use crate::limits::{self, Budget};
 use crate::stage::{Arguments, Scope, State};
 use crate::{At, Base, Config, Error, Outcome, Plan, Stage, Step, read, show};
-use brood_proto::api::Env;
+use brood_api::Env;
 use std::collections::{BTreeMap, BTreeSet};
 
 const PROXIES: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"];

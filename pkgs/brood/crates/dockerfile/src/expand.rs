@@ -3,7 +3,7 @@
 use crate::limits::{self, Budget};
 use crate::pattern::{Matcher, Token};
 use crate::{Outcome, show};
-use brood_proto::api::Env;
+use brood_api::Env;
 use std::{iter::Peekable, str::Chars};
 
 pub fn word(text: &str, escape: char, variables: &Env, budget: &mut Budget) -> Outcome<String> {

@@ -5,7 +5,7 @@ use crate::instruction::Instruction;
 use crate::limits::{self, Budget};
 use crate::stage::Scope;
 use crate::{At, Base, Error, Outcome, show};
-use brood_proto::api::Env;
+use brood_api::Env;
 
 pub struct Graph {
     /// The automatic arguments, and those declared before the first FROM.

@@ -27,7 +27,7 @@ pub struct Substituter(limits::Budget);
 
 impl Substituter {
     /// `$NAME` and the forms of `${NAME}`. Quotes and backslashes stay as they are.
-    pub fn expand(&mut self, text: &str, variables: &brood_proto::api::Env) -> Result<String, String> {
+    pub fn expand(&mut self, text: &str, variables: &brood_api::Env) -> Result<String, String> {
         expand::document(&text.replace('\\', r"\\"), variables, &mut self.0)
     }
 }

@@ -4,7 +4,7 @@ use crate::instruction::{self, Command};
 use crate::stage::Scope;
 use crate::words::{self, Flags};
 use crate::{Outcome, limits, show};
-use brood_proto::api::{Healthcheck, ImageNotes};
+use brood_api::{Healthcheck, ImageNotes};
 use std::collections::BTreeSet;
 
 const SIGNALS: &str = "ABRT ALRM BUS CHLD CLD CONT FPE HUP ILL INT IO IOT KILL PIPE POLL PROF PWR QUIT RTMAX RTMIN \

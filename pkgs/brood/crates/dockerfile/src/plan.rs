@@ -1,6 +1,6 @@
 //! What a build is to do, with every variable expanded.
 
-use brood_proto::api::{Env, ImageNotes};
+use brood_api::{Env, ImageNotes};
 use serde::Serialize;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

@@ -5,8 +5,8 @@ use crate::instruction::{self, Command, Instruction};
 use crate::limits::Budget;
 use crate::notes::Notes;
 use crate::{Action, Base, Config, Outcome, Run, expand, show};
-use brood_proto::api::Env;
-use brood_proto::command::DEFAULT_PATH;
+use brood_api::Env;
+use brood_wire::command::DEFAULT_PATH;
 use std::collections::BTreeMap;
 
 /// What words are expanded with.

@@ -7,8 +7,8 @@ mod ignore;
 #[path = "dockerfile/refused.rs"]
 mod refused;
 
+use brood_api::{Env, Healthcheck};
 use brood_dockerfile::{Action, Base, Config, Copy, Dockerfile, Error, Plan, Run};
-use brood_proto::api::{Env, Healthcheck};
 
 const SERVICE: &str = include_str!("dockerfile/service.Dockerfile");
 

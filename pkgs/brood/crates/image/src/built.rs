@@ -6,7 +6,7 @@ use crate::layer::{BUFFER, Bounded, allowance, decompress, for_each_item, is_kep
 use crate::tree::MAX_PATH_BYTES;
 use crate::{WhileWanted, erofs};
 use anyhow::{Context, Result, ensure};
-use brood_proto::parcel::{self, Content, Item};
+use brood_wire::parcel::{self, Content, Item};
 use std::fs::File;
 use std::io::{self, BufReader};
 use std::path::Path;

@@ -3,7 +3,7 @@
 use crate::layer::{BUFFER, Bounded, MAX_UNPACKED_BYTES, allowance, decompress, for_each_item, too_large};
 use crate::tree::{Change, Content, Tree};
 use anyhow::{Result, ensure};
-use brood_proto::parcel::{self, Item};
+use brood_wire::parcel::{self, Item};
 use sha2::Digest;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read};

@@ -5,7 +5,7 @@ use crate::erofs::write_tar;
 use crate::flatten::Flattener;
 use crate::tree::{Content, Folder, MAX_DEPTH, MAX_NAME_BYTES, MAX_PATH_BYTES, Node};
 use crate::{Image, check_disk};
-use brood_proto::reference::Reference;
+use brood_api::reference::Reference;
 use brood_tape::{JSON_WORDS, Tape};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};

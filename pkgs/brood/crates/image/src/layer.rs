@@ -2,7 +2,7 @@
 
 use crate::tree::MAX_PATH_BYTES;
 use anyhow::{Context, Result, bail, ensure};
-use brood_proto::parcel::{Attributes, Content, Item};
+use brood_wire::parcel::{Attributes, Content, Item};
 use sha2::{Digest, Sha256};
 use std::io::{self, BufRead, Read};
 use tar::{Entries, Entry, EntryType};

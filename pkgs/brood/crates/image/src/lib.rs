@@ -25,7 +25,7 @@ pub use manifest::Config;
 pub use notes::Extras;
 
 use anyhow::{Context, Result};
-use brood_proto::reference::{Reference, Transport};
+use brood_api::reference::{Reference, Transport};
 use bundle::Bundle;
 use manifest::Manifest;
 use std::fs::File;

@@ -2,7 +2,7 @@
 
 use crate::manifest::or_default;
 use anyhow::{Result, ensure};
-use brood_proto::api::{Env, Healthcheck, ImageNotes};
+use brood_api::{Env, Healthcheck, ImageNotes};
 use serde::{Deserialize, de::IgnoredAny};
 use std::collections::BTreeMap;
 

@@ -1,7 +1,7 @@
 //! The flattened file tree, and the OCI rules by which each layer changes it.
 
 use anyhow::{Context, Result, bail, ensure};
-pub use brood_proto::parcel::Attributes;
+pub use brood_wire::parcel::Attributes;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 

@@ -1,8 +1,8 @@
 //! The names and addresses of the guests' network.
 
 use anyhow::{Context, Result};
-use brood_proto::net::GATEWAY;
-use brood_proto::zygote::MAX_WORKERS;
+use brood_wire::net::GATEWAY;
+use brood_wire::zygote::MAX_WORKERS;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use std::fs::File;
 use std::net::Ipv4Addr;

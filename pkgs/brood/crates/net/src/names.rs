@@ -6,9 +6,9 @@ use crate::layout::{Slot, in_namespace};
 use crate::reach::DEFAULT;
 use crate::state::{Shared, State};
 use anyhow::{Context, Result, ensure};
-use brood_proto::fds;
-use brood_proto::frame::{self, Decoder};
-use brood_proto::net::GATEWAY;
+use brood_wire::fds;
+use brood_wire::frame::{self, Decoder};
+use brood_wire::net::GATEWAY;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
@@ -117,7 +117,7 @@ mod tests {
     use super::*;
     use crate::guest::Guest;
     use crate::private::Membership;
-    use brood_proto::api::Network;
+    use brood_api::Network;
 
     #[test]
     fn an_alias_resolves_under_any_policy_but_only_in_its_network() {

@@ -7,7 +7,7 @@ use crate::layout::{
 use crate::rules;
 use crate::tools::{ask_ip, ip, nft};
 use anyhow::{Context, Result};
-use brood_proto::net::GATEWAY;
+use brood_wire::net::GATEWAY;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use std::fs::File;
 use std::os::fd::AsFd;

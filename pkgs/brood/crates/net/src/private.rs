@@ -1,8 +1,8 @@
 //! Private networks: who is in each, and under which aliases. The filter knows a network only by its number.
 
 use crate::layout::Slot;
-use brood_proto::api::PrivateNetwork;
-use brood_proto::limits;
+use brood_api::PrivateNetwork;
+use brood_api::limits;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeSet, HashMap};
 

@@ -1,8 +1,8 @@
 //! Works out the addresses that a guest may reach, from its policy and the names that it has resolved.
 
-use brood_proto::api::Network;
-use brood_proto::net::Learned;
-use brood_proto::policy::{PRIVATE, Policy, UNREACHABLE};
+use brood_api::Network;
+use brood_api::policy::{PRIVATE, Policy, UNREACHABLE};
+use brood_wire::net::Learned;
 use ipnet::Ipv4Net;
 use std::net::Ipv4Addr;
 use std::sync::LazyLock;

@@ -3,8 +3,8 @@
 use crate::forwarding::Routing;
 use crate::layout::{PRIVATE_MARK, Slot, TABLE, UPLINK_ADDRESS};
 use crate::reach::{DEFAULT, Reach};
-use brood_proto::net::GATEWAY;
-use brood_proto::policy::MAX_CONNECTIONS;
+use brood_api::policy::MAX_CONNECTIONS;
+use brood_wire::net::GATEWAY;
 use std::collections::BTreeSet;
 
 /// Each of our transactions adds and deletes a chain of this name, by which the watcher knows it.
@@ -114,9 +114,9 @@ fn set(reach: &Reach) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use brood_proto::api::Network;
-    use brood_proto::net::Learned;
-    use brood_proto::policy::Policy;
+    use brood_api::Network;
+    use brood_api::policy::Policy;
+    use brood_wire::net::Learned;
 
     fn rules(network: &Network, learned: &[Learned]) -> Vec<String> {
         let script = policy(Slot(7), &Reach::new(&Policy::parse(network).unwrap(), learned));

@@ -6,10 +6,10 @@ use crate::layout::{LINK_MTU, STATE_FOLDER, Slot};
 use crate::private::Membership;
 use crate::state::{Shared, State};
 use anyhow::{Context, Result, bail, ensure};
-use brood_proto::fds;
-use brood_proto::frame::{self, Decoder};
-use brood_proto::net::{Interface, MAX_PACKET, Reply, Request, VERSION};
-use brood_proto::zygote::is_worker_id;
+use brood_wire::fds;
+use brood_wire::frame::{self, Decoder};
+use brood_wire::net::{Interface, MAX_PACKET, Reply, Request, VERSION};
+use brood_wire::zygote::is_worker_id;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with, sockopt};
@@ -67,7 +67,7 @@ fn answer(client: &OwnedFd, packet: &mut [u8], shared: &Shared) -> Result<()> {
     match request {
         Request::Attach { id } => attach(client, id, shared),
         Request::SetPolicy { id, network } => {
-            change(client, &id, shared, |state, slot| guest(state, slot).set_network(network))
+            change(client, &id, shared, |state, slot| guest(state, slot).set_network(network.into()))
         }
         Request::Remind { id, names } => change(client, &id, shared, |state, slot| {
             let guest = guest(state, slot);

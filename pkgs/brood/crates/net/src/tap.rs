@@ -3,7 +3,7 @@
 use crate::layout::{LINK_MTU, Slot, mac};
 use crate::tools::ip;
 use anyhow::{Context, Result};
-use brood_proto::net::{GUEST_MAC, TAP_MAC};
+use brood_wire::net::{GUEST_MAC, TAP_MAC};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use std::io;

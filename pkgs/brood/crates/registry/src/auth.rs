@@ -5,7 +5,7 @@ use crate::fault::Fault;
 use crate::http::{Reply, Request};
 use crate::url::Url;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use brood_proto::api::Credential;
+use brood_api::Credential;
 use hyper::header::CONTENT_TYPE;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;

@@ -4,7 +4,7 @@
 //! A shelf has `blobs/sha256/HEX` and `names/HASH`.
 
 use anyhow::{Context, Result};
-use brood_proto::name::{Name, is_digest};
+use brood_api::name::{Name, is_digest};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};

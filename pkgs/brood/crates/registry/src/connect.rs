@@ -3,8 +3,8 @@
 use crate::fault::{Fault, quote};
 use crate::url::Url;
 use crate::{Access, blocking};
+use brood_api::{name, policy};
 use brood_config::Registry;
-use brood_proto::{name, policy};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rustls::pki_types::{CertificateDer, ServerName, pem::PemObject};
 use rustls::{ClientConfig, RootCertStore};

@@ -1,6 +1,6 @@
 //! Why a step of a pull failed, which decides what is tried next.
 
-use brood_proto::api::{Error, ErrorCode};
+use brood_api::{Error, ErrorCode};
 use std::time::Duration;
 use std::{fmt, io};
 

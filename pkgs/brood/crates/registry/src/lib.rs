@@ -12,7 +12,7 @@ mod session;
 mod source;
 mod url;
 
-use brood_proto::api::{BuildEvent, Credential, Pull};
+use brood_api::{BuildEvent, Credential, Pull};
 use std::collections::BTreeMap;
 use std::time::Duration;
 

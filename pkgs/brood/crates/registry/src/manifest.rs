@@ -1,7 +1,7 @@
 //! Reads indexes, manifests and configurations, as far as a pull needs them.
 
 use crate::fault::{Fault, quote};
-use brood_proto::name::is_digest;
+use brood_api::name::is_digest;
 use serde::{Deserialize, de::DeserializeOwned};
 use std::collections::BTreeSet;
 

@@ -5,7 +5,7 @@ use crate::auth::{self, Challenge, Login};
 use crate::fault::Fault;
 use crate::http::{Reply, Request};
 use crate::url::Url;
-use brood_proto::name::{DOCKER_HUB, Name};
+use brood_api::name::{DOCKER_HUB, Name};
 use hyper::header::HeaderName;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use tokio::sync::Mutex;

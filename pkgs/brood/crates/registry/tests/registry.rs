@@ -1,7 +1,7 @@
 //! Pulls from a mock registry on loopback.
 
+use brood_api::{BuildEvent, Credential, Error, ErrorCode, Pull};
 use brood_config::Registry;
-use brood_proto::api::{BuildEvent, Credential, Error, ErrorCode, Pull};
 use brood_registry::{Access, Cache, Resolved};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};

@@ -4,7 +4,7 @@
 //! learns from their names which workers live and which uids are taken.
 
 use anyhow::{Context, Result, ensure};
-use brood_proto::zygote::{MAX_WORKERS, Shape, is_worker_id};
+use brood_wire::zygote::{MAX_WORKERS, Shape, is_worker_id};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, mkdirat, openat, unlinkat};
 use rustix::io::pread;

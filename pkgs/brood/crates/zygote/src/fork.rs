@@ -5,8 +5,8 @@
 //! So it takes two steps. `clone3` makes a go-between, which calls `fork`, reports the child, and exits.
 
 use anyhow::{Context, Result, bail};
-use brood_proto::fds;
-use brood_proto::frame::{self, Decoder};
+use brood_wire::fds;
+use brood_wire::frame::{self, Decoder};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open, set_child_subreaper};
 use rustix::thread::{UnshareFlags, unshare_unsafe};

@@ -2,7 +2,7 @@
 //! seccomp filter lets it change neither.
 
 use anyhow::{Context, Result, ensure};
-use brood_proto::zygote::Placement;
+use brood_wire::zygote::Placement;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 pub fn apply(Placement { cpus, node }: &Placement) -> Result<()> {

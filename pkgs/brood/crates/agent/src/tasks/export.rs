@@ -1,8 +1,8 @@
 //! Reading a tree of files with all that Linux knows of them, for a build or a new volume.
 
 use super::{begin, naming};
-use brood_proto::command::CHUNK;
-use brood_proto::parcel::{self, Attributes, Content, Item};
+use brood_wire::command::CHUNK;
+use brood_wire::parcel::{self, Attributes, Content, Item};
 use rustix::fs::{CWD, FileType, lgetxattr, llistxattr, major, minor};
 use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};

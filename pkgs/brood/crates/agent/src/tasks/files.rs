@@ -1,8 +1,8 @@
 //! Single files and folders.
 
 use super::{begin, copy, draft, send, shrank};
-use brood_proto::api::{FileInfo, FileKind};
-use brood_proto::task::MAX_LISTED;
+use brood_wire::task::MAX_LISTED;
+use brood_wire::task::{FileInfo, FileKind};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, utimensat};
 use rustix::io::Errno;
 use std::fs::{self, File, Metadata, Permissions};

@@ -1,4 +1,4 @@
-//! What a child of the agent does in place of running a program; see [`brood_proto::task`].
+//! What a child of the agent does in place of running a program; see [`brood_wire::task`].
 
 mod draft;
 pub mod export;
@@ -12,8 +12,8 @@ mod tests;
 mod unpack;
 mod watch;
 
-use brood_proto::frame;
-use brood_proto::task::{OTHER_FAILURE, Task};
+use brood_wire::frame;
+use brood_wire::task::{OTHER_FAILURE, Task};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::FromRawFd;
@@ -76,7 +76,7 @@ fn send(out: &mut impl Write, record: &impl serde::Serialize) -> io::Result<()> 
 
 /// `io::copy` would splice, which pins the file's pages in the pipe, where later writes still change them.
 fn copy(from: &mut impl io::Read, to: &mut impl Write) -> io::Result<()> {
-    let mut buffer = vec![0; brood_proto::command::CHUNK];
+    let mut buffer = vec![0; brood_wire::command::CHUNK];
     loop {
         match from.read(&mut buffer)? {
             0 => return Ok(()),

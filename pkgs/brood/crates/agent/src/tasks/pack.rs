@@ -1,8 +1,8 @@
 //! From a tree to a tar.
 
 use super::{begin, naming, shrank};
-use brood_proto::command::CHUNK;
-use brood_proto::task::ARCHIVE_ROOT;
+use brood_wire::command::CHUNK;
+use brood_wire::task::ARCHIVE_ROOT;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Read, Result, Write};
 use std::path::{Path, PathBuf};

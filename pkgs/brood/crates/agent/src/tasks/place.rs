@@ -3,9 +3,9 @@
 use super::export::confine;
 use super::naming;
 use crate::user;
-use brood_proto::command::CHUNK;
-use brood_proto::parcel::{self, Attributes, Content, Item};
-use brood_proto::task::Placement;
+use brood_wire::command::CHUNK;
+use brood_wire::parcel::{self, Attributes, Content, Item};
+use brood_wire::task::Placement;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
 use rustix::fs::{lsetxattr, makedev, mknodat, utimensat};
 use std::ffi::OsStr;

@@ -1,7 +1,7 @@
 //! A connection to a server on the loopback.
 
 use super::begin;
-use brood_proto::command::CHUNK;
+use brood_wire::command::CHUNK;
 use rustix::event::{PollFd, PollFlags, poll};
 use std::fs::File;
 use std::io::{ErrorKind, Read, Result, Write};

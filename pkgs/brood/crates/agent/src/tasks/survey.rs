@@ -3,7 +3,7 @@
 use super::files::describe;
 use super::send;
 use crate::user::names;
-use brood_proto::task::Surveyed;
+use brood_wire::task::Surveyed;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufWriter, ErrorKind, Result, Write};

@@ -1,7 +1,7 @@
 //! From a tar to a tree. Wherever the tar ends, each file is the old one or the whole of the new one.
 
 use super::{copy, draft, naming};
-use brood_proto::command::CHUNK;
+use brood_wire::command::CHUNK;
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT, utimensat};
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, Error, ErrorKind, Read, Result, Seek, SeekFrom, Write};

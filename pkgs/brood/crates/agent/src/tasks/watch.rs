@@ -2,7 +2,7 @@
 
 use super::draft::BESIDE;
 use super::{begin, send};
-use brood_proto::api::{FileChange, FileEvent};
+use brood_wire::task::{FileChange, FileEvent};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use std::collections::HashMap;
 use std::ffi::OsStr;

@@ -1,10 +1,10 @@
 //! Talking to the agent of a Firecracker guest. It hears what one of brood's does, in as few writes as can be.
 
 use anyhow::{Result, bail, ensure};
-use brood_proto::agent::{FromAgent, ToAgent};
-use brood_proto::command::{End, Event, Input, Spec};
-use brood_proto::frame::{self, Decoder};
-use brood_proto::net::Interface;
+use brood_wire::agent::{FromAgent, ToAgent};
+use brood_wire::command::{End, Event, Input, Spec};
+use brood_wire::frame::{self, Decoder};
+use brood_wire::net::Interface;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::io::{Read, Write};
 use std::os::fd::AsFd;

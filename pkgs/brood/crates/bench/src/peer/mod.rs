@@ -8,9 +8,9 @@ pub use vm::Vm;
 use crate::brood::Brood;
 use crate::host::{self, ip};
 use anyhow::{Context, Result, ensure};
-use brood_proto::command::{INTERPRETERS, REHEARSAL};
-use brood_proto::net::{GATEWAY, GUEST_MAC, Interface, TAP_MAC};
-use brood_proto::zygote::MAX_WORKERS;
+use brood_wire::command::{INTERPRETERS, REHEARSAL};
+use brood_wire::net::{GATEWAY, GUEST_MAC, Interface, TAP_MAC};
+use brood_wire::zygote::MAX_WORKERS;
 use serde_json::{Value, json};
 use std::fs::{self, File};
 use std::io::Write;
@@ -109,7 +109,7 @@ impl Peer {
         vm.pause()?;
         let files = json!({"snapshot_path": self.file("state"), "mem_file_path": self.file("memory")});
         vm.call("PUT", "/snapshot/create", &files)?;
-        brood_proto::files::clone_into(&File::open(vm.disk())?, &File::create(self.file("disk"))?)?;
+        brood_wire::files::clone_into(&File::open(vm.disk())?, &File::create(self.file("disk"))?)?;
         rustix::fs::sync();
         Ok(())
     }

@@ -3,7 +3,7 @@
 use super::Creation;
 use super::values::milliseconds;
 use anyhow::{Result, ensure};
-use brood_proto::api::{Command, Env};
+use brood_api::{Command, Env};
 use clap::Args;
 
 #[derive(Args)]

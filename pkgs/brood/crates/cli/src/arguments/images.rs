@@ -2,7 +2,7 @@
 
 use super::values::{mebibytes, milliseconds};
 use anyhow::{Context, Result};
-use brood_proto::api::{Dockerfile, Network, Pull, Startup};
+use brood_api::{Dockerfile, Network, Pull, Startup};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::env::VarError;

@@ -9,7 +9,7 @@ pub mod values;
 
 pub use {commands::*, files::*, images::*, resources::*, sandboxes::*, values::Forward};
 
-use brood_proto::api::DEFAULT_SOCKET;
+use brood_api::DEFAULT_SOCKET;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
@@ -350,7 +350,7 @@ const NUMBER: &str = "The command's number, from `exec -d` or `ps`";
 #[cfg(test)]
 mod tests {
     use super::*;
-    use brood_proto::api::Network;
+    use brood_api::Network;
 
     fn action(line: &str) -> Result<Action, clap::Error> {
         Ok(Arguments::read(line.split(' '))?.action)

@@ -2,7 +2,7 @@
 
 use super::values::{mebibytes, milliseconds};
 use super::{DockerfileOptions, EnvOptions, ImageOptions, JSON, NetworkOptions, StartupOptions};
-use brood_proto::api::{Quotas, SetPool};
+use brood_api::{Quotas, SetPool};
 use clap::{Args, Subcommand};
 
 #[derive(Subcommand)]

@@ -2,7 +2,7 @@
 
 use super::ImageOptions;
 use super::values::{mebibytes, mount, pair, published};
-use brood_proto::api::{
+use brood_api::{
     CreateSandbox, Env, Limits, Mount, Network, OnTimeout, PrivateNetwork, PublishedPort, Source,
 };
 use clap::Args;

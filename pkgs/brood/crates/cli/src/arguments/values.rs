@@ -1,7 +1,7 @@
 //! Reading the values of options.
 
 use anyhow::Result;
-use brood_proto::api::{Mount, PublishedPort};
+use brood_api::{Mount, PublishedPort};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 

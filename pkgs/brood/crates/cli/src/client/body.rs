@@ -3,7 +3,7 @@
 use super::JSON;
 use super::key::IdempotencyKey;
 use anyhow::{Result, ensure};
-use brood_proto::api;
+use brood_api as api;
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, TryStreamExt};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::BoxBody};

@@ -12,7 +12,7 @@ pub use remote::Unreachable;
 use crate::arguments::ConnectionOptions;
 use crate::show;
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use brood_proto::api::{self, ErrorCode};
+use brood_api::{self as api, ErrorCode};
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
@@ -213,6 +213,6 @@ async fn accepted(response: Response<Incoming>) -> Result<Response<Incoming>> {
 }
 
 async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T> {
-    brood_proto::lenient::from_slice(&body.collect().await?.to_bytes())
+    brood_api::lenient::from_slice(&body.collect().await?.to_bytes())
         .context("cannot read the daemon's answer")
 }

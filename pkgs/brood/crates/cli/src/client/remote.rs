@@ -4,7 +4,7 @@ use super::transport::Duplex;
 use crate::arguments::ConnectionOptions;
 use crate::show;
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use brood_proto::api::HOST_HEADER;
+use brood_api::HOST_HEADER;
 use hyper::header::{AUTHORIZATION, HOST, HeaderValue};
 use hyper::{Request, Uri, http::request};
 use rustix::net::sockopt;

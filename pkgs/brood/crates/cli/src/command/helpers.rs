@@ -6,7 +6,7 @@ use crate::client::{Body, Client};
 use crate::signals::{HANG_UP, INTERRUPT, QUIT, Signals, TERMINATE, WINDOW_CHANGE};
 use crate::{show, terminal};
 use anyhow::Result;
-use brood_proto::api::{Signal, TerminalSize};
+use brood_api::{Signal, TerminalSize};
 use hyper::Method;
 use tokio::sync::watch;
 

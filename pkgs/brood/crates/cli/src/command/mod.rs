@@ -10,7 +10,7 @@ use crate::client::{Body, Client, idempotency_key, sandbox_route};
 use crate::{launch::launch, show, terminal};
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use brood_proto::api::{Command, CommandInfo, CommandLog, Run, Signal, Started, TerminalSize};
+use brood_api::{Command, CommandInfo, CommandLog, Run, Signal, Started, TerminalSize};
 use helpers::Controls;
 use hyper::Method;
 use session::{Kind, Session};

@@ -3,7 +3,7 @@
 use super::instance::{Instance, State};
 use crate::client::{Body, Client, sandbox_route};
 use anyhow::{Result, bail};
-use brood_proto::api::{Command, Completed, Healthcheck};
+use brood_api::{Command, Completed, Healthcheck};
 use hyper::Method;
 use std::time::{Duration, Instant, SystemTime};
 

@@ -3,7 +3,7 @@
 use crate::client::{Client, code_of, segment};
 use crate::command;
 use anyhow::{Context, Result, ensure};
-use brood_proto::api::{ApiKey, CommandInfo, Env, ErrorCode, Exit, Healthcheck, Sandbox, SandboxState};
+use brood_api::{ApiKey, CommandInfo, Env, ErrorCode, Exit, Healthcheck, Sandbox, SandboxState};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::time::Duration;

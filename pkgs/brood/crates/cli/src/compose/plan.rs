@@ -6,12 +6,12 @@ use crate::arguments::values;
 use crate::client::Client;
 use crate::image;
 use anyhow::{Context, Result, anyhow};
-use brood_compose::{Project, Service};
-use brood_proto::api::{
+use brood_api::limits;
+use brood_api::{
     BuildTemplate, Command, CreateSandbox, Dockerfile, Limits, Mount, PrivateNetwork, Run, Template,
     TerminalSize,
 };
-use brood_proto::limits;
+use brood_compose::{Project, Service};
 use sha2::{Digest, Sha256};
 
 pub struct Plan {

@@ -5,7 +5,7 @@ use super::instance::{Instance, State};
 use crate::client::Client;
 use crate::show::{self, table};
 use anyhow::Result;
-use brood_proto::api::PublishedPort;
+use brood_api::PublishedPort;
 use futures_util::future::try_join_all;
 use serde::Serialize;
 

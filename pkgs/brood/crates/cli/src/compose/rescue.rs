@@ -10,11 +10,11 @@ use crate::client::{Body, Client, code_of, sandbox_route, segment};
 use crate::files::Files;
 use crate::{image, sandboxes, show};
 use anyhow::{Context, Result, anyhow, ensure};
-use brood_compose::Service;
-use brood_proto::api::{
+use brood_api::{
     BuildTemplate, CreateSandbox, Dockerfile, ErrorCode, FileKind, Mount, ResumeSandbox, Sandbox, Template,
 };
-use brood_proto::task::ARCHIVE_ROOT;
+use brood_compose::Service;
+use brood_wire::task::ARCHIVE_ROOT;
 use http_body_util::BodyExt;
 use hyper::Method;
 use std::fs::File;

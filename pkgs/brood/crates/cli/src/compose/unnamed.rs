@@ -4,7 +4,7 @@
 
 use crate::client::{Client, code_of, segment};
 use anyhow::{Context, Result};
-use brood_proto::api::{CreateVolume, ErrorCode, Mount, Volume};
+use brood_api::{CreateVolume, ErrorCode, Mount, Volume};
 use hyper::Method;
 use sha2::{Digest, Sha256};
 use std::collections::BTreeSet;
@@ -108,6 +108,6 @@ mod tests {
         let long = |last| format!("{}{last}", "x".repeat(62));
         let names = [('a', 'A'), ('a', 'a'), ('b', 'a')].map(|(p, s)| name(&long(p), &long(s), "/data"));
         assert_eq!(BTreeSet::from_iter(&names).len(), 3);
-        assert!(names.iter().all(|name| brood_proto::limits::name("volume", name).is_ok()));
+        assert!(names.iter().all(|name| brood_api::limits::name("volume", name).is_ok()));
     }
 }

@@ -10,8 +10,8 @@ use crate::client::{Client, segment};
 use crate::signals::{INTERRUPT, Signals, TERMINATE};
 use crate::{resources, sandboxes, show};
 use anyhow::{Context, Result, ensure};
+use brood_api::{ResumeSandbox, Volume};
 use brood_compose::{Condition, Project};
-use brood_proto::api::{ResumeSandbox, Volume};
 use futures_util::future::try_join_all;
 use std::collections::BTreeMap;
 

@@ -6,7 +6,7 @@ use crate::files::Files;
 use crate::show::ReaderLeft;
 use crate::signals::{INTERRUPT, Signals, TERMINATE};
 use anyhow::{Context, Result, bail, ensure};
-use brood_proto::api::FileKind;
+use brood_api::FileKind;
 use bytes::{Buf, Bytes};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;

@@ -5,7 +5,7 @@ use super::{Found, Placement, Progress, place};
 use crate::client::{Body, code_of, produced, read_from};
 use crate::files::Files;
 use anyhow::{Context, Result, ensure};
-use brood_proto::api::{ErrorCode, FileKind};
+use brood_api::{ErrorCode, FileKind};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use std::fs::{self, File};

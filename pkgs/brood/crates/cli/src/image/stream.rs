@@ -3,7 +3,7 @@
 use crate::client::{Body, Client, Lines};
 use crate::show;
 use anyhow::{Context, Result};
-use brood_proto::api::{BuildEvent, BuildTemplate, Built};
+use brood_api::{BuildEvent, BuildTemplate, Built};
 use hyper::Method;
 use serde::Deserialize;
 
@@ -41,7 +41,7 @@ fn event(line: &[u8]) -> serde_json::Result<Option<BuildEvent>> {
     let Kind { event } = serde_json::from_slice(line)?;
     ["status", "layer", "step", "log", "built", "failed"]
         .contains(&&*event)
-        .then(|| brood_proto::lenient::from_slice(line))
+        .then(|| brood_api::lenient::from_slice(line))
         .transpose()
 }
 

@@ -5,7 +5,7 @@ use super::execution::{Execution, feed};
 use super::{Failure, Server, milliseconds};
 use crate::client::Body;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use brood_proto::api::{Command, CommandLog, Env, Exit, Signal, Started};
+use brood_api::{Command, CommandLog, Env, Exit, Signal, Started};
 use bytes::Bytes;
 use hyper::Method;
 use rmcp::handler::server::wrapper::Parameters;

@@ -3,8 +3,8 @@
 use super::excerpt::Excerpt;
 use crate::client::{Body, Client, MAX_HANG_UPS, hung_up};
 use anyhow::{Context, Result, ensure};
-use brood_proto::api::{self, Command, Exit, Started};
-use brood_proto::stream;
+use brood_api::stream;
+use brood_api::{self as api, Command, Exit, Started};
 use bytes::{Buf, Bytes, BytesMut};
 use http_body_util::BodyExt;
 use hyper::{Method, body::Incoming};

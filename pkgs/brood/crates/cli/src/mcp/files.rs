@@ -5,7 +5,7 @@ use super::{Failure, Server};
 use crate::{client::Body, files::Files};
 use anyhow::{Context, Result, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use brood_proto::api::FileKind;
+use brood_api::FileKind;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use rmcp::handler::server::wrapper::Parameters;

@@ -4,8 +4,8 @@ use super::{Server, milliseconds};
 use crate::client::{code_of, sandbox_route, segment};
 use crate::image;
 use anyhow::{Result, bail, ensure};
-use brood_proto::api::{BuildTemplate, Env, ErrorCode, Sandbox};
-use brood_proto::reference::Location;
+use brood_api::reference::Location;
+use brood_api::{BuildTemplate, Env, ErrorCode, Sandbox};
 use std::num::NonZeroU32;
 use tokio::sync::MutexGuard;
 

@@ -2,7 +2,7 @@
 
 use super::{Failure, Server, milliseconds};
 use crate::client::{Body, idempotency_key};
-use brood_proto::api::{self, CreatePreview, CreateSandbox, Env, ForkSandbox};
+use brood_api::{self as api, CreatePreview, CreateSandbox, Env, ForkSandbox};
 use hyper::Method;
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::schemars::{self, JsonSchema};

@@ -3,7 +3,7 @@
 use super::objects::size;
 use super::table::{headed, table};
 use super::{line, short};
-use brood_proto::api::{Collected, DiskItem, Restored, Unclaimed};
+use brood_api::{Collected, DiskItem, Restored, Unclaimed};
 use std::cmp::Reverse;
 
 pub fn disk(items: &[DiskItem]) -> String {

@@ -1,7 +1,7 @@
 //! A host, for people.
 
 use super::table::fields;
-use brood_proto::api::Host;
+use brood_api::Host;
 
 pub fn host(it: &Host) -> String {
     let room = &it.capacity;

@@ -12,7 +12,7 @@ pub use {disk::*, filter::*, host::host, objects::*, progress::BuildProgress};
 
 use crate::terminal;
 use anyhow::Result;
-use brood_proto::api::Sandbox;
+use brood_api::Sandbox;
 use serde::Serialize;
 use std::fmt;
 use std::io::{self, ErrorKind, IsTerminal, Write};

@@ -1,7 +1,7 @@
 //! The API's objects, for people.
 
 use super::table::{fields, headed, heading_if, table};
-use brood_proto::api::{
+use brood_api::{
     ApiKey, Built, Check, CheckStatus, CommandInfo, Event, FileEvent, FileInfo, FileKind, Mount, Network,
     OnTimeout, Pool, PrivateNetwork, PublishedPort, Quotas, Sandbox, Template, Usage, Volume,
 };

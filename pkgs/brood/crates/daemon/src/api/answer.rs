@@ -16,9 +16,9 @@ use anyhow::Context;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::{Extension, Json};
-use brood_proto::api::{Command, Completed, Encoding, EndCause, Sandbox, Started};
-use brood_proto::command::{RESUMABLE, Stream, cost};
-use brood_proto::stream;
+use brood_api::stream;
+use brood_api::{Command, Completed, Encoding, EndCause, Sandbox, Started};
+use brood_wire::command::{RESUMABLE, Stream, cost};
 use futures_util::StreamExt;
 use serde::Serialize;
 use std::convert::Infallible;
@@ -111,7 +111,10 @@ impl Attachment {
         if let Some(run) = &mut self.run {
             run.outcome = match &step {
                 Ok(Step::Output(..)) => None,
-                Ok(Step::Ended(end)) => Some(end.of_sandbox()),
+                Ok(Step::Ended(end)) => {
+                    let (cause, reason) = end.of_sandbox();
+                    Some((cause.into(), reason))
+                }
                 Err(error) => Some((EndCause::Failed, format!("{error:#}"))),
             };
         }

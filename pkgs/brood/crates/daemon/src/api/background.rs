@@ -7,9 +7,9 @@ use crate::commands::{encode_output, exit};
 use crate::error::refuse;
 use axum::Json;
 use axum::http::StatusCode;
-use brood_proto::api::{Command, CommandInfo, CommandLog, Sandbox, Started};
-use brood_proto::command::{Input, Stream};
-use brood_proto::worker::{Buffered, Summary};
+use brood_api::{Command, CommandInfo, CommandLog, Sandbox, Started};
+use brood_wire::command::{Input, Stream};
+use brood_wire::worker::{Buffered, Summary};
 
 pub fn check(command: &Command) -> Answer<()> {
     if command.input.is_some() {

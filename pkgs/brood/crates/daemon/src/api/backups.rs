@@ -6,7 +6,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::{StatusCode, header::CONTENT_TYPE};
 use axum::response::IntoResponse;
-use brood_proto::api::{Restored, Unclaimed};
+use brood_api::{Restored, Unclaimed};
 
 /// Read a backup of the host's keys, templates, paused sandboxes and volumes
 #[utoipa::path(get, path = "/v1/host/backup", operation_id = "back_up_host",

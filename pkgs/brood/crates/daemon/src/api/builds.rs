@@ -8,7 +8,7 @@ use axum::Json;
 use axum::http::HeaderMap;
 use axum::http::header::{ACCEPT, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use brood_proto::api::{BuildEvent, BuildTemplate, Built};
+use brood_api::{BuildEvent, BuildTemplate, Built};
 use futures_util::{StreamExt, stream};
 
 const LINES: &str = "application/x-ndjson";

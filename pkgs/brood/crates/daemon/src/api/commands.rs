@@ -13,10 +13,8 @@ use crate::worker::Following;
 
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use brood_proto::api::{
-    Command, Completed, Encoding, ErrorCode, Run, Sandbox, Signal, Started, TerminalSize,
-};
-use brood_proto::command::Input;
+use brood_api::{Command, Completed, Encoding, ErrorCode, Run, Sandbox, Signal, Started, TerminalSize};
+use brood_wire::command::Input;
 use futures_util::StreamExt;
 use serde::Deserialize;
 
@@ -221,6 +219,6 @@ pub async fn resize(
     Path((id, command)): Path<(String, u64)>,
     Body(size, _): Body<TerminalSize>,
 ) -> Answer<StatusCode> {
-    daemon.awake(&id).await?.steer(command, Input::Resize(size)).await?;
+    daemon.awake(&id).await?.steer(command, Input::Resize(size.into())).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -4,7 +4,7 @@ use super::{
     background, backups, builds, commands, files, fleet, host, keys, lifecycle, network, sandboxes,
     templates, volumes,
 };
-use brood_proto::api;
+use brood_api as api;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};

@@ -7,7 +7,7 @@ use crate::keys::Caller;
 use crate::label::Key;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::{HeaderMap, StatusCode, request::Parts};
-use brood_proto::api::{ErrorCode, IDEMPOTENCY_KEY, MAX_REQUEST};
+use brood_api::{ErrorCode, IDEMPOTENCY_KEY, MAX_REQUEST};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use serde::{Serialize, de::DeserializeOwned};

@@ -5,9 +5,9 @@ use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use brood_proto::api::ErrorCode;
+use brood_api::ErrorCode;
 
-/// Its answer has the [`brood_proto::api::Error`] as an extension, for another protocol to restate.
+/// Its answer has the [`brood_api::Error`] as an extension, for another protocol to restate.
 pub struct Failure(anyhow::Error);
 
 impl<E: Into<anyhow::Error>> From<E> for Failure {

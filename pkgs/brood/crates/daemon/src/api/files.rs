@@ -8,8 +8,8 @@ use crate::tasks::{Job, checked};
 use axum::Json;
 use axum::http::{StatusCode, header::CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use brood_proto::api::{ErrorCode, FileEvent, FileInfo, MoveFile};
-use brood_proto::task::{MAX_LISTED, Task};
+use brood_api::{ErrorCode, FileEvent, FileInfo, MoveFile};
+use brood_wire::task::{self, MAX_LISTED, Task};
 use futures_util::{StreamExt, TryStreamExt, stream::try_unfold};
 use serde::Deserialize;
 
@@ -120,12 +120,13 @@ pub async fn stat(
     Path(id): Path<String>,
     Query(Link { path, user, follow }): Query<Link>,
 ) -> Answer<Json<FileInfo>> {
-    let about = Job::start(&daemon, &id, Task::Stat { path: checked(path)?, follow }, user)
-        .await?
-        .records(1)
-        .await?
-        .pop();
-    Ok(Json(about.ok_or_else(|| coded(ErrorCode::GuestFailed, "the agent sent nothing"))?))
+    let about: Option<task::FileInfo> =
+        Job::start(&daemon, &id, Task::Stat { path: checked(path)?, follow }, user)
+            .await?
+            .records(1)
+            .await?
+            .pop();
+    Ok(Json(about.ok_or_else(|| coded(ErrorCode::GuestFailed, "the agent sent nothing"))?.into()))
 }
 
 /// List a folder of up to 100,000 entries
@@ -137,9 +138,9 @@ pub async fn list(
     Query(Place { path, user }): Query<Place>,
 ) -> Answer<Json<Vec<FileInfo>>> {
     let job = Job::start(&daemon, &id, Task::List(checked(path)?), user).await?;
-    let mut entries: Vec<FileInfo> = job.records(MAX_LISTED).await?;
+    let mut entries: Vec<task::FileInfo> = job.records(MAX_LISTED).await?;
     entries.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(Json(entries))
+    Ok(Json(entries.into_iter().map(Into::into).collect()))
 }
 
 /// Make a folder, and those that lead to it
@@ -176,8 +177,8 @@ pub async fn watch(
         .await?
         .opened()
         .await?;
-    let lines = try_unfold(job, async |mut job| match job.next_record::<FileEvent>(&mut 0).await? {
-        Some(event) => anyhow::Ok(Some((serde_json::to_string(&event)? + "\n", job))),
+    let lines = try_unfold(job, async |mut job| match job.next_record::<task::FileEvent>(&mut 0).await? {
+        Some(event) => anyhow::Ok(Some((serde_json::to_string(&FileEvent::from(event))? + "\n", job))),
         None => Ok(None),
     });
     let lines = lines.take_until(async move { daemon.stopping.begun().await });

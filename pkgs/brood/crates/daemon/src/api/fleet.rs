@@ -5,7 +5,7 @@ use super::{Answer, Shared};
 use axum::Json;
 use axum::http::{StatusCode, header::CONTENT_TYPE};
 use axum::response::IntoResponse;
-use brood_proto::api::{Drain, Drained, Sandbox, Undrained};
+use brood_api::{Drain, Drained, Sandbox, Undrained};
 
 /// Refuse new work, wait for sandboxes to end, and pause the rest
 #[utoipa::path(post, path = "/v1/host/drain", operation_id = "drain_host", request_body = Option<Drain>,

@@ -7,7 +7,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use brood_proto::api::{Check, Collect, Collected, DiskItem, Event, Host, SandboxState};
+use brood_api::{Check, Collect, Collected, DiskItem, Event, Host, SandboxState};
 use futures_util::StreamExt;
 use std::future::ready;
 use std::sync::Arc;

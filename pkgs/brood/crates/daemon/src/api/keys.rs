@@ -4,7 +4,7 @@ use super::extract::{Body, Path};
 use super::{Answer, Shared};
 use axum::Json;
 use axum::http::StatusCode;
-use brood_proto::api::{ApiKey, CreateKey};
+use brood_api::{ApiKey, CreateKey};
 
 /// Create an API key
 #[utoipa::path(post, path = "/v1/keys", operation_id = "create_key", request_body = CreateKey,

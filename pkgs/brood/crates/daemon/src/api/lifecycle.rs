@@ -4,7 +4,7 @@ use super::extract::{Body, Path};
 use super::{Answer, Shared, Who};
 use axum::Json;
 use axum::http::StatusCode;
-use brood_proto::api::{ForkSandbox, ResumeSandbox, Sandbox, SaveSandbox, SetTimeout, Template};
+use brood_api::{ForkSandbox, ResumeSandbox, Sandbox, SaveSandbox, SetTimeout, Template};
 
 /// Set when a sandbox ends or pauses, counting from now
 #[utoipa::path(put, path = "/v1/sandboxes/{id}/timeout", params(("id" = String, Path)), request_body = SetTimeout,

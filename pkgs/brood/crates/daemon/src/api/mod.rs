@@ -32,7 +32,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{delete, get, post, put};
 use axum::{Json, Router};
-use brood_proto::api::{self, ErrorCode};
+use brood_api::{self as api, ErrorCode};
 use std::sync::Arc;
 
 pub type Shared = axum::extract::State<Arc<Daemon>>;

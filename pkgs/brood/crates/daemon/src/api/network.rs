@@ -9,7 +9,7 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::{CONNECTION, UPGRADE};
 use axum::response::IntoResponse;
-use brood_proto::api::{CreatePreview, Network, PORT_UPGRADE, Preview, Sandbox};
+use brood_api::{CreatePreview, Network, PORT_UPGRADE, Preview, Sandbox};
 use hyper_util::rt::TokioIo;
 
 /// Replace a sandbox's network policy

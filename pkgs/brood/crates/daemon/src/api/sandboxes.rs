@@ -9,7 +9,7 @@ use anyhow::Context;
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use brood_proto::api::{CreateSandbox, Sandbox, Usage};
+use brood_api::{CreateSandbox, Sandbox, Usage};
 use serde_json::{Value, json};
 
 /// Create a sandbox, which runs until it is deleted or its timeout passes

@@ -3,7 +3,7 @@
 
 use super::answer::Attachment;
 use crate::lock;
-use brood_proto::limits::GATEWAY_PATIENCE;
+use brood_api::limits::GATEWAY_PATIENCE;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use tokio::sync::oneshot;

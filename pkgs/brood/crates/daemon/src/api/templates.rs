@@ -10,7 +10,7 @@ use crate::keys::owner_of;
 use crate::templates::Entry;
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
-use brood_proto::api::{Pool, SetPool, Template, Upload};
+use brood_api::{Pool, SetPool, Template, Upload};
 
 /// A declared template goes on serving when its next version cannot be built.
 fn describe(daemon: &Daemon, entry: &Entry) -> Template {

@@ -9,8 +9,8 @@ use crate::ledger::Intent;
 use crate::volumes::DEFAULT_MIB;
 use axum::Json;
 use axum::http::StatusCode;
-use brood_proto::api::{CreateVolume, Volume};
-use brood_proto::limits;
+use brood_api::limits;
+use brood_api::{CreateVolume, Volume};
 
 fn with_sandboxes(daemon: &Daemon, mut volumes: Vec<Volume>) -> Vec<Volume> {
     for sandbox in daemon.sandboxes.list(|it| it.state.is_alive() && !it.volumes.is_empty()) {

@@ -2,8 +2,8 @@
 
 use super::{Db, Rows, schema};
 use anyhow::Result;
-use brood_proto::api::ApiKey;
-use brood_proto::lenient;
+use brood_api::ApiKey;
+use brood_api::lenient;
 use rusqlite::params;
 use std::collections::BTreeMap;
 

@@ -3,9 +3,9 @@
 use super::{Db, Rows};
 use crate::template::Spec;
 use anyhow::Result;
-use brood_proto::api::SetPool;
-use brood_proto::lenient::{self, Unknown};
-use brood_proto::zygote::Shape;
+use brood_api::SetPool;
+use brood_api::lenient::{self, Unknown};
+use brood_wire::zygote::Shape;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
 

@@ -7,10 +7,10 @@ use crate::images::Finder;
 use crate::template::Template;
 use crate::uploads::Archive;
 use anyhow::{Context, Result};
+use brood_api::Dockerfile;
+use brood_api::name::Name;
 use brood_dockerfile::{Base, Config, Plan, Stage, Step};
 use brood_image::Extras;
-use brood_proto::api::Dockerfile;
-use brood_proto::name::Name;
 use std::sync::Arc;
 
 /// The name of the foundation among a build's images.

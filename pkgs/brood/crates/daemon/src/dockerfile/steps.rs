@@ -7,7 +7,7 @@ use crate::error::blocking;
 use crate::lock;
 use crate::store::{Artifact, Kind, Store};
 use anyhow::Result;
-use brood_proto::files::clone_into;
+use brood_wire::files::clone_into;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;

@@ -7,14 +7,14 @@ use crate::api::{Answer, Shared, Who};
 use crate::error::{bad_request, code_of, coded, refuse};
 use axum::Json;
 use axum::http::StatusCode;
-use brood_proto::api::{ErrorCode, ForkSandbox, ResumeSandbox, SandboxState};
+use brood_api::{ErrorCode, ForkSandbox, ResumeSandbox, SandboxState};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::time::Duration;
 
 /// Whether it would end before so many milliseconds have passed.
 fn ends_within(daemon: &Shared, id: &str, ms: u64) -> Answer<bool> {
-    brood_proto::limits::timeout(ms).map_err(bad_request)?;
+    brood_api::limits::timeout(ms).map_err(bad_request)?;
     Ok(daemon.sandboxes.record(id)?.time_left().is_some_and(|time| time < Duration::from_millis(ms)))
 }
 

@@ -11,7 +11,7 @@ use crate::keys::Caller;
 use anyhow::Result;
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use brood_proto::api::{Sandbox, SandboxState};
+use brood_api::{Sandbox, SandboxState};
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 use std::time::SystemTime;

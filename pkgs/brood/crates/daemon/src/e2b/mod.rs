@@ -24,7 +24,7 @@ use axum::http::{Method, Uri};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::{delete, get, post, put};
-use brood_proto::api::{Error, ErrorCode, MAX_REQUEST};
+use brood_api::{Error, ErrorCode, MAX_REQUEST};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;

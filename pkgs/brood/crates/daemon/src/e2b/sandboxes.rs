@@ -13,7 +13,7 @@ use crate::previews::{Scope, Secret};
 use anyhow::Result;
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
-use brood_proto::api::{CreateSandbox, Env, Mount, OnTimeout, Sandbox, SandboxState};
+use brood_api::{CreateSandbox, Env, Mount, OnTimeout, Sandbox, SandboxState};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

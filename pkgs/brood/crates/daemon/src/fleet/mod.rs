@@ -16,7 +16,7 @@ use crate::label::Key;
 use anyhow::Result;
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::Response;
-use brood_proto::api::{CreateSandbox, Error, ErrorCode, HOST_HEADER, REFUSAL_HEADER};
+use brood_api::{CreateSandbox, Error, ErrorCode, HOST_HEADER, REFUSAL_HEADER};
 
 /// It takes no API key.
 pub const HEALTH: &str = "/fleet/health";

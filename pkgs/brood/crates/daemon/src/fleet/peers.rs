@@ -8,7 +8,7 @@ use axum::extract::FromRequestParts;
 use axum::http::header::{AUTHORIZATION, HOST};
 use axum::http::{HeaderMap, Request, request::Parts};
 use axum::response::{IntoResponseParts, ResponseParts};
-use brood_proto::api::UNANSWERED_HEADER;
+use brood_api::UNANSWERED_HEADER;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use http_body_util::{BodyExt, Empty, Limited};

@@ -13,7 +13,7 @@ use crate::snapshots::ROOT_LINK;
 use crate::store::{Kind, Store, link_or_clone, names_in};
 use crate::template::Spec;
 use anyhow::{Context, Result};
-use brood_proto::lenient::{self, Unknown};
+use brood_api::lenient::{self, Unknown};
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;

@@ -20,7 +20,7 @@ use crate::error::{blocking, refuse};
 use crate::store::{Kind, Store};
 use crate::{lock, stamps};
 use anyhow::{Context, Result};
-use brood_proto::api::Unclaimed;
+use brood_api::Unclaimed;
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};

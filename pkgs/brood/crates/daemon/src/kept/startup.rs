@@ -8,7 +8,7 @@ use crate::lock;
 use crate::snapshots::ROOT_LINK;
 use crate::store::{Kind, link_or_clone, names_in};
 use anyhow::Result;
-use brood_proto::api::{EndCause, SandboxState};
+use brood_api::{EndCause, SandboxState};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 /// Starts the name of an entry that is only a root disk.

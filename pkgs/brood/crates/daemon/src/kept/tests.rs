@@ -3,7 +3,7 @@
 use super::*;
 use crate::label::Record;
 use crate::store::names_in;
-use brood_proto::api::{EndCause, SandboxState};
+use brood_api::{EndCause, SandboxState};
 use std::fs;
 use tempfile::TempDir;
 

@@ -4,7 +4,7 @@ use super::pause::Pauser;
 use crate::daemon::Daemon;
 use crate::error::refuse;
 use anyhow::Result;
-use brood_proto::api::{Drain, Drained, LeftBehind, ResumeSandbox, Sandbox, SandboxState, Undrained};
+use brood_api::{Drain, Drained, LeftBehind, ResumeSandbox, Sandbox, SandboxState, Undrained};
 use futures_util::future::{self, OptionFuture};
 use futures_util::{StreamExt, stream};
 use std::collections::BTreeMap;

@@ -17,9 +17,9 @@ use crate::store::{Artifact, Kind};
 use crate::worker::Line;
 use crate::{defaults::Defaults, saved};
 use anyhow::Result;
-use brood_proto::api::{Network, Sandbox, SandboxState};
-use brood_proto::limits;
-use brood_proto::worker::Call;
+use brood_api::limits;
+use brood_api::{Network, Sandbox, SandboxState};
+use brood_wire::worker::Call;
 use std::sync::Arc;
 
 impl Daemon {

@@ -14,8 +14,8 @@ use crate::store::Artifact;
 use crate::worker::Worker;
 use crate::{defaults::Defaults, published, saved};
 use anyhow::{Context, Result};
-use brood_proto::api::{ErrorCode, ResumeSandbox, Sandbox, SandboxState};
-use brood_proto::limits;
+use brood_api::limits;
+use brood_api::{ErrorCode, ResumeSandbox, Sandbox, SandboxState};
 use std::sync::Arc;
 use std::time::Duration;
 

@@ -7,7 +7,7 @@ use crate::label::{Purpose, Record};
 use crate::worker::{Claim, Ending, Line};
 use crate::{lock, stamps, volumes};
 use anyhow::{Context, Result};
-use brood_proto::api::{EndCause, SandboxState};
+use brood_api::{EndCause, SandboxState};
 use futures_util::future::OptionFuture;
 use std::sync::Arc;
 use std::time::Duration;

@@ -8,7 +8,7 @@ use crate::capacity::kibibytes;
 use crate::daemon::Daemon;
 use crate::worker::Ending;
 use anyhow::{Context, Result};
-use brood_proto::api::EndCause;
+use brood_api::EndCause;
 use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -3,8 +3,8 @@
 use crate::daemon::Daemon;
 use crate::lock;
 use crate::worker::{Line, Worker};
-use brood_proto::api::{Sandbox, SandboxState};
-use brood_proto::zygote::Shape;
+use brood_api::{Sandbox, SandboxState};
+use brood_wire::zygote::Shape;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 

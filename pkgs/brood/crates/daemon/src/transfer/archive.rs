@@ -11,8 +11,8 @@
 use super::format::{Kind, Malformed, Reader, Writer};
 use crate::store::names_in;
 use anyhow::{Result, ensure};
-use brood_proto::api::ApiKey;
-use brood_proto::lenient;
+use brood_api::ApiKey;
+use brood_api::lenient;
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::io::{BufRead, Write};

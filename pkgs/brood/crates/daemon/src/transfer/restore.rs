@@ -13,9 +13,9 @@ use crate::kept::Thing;
 use crate::keys::{check_name, owner_of};
 use crate::store::names_in;
 use anyhow::{Context, Result};
-use brood_proto::api::{ApiKey, Restored, SandboxState};
-use brood_proto::limits;
-use brood_proto::zygote::is_worker_id;
+use brood_api::limits;
+use brood_api::{ApiKey, Restored, SandboxState};
+use brood_wire::zygote::is_worker_id;
 use bytes::Bytes;
 use futures_util::Stream;
 use std::collections::{BTreeMap, BTreeSet};
@@ -157,7 +157,7 @@ impl Daemon {
 fn taken(subject: String) -> anyhow::Error {
     let message =
         format!("nothing was restored: this host has another {subject}; remove it, or use an empty host");
-    crate::error::coded(brood_proto::api::ErrorCode::Conflict, message)
+    crate::error::coded(brood_api::ErrorCode::Conflict, message)
 }
 
 fn read_things(tree: &Path) -> Result<Vec<Thing>> {

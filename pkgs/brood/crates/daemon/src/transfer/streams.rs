@@ -3,7 +3,7 @@
 use super::format::Malformed;
 use crate::error::{blocking, coded};
 use anyhow::Result;
-use brood_proto::api::ErrorCode;
+use brood_api::ErrorCode;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use std::io::{self, BufRead, BufWriter, Write};

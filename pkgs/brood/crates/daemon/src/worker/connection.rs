@@ -3,11 +3,11 @@
 use super::Claim;
 use crate::lock;
 use anyhow::{Result, ensure};
-use brood_proto::api::{EndCause, ErrorCode};
-use brood_proto::command::{CHUNK, CommandId, Event, WINDOW};
-use brood_proto::fds;
-use brood_proto::frame::Decoder;
-use brood_proto::worker::{FromWorker, Hello, Refusal, Reply, VERSION};
+use brood_api::{EndCause, ErrorCode};
+use brood_wire::command::{CHUNK, CommandId, Event, WINDOW};
+use brood_wire::fds;
+use brood_wire::frame::Decoder;
+use brood_wire::worker::{FromWorker, Hello, Refusal, Reply, VERSION};
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};

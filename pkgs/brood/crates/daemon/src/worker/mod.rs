@@ -16,10 +16,11 @@ use crate::network::Net;
 use crate::settings::Live;
 use crate::zygote::{self, Urgency, Zygote};
 use anyhow::{Context, Result};
-use brood_proto::api::EndCause;
-use brood_proto::limits::MAX_CONSOLE_KIB;
-use brood_proto::worker::{Call, parse_end_record};
-use brood_proto::zygote::{Shape, Spawn};
+use brood_api::EndCause;
+use brood_api::limits::MAX_CONSOLE_KIB;
+use brood_wire::end::parse_end_record;
+use brood_wire::worker::Call;
+use brood_wire::zygote::{Shape, Spawn};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -162,7 +163,7 @@ impl Claim {
         }
         match parse_end_record(&bytes) {
             Some((cause, reason, console)) => {
-                Ending { console: console.into(), ..Ending::new(cause, reason) }
+                Ending { console: console.into(), ..Ending::new(cause.into(), reason) }
             }
             None => Ending::new(EndCause::Killed, "its worker was killed"),
         }

@@ -7,7 +7,7 @@ mod parent;
 mod upstream;
 
 use anyhow::{Context, Result, anyhow};
-use brood_proto::fds;
+use brood_wire::fds;
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_name, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};

@@ -2,7 +2,7 @@
 
 use super::{Question, Verdict};
 use anyhow::Result;
-use brood_proto::frame::{self, Decoder};
+use brood_wire::frame::{self, Decoder};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

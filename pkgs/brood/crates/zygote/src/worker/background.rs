@@ -4,8 +4,8 @@
 use super::calls::NoCommand;
 use super::commands::{Commands, Kind, Record};
 use anyhow::{Result, ensure};
-use brood_proto::command::{CommandId, Input, RESUMABLE, WINDOW, cost};
-use brood_proto::worker::{Buffered, Reply};
+use brood_wire::command::{CommandId, Input, RESUMABLE, WINDOW, cost};
+use brood_wire::worker::{Buffered, Reply};
 use std::collections::BTreeMap;
 
 const MAX_READERS: usize = 256;
@@ -153,7 +153,7 @@ impl Clients {
 
 #[test]
 fn a_command_runs_on_alone_and_stalls_for_a_slow_reader_who_then_misses_nothing() {
-    use brood_proto::command::{Event, Stream};
+    use brood_wire::command::{Event, Stream};
     let (mut commands, mut clients) = (Commands::default(), Clients::default());
     commands.note_input(1, Input::Start(Box::default()));
     commands.0.get_mut(&1).unwrap().move_to_background();

@@ -7,10 +7,10 @@ use super::lease::Terms;
 use super::saving::Rest;
 use super::session::Session;
 use anyhow::{Context, Result, bail, ensure};
-use brood_proto::agent::{ToAgent, Volume};
-use brood_proto::command::{CommandId, End, Event, Input, Obstacle, Spec};
-use brood_proto::worker::{Call, FromWorker, Lease, Phases, Refusal, Reply};
 use brood_vmm::{Disks, Likeness};
+use brood_wire::agent::{ToAgent, Volume};
+use brood_wire::command::{CommandId, End, Event, Input, Obstacle, Spec};
+use brood_wire::worker::{Call, FromWorker, Lease, Phases, Refusal, Reply};
 use std::fs::File;
 use std::time::{Duration, Instant};
 

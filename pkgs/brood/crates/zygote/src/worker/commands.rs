@@ -2,10 +2,10 @@
 //! client carries on after the daemon has restarted.
 
 use anyhow::{Context, Result, ensure};
-use brood_proto::command::{
+use brood_wire::command::{
     CommandId, End, Event, Input, MAX_COMMANDS, MAX_TASKS, RESUMABLE, Spec, Stream, WINDOW, cost,
 };
-use brood_proto::worker::{Attached, Summary};
+use brood_wire::worker::{Attached, Summary};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use std::collections::{BTreeMap, VecDeque};

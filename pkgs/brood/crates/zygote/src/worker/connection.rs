@@ -4,9 +4,9 @@
 use super::ending::Finished;
 use super::guest::Guest;
 use anyhow::{Result, bail};
-use brood_proto::api::EndCause;
-use brood_proto::command::{CHUNK, CommandId, End, Event, Input, Stream, WINDOW, cost};
-use brood_proto::fds;
+use brood_wire::command::{CHUNK, CommandId, End, Event, Input, Stream, WINDOW, cost};
+use brood_wire::end::EndCause;
+use brood_wire::fds;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};

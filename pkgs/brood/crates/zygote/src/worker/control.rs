@@ -1,9 +1,9 @@
 //! The worker's end of its control connection. It never waits for the daemon.
 
 use anyhow::{Context, Result, ensure};
-use brood_proto::fds;
-use brood_proto::frame::{self, Decoder};
-use brood_proto::worker::ToWorker;
+use brood_wire::fds;
+use brood_wire::frame::{self, Decoder};
+use brood_wire::worker::ToWorker;
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{Shutdown, shutdown};
 use std::collections::VecDeque;

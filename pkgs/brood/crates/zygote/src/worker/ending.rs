@@ -1,9 +1,9 @@
 //! The end record: however a worker ends, short of being killed, it first writes down why.
 
-use brood_proto::agent::LAST_WORDS;
-use brood_proto::api::EndCause;
-use brood_proto::worker::END_RECORD_HEADER;
 use brood_vmm::ConsoleReader;
+use brood_wire::agent::LAST_WORDS;
+use brood_wire::end::END_RECORD_HEADER;
+use brood_wire::end::EndCause;
 use std::ffi::{c_int, c_void};
 use std::io::Write;
 use std::os::fd::RawFd;

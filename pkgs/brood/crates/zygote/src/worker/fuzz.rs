@@ -2,12 +2,12 @@
 
 use super::commands::Commands;
 use super::ending::{Finished, explain};
-use brood_proto::agent::{FromAgent, LAST_WORDS};
-use brood_proto::api::EndCause;
-use brood_proto::command::{CHUNK, End, Event, Input, Obstacle, Stream, WINDOW, cost};
-use brood_proto::frame::{self, Decoder};
-use brood_proto::worker::{END_RECORD_HEADER, parse_end_record};
 use brood_tape::Tape;
+use brood_wire::agent::{FromAgent, LAST_WORDS};
+use brood_wire::command::{CHUNK, End, Event, Input, Obstacle, Stream, WINDOW, cost};
+use brood_wire::end::EndCause;
+use brood_wire::end::{END_RECORD_HEADER, parse_end_record};
+use brood_wire::frame::{self, Decoder};
 
 /// What the two ends of one command have done, kept apart from the worker's own sums.
 #[derive(Default)]

@@ -3,11 +3,11 @@
 
 use super::commands::Commands;
 use anyhow::{Result, bail, ensure};
-use brood_proto::agent::{FromAgent, ToAgent};
-use brood_proto::command::{CommandId, Input, MAX_COMMANDS, MAX_TASKS, WINDOW};
-use brood_proto::frame::{self, Decoder};
-use brood_proto::net::Interface;
 use brood_vmm::{Link, Vm};
+use brood_wire::agent::{FromAgent, ToAgent};
+use brood_wire::command::{CommandId, Input, MAX_COMMANDS, MAX_TASKS, WINDOW};
+use brood_wire::frame::{self, Decoder};
+use brood_wire::net::Interface;
 use rustix::rand::{GetRandomFlags, getrandom};
 use std::time::SystemTime;
 

@@ -2,10 +2,10 @@
 
 use super::guest::Guest;
 
-use brood_proto::agent::ToAgent;
+use brood_wire::agent::ToAgent;
 
-use brood_proto::worker::{Lease, Usage};
 use brood_vmm::{Traffic, Vm};
+use brood_wire::worker::{Lease, Usage};
 use rustix::time::{ClockId, clock_gettime};
 use std::time::{Duration, Instant};
 

@@ -16,9 +16,9 @@ mod session;
 
 use crate::jail;
 use anyhow::{Context, Result};
-use brood_proto::api::EndCause;
-use brood_proto::zygote::{Placement, Shape};
 use brood_vmm::{Config, Vm};
+use brood_wire::end::EndCause;
+use brood_wire::zygote::{Placement, Shape};
 use seccompiler::BpfProgram;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::time::Instant;
@@ -49,8 +49,8 @@ pub fn live(birth: Birth, null: BorrowedFd, filter: &BpfProgram) -> ! {
         let config = Config {
             vcpus: shape.vcpus,
             memory_mib: shape.memory_mib,
-            vsock_port: brood_proto::agent::PORT,
-            mac: brood_proto::net::GUEST_MAC,
+            vsock_port: brood_wire::agent::PORT,
+            mac: brood_wire::net::GUEST_MAC,
             logs_writes,
         };
         let vm = Vm::new(kvm, &config)?;

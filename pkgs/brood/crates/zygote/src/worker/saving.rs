@@ -7,11 +7,11 @@ use super::calls::BadSnapshot;
 use super::commands::{Commands, Kind};
 use super::session::{Session, Waiting};
 use anyhow::{Context, Result, anyhow, ensure};
-use brood_proto::agent::{ToAgent, Volume};
-use brood_proto::command::{CommandId, Input};
-use brood_proto::files::clone_into;
-use brood_proto::worker::{Phases, Reply};
 use brood_vmm::{Disks, Likeness, Vm};
+use brood_wire::agent::{ToAgent, Volume};
+use brood_wire::command::{CommandId, Input};
+use brood_wire::files::clone_into;
+use brood_wire::worker::{Phases, Reply};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::time::{Duration, Instant};
@@ -149,7 +149,7 @@ impl Session {
         self.vm.flush_disk()?;
         let conversation = Conversation {
             // A template's snapshot is made again for each agent.
-            agent: self.guest.agent_version.unwrap_or(brood_proto::agent::VERSION),
+            agent: self.guest.agent_version.unwrap_or(brood_wire::agent::VERSION),
             half_a_message: self.guest.decoder.waiting().into(),
             pings: self.waiting.len().try_into()?,
             next_command: self.hello.next_command,

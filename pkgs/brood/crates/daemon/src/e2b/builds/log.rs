@@ -1,7 +1,7 @@
 //! What a build has said, in lines, and how it ended.
 
 use crate::error::flatten;
-use brood_proto::api::{BuildEvent, ErrorCode};
+use brood_api::{BuildEvent, ErrorCode};
 use serde::Serialize;
 use serde_json::{Value, json};
 use std::collections::VecDeque;

@@ -18,8 +18,8 @@ use crate::progress::Progress;
 use anyhow::Result;
 use axum::Json;
 use axum::http::StatusCode;
-use brood_proto::api::{BuildTemplate, Credential, Dockerfile, ErrorCode, Pull};
-use brood_proto::name::Name;
+use brood_api::name::Name;
+use brood_api::{BuildTemplate, Credential, Dockerfile, ErrorCode, Pull};
 use log::Log;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -119,7 +119,7 @@ pub async fn request(
         disk_mib: Some(disk_mib),
         ..BuildTemplate::default()
     };
-    crate::build::shape_of(&request).check().and(brood_proto::limits::disk(disk_mib)).map_err(bad_request)?;
+    crate::build::shape_of(&request).check().and(brood_api::limits::disk(disk_mib)).map_err(bad_request)?;
 
     let (id, owner, mut builds) = (crate::random_hex::<16>(), caller.owner(), lock(&daemon.e2b.builds.by_id));
     let own = builds.iter().filter(|(_, it)| it.owner == owner);

@@ -7,7 +7,7 @@ use crate::error::flatten;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{StatusCode, request::Parts};
 use axum::response::{IntoResponse, Response};
-use brood_proto::api::{Error, ErrorCode};
+use brood_api::{Error, ErrorCode};
 use serde_json::{Value, json};
 
 pub struct Fault {

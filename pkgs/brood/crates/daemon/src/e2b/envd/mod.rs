@@ -27,8 +27,8 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Router};
-use brood_proto::command::Spec;
-use brood_proto::task::Task;
+use brood_wire::command::Spec;
+use brood_wire::task::Task;
 use std::sync::Arc;
 
 /// The SDKs tell from it what they may ask for. The next feature that they know, in 0.6.2, is metadata on files.

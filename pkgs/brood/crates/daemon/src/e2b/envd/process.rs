@@ -11,9 +11,9 @@ use axum::http::HeaderMap;
 use axum::response::Response;
 use axum::{Extension, Json};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use brood_proto::api::{Command, Env, ErrorCode, TerminalSize};
-use brood_proto::command::{End, Input, Spec, Stream};
-use brood_proto::worker::Summary;
+use brood_api::{Command, Env, ErrorCode, TerminalSize};
+use brood_wire::command::{End, Input, Spec, Stream};
+use brood_wire::worker::Summary;
 use futures_util::{StreamExt, stream};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -223,7 +223,7 @@ pub struct Resize {
 }
 
 pub async fn resize(visit: Extension<Visit>, Message(request): Message<Resize>) -> Answer<Json<Value>> {
-    visit.steer(&request.process, Input::Resize(request.pty.into())).await
+    visit.steer(&request.process, Input::Resize(TerminalSize::from(request.pty).into())).await
 }
 
 #[derive(Deserialize)]

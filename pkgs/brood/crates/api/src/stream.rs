@@ -4,13 +4,13 @@
 pub const MEDIA_TYPE: &str = "application/vnd.brood.stream";
 pub const HEADER: usize = 5;
 
-/// First: [`crate::api::Started`] as JSON.
+/// First: [`crate::Started`] as JSON.
 pub const STARTED: u8 = 0;
 pub const STDOUT: u8 = 1;
 pub const STDERR: u8 = 2;
-/// Last: [`crate::api::Exit`] as JSON.
+/// Last: [`crate::Exit`] as JSON.
 pub const EXIT: u8 = 3;
-/// Last, in place of `EXIT`: [`crate::api::Error`] as JSON.
+/// Last, in place of `EXIT`: [`crate::Error`] as JSON.
 pub const ERROR: u8 = 4;
 
 pub fn encode(kind: u8, payload: &[u8]) -> Vec<u8> {

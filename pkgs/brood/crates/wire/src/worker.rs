@@ -4,7 +4,6 @@
 //! `Call` gets one `Reply` with the same number, not necessarily in order.
 
 use crate::agent::Volume;
-use crate::api::EndCause;
 use crate::command::{CommandId, End, Event, Input, Spec, Stream};
 use crate::net::Interface;
 use serde::{Deserialize, Serialize};
@@ -284,18 +283,6 @@ pub struct Phases {
     pub vmm_setup: Duration,
     pub start: Duration,
     pub guest_ready: Duration,
-}
-
-/// Starts a worker's end record, a file that outlives it. Then come a line of the cause, a space and the
-/// reason, and then the console. Plain text, because signal handlers write it too.
-pub const END_RECORD_HEADER: &str = "brood-end 1\n";
-
-/// The cause, reason and console. A worker that was killed leaves none.
-pub fn parse_end_record(bytes: &[u8]) -> Option<(EndCause, String, &[u8])> {
-    let mut parts = bytes.strip_prefix(END_RECORD_HEADER.as_bytes())?.splitn(2, |byte| *byte == b'\n');
-    let (line, console) = (String::from_utf8_lossy(parts.next()?), parts.next()?);
-    let (cause, reason) = line.split_once(' ')?;
-    Some((serde_json::from_value(cause.into()).ok()?, reason.into(), console))
 }
 
 /// A snapshot's memory and disk get this modification time, so that any later write to them shows.

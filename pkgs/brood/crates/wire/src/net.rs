@@ -1,7 +1,6 @@
 //! Between the daemon and `brood-net`, on a sequenced-packet socket. A connection carries one frame of
 //! `(VERSION, Request)`, and then one `Reply`.
 
-use crate::api::Network;
 use serde::{Deserialize, Serialize};
 use std::net::Ipv4Addr;
 
@@ -27,6 +26,16 @@ pub struct Interface {
 pub struct Learned {
     pub name: String,
     pub address: Ipv4Addr,
+}
+
+/// What a guest may reach. `brood_api::Network` says what each field means.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Network {
+    pub enabled: bool,
+    pub allow: Vec<String>,
+    pub deny: Vec<String>,
+    pub mbit_per_second: Option<u32>,
+    pub connections: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,7 +1,18 @@
-//! The bodies of `/v1`. The comments here become the OpenAPI file's descriptions.
+//! The bodies of `/v1`, and the rules for their values. The comments on the types become the OpenAPI file's
+//! descriptions.
+//!
+//! No internal protocol contains these types. Where `brood_wire` has a type of the same name, `From` converts it.
+
+pub mod lenient;
+pub mod limits;
+pub mod name;
+pub mod policy;
+pub mod reference;
+pub mod stream;
 
 mod backups;
 mod commands;
+mod conversions;
 mod disk;
 mod dockerfiles;
 mod files;

@@ -1,10 +1,12 @@
 //! The rules for templates, pools and sandboxes that the API and the configuration file share. Each error is a sentence.
 
-use crate::api::{Env, Limits, Mount, PrivateNetwork, PublishedPort, SetPool, Startup};
+use crate::{Env, Limits, Mount, PrivateNetwork, PublishedPort, SetPool, Startup};
+use brood_wire::limits::within;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::ops::RangeInclusive;
 use std::path::{Component, Path};
 use std::time::Duration;
+
+pub use brood_wire::limits::{memory, vcpus};
 
 pub const MAX_TEMPLATES: usize = 1024;
 pub const MAX_KEYS: usize = 10_000;
@@ -14,20 +16,6 @@ pub const MAX_CONSOLE_KIB: u32 = 256;
 pub const MAX_ENV_BYTES: usize = 128 << 10;
 /// How long a command waits for its client, and the CLI for a gateway, when a stream through that breaks off.
 pub const GATEWAY_PATIENCE: Duration = Duration::from_secs(15);
-
-pub(crate) fn within(what: &str, value: u32, unit: &str, range: RangeInclusive<u32>) -> Result<(), String> {
-    let complaint =
-        || format!("{what} is {value}{unit}, and must be {} to {}{unit}", range.start(), range.end());
-    range.contains(&value).then_some(()).ok_or_else(complaint)
-}
-
-pub fn vcpus(count: u8) -> Result<(), String> {
-    within("vcpus", count.into(), "", 1..=32)
-}
-
-pub fn memory(mib: u32) -> Result<(), String> {
-    within("memory", mib, " MiB", 64..=512 << 10)
-}
 
 pub fn disk(mib: u32) -> Result<(), String> {
     within("the disk", mib, " MiB", 16..=1 << 20)

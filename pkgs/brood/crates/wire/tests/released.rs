@@ -2,10 +2,10 @@
 //!
 //! `released.txt` has a line for each variant: its type, its bytes and what they mean. Released lines never change.
 
-use brood_proto::agent::{FromAgent, ToAgent};
-use brood_proto::command::{End, Event, Input, Obstacle, Stream};
-use brood_proto::task::Task;
-use brood_proto::worker::{Call, FromWorker, Refusal, Reply, ToWorker};
+use brood_wire::agent::{FromAgent, ToAgent};
+use brood_wire::command::{End, Event, Input, Obstacle, Stream};
+use brood_wire::task::Task;
+use brood_wire::worker::{Call, FromWorker, Refusal, Reply, ToWorker};
 use serde::{Serialize, de::DeserializeOwned};
 use std::fmt::Debug;
 

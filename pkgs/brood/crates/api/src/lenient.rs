@@ -142,7 +142,7 @@ impl<'a> Deserializer<'a> for Lenient<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::{CreateSandbox, Mount};
+    use crate::{CreateSandbox, Mount};
     use serde_json::json;
 
     #[test]

@@ -3,7 +3,7 @@
 //! Each direction has a window: chunks sent and not yet taken may [`cost`] at most [`WINDOW`]. So
 //! a slow reader stalls its own command, and no buffer on the way grows.
 
-use crate::api::{EndCause, TerminalSize};
+use crate::end::EndCause;
 use crate::task::Task;
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +54,12 @@ pub struct Spec {
     pub login: bool,
     /// Whether to send [`Event::Started`].
     pub tell_pid: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub rows: u16,
+    pub columns: u16,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -4,7 +4,6 @@
 //! One that fails exits with the `errno`, or with [`OTHER_FAILURE`], and says why on standard error. Those that stream
 //! write one byte first, once they have opened what they were given. Records are [`crate::frame`]s.
 
-use crate::api::{FileInfo, FileKind};
 use serde::{Deserialize, Serialize};
 
 pub const OTHER_FAILURE: u8 = 255;
@@ -63,6 +62,52 @@ pub enum Task {
         path: String,
         depth: u32,
     },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FileInfo {
+    /// Bytes that are not UTF-8 become U+FFFD.
+    pub name: String,
+    pub kind: FileKind,
+    pub size: u64,
+    /// The permission bits, as a number: 420 is `0644`.
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    /// In milliseconds since 1970.
+    pub modified_ms: i64,
+    /// Where a link points.
+    pub target: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FileKind {
+    File,
+    Directory,
+    Symlink,
+    Other,
+}
+
+/// One record of a [`Task::Watch`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FileEvent {
+    pub kind: FileChange,
+    pub path: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FileChange {
+    /// Always first. From here on no change is missed.
+    Watching,
+    Created,
+    Written,
+    /// Its mode, owner or times.
+    Attributes,
+    /// The old name. The new one is `created`.
+    Moved,
+    Removed,
+    /// The reader was too slow, and changes were lost.
+    Overflow,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! A sandbox's network policy, parsed. Only addresses and numbers from here ever reach nftables.
 
-use crate::api::Network;
+use crate::Network;
+use brood_wire::limits::within;
 use ipnet::Ipv4Net;
 use std::net::Ipv4Addr;
 
@@ -96,8 +97,8 @@ impl Policy {
             allow.ranges.push(EVERYWHERE);
         }
         let connections = network.connections.unwrap_or(MAX_CONNECTIONS);
-        crate::limits::within("connections", connections, "", 1..=MAX_CONNECTIONS)?;
-        crate::limits::within("mbit_per_second", network.mbit_per_second.unwrap_or(1), "", 1..=1_000_000)?;
+        within("connections", connections, "", 1..=MAX_CONNECTIONS)?;
+        within("mbit_per_second", network.mbit_per_second.unwrap_or(1), "", 1..=1_000_000)?;
         Ok(Self { enabled: network.enabled, allow, deny, connections })
     }
 
