@@ -77,9 +77,9 @@
           hosts = systemsOf "brood-hosts" self;
           fleet = systemsOf "brood-fleet" fleet;
           option-reference = pkgs.testers.testEqualContents {
-            assertion = "docs/options.md is lib.optionsMarkdown";
+            assertion = "docs/reference/options.md is lib.optionsMarkdown";
             expected = pkgs.writeText "options.md" self.lib.optionsMarkdown;
-            actual = pkgs.writeText "options.md" (builtins.readFile ./docs/options.md);
+            actual = pkgs.writeText "options.md" (builtins.readFile ./docs/reference/options.md);
           };
         };
 

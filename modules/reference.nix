@@ -1,4 +1,4 @@
-# docs/options.md, from the modules' own declarations.
+# docs/reference/options.md, from the modules' own declarations.
 lib:
 
 let
@@ -51,7 +51,7 @@ let
 
     ## ${title}
 
-    | `${prefix (lib.head group)}` | type | default | |
+    | `${prefix (lib.head group)}` | type | default | meaning |
     |---|---|---|---|
     ${lib.removeSuffix "\n" (lib.concatMapStrings row group)}
   '';
@@ -59,12 +59,12 @@ in
 ''
   # NixOS options
 
-  `nixosModules.default` has all but those under Appliance, Gateway and Monitoring, which come with
-  `nixosModules.appliance`, `nixosModules.gateway` and `nixosModules.monitoring`.
-  [Configuration](configuration.md) gives the daemon's defaults. This page is generated from the modules:
+  `nixosModules.default` has every option on this page except those under Appliance, Gateway and Monitoring. Those come
+  with `nixosModules.appliance`, `nixosModules.gateway` and `nixosModules.monitoring`. The reference for the
+  [configuration file](configuration.md) gives the daemon's defaults. This page is generated from the modules:
 
   ```sh
-  nix eval --raw .#lib.optionsMarkdown >docs/options.md
+  nix eval --raw .#lib.optionsMarkdown >docs/reference/options.md
   ```
 ''
 + section "General" groups.general

@@ -1,4 +1,4 @@
-# The gateway's haproxy.cfg, for HAProxy 3.0 or later. docs/fleet.md describes the routes.
+# The gateway's haproxy.cfg, for HAProxy 3.0 or later. docs/reference/gateway.md describes the routes.
 #
 # It needs no nixpkgs, so that the lab runs the same text as NixOS. HAProxy finds each certificate's key at the same
 # path with ".key" after it.

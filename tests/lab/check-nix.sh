@@ -42,7 +42,7 @@ evaluate_outputs() {
   say 'evaluating every output of the flake'
   quietly nix flake check --no-build "$repo"
   quietly nix eval --raw "$repo#lib.optionsMarkdown" >"$work/options.md"
-  diff -u "$repo/docs/options.md" "$work/options.md" || die 'docs/options.md is stale; its top says how to make it again'
+  diff -u "$repo/docs/reference/options.md" "$work/options.md" || die 'docs/reference/options.md is stale; its top says how to make it again'
 
   say 'what the modules promise, and the mistakes that they refuse'
   with_flake module.nix --raw

@@ -1,11 +1,14 @@
 # For hosts that are scraped as the job `brood`, at least once a minute, and gateways as in prometheus.yml.
 #
 # Where a rule's `for` is longer than its window, that is so that a single burst cannot fire it.
+#
+# docs/reference/alerts.md is generated from this file, and takes each rule's comment that starts with "Fires".
 groups:
   - name: brood
     rules:
       # A pool that scales to zero misses by design as it wakes, so it counts only while it stays awake.
       - alert: BroodCreatesMissPool
+        # Fires when a pool has a minimum and is awake, and over 20% of its creates come from `restore` or `cold`.
         expr: |
           sum without (source) (rate(brood_creates_total{source=~"restore|cold"}[10m]))
             / sum without (source) (rate(brood_creates_total[10m])) > 0.2
@@ -22,6 +25,7 @@ groups:
 
       # It takes at least three cold boots, over 25 minutes or more.
       - alert: BroodTemplateBootsCold
+        # Fires when a template boots cold at least every 20 minutes.
         expr: increase(brood_creates_total{source="cold"}[20m]) > 0
         for: 45m
         labels:
@@ -33,6 +37,7 @@ groups:
 
       # A busy tier is always a member or two short, so one that is serving creates is left to the first rule.
       - alert: BroodPoolNotFilling
+        # Fires when a pool's refills fail, or a tier is short of members and serves nothing.
         expr: |
           count without (tier) (
             (brood_pool_failures > 0 and sum without (tier) (brood_pool_wanted) > 0)
@@ -51,6 +56,7 @@ groups:
             `brood pool ls` says why.
 
       - alert: BroodMembersDying
+        # Fires when more than 2 members of a pool die or hang in 15 minutes.
         expr: sum without (cause) (increase(brood_member_reaps_total{cause=~"died|unresponsive"}[15m])) > 2
         for: 20m
         labels:
@@ -61,6 +67,7 @@ groups:
             in `journalctl BROOD_EVENT=member_reaped`, and check the host's load and memory.
 
       - alert: BroodSeccompViolation
+        # Fires when seccomp has ended a sandbox in the last hour.
         expr: increase(brood_sandbox_ends_total{cause="seccomp"}[1h]) > 0
         labels:
           severity: critical
@@ -72,6 +79,7 @@ groups:
 
       # The other codes are a client's own doing, or a drain's.
       - alert: BroodCreatesFailing
+        # Fires when refusals, or failures of one kind, exceed 5% of the creates that succeed.
         expr: |
           rate(brood_create_failures_total{code=~"at_capacity|bad_image|bad_snapshot|guest_failed|internal|kvm_unusable"}[5m])
             > ignoring (code) group_left 0.05 * sum without (source) (rate(brood_creates_total[5m]))
@@ -86,6 +94,7 @@ groups:
             `journalctl BROOD_EVENT=create_failed`.{{ end }}
 
       - alert: BroodDiskNearReserve
+        # Fires when the disk is within 2 GiB of its reserve.
         expr: brood_disk_free_bytes < brood_disk_reserve_bytes + 2 * 1024 ^ 3
         for: 5m
         labels:
@@ -96,6 +105,7 @@ groups:
             reserve. Remove sandboxes or templates, or grow the disk.
 
       - alert: BroodConfigurationNotInForce
+        # Fires when part of the configuration is not in force.
         expr: brood_config_errors > 0
         for: 10m
         labels:
@@ -106,6 +116,7 @@ groups:
             and run `systemctl reload brood`.
 
       - alert: BroodDown
+        # Fires when the scrape of a host fails.
         expr: up{job="brood"} == 0
         for: 5m
         labels:
@@ -119,6 +130,7 @@ groups:
     rules:
       # A host that asks for no creates is out by its own choice. Ten minutes leave time for a reboot.
       - alert: BroodHostDownAtGateway
+        # Fires when a host that asks for creates fails a gateway's check.
         expr: |
           label_replace(
             count by (server) (haproxy_server_status{job="brood-gateway", proxy="creates", state="DOWN"} == 1),
@@ -134,6 +146,7 @@ groups:
             `journalctl -u haproxy`, and check the host, the network and the fleet's certificates.
 
       - alert: BroodNoHostTakesCreates
+        # Fires when a gateway has no host to send creates to.
         expr: haproxy_backend_active_servers{job="brood-gateway", proxy="creates"} == 0
         for: 2m
         labels:
@@ -144,6 +157,7 @@ groups:
             full. Run `brood host` on them.
 
       - alert: BroodHostStaysDrained
+        # Fires when a host is draining.
         expr: brood_draining == 1
         for: 1h
         labels:
@@ -154,6 +168,7 @@ groups:
             end the drain or reboot it.
 
       - alert: BroodHostStaysWarming
+        # Fires when a host's declared templates and pools are not ready.
         expr: brood_warming == 1
         for: 20m
         labels:
@@ -164,6 +179,7 @@ groups:
             `brood template ls` and `brood pool ls` say why.
 
       - alert: BroodGatewayDown
+        # Fires when the scrape of a gateway fails.
         expr: up{job="brood-gateway"} == 0
         for: 2m
         labels:

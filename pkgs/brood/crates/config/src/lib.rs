@@ -1,4 +1,4 @@
-//! The daemon's configuration file. docs/configuration.md describes each key.
+//! The daemon's configuration file. docs/reference/configuration.md describes each key.
 //!
 //! Values are checked while they are parsed, so that an error shows its line.
 
