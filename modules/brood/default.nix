@@ -190,6 +190,8 @@ in
             pkgs.e2fsprogs
             pkgs.erofs-utils
           ];
+          # NixOS gives these only to login sessions. The daemon needs them to pull from registries.
+          environment = lib.mapAttrs (_: escapeSpecifiers) config.networking.proxy.envVars;
           serviceConfig = {
             Sockets = [ "brood.socket" ] ++ listenerUnits;
             ReadWritePaths = [ gcRoots ];

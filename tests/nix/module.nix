@@ -85,6 +85,12 @@ let
       };
     };
   };
+  proxied = extended example {
+    networking.proxy = {
+      default = "http://ann:a%40b@proxy.test:3128";
+      noProxy = "near.test";
+    };
+  };
   noKernels = exampleWith { kernels = { }; };
 
   fullKernel.kernel = flake.packages.x86_64-linux.guest-kernel-full;
@@ -226,6 +232,13 @@ let
         };
         "mirror.test".insecure = true;
       };
+    "the daemon gets the host's proxy, with no specifier for systemd to expand" =
+      lib.all (variable: lib.hasInfix variable (unit proxied "brood.service"))
+        [
+          "http_proxy=http://ann:a%%40b@proxy.test:3128"
+          "https_proxy=http://ann:a%%40b@proxy.test:3128"
+          "no_proxy=near.test"
+        ];
     "a pull's timeout is a setting" = (toml pulling).pull_timeout == "1m";
     "the host's logins are a credential" =
       lib.hasInfix "LoadCredential=${(toml pulling).docker_config}:/var/lib/secrets/docker.json\n" (

@@ -1,15 +1,17 @@
 //! Answers a registry's Basic or Bearer challenge.
 
-use crate::Access;
+use crate::client::Client;
 use crate::fault::Fault;
-use crate::http::{Reply, Request};
-use crate::url::Url;
+use crate::reply::Reply;
+use crate::request::Request;
+use crate::urls;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use brood_api::Credential;
-use hyper::header::CONTENT_TYPE;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::header::CONTENT_TYPE;
 use serde_json::Value;
 use std::collections::BTreeMap;
+use url::Url;
 
 const MAX_TOKEN_BODY: usize = 256 << 10;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -21,7 +23,8 @@ pub enum Challenge {
 
 impl Challenge {
     pub fn of(reply: &Reply) -> Option<Self> {
-        let (mut basic, mut bearer) = (false, None);
+        let mut basic = false;
+        let mut bearer = None;
         let mut in_bearer = false;
         for item in reply.headers("www-authenticate").flat_map(items) {
             let (left, value) = item.split_once('=').unwrap_or((&item, ""));
@@ -42,7 +45,9 @@ impl Challenge {
 
 /// Splits at the commas outside quotes, and takes the quotes off.
 fn items(header: &str) -> Vec<String> {
-    let (mut items, mut item, mut quoted) = (Vec::new(), String::new(), false);
+    let mut items = Vec::new();
+    let mut item = String::new();
+    let mut quoted = false;
     let mut characters = header.chars();
     while let Some(character) = characters.next() {
         match character {
@@ -67,14 +72,14 @@ pub struct Login<'a> {
 
 impl Login<'_> {
     /// The value for `Authorization`, if there is one to give.
-    pub async fn answer(&self, access: &Access<'_>, challenge: Challenge) -> Result<Option<String>, Fault> {
+    pub async fn answer(&self, client: &Client<'_>, challenge: Challenge) -> Result<Option<String>, Fault> {
         let basic = self.credential.and_then(basic).map(|encoded| format!("Basic {encoded}"));
         let Challenge::Bearer(parameters) = challenge else { return Ok(basic) };
         let host = self.host;
-        let realm = parameters.get("realm").and_then(|realm| Url::parse(realm));
+        let realm = parameters.get("realm").and_then(|realm| urls::parse(realm));
         let mut url = realm.ok_or_else(|| Fault::Lasting(format!("{host} names no usable token service")))?;
         let refresh = self.credential.and_then(|it| it.identity_token.as_deref()).filter(|it| !it.is_empty());
-        if self.secure && !url.secure && (basic.is_some() || refresh.is_some()) {
+        if self.secure && !urls::is_secure(&url) && (basic.is_some() || refresh.is_some()) {
             return Err(Fault::Lasting(format!(
                 "{host} asks for credentials over plain HTTP; its token service must use HTTPS"
             )));
@@ -91,8 +96,10 @@ impl Login<'_> {
             Request { url, headers, authorization: None, form: Some(fields.join("&")), mirror: self.mirror }
         } else {
             fields.extend(scope.split(' ').map(|scope| field("scope", scope)));
-            url.target.push(if url.target.contains('?') { '&' } else { '?' });
-            url.target.push_str(&fields.join("&"));
+            if let Some(query) = url.query() {
+                fields.insert(0, query.to_owned());
+            }
+            url.set_query(Some(&fields.join("&")));
             Request {
                 url,
                 headers: Vec::new(),
@@ -101,7 +108,7 @@ impl Login<'_> {
                 mirror: self.mirror,
             }
         };
-        let mut reply = request.send(access).await?;
+        let mut reply = request.send(client).await?;
         if reply.status() != 200 {
             return Err(reply.refusal("the token service", host, secrets(self.credential)).await);
         }

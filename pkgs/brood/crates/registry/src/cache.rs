@@ -3,6 +3,7 @@
 //! Admins share the shelf `shared`, and each tenant has `keys/NAME`.
 //! A shelf has `blobs/sha256/HEX` and `names/HASH`.
 
+use crate::network::Network;
 use anyhow::{Context, Result};
 use brood_api::name::{Name, is_digest};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
@@ -23,6 +24,7 @@ type Claims = BTreeMap<PathBuf, Weak<tokio::sync::Mutex<()>>>;
 pub struct Cache {
     folder: PathBuf,
     pub(crate) scratch: PathBuf,
+    pub(crate) network: Network,
     claims: Mutex<Claims>,
 }
 
@@ -76,7 +78,12 @@ impl Cache {
     /// `folder` is made when it is first needed.
     /// `scratch` is on the same file system, and the caller empties it at start-up.
     pub fn new(folder: PathBuf, scratch: PathBuf) -> Self {
-        Self { folder, scratch, claims: Mutex::default() }
+        Self::with_network(folder, scratch, Network::of_this_host())
+    }
+
+    /// Makes a cache whose pulls use the given proxies and resolver in place of the host's.
+    pub fn with_network(folder: PathBuf, scratch: PathBuf, network: Network) -> Self {
+        Self { folder, scratch, network, claims: Mutex::default() }
     }
 
     /// Every blob in the cache, of all keys.

@@ -1,8 +1,10 @@
 //! Why a step of a pull failed, which decides what is tried next.
 
+use crate::urls;
 use brood_api::{Error, ErrorCode};
 use std::time::Duration;
 use std::{fmt, io};
+use url::Url;
 
 const MAX_QUOTE: usize = 300;
 
@@ -35,6 +37,23 @@ impl fmt::Display for Fault {
 }
 
 impl Fault {
+    pub fn private_address(url: &Url) -> Self {
+        Self::admins_only(url, "is at a private address")
+    }
+
+    /// Refuses `url` to a tenant. `reason` continues a sentence whose subject is the URL's host.
+    pub fn admins_only(url: &Url, reason: &str) -> Self {
+        let host = urls::authority(url);
+        Self::Forbidden(format!(
+            "{host} {reason}, which only an admin's key may pull from, \
+             unless [registries.\"{host}\"] has for_all_keys"
+        ))
+    }
+
+    pub fn malformed(url: &Url) -> Self {
+        Self::Lasting(format!("the token or URL for {} is malformed", urls::authority(url)))
+    }
+
     pub fn into_error(self, name: &impl fmt::Display) -> anyhow::Error {
         let code = match self {
             Self::Local(error) => return anyhow::Error::new(error).context(format!("cannot store {name}")),

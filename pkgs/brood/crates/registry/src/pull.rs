@@ -1,11 +1,13 @@
 //! From a name to an image in the cache.
 
+use crate::access::Access;
+use crate::blocking::blocking;
 use crate::cache::{Cache, Claim, RECORD_VERSION, Record, Shelf};
+use crate::client::Client;
 use crate::fault::Fault;
 use crate::manifest::{self, Descriptor, Image, MAX_INDEX_DEPTH, MAX_JSON, Node};
 use crate::scratch::Scratch;
 use crate::session::{Kind, Session, Wanted};
-use crate::{Access, blocking};
 use brood_api::Pull;
 use brood_api::name::Name;
 use futures_util::stream::{FuturesUnordered, StreamExt};
@@ -35,7 +37,7 @@ impl Cache {
             cache: self,
             name: name.clone(),
             shelf: self.shelf(access.tenant),
-            session: Session::new(name, access, &self.scratch),
+            session: Session::new(name, Client::new(access, &self.network), &self.scratch),
             manifest: String::new(),
             layers: Vec::new(),
             claims: Vec::new(),
@@ -66,7 +68,7 @@ impl Resolved<'_> {
             return Ok(());
         }
         self.session.check_online().map_err(|fault| fault.into_error(&self.name))?;
-        (self.session.access.make_room)(missing.iter().map(|layer| layer.size).sum())?;
+        (self.session.access().make_room)(missing.iter().map(|layer| layer.size).sum())?;
         let turns = Semaphore::new(LAYERS_AT_ONCE);
         let mut downloads = FuturesUnordered::new();
         for layer in missing {
@@ -107,7 +109,7 @@ impl Resolved<'_> {
     }
 
     async fn find(&mut self) -> Result<Image, Fault> {
-        let may_recall = self.session.access.pull != Pull::Always;
+        let may_recall = self.session.access().pull != Pull::Always;
         // This comes before the lock, so that a known name never waits for a slow registry.
         if may_recall && let Some(image) = self.recall().await {
             return Ok(image);
@@ -145,7 +147,8 @@ impl Resolved<'_> {
     async fn ask(&mut self) -> Result<Image, Fault> {
         let reference = self.name.digest.as_deref().or(self.name.tag.as_deref()).unwrap_or("latest");
         let mut file = self.session.download(&Wanted { kind: Kind::Manifest, reference, size: None }).await?;
-        let (mut digest, mut bytes) = (file.digest().await?, file.read().await?);
+        let mut digest = file.digest().await?;
+        let mut bytes = file.read().await?;
         let mut file = Some(file);
         for _ in 0..MAX_INDEX_DEPTH {
             match Node::parse(&bytes)? {

@@ -1,6 +1,6 @@
 //! A file on its way into the cache. Dropping it leaves nothing behind.
 
-use crate::blocking;
+use crate::blocking::blocking;
 use sha2::{Digest, Sha256};
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};

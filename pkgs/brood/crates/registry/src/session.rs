@@ -1,13 +1,14 @@
 //! Verified downloads from the first source that serves them, with retries.
 
-use crate::Access;
+use crate::access::Access;
+use crate::client::Client;
 use crate::fault::Fault;
 use crate::manifest::{self, Descriptor, MAX_JSON};
 use crate::scratch::Scratch;
 use crate::source::Source;
 use brood_api::name::{Name, is_digest};
 use brood_api::{BuildEvent, Pull};
-use hyper::header::{ACCEPT, RANGE};
+use reqwest::header::{ACCEPT, RANGE};
 use std::path::Path;
 use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -39,7 +40,7 @@ impl<'a> Wanted<'a> {
 }
 
 pub struct Session<'a> {
-    pub access: Access<'a>,
+    client: Client<'a>,
     scratch: &'a Path,
     sources: Vec<Source>,
     /// How many of the sources have been passed over.
@@ -47,12 +48,16 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(name: &Name, access: Access<'a>, scratch: &'a Path) -> Self {
-        Self { sources: Source::all(name, &access), access, scratch, passed: 0.into() }
+    pub fn new(name: &Name, client: Client<'a>, scratch: &'a Path) -> Self {
+        Self { sources: Source::all(name, &client.access), client, scratch, passed: 0.into() }
+    }
+
+    pub fn access(&self) -> &Access<'a> {
+        &self.client.access
     }
 
     pub fn check_online(&self) -> Result<(), Fault> {
-        if self.access.pull == Pull::Never {
+        if self.access().pull == Pull::Never {
             return Err(Fault::Lasting("it is not in the host's cache, and pull is set to never".into()));
         }
         Ok(())
@@ -107,7 +112,7 @@ impl<'a> Session<'a> {
         if kind == Kind::Layer && (1..limit).contains(&file.len) {
             headers.push((RANGE, format!("bytes={}-", file.len)));
         }
-        let mut reply = source.get(&self.access, &format!("{folder}/{reference}"), &what, headers).await?;
+        let mut reply = source.get(&self.client, &format!("{folder}/{reference}"), &what, headers).await?;
         if kind == Kind::Manifest && reply.header("content-type").is_some_and(manifest::is_schema_1) {
             return Err(manifest::schema_1());
         }
@@ -121,7 +126,8 @@ impl<'a> Session<'a> {
             return Err(Fault::Passing(format!("{} sent the wrong part of {what}", source.host), None));
         }
 
-        let (mut report_at, mut reported) = (Instant::now() + REPORT_EVERY, file.len);
+        let mut report_at = Instant::now() + REPORT_EVERY;
+        let mut reported = file.len;
         loop {
             let mut next = pin!(reply.chunk());
             // Bytes that came before a pause are reported without waiting for more.
@@ -130,7 +136,8 @@ impl<'a> Session<'a> {
                 biased;
                 () = sleep_until(report_at), if has_news => {
                     self.progress(reference, file.len, limit);
-                    (report_at, reported) = (Instant::now() + REPORT_EVERY, file.len);
+                    report_at = Instant::now() + REPORT_EVERY;
+                    reported = file.len;
                     next.await
                 }
                 chunk = &mut next => chunk,
@@ -162,10 +169,10 @@ impl<'a> Session<'a> {
     }
 
     pub fn progress(&self, digest: &str, bytes: u64, size: u64) {
-        (self.access.report)(BuildEvent::Layer { digest: digest.into(), bytes, size });
+        (self.access().report)(BuildEvent::Layer { digest: digest.into(), bytes, size });
     }
 
     pub fn status(&self, text: String) {
-        (self.access.report)(BuildEvent::Status { text });
+        (self.access().report)(BuildEvent::Status { text });
     }
 }

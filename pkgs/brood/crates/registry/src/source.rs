@@ -1,14 +1,17 @@
 //! A registry or one of its mirrors, with what a pull has learned about reaching it.
 
-use crate::Access;
+use crate::access::Access;
 use crate::auth::{self, Challenge, Login};
+use crate::client::Client;
 use crate::fault::Fault;
-use crate::http::{Reply, Request};
-use crate::url::Url;
+use crate::reply::Reply;
+use crate::request::Request;
+use crate::urls;
 use brood_api::name::{DOCKER_HUB, Name};
-use hyper::header::HeaderName;
+use reqwest::header::HeaderName;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use tokio::sync::Mutex;
+use url::Url;
 
 pub struct Source {
     pub host: String,
@@ -44,13 +47,13 @@ impl Source {
     /// A successful answer for `path`, which is below the repository.
     pub async fn get(
         &self,
-        access: &Access<'_>,
+        client: &Client<'_>,
         path: &str,
         what: &str,
         headers: Vec<(HeaderName, String)>,
     ) -> Result<Reply, Fault> {
         let mut authorization = self.authorization.lock().await.clone();
-        let credential = access.credentials.get(&self.host);
+        let credential = client.access.credentials.get(&self.host);
         let mut challenged = false;
         loop {
             let url = self.url(path)?;
@@ -62,10 +65,8 @@ impl Source {
                 form: None,
                 mirror,
             };
-            let reply = match request.send(access).await {
-                Err(Fault::Unreachable(_))
-                    if url.secure && url.is_loopback() && !self.settled.load(Relaxed) =>
-                {
+            let reply = match request.send(client).await {
+                Err(Fault::Unreachable(_)) if self.may_fall_back_to_plain_http(&url) => {
                     self.plain.store(true, Relaxed);
                     continue;
                 }
@@ -76,15 +77,20 @@ impl Source {
                 return Ok(reply);
             }
             // A challenge from where a redirect led would send the credentials to a stranger.
-            let is_challenge = reply.status() == 401 && !challenged && reply.url.same_origin(&url);
+            let is_challenge = reply.status() == 401 && !challenged && urls::same_origin(&reply.url, &url);
             if let Some(challenge) = Challenge::of(&reply).filter(|_| is_challenge) {
                 challenged = true;
                 let mut current = self.authorization.lock().await;
                 // Another layer's download may have renewed it meanwhile.
                 if *current == authorization {
-                    let (host, repository) = (&self.host, &self.repository);
-                    let login = Login { host, repository, credential, secure: url.secure, mirror };
-                    *current = login.answer(access, challenge).await?;
+                    let login = Login {
+                        host: &self.host,
+                        repository: &self.repository,
+                        credential,
+                        secure: urls::is_secure(&url),
+                        mirror,
+                    };
+                    *current = login.answer(client, challenge).await?;
                 }
                 if current.is_some() {
                     authorization = current.clone();
@@ -97,10 +103,14 @@ impl Source {
         }
     }
 
+    fn may_fall_back_to_plain_http(&self, url: &Url) -> bool {
+        urls::is_secure(url) && urls::is_loopback(url) && !self.settled.load(Relaxed)
+    }
+
     fn url(&self, path: &str) -> Result<Url, Fault> {
         let scheme = if self.plain.load(Relaxed) { "http" } else { "https" };
         let host = if self.host == DOCKER_HUB { "registry-1.docker.io" } else { &self.host };
-        Url::parse(&format!("{scheme}://{host}/v2/{}/{path}", self.repository))
+        urls::parse(&format!("{scheme}://{host}/v2/{}/{path}", self.repository))
             .ok_or_else(|| Fault::Lasting(format!("{host} is not a registry's HOST[:PORT]")))
     }
 }

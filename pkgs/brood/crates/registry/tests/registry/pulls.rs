@@ -1,149 +1,14 @@
-//! Pulls from a mock registry on loopback.
+//! Logins, retries, mirrors and the cache.
 
-use brood_api::{BuildEvent, Credential, Error, ErrorCode, Pull};
+use crate::host::{Host, refused};
+use crate::mock::{CLOSE, CONFIG, HANG, LAYER, Mock, answer, challenge, digest, is_for_layer, manifest};
+use brood_api::{BuildEvent, ErrorCode, Pull};
 use brood_config::Registry;
-use brood_registry::{Access, Cache, Resolved};
-use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
-use std::collections::BTreeMap;
+use brood_registry::Access;
+use serde_json::json;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
-
-const LAYER: &str = "the bytes of a layer";
-const CONFIG: &str = r#"{"os":"linux","architecture":"amd64"}"#;
-/// An answer that ends in this leaves the connection open.
-const HANG: &str = "<hang>";
-
-fn digest(text: &str) -> String {
-    format!("sha256:{}", hex::encode(Sha256::digest(text)))
-}
-
-fn descriptor(text: &str, architecture: &str) -> Value {
-    let platform = json!({"os": "linux", "architecture": architecture});
-    json!({"digest": digest(text), "size": text.len(), "platform": platform})
-}
-
-fn manifest() -> String {
-    json!({"config": descriptor(CONFIG, ""), "layers": [descriptor(LAYER, "")]}).to_string()
-}
-
-fn answer(status: u16, headers: &str, body: &str) -> String {
-    format!("HTTP/1.1 {status} X\r\n{headers}content-length: {}\r\n\r\n{body}", body.len())
-}
-
-fn usual(request: &str) -> String {
-    if request.contains("/manifests/latest") {
-        let index = json!({"manifests": [descriptor("other", "arm64"), descriptor(&manifest(), "amd64")]});
-        return answer(200, "", &index.to_string());
-    }
-    let found =
-        [manifest(), CONFIG.into(), LAYER.into()].into_iter().find(|it| request.contains(&digest(it)));
-    found.map_or_else(|| answer(404, "", ""), |body| answer(200, "", &body))
-}
-
-fn is_for_layer(request: &str) -> bool {
-    request.contains(&digest(LAYER))
-}
-
-struct Mock {
-    host: String,
-    requests: Arc<Mutex<Vec<String>>>,
-}
-
-impl Mock {
-    /// `special` is given the mock's host and the request, and may answer in place of a plain registry.
-    async fn new(special: impl Fn(&str, &str) -> Option<String> + Send + 'static) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let mock = Self { host: listener.local_addr().unwrap().to_string(), requests: Arc::default() };
-        let (host, requests) = (mock.host.clone(), mock.requests.clone());
-        tokio::spawn(async move {
-            let mut hanging = Vec::new();
-            loop {
-                let (mut stream, _) = listener.accept().await.unwrap();
-                let mut buffer = vec![0; 8192];
-                let len = stream.read(&mut buffer).await.unwrap_or(0);
-                // A TLS handshake is hung up on.
-                if !buffer[0].is_ascii_uppercase() {
-                    continue;
-                }
-                let request = String::from_utf8_lossy(&buffer[..len]).into_owned();
-                let reply = special(&host, &request).unwrap_or_else(|| usual(&request));
-                requests.lock().unwrap().push(request);
-                let _ = stream.write_all(reply.trim_end_matches(HANG).as_bytes()).await;
-                hanging.extend(reply.ends_with(HANG).then_some(stream));
-            }
-        });
-        mock
-    }
-
-    async fn plain() -> Self {
-        Self::new(|_, _| None).await
-    }
-
-    fn count(&self, text: &str) -> usize {
-        self.requests.lock().unwrap().iter().filter(|request| request.contains(text)).count()
-    }
-}
-
-struct Host {
-    folder: tempfile::TempDir,
-    cache: Cache,
-    registries: BTreeMap<String, Registry>,
-}
-
-impl Host {
-    fn new() -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let cache = Cache::new(folder.path().join("cache"), folder.path().join("scratch"));
-        Self { folder, cache, registries: BTreeMap::new() }
-    }
-
-    fn access(&self, mock: &Mock) -> Access<'_> {
-        let credential =
-            Credential { username: "me".into(), password: "secret".into(), identity_token: None };
-        Access {
-            registries: &self.registries,
-            timeout: Duration::from_secs(30),
-            tenant: None,
-            pull: Pull::Missing,
-            credentials: [(mock.host.clone(), credential)].into(),
-            report: &|_| (),
-            make_room: &|_| Ok(()),
-        }
-    }
-
-    async fn resolve<'a>(&'a self, mock: &Mock, access: Access<'a>) -> anyhow::Result<Resolved<'a>> {
-        sendable(self.cache.resolve(&format!("{}/a/b", mock.host).parse().unwrap(), access)).await
-    }
-
-    async fn pull_with<'a>(&'a self, mock: &Mock, access: Access<'a>) -> anyhow::Result<Resolved<'a>> {
-        let resolved = self.resolve(mock, access).await?;
-        sendable(resolved.fetch()).await?;
-        Ok(resolved)
-    }
-
-    async fn pull(&self, mock: &Mock) -> anyhow::Result<Resolved<'_>> {
-        self.pull_with(mock, self.access(mock)).await
-    }
-}
-
-fn sendable<T: Send>(future: T) -> T {
-    future
-}
-
-#[track_caller]
-fn refused<T>(outcome: anyhow::Result<T>, code: ErrorCode, words: &str) -> String {
-    let error: Error = outcome.err().unwrap().downcast().unwrap();
-    assert!(error.code == code && error.message.contains(words), "{error:?}");
-    error.message
-}
-
-fn challenge(host: &str) -> String {
-    answer(401, &format!("www-authenticate: Bearer realm=\"http://{host}/token\",service=\"a,b\"\r\n"), "")
-}
 
 #[tokio::test]
 async fn a_token_is_fetched_and_renewed_and_the_index_gives_our_platform() {
@@ -157,7 +22,8 @@ async fn a_token_is_fetched_and_renewed_and_the_index_gives_our_platform() {
         (!request.contains(needed)).then(|| challenge(host))
     })
     .await;
-    let (host, progress) = (Host::new(), Mutex::new(Vec::new()));
+    let host = Host::new();
+    let progress = Mutex::new(Vec::new());
     let report = |event| {
         if let BuildEvent::Layer { bytes, .. } = event {
             progress.lock().unwrap().push(bytes);
@@ -211,11 +77,12 @@ async fn a_broken_download_resumes() {
     let mock = Mock::new(|_, request| {
         is_for_layer(request).then(|| match request.contains("range: bytes=15-") {
             true => answer(206, "content-range: bytes 15-19/20\r\n", "layer"),
-            false => answer(200, "", LAYER).replace("layer", ""),
+            false => answer(200, "", LAYER).replace("layer", CLOSE),
         })
     })
     .await;
     Host::new().pull(&mock).await.unwrap();
+    assert_eq!(mock.count("range: bytes=15-"), 1);
 }
 
 #[tokio::test]
@@ -243,7 +110,8 @@ async fn the_bytes_before_a_stall_are_reported() {
     let mock =
         Mock::new(|_, request| is_for_layer(request).then(|| answer(200, "", LAYER).replace("layer", HANG)))
             .await;
-    let (host, reported) = (Host::new(), tokio::sync::Notify::new());
+    let host = Host::new();
+    let reported = tokio::sync::Notify::new();
     let report = |event| {
         if matches!(event, BuildEvent::Layer { bytes: 15, size: 20, .. }) {
             reported.notify_one();
@@ -253,11 +121,14 @@ async fn the_bytes_before_a_stall_are_reported() {
         () = reported.notified() => {}
         _ = host.pull_with(&mock, Access { report: &report, ..host.access(&mock) }) => panic!("the pull ended"),
     }
+    // The pull has been dropped, as when its client leaves.
+    mock.wait_for_open_connections(0).await;
 }
 
 #[tokio::test]
 async fn concurrent_pulls_download_once_and_later_ones_need_no_network() {
-    let (mock, host) = (Mock::plain().await, Host::new());
+    let mock = Mock::plain().await;
+    let host = Host::new();
     let never = || Access { pull: Pull::Never, ..host.access(&mock) };
     refused(host.pull_with(&mock, never()).await, ErrorCode::PullFailed, "never");
     tokio::try_join!(host.pull(&mock), host.pull(&mock)).unwrap();
@@ -270,7 +141,8 @@ async fn concurrent_pulls_download_once_and_later_ones_need_no_network() {
 
 #[tokio::test]
 async fn a_tenant_reaches_loopback_only_where_allowed_and_has_its_own_cache() {
-    let (mock, mut host) = (Mock::plain().await, Host::new());
+    let mock = Mock::plain().await;
+    let mut host = Host::new();
     host.pull(&mock).await.unwrap();
     let access = Access { tenant: Some("ci-1"), ..host.access(&mock) };
     refused(host.pull_with(&mock, access).await, ErrorCode::Forbidden, "for_all_keys");
@@ -284,7 +156,9 @@ async fn a_tenant_reaches_loopback_only_where_allowed_and_has_its_own_cache() {
 #[tokio::test]
 async fn mirrors_are_tried_in_order_even_for_a_tenant() {
     let empty = Mock::new(|_, _| Some(answer(404, "", ""))).await;
-    let (mirror, origin, mut host) = (Mock::plain().await, Mock::plain().await, Host::new());
+    let mirror = Mock::plain().await;
+    let origin = Mock::plain().await;
+    let mut host = Host::new();
     let mirrors = vec![empty.host.clone(), format!("{}/hub", mirror.host)];
     host.registries.insert(origin.host.clone(), Registry { mirrors, ..Registry::default() });
     host.pull_with(&origin, Access { tenant: Some("ci"), ..host.access(&origin) }).await.unwrap();
@@ -293,7 +167,8 @@ async fn mirrors_are_tried_in_order_even_for_a_tenant() {
 
 #[tokio::test]
 async fn a_blob_in_use_is_not_removed() {
-    let (mock, host) = (Mock::plain().await, Host::new());
+    let mock = Mock::plain().await;
+    let host = Host::new();
     let resolved = host.pull(&mock).await.unwrap();
     let blobs = host.cache.list().unwrap();
     assert_eq!(blobs.iter().filter(|blob| blob.image_ids == [&digest(CONFIG)[7..]]).count(), 2);
