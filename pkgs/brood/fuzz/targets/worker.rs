@@ -2,15 +2,7 @@
 
 #![no_main]
 
-#[path = "../../crates/zygote/src/worker"]
-#[allow(dead_code)]
-mod worker {
-    mod commands;
-    mod ending;
-    pub mod fuzz;
-}
-
-use worker::fuzz;
+use brood_worker::fuzz;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| brood_tape::fuzz(
     data,

@@ -2,12 +2,12 @@
 //! and hears nothing but ids and sizes. Workers run this same program, with no exec.
 
 mod cgroups;
+mod child;
 mod fork;
 mod jail;
 mod placement;
 mod seccomp;
 mod server;
-mod worker;
 
 use anyhow::{Result, bail};
 use std::process::ExitCode;

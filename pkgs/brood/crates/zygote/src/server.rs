@@ -6,7 +6,7 @@
 use crate::cgroups::Cgroups;
 use crate::fork::{Forked, Forker};
 use crate::jail::{self, Home};
-use crate::{seccomp, worker};
+use crate::{child, seccomp};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use brood_wire::fds;
 use brood_wire::frame::{self, Decoder};
@@ -179,9 +179,16 @@ impl Zygote {
         let cgroup = self.cgroups.reserve(&id, shape)?;
         match self.forker.fork(cgroup.folder.as_fd()) {
             Ok(Forked::Child) => {
-                let birth =
-                    worker::Birth { uid: cgroup.uid, shape, placement, logs_writes, kvm, listener, record };
-                worker::live(birth, self.null.as_fd(), &self.filter)
+                let inheritance = child::Inheritance {
+                    uid: cgroup.uid,
+                    shape,
+                    placement,
+                    logs_writes,
+                    kvm,
+                    listener,
+                    record,
+                };
+                child::become_worker(inheritance, self.null.as_fd(), &self.filter)
             }
             Ok(Forked::Parent { pid, pidfd }) => {
                 self.forks += 1;

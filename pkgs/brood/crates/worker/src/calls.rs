@@ -1,55 +1,35 @@
 //! What the worker does for each of the daemon's calls.
 
-use super::background;
-use super::commands::{Kind, Record};
-use super::connection::Connection;
-use super::lease::Terms;
-use super::saving::Rest;
-use super::session::Session;
+use crate::background;
+use crate::commands::{Kind, Record, Replay};
+use crate::connection::Connection;
+use crate::freeze::FreezeState;
+use crate::lease::Terms;
+use crate::refusal::{BadRequest, BadSnapshot, Full, NoCommand};
+use crate::session::Session;
 use anyhow::{Context, Result, bail, ensure};
 use brood_vmm::{Disks, Likeness};
-use brood_wire::agent::{ToAgent, Volume};
+use brood_wire::agent::ToAgent;
 use brood_wire::command::{CommandId, End, Event, Input, Obstacle, Spec};
-use brood_wire::worker::{Call, FromWorker, Lease, Phases, Refusal, Reply};
-use std::fs::File;
+use brood_wire::worker::{Call, FromWorker, Lease, Phases, Reply};
 use std::time::{Duration, Instant};
 
 const MAX_DEFERRED: usize = 128;
-
-#[derive(Debug, thiserror::Error)]
-#[error("{0:#}")]
-pub struct BadSnapshot(pub anyhow::Error);
-
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct NoCommand(pub String);
-
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct BadRequest(pub String);
-
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Full(String);
-
-pub fn refusal(error: anyhow::Error) -> Refusal {
-    let kind = match () {
-        () if error.is::<BadSnapshot>() => Refusal::BadSnapshot,
-        () if error.is::<NoCommand>() => Refusal::NoCommand,
-        () if error.is::<BadRequest>() => Refusal::BadRequest,
-        () if error.is::<Full>() => Refusal::Full,
-        () => Refusal::Other,
-    };
-    kind(format!("{error:#}"))
-}
+const NOT_LEASED: &str = "the worker is not leased";
 
 impl Session {
-    /// `None` if the answer comes later.
-    pub fn answer(&mut self, number: u64, call: Call) -> Result<Option<Reply>> {
+    pub fn serve(&mut self, number: u64, call: Call) {
+        if let Some(outcome) = self.answer(number, call).transpose() {
+            self.reply(number, outcome);
+        }
+    }
+
+    /// Returns `None` if the answer comes later. A call whose arm does not return is answered by the agent's next `Pong`.
+    fn answer(&mut self, number: u64, call: Call) -> Result<Option<Reply>> {
         let began = Instant::now();
         match call {
             Call::Feed { .. } | Call::Steer(..) | Call::Background(..) | Call::Follow { .. }
-                if matches!(self.rest, Rest::Held { .. }) =>
+                if matches!(self.freeze_state, FreezeState::Held { .. }) =>
             {
                 ensure!(self.deferred.len() < MAX_DEFERRED, Full("the sandbox is being saved".into()));
                 self.deferred.push((number, call));
@@ -58,7 +38,7 @@ impl Session {
             Call::Boot { hostname } => {
                 let [kernel, initramfs, image, disk] = self.take_files()?;
                 self.vm.boot(kernel, initramfs, Disks { image, disk })?;
-                self.booting = Some(hostname);
+                self.booting_hostname = Some(hostname);
                 return self.ping(Some(number), began.elapsed()).map(|()| None);
             }
             Call::Restore { hostname } => {
@@ -66,7 +46,7 @@ impl Session {
                 self.vm
                     .restore(&state, &memory, Disks { image, disk }, Likeness::Same)
                     .map_err(BadSnapshot)?;
-                self.snapshot = Some(memory);
+                self.snapshot_memory = Some(memory);
                 self.identify(hostname)?;
                 return self.ping(Some(number), began.elapsed()).map(|()| None);
             }
@@ -79,18 +59,18 @@ impl Session {
             }
             Call::Lease(lease) => {
                 self.lease(lease)?;
-                if let Rest::Held { .. } = self.rest {
+                if let FreezeState::Held { .. } = self.freeze_state {
                     return Ok(Some(Reply::Ready(Phases::default())));
                 }
             }
-            Call::Probe => ensure!(self.booting.is_none(), "the guest is still booting"),
+            Call::Probe => ensure!(self.booting_hostname.is_none(), "the guest is still booting"),
             Call::Mount(volumes) => {
                 self.add_volumes(&volumes)?;
                 self.guest.queue(&ToAgent::Mount(volumes));
             }
             Call::Seal => self.seal(),
-            Call::Freeze => self.freeze(true),
-            Call::Continue => self.go_on()?,
+            Call::Freeze => self.freeze_all_disks(),
+            Call::Continue => self.continue_guest()?,
             Call::Save { patience } => return self.begin_saving(number, patience).map(|()| None),
             Call::Read { command, offset, reader: Some(reader) } => {
                 return self.clients.wait_for_output(command, reader, offset, number).map(|()| None);
@@ -102,7 +82,7 @@ impl Session {
             }
             Call::Feed { command, offset, bytes } => {
                 let record = background::find(&self.guest.commands, command)?;
-                let fresh = self.clients.feed((command, record), offset, &bytes, number)?;
+                let fresh = self.clients.feed(command, record, offset, &bytes, number)?;
                 if !fresh.is_empty() {
                     self.guest.relay(command, Input::Stdin(fresh.into()));
                 }
@@ -120,15 +100,15 @@ impl Session {
             Call::DiskBytes => return Ok(Reply::Bytes(self.vm.disk_bytes()?)),
             Call::Commands => return Ok(Reply::Commands(self.guest.commands.summaries())),
             Call::Read { command, offset, .. } => {
-                return Ok(Reply::Output(background::read(
-                    background::find(&self.guest.commands, command)?,
-                    offset,
-                )));
+                let record = background::find(&self.guest.commands, command)?;
+                return Ok(Reply::Output(background::read(record, offset)));
             }
             Call::Attach { command, offset } => {
-                let (attached, missed, unheard) = self.guest.commands.attach(command, offset)?;
-                missed.into_iter().for_each(|event| self.tell(&FromWorker::Command(command, event)));
-                self.guest.queue(&ToAgent::Command(command, Input::OutputTaken(unheard)));
+                let Replay { attached, missed, unreported } = self.guest.commands.attach(command, offset)?;
+                for event in missed {
+                    self.tell_daemon(&FromWorker::Command(command, event));
+                }
+                self.guest.queue(&ToAgent::Command(command, Input::OutputTaken(unreported)));
                 return Ok(Reply::Attached(attached));
             }
             Call::Plug(interface) => {
@@ -139,7 +119,7 @@ impl Session {
             Call::Label(label) => self.hello.label = Some(label),
             Call::Extend { label, timeout } => {
                 ensure!(
-                    !matches!(self.rest, Rest::Closing { .. }),
+                    !matches!(self.freeze_state, FreezeState::Closing { .. }),
                     BadRequest("its timeout has passed".into())
                 );
                 self.terms.as_mut().context(NOT_LEASED)?.extend(timeout);
@@ -161,25 +141,19 @@ impl Session {
                 self.guest.relay(id, Input::Abandon);
             }
             Call::Steer(id, input) => {
-                let runs = self
-                    .guest
-                    .commands
-                    .0
-                    .get(&id)
-                    .is_some_and(|it| it.kind != Kind::Task && it.end.is_none());
+                let record = self.guest.commands.0.get(&id);
+                let runs = record.is_some_and(|it| it.kind != Kind::Task && it.end.is_none());
                 ensure!(runs, NoCommand(format!("the command {id} is not running")));
                 self.guest.relay(id, input);
             }
             Call::AbandonDetached => {
-                self.guest
-                    .commands
-                    .detached()
-                    .into_iter()
-                    .for_each(|id| self.guest.relay(id, Input::Abandon));
+                for id in self.guest.commands.detached() {
+                    self.guest.relay(id, Input::Abandon);
+                }
             }
             Call::Detach(id) => self.guest.commands.detach(id)?,
             Call::KeepFree(bytes) => {
-                self.first_floor.get_or_insert(bytes);
+                self.first_keep_free.get_or_insert(bytes);
                 self.vm.keep_free(bytes);
             }
             Call::Unknown => bail!("its worker is of an earlier release, and cannot do this"),
@@ -187,7 +161,7 @@ impl Session {
             Call::Snapshot => self.snapshot()?,
             Call::RecordWorkingSet => {
                 let [state] = self.take_files()?;
-                self.stop()?;
+                self.park_now()?;
                 self.vm.record_working_set(&state)?;
             }
             other => unreachable!("{other:?} waits for its answer"),
@@ -198,7 +172,7 @@ impl Session {
     pub fn relay(&mut self, id: CommandId, input: Input) {
         let Input::Start(spec) = input else { return self.guest.relay(id, input) };
         if let Err(why) = self.start(id, spec) {
-            self.tell(&FromWorker::Command(id, Event::Ended(End::NotStarted(Obstacle::Limit, why))));
+            self.tell_daemon(&FromWorker::Command(id, Event::Ended(End::NotStarted(Obstacle::Limit, why))));
         }
     }
 
@@ -218,6 +192,7 @@ impl Session {
         Ok(())
     }
 
+    /// Forgets a reader, and answers the call that it had waiting. A followed command that has ended goes with its last reader.
     fn leave(&mut self, command: CommandId, reader: u64) {
         let is_its_start =
             |(_, call): &mut (u64, Call)| matches!(call, Call::Follow { reader: it, .. } if *it == reader);
@@ -234,29 +209,50 @@ impl Session {
     fn lease(&mut self, lease: Lease) -> Result<()> {
         ensure!(self.terms.is_none(), "the worker is leased already");
         self.terms = Some(Terms::impose(&lease, &self.vm, &mut self.guest));
-        (self.hello.label, self.hello.leased_at) = (Some(lease.label), Some(self.hello.next_command));
-        (self.parked, self.snapshot) = (false, None);
-        // A member may have waited for days. The answer also shows that its agent still runs.
+        self.hello.label = Some(lease.label);
+        self.hello.leased_at = Some(self.hello.next_command);
+        self.parked = false;
+        self.snapshot_memory = None;
+        // A pool's member may have waited for days, so its clock is behind.
         self.guest.set_clock()
     }
 
-    pub fn add_volumes(&mut self, volumes: &[Volume]) -> Result<()> {
-        let files = volumes.iter().map(|_| self.take_files()).collect::<Result<Vec<[File; 1]>>>()?;
-        self.writes_to_volumes |= volumes.iter().any(|volume| !volume.read_only);
-        volumes.iter().zip(files).try_for_each(|(volume, [file])| self.vm.add_volume(file, volume.read_only))
+    fn seal(&mut self) {
+        if let FreezeState::Thawed = self.freeze_state {
+            self.freeze_state = FreezeState::Sealed;
+        }
+        self.freeze_volumes();
     }
 
-    fn stop(&mut self) -> Result<()> {
+    /// Thaws a guest that was sealed, held or being saved, and serves the calls that waited for that.
+    pub fn continue_guest(&mut self) -> Result<()> {
+        let hostname = match &mut self.freeze_state {
+            FreezeState::Thawed | FreezeState::Closing { .. } => return Ok(()),
+            FreezeState::Held { hostname } => hostname.take(),
+            FreezeState::Sealed | FreezeState::Saving { .. } => None,
+        };
+        self.freeze_state = FreezeState::Thawed;
+        self.vm.end_writing_out();
+        self.guest.queue(&ToAgent::Thaw);
+        match hostname {
+            Some(hostname) => self.identify(hostname)?,
+            None => self.guest.set_clock()?,
+        }
+        for (number, call) in std::mem::take(&mut self.deferred) {
+            self.serve(number, call);
+        }
+        Ok(())
+    }
+
+    fn park_now(&mut self) -> Result<()> {
         self.parked = true;
         if self.vm.is_running() { self.vm.pause() } else { Ok(()) }
     }
 
     fn snapshot(&mut self) -> Result<()> {
         let [state, memory] = self.take_files()?;
-        self.stop()?;
-        ensure!(self.waiting.is_empty() && self.guest.is_idle(), "the agent is busy");
+        self.park_now()?;
+        ensure!(self.pings.is_empty() && self.guest.is_idle(), "the agent is busy");
         self.vm.snapshot(&state, &memory, Vec::new())
     }
 }
-
-const NOT_LEASED: &str = "the worker is not leased";

@@ -1,8 +1,8 @@
 //! The clients of background commands. The worker takes such a command's output itself, so that it runs on with no
 //! client, and holds back only for a reader that would otherwise miss some.
 
-use super::calls::NoCommand;
-use super::commands::{Commands, Kind, Record};
+use crate::commands::{Commands, Kind, Record};
+use crate::refusal::NoCommand;
 use anyhow::{Result, ensure};
 use brood_wire::command::{CommandId, Input, RESUMABLE, WINDOW, cost};
 use brood_wire::worker::{Buffered, Reply};
@@ -18,7 +18,7 @@ struct Reader {
     call: Option<u64>,
 }
 
-/// All of one daemon's.
+/// The readers and the waiting calls of one daemon. They are forgotten when it leaves.
 #[derive(Default)]
 pub struct Clients {
     readers: BTreeMap<(CommandId, u64), Reader>,
@@ -36,7 +36,8 @@ pub fn find(commands: &Commands, id: CommandId) -> Result<&Record, NoCommand> {
 /// All that the worker has from `offset` on.
 pub fn read(record: &Record, offset: u64) -> Buffered {
     let offset = offset.clamp(record.held.start, record.held.end);
-    let (mut missing, mut chunks) = (usize::try_from(record.held.end - offset).unwrap_or(0), Vec::new());
+    let mut missing = usize::try_from(record.held.end - offset).unwrap_or(0);
+    let mut chunks = Vec::new();
     let mut history = record.history.iter().rev();
     while missing > 0
         && let Some((stream, chunk)) = history.next()
@@ -50,13 +51,15 @@ pub fn read(record: &Record, offset: u64) -> Buffered {
 }
 
 /// Whether another window of output would leave what follows `offset` in the history.
-fn is_safe(record: &Record, offset: u64) -> bool {
-    let (mut at, mut unread) = (record.held.end, 0);
+fn can_take_another_window(record: &Record, offset: u64) -> bool {
+    let mut at = record.held.end;
+    let mut unread = 0;
     for (_, chunk) in record.history.iter().rev() {
         if at <= offset {
             break;
         }
-        (at, unread) = (at - chunk.len() as u64, unread + cost(chunk));
+        at -= chunk.len() as u64;
+        unread += cost(chunk);
     }
     unread <= RESUMABLE
 }
@@ -81,15 +84,16 @@ impl Clients {
         self.readers.range((command, 0)..=(command, u64::MAX)).next().is_some()
     }
 
-    /// Returns the call that it had waiting.
+    /// Forgets a reader, and returns the call that it had waiting.
     pub fn leave(&mut self, command: CommandId, reader: u64) -> Option<u64> {
         self.readers.remove(&(command, reader))?.call
     }
 
-    /// Returns what of `bytes` the command has yet to get.
+    /// Notes that `call` waits for room, and returns the part of `bytes` that the command has not had yet.
     pub fn feed<'a>(
         &mut self,
-        (id, record): (CommandId, &Record),
+        id: CommandId,
+        record: &Record,
         offset: Option<u64>,
         bytes: &'a [u8],
         call: u64,
@@ -132,15 +136,15 @@ impl Clients {
         }
         let is_full =
             |id| find(commands, id).is_ok_and(|it| it.end.is_none() && it.stdin_in_flight > WINDOW / 2);
-        self.feeders
-            .extract_if(.., |(id, _)| !is_full(*id))
-            .for_each(|(_, call)| answer(call, Ok(Reply::Done)));
+        for (_, call) in self.feeders.extract_if(.., |(id, _)| !is_full(*id)) {
+            answer(call, Ok(Reply::Done));
+        }
 
         let is_due = |(id, record): &(&CommandId, &Record)| {
             let mut readers = self.readers.range((**id, 0)..=(**id, u64::MAX));
             record.kind == Kind::Background
                 && record.output_in_flight >= WINDOW / 4
-                && readers.all(|(_, reader)| is_safe(record, reader.offset))
+                && readers.all(|(_, reader)| can_take_another_window(record, reader.offset))
         };
         commands
             .0
@@ -154,7 +158,8 @@ impl Clients {
 #[test]
 fn a_command_runs_on_alone_and_stalls_for_a_slow_reader_who_then_misses_nothing() {
     use brood_wire::command::{Event, Stream};
-    let (mut commands, mut clients) = (Commands::default(), Clients::default());
+    let mut commands = Commands::default();
+    let mut clients = Clients::default();
     commands.note_input(1, Input::Start(Box::default()));
     commands.0.get_mut(&1).unwrap().move_to_background();
     let flood = |commands: &mut Commands, clients: &mut Clients| {

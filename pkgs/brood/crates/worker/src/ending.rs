@@ -2,21 +2,20 @@
 
 use brood_vmm::ConsoleReader;
 use brood_wire::agent::LAST_WORDS;
-use brood_wire::end::END_RECORD_HEADER;
-use brood_wire::end::EndCause;
+use brood_wire::end::{END_RECORD_HEADER, EndCause};
 use std::ffi::{c_int, c_void};
 use std::io::Write;
-use std::os::fd::RawFd;
+use std::os::fd::{IntoRawFd, OwnedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 
 static RECORD: AtomicI32 = AtomicI32::new(-1);
-/// For an end that comes where the VM is out of reach.
+/// Lets a panic or a signal handler read the console, although neither can reach the VM.
 pub static CONSOLE: OnceLock<ConsoleReader> = OnceLock::new();
 
-/// Routes panics and fatal signals to the record.
-pub fn arm(record: RawFd) {
-    RECORD.store(record, SeqCst);
+/// Makes `record` this process's end record, and routes panics and fatal signals to it.
+pub fn record_end_in(record: OwnedFd) {
+    RECORD.store(record.into_raw_fd(), SeqCst);
     std::panic::set_hook(Box::new(|panic| {
         end(EndCause::Failed, &format!("the worker {panic}").replace('\n', " "), &[], || {})
     }));
@@ -54,6 +53,11 @@ extern "C" fn on_fatal_signal(signal: c_int, info: *const libc::siginfo_t, _: *m
     end(cause, str::from_utf8(&line.get_ref()[..length]).unwrap_or_default(), &[], || {});
 }
 
+/// Ends a worker that could not be set up.
+pub fn fail(error: &anyhow::Error) -> ! {
+    end(EndCause::Failed, &format!("{error:#}"), &[], || {})
+}
+
 /// Writes the record, calls `farewell` and exits. It allocates nothing, for signal handlers' sake.
 pub fn end(cause: EndCause, reason: &str, console: &[u8], farewell: impl FnOnce()) -> ! {
     let record = RECORD.load(SeqCst);
@@ -76,7 +80,7 @@ pub fn end(cause: EndCause, reason: &str, console: &[u8], farewell: impl FnOnce(
 #[error("{1}")]
 pub struct Finished(pub EndCause, pub String);
 
-/// KVM only knows that the guest reset itself. The console may know why.
+/// Finds the cause and the reason of an end. KVM only knows that the guest reset itself, but the console may say why.
 pub fn explain(error: &anyhow::Error, console: &[u8]) -> (EndCause, String) {
     if let Some(Finished(cause, reason)) = error.downcast_ref() {
         return (*cause, reason.replace(char::is_control, " "));

@@ -1,8 +1,8 @@
 //! A client's connection to a pool's socket, as a command's stdin and stdout. The worker holds it, so
 //! no byte passes through the daemon, and a restart of that does not cut it.
 
-use super::ending::Finished;
-use super::guest::Guest;
+use crate::ending::Finished;
+use crate::guest::Guest;
 use anyhow::{Result, bail};
 use brood_wire::command::{CHUNK, CommandId, End, Event, Input, Stream, WINDOW, cost};
 use brood_wire::end::EndCause;
@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Connection {
-    /// It does not block.
+    /// The socket does not block.
     socket: OwnedFd,
     pub command: CommandId,
     outbox: Vec<u8>,
@@ -60,7 +60,7 @@ impl Connection {
         self.closing_at.map(|at| at.saturating_duration_since(Instant::now()))
     }
 
-    /// Standard error goes nowhere.
+    /// Takes in an event of the command. Its standard error goes nowhere.
     pub fn hear(&mut self, event: Event) {
         match event {
             Event::Output(stream, chunk) => {

@@ -1,7 +1,7 @@
 //! The worker's end of the agent connection. Root in the guest can speak as the agent, so whatever
 //! arrives is checked against what was asked, and a breach ends the sandbox.
 
-use super::commands::Commands;
+use crate::commands::Commands;
 use anyhow::{Result, bail, ensure};
 use brood_vmm::{Link, Vm};
 use brood_wire::agent::{FromAgent, ToAgent};
@@ -20,7 +20,7 @@ pub struct Guest {
     received: Vec<u8>,
     outbox: Vec<u8>,
     pub commands: Commands,
-    /// Of the protocol, as a guest that booted or was loaded here has said it.
+    /// The version of the protocol that the agent speaks. It is known if the guest booted or was loaded here.
     pub agent_version: Option<u32>,
 }
 
@@ -42,7 +42,7 @@ impl Guest {
         Ok(())
     }
 
-    /// A template's snapshot does not hold the worker's half of a conversation.
+    /// Whether no conversation is under way. A template's snapshot needs that, as it does not hold the worker's half.
     pub fn is_idle(&self) -> bool {
         self.commands.is_empty() && self.decoder.is_empty() && self.outbox.is_empty()
     }
@@ -50,6 +50,12 @@ impl Guest {
     pub fn relay(&mut self, id: CommandId, input: Input) {
         if let Some(input) = self.commands.note_input(id, input) {
             self.queue(&ToAgent::Command(id, input));
+        }
+    }
+
+    pub fn abandon_tasks(&mut self) {
+        for id in self.commands.tasks() {
+            self.relay(id, Input::Abandon);
         }
     }
 

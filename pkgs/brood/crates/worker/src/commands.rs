@@ -21,11 +21,11 @@ pub enum Kind {
     Foreground,
     /// The worker takes its output, and clients read the history.
     Background,
-    /// Like the first, but with no history, since nobody resumes one.
+    /// Like `Foreground`, but with no history, since nobody resumes a task.
     Task,
 }
 
-/// A paused sandbox holds these, so a change needs a new version of [`super::saving`]'s format.
+/// A paused sandbox holds these, so a change needs a new version of [`crate::saving`]'s format.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Record {
     pub kind: Kind,
@@ -43,9 +43,10 @@ pub struct Record {
     /// Where the history lies in the output, of both streams together.
     pub held: std::ops::Range<u64>,
     pub end: Option<End>,
+    /// Its daemon has left, so its events go nowhere until an `Attach`.
     detached: bool,
     pub pid: Option<u32>,
-    /// The daemon's, if it started the command with `Follow`.
+    /// The daemon's note, if it started the command with `Follow`.
     pub note: Option<String>,
 }
 
@@ -72,8 +73,21 @@ impl Record {
     }
 
     pub fn move_to_background(&mut self) {
-        (self.kind, self.replayed, self.detached) = (Kind::Background, 0, false);
+        self.kind = Kind::Background;
+        self.replayed = 0;
+        self.detached = false;
     }
+}
+
+/// What it takes to bring a new reader of a command up to date.
+#[derive(Debug)]
+pub struct Replay {
+    /// Where the command's standard input stands.
+    pub attached: Attached,
+    /// The events that the reader has not had.
+    pub missed: Vec<Event>,
+    /// The cost of output that the reader has had, but that the agent was never told was taken.
+    pub unreported: u32,
 }
 
 /// A record lasts from `Start` until `Abandon`, which the daemon also sends after the end.
@@ -134,7 +148,7 @@ impl Commands {
         self.0.iter().filter(|(_, record)| record.kind == Kind::Task).map(|(id, _)| *id).collect()
     }
 
-    /// Returns what the agent should hear of it.
+    /// Records an input for a command, and returns what the agent should hear of it.
     pub fn note_input(&mut self, id: CommandId, mut input: Input) -> Option<Input> {
         if let Input::Start(spec) = &input {
             self.0.insert(id, Record::new(spec));
@@ -193,11 +207,11 @@ impl Commands {
         Ok(!record.detached && record.kind != Kind::Background)
     }
 
-    /// Their daemon is gone. They run on until their windows are full.
+    /// Marks the foreground commands as having lost their daemon. They run on until their windows are full.
     pub fn detach_all(&mut self, except: Option<CommandId>) {
-        self.0.iter_mut().for_each(|(id, record)| {
-            record.detached = record.kind == Kind::Foreground && Some(*id) != except
-        });
+        for (id, record) in &mut self.0 {
+            record.detached = record.kind == Kind::Foreground && Some(*id) != except;
+        }
     }
 
     pub fn detach(&mut self, id: CommandId) -> Result<()> {
@@ -210,15 +224,15 @@ impl Commands {
         self.0.iter().filter(|(_, record)| record.detached).map(|(id, _)| *id).collect()
     }
 
-    /// For a reader that has had `offset` bytes. Returns where stdin stands, the events that it has
-    /// missed, and the cost of output that it has had but that the agent never heard was taken.
-    pub fn attach(&mut self, id: CommandId, offset: u64) -> Result<(Attached, Vec<Event>, u32)> {
+    /// Hands a detached command to a reader that has had `offset` bytes of its output.
+    pub fn attach(&mut self, id: CommandId, offset: u64) -> Result<Replay> {
         let record = self.0.get_mut(&id).filter(|record| record.detached);
         let record = record.with_context(|| format!("the command {id} is not waiting for a client"))?;
         let first = record.held.start;
         let mut skip =
             offset.checked_sub(first).with_context(|| format!("its output before byte {first} is gone"))?;
-        let (mut missed, mut missed_cost) = (Vec::new(), 0);
+        let mut missed = Vec::new();
+        let mut missed_cost = 0;
         for (stream, chunk) in &record.history {
             let rest = &chunk[chunk.len().min(usize::try_from(skip)?)..];
             skip -= (chunk.len() - rest.len()) as u64;
@@ -229,12 +243,13 @@ impl Commands {
         }
         ensure!(skip == 0, "it has not written {offset} bytes");
         missed.extend(record.end.clone().map(Event::Ended));
-        let unheard = record.output_in_flight.saturating_sub(missed_cost);
-        record.output_in_flight -= unheard;
-        (record.replayed, record.detached) = (missed_cost - record.output_in_flight, false);
+        let unreported = record.output_in_flight.saturating_sub(missed_cost);
+        record.output_in_flight -= unreported;
+        record.replayed = missed_cost - record.output_in_flight;
+        record.detached = false;
         let attached =
             Attached { stdin_offset: record.stdin_offset, stdin_in_flight: record.stdin_in_flight };
-        Ok((attached, missed, unheard))
+        Ok(Replay { attached, missed, unreported })
     }
 }
 
@@ -273,7 +288,8 @@ mod tests {
 
     #[test]
     fn events_of_unknown_or_ended_commands_go_nowhere() {
-        let (mut commands, ended) = (running(), Event::Ended(End::Exited(0)));
+        let mut commands = running();
+        let ended = Event::Ended(End::Exited(0));
         assert_eq!([2, 1, 1].map(|id| commands.note_event(id, &ended).unwrap()), [false, true, false]);
     }
 
@@ -288,7 +304,7 @@ mod tests {
             assert!(!commands.note_event(1, &output(b"def")).unwrap());
             assert!(commands.attach(1, 7).is_err());
 
-            let (_, missed, mut returned) = commands.attach(1, offset as u64).unwrap();
+            let Replay { missed, unreported: mut returned, .. } = commands.attach(1, offset as u64).unwrap();
             let mut text = Vec::new();
             for event in missed {
                 let Event::Output(_, chunk) = event else { panic!() };
@@ -306,7 +322,8 @@ mod tests {
 
     #[test]
     fn the_history_is_bounded_and_says_where_it_starts() {
-        let (mut commands, chunk) = (running(), [0; 1 << 16]);
+        let mut commands = running();
+        let chunk = [0; 1 << 16];
         for _ in 0..100 {
             commands.note_event(1, &output(&chunk)).unwrap();
             commands.note_input(1, Input::OutputTaken(cost(&chunk)));

@@ -58,7 +58,7 @@ impl Control {
             }
         }
         if self.decoder.is_empty() {
-            // They came with a call that was refused, and the next one must not get them.
+            // Descriptors that are left came with a refused call, and the next call must not get them.
             self.handed.clear();
         }
         Ok(None)

@@ -1,12 +1,11 @@
 //! The checks that property tests and fuzz targets share.
 
-use super::commands::Commands;
-use super::ending::{Finished, explain};
+use crate::commands::{Commands, Replay};
+use crate::ending::{Finished, explain};
 use brood_tape::Tape;
 use brood_wire::agent::{FromAgent, LAST_WORDS};
 use brood_wire::command::{CHUNK, End, Event, Input, Obstacle, Stream, WINDOW, cost};
-use brood_wire::end::EndCause;
-use brood_wire::end::{END_RECORD_HEADER, parse_end_record};
+use brood_wire::end::{END_RECORD_HEADER, EndCause, parse_end_record};
 use brood_wire::frame::{self, Decoder};
 
 /// What the two ends of one command have done, kept apart from the worker's own sums.
@@ -58,13 +57,13 @@ impl Ledger {
     /// A new daemon takes over from `offset`, and must get exactly the rest.
     fn reattach(&mut self, commands: &mut Commands, id: u64, offset: usize) {
         commands.detach_all(Some(1 - id));
-        let (_, missed, unheard) = commands.attach(id, offset as u64).unwrap();
+        let Replay { missed, unreported, .. } = commands.attach(id, offset as u64).unwrap();
         assert_eq!(matches!(missed.last(), Some(Event::Ended(_))), self.ended);
         let chunks =
             missed.iter().filter_map(|it| if let Event::Output(_, it) = it { Some(&it[..]) } else { None });
         let chunks: Vec<_> = chunks.collect();
         assert!(chunks.concat() == self.output[offset..], "the replay differs from the output");
-        self.owed -= unheard;
+        self.owed -= unreported;
         self.heard = chunks.into_iter().map(cost).collect();
     }
 }
@@ -84,14 +83,16 @@ fn event(tape: &mut Tape) -> Event {
 
 /// Frames from the agent, among the daemon's doings: the worker stops every breach, and nothing else.
 pub fn agent(tape: &mut Tape) -> bool {
-    let (mut decoder, mut commands) = (Decoder::default(), Commands::default());
+    let mut decoder = Decoder::default();
+    let mut commands = Commands::default();
     let mut ledgers = [0, 1].map(|id| {
         commands.note_input(id, Input::Start(Box::default()));
         Ledger::default()
     });
     for _ in 0..tape.below(48) {
         let at = tape.below(2);
-        let (id, ledger) = (at as u64, &mut ledgers[at]);
+        let id = at as u64;
+        let ledger = &mut ledgers[at];
         match tape.below(8) {
             0..4 => {
                 let bytes = frame::encode(&FromAgent::Command(tape.pick(&[id, id, id, 2]), event(tape)));

@@ -1,15 +1,13 @@
 //! What a worker enforces and counts once it is leased.
 
-use super::guest::Guest;
-
-use brood_wire::agent::ToAgent;
-
+use crate::guest::Guest;
 use brood_vmm::{Traffic, Vm};
+use brood_wire::agent::ToAgent;
 use brood_wire::worker::{Lease, Usage};
 use rustix::time::{ClockId, clock_gettime};
 use std::time::{Duration, Instant};
 
-/// A timeout must also end a guest that never answers.
+/// The timeout starts when the guest answers. A guest that never answers gets this much on top of its timeout.
 const MAX_HAND_OVER: Duration = Duration::from_mins(10);
 
 pub struct Terms {
@@ -30,8 +28,12 @@ impl Terms {
     pub fn impose(lease: &Lease, vm: &Vm, guest: &mut Guest) -> Self {
         vm.limit_disks(lease.disk_bytes_per_second, lease.disk_requests_per_second);
         vm.limit_network(lease.network_bytes_per_second);
-        lease.console_bytes.into_iter().for_each(|bytes| vm.limit_console(bytes as usize));
-        lease.processes.into_iter().for_each(|count| guest.queue(&ToAgent::LimitProcesses(count)));
+        if let Some(bytes) = lease.console_bytes {
+            vm.limit_console(bytes as usize);
+        }
+        if let Some(count) = lease.processes {
+            guest.queue(&ToAgent::LimitProcesses(count));
+        }
         let deadline = lease.timeout.map(|timeout| Instant::now() + timeout + MAX_HAND_OVER);
         Self {
             deadline,
@@ -42,14 +44,16 @@ impl Terms {
         }
     }
 
-    pub fn begin(&mut self) {
+    /// Starts the timeout, unless it runs already.
+    pub fn start_timeout(&mut self) {
         if self.pending.is_some() {
             self.extend(self.pending);
         }
     }
 
     pub fn extend(&mut self, timeout: Option<Duration>) {
-        (self.deadline, self.pending) = (timeout.map(|timeout| Instant::now() + timeout), None);
+        self.deadline = timeout.map(|timeout| Instant::now() + timeout);
+        self.pending = None;
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -57,7 +61,8 @@ impl Terms {
     }
 
     pub fn usage(&self, vm: &Vm) -> Usage {
-        let (disk, network) = (vm.disk_traffic(), vm.network_traffic());
+        let disk = vm.disk_traffic();
+        let network = vm.network_traffic();
         Usage {
             cpu: cpu_time().saturating_sub(self.cpu),
             disk_requests: disk.requests - self.disk.requests,

@@ -1,0 +1,117 @@
+//! Saving a guest at work, for a pause, a fork or a template, and loading it again.
+//!
+//! Its file systems are frozen first, so that the saved disk can also be booted from. The worker's half of the
+//! conversation with the agent goes into the snapshot's notes.
+
+use crate::commands::{Commands, Kind};
+use crate::freeze::{FreezeState, WriteOutWatch};
+use crate::refusal::BadSnapshot;
+use crate::session::{PendingPing, Session};
+use anyhow::{Context, Result, ensure};
+use brood_vmm::{Disks, Likeness};
+use brood_wire::agent::Volume;
+use brood_wire::command::CommandId;
+use brood_wire::files::clone_into;
+use brood_wire::worker::{Phases, Reply};
+use serde::{Deserialize, Serialize};
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+/// Users' data has this format, so every later release reads it. Later releases add fields at the end, which
+/// this one ignores. They raise the number only for a sandbox that this release must not run.
+const FORMAT: u32 = 1;
+/// The most buffered output that is saved, for all commands together.
+const SAVED_OUTPUT: u32 = 16 << 20;
+
+/// The worker's half of the conversation with the agent.
+#[derive(Serialize, Deserialize)]
+struct Conversation {
+    /// The version of the protocol that its agent speaks.
+    agent: u32,
+    #[serde(with = "serde_bytes")]
+    half_a_message: Vec<u8>,
+    pings: u16,
+    next_command: CommandId,
+    commands: Commands,
+}
+
+impl Session {
+    pub fn begin_saving(&mut self, call: u64, patience: Duration) -> Result<()> {
+        let files = self.take_files()?;
+        ensure!(
+            matches!(self.freeze_state, FreezeState::Thawed),
+            "the sandbox is ending, or is being saved already"
+        );
+        self.freeze_all_disks();
+        self.freeze_state =
+            FreezeState::Saving { call, files, watch: WriteOutWatch::new(patience, &self.vm) };
+        self.ping(None, Duration::ZERO)
+    }
+
+    /// Saves the guest once the agent has frozen its disks. The caller must have flushed the messages for the agent,
+    /// because the worker's outbox is not saved.
+    pub fn save_when_due(&mut self) {
+        if matches!(self.freeze_state, FreezeState::Saving { .. })
+            && self.pings.is_empty()
+            && let FreezeState::Saving { call, files, .. } =
+                std::mem::replace(&mut self.freeze_state, FreezeState::Held { hostname: None })
+        {
+            let saved = self.save(files);
+            self.reply(call, saved.map(|()| Reply::Done));
+        }
+    }
+
+    fn save(&mut self, [state, memory, disk]: [File; 3]) -> Result<()> {
+        self.vm.pause()?;
+        self.vm.flush_disk()?;
+        let conversation = Conversation {
+            // A template's snapshot is made again for each agent.
+            agent: self.guest.agent_version.unwrap_or(brood_wire::agent::VERSION),
+            half_a_message: self.guest.decoder.waiting().into(),
+            pings: self.pings.len().try_into()?,
+            next_command: self.hello.next_command,
+            commands: self.guest.commands.trimmed(SAVED_OUTPUT),
+        };
+        self.vm.snapshot(&state, &memory, postcard::to_stdvec(&(FORMAT, conversation))?)?;
+        self.vm.with_disk(|ours| clone_into(ours, &disk))?.context("cannot copy its disk")
+    }
+
+    pub fn load(&mut self, hostname: String, volumes: &[Volume]) -> Result<()> {
+        let [state, memory, image, disk] = self.take_files()?;
+        self.add_volumes(volumes)?;
+        let notes = self.vm.restore(&state, &memory, Disks { image, disk }, Likeness::Compatible);
+        let conversation = notes.and_then(|notes| parse(&notes)).map_err(BadSnapshot)?;
+        self.guest.agent_version = Some(conversation.agent);
+        self.guest.decoder.push(&conversation.half_a_message);
+        let unanswered = || PendingPing { call: None, phases: Phases::default(), since: Instant::now() };
+        self.pings.extend(std::iter::repeat_with(unanswered).take(conversation.pings.into()));
+        self.hello.next_command = conversation.next_command;
+        self.guest.commands = conversation.commands;
+        // The clients stayed with the old worker. A new client can find a command again, but not a task.
+        self.guest.abandon_tasks();
+        for record in self.guest.commands.0.values_mut() {
+            if record.kind == Kind::Foreground {
+                record.move_to_background();
+            }
+        }
+        self.freeze_state = FreezeState::Held { hostname: Some(hostname) };
+        Ok(())
+    }
+}
+
+fn parse(notes: &[u8]) -> Result<Conversation> {
+    let (format, rest) = postcard::take_from_bytes::<u32>(notes).context("it holds no commands")?;
+    ensure!(format == FORMAT, "its commands have format {format}, from a later release");
+    postcard::from_bytes(rest).context("its commands are malformed")
+}
+
+#[test]
+fn the_first_releases_commands_are_read_whole_and_so_are_a_later_ones() {
+    let released = include_bytes!("../released/commands");
+    let conversation = parse(released).unwrap();
+    assert_eq!(conversation.commands.summaries()[0].argv[2], "echo out; echo err >&2; exit 3");
+    assert_eq!(postcard::to_stdvec(&(FORMAT, conversation)).unwrap(), released);
+
+    let with_a_later_agent_and_field = [&[1, 9], &released[2..], &[7]].concat();
+    assert_eq!(parse(&with_a_later_agent_and_field).unwrap().agent, 9);
+}
