@@ -1,11 +1,14 @@
 //! Listing sandboxes, with filters and in pages.
 
-use super::sandboxes::describe;
-use super::{short_name, unsupported, untagged};
+use super::errors::unsupported;
+use super::messages::sandboxes::ListedSandbox;
+use super::names::{short_name, untagged};
+use super::paging::Paging;
+use super::sandboxes::summary;
 use crate::api::extract::Query;
 use crate::api::{Answer, Shared, Who};
 use crate::daemon::Daemon;
-use crate::error::{bad_request, refuse};
+use crate::error::bad_request;
 use crate::fleet::Peers;
 use crate::keys::Caller;
 use anyhow::Result;
@@ -13,44 +16,7 @@ use axum::Json;
 use axum::response::{IntoResponse, Response};
 use brood_api::{Sandbox, SandboxState};
 use percent_encoding::percent_decode_str;
-use serde_json::Value;
 use std::time::SystemTime;
-
-const DEFAULT_PAGE: usize = 100;
-const MAX_PAGE: usize = 1000;
-
-/// A page begins after an item, not at a number, so none is missed when others go meanwhile.
-#[derive(Default)]
-pub struct Paging {
-    pub after: Option<String>,
-    pub limit: Option<usize>,
-    pub is_descending: bool,
-    /// Whether there are items beyond those that it is given, which then fill a page.
-    pub has_more: bool,
-}
-
-impl Paging {
-    /// `place` is unique, visible ASCII, and gives the order.
-    pub fn answer<T>(
-        self,
-        items: Vec<T>,
-        place: impl Fn(&T) -> String,
-        show: impl Fn(&T) -> Value,
-    ) -> Answer<Response> {
-        let limit = self.limit.unwrap_or(DEFAULT_PAGE);
-        if !(1..=MAX_PAGE).contains(&limit) {
-            refuse!(BadRequest, "the limit is {limit}, and must be 1 to {MAX_PAGE}");
-        }
-        let order = |a: &String, b: &String| if self.is_descending { b.cmp(a) } else { a.cmp(b) };
-        let mut items: Vec<_> = items.into_iter().map(|item| (place(&item), item)).collect();
-        items.retain(|(place, _)| self.after.as_ref().is_none_or(|after| order(place, after).is_gt()));
-        items.sort_by(|a, b| order(&a.0, &b.0));
-        let last = items.get(limit - 1).filter(|_| self.has_more || items.len() > limit);
-        let next = last.map(|(place, _)| [("x-next-token", place.clone())]);
-        let page: Vec<_> = items.iter().take(limit).map(|(_, item)| show(item)).collect();
-        Ok((next, Json(page)).into_response())
-    }
-}
 
 #[derive(Default)]
 struct Filter {
@@ -60,28 +26,25 @@ struct Filter {
     started_after: Option<SystemTime>,
 }
 
-/// A parameter may come more than once.
+/// The query is read as pairs, because a parameter may come more than once.
 type Parameters = Vec<(String, String)>;
 
 impl Filter {
     fn parse(parameters: Parameters) -> Result<(Self, Paging)> {
-        let (mut filter, mut paging) = (Self::default(), Paging { is_descending: true, ..Paging::default() });
+        let mut filter = Self::default();
+        let mut paging = Paging { is_descending: true, ..Paging::default() };
         for (name, value) in parameters {
             let wrong = || bad_request(format!("{value:?} is no value for `{name}`"));
             match (&*name, &*value) {
                 (_, "") => {}
-                // The SDKs encode each name and value, and then the whole as a query.
-                ("metadata", _) => {
-                    filter.metadata.extend(form_urlencoded::parse(value.as_bytes()).map(|(a, b)| {
-                        [a, b].map(|text| percent_decode_str(&text).decode_utf8_lossy().into_owned()).into()
-                    }))
-                }
+                ("metadata", _) => filter.metadata.extend(parse_metadata(&value)),
                 ("state", _) => {
                     for state in value.split(',') {
-                        let state = serde_json::from_value(state.into()).ok();
-                        filter
-                            .states
-                            .push(state.filter(|it: &SandboxState| it.is_alive()).ok_or_else(wrong)?);
+                        filter.states.push(match state {
+                            "running" => SandboxState::Running,
+                            "paused" => SandboxState::Paused,
+                            _ => return Err(wrong()),
+                        });
                     }
                 }
                 ("template", _) => filter.template = Some(untagged(&value)?.into()),
@@ -107,7 +70,13 @@ impl Filter {
     }
 }
 
-/// RFC 3339, in any zone.
+/// Decodes twice, because the SDKs encode each name and value, and then the whole as a query.
+fn parse_metadata(query: &str) -> Vec<(String, String)> {
+    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    form_urlencoded::parse(query.as_bytes()).map(|(name, value)| (decode(&name), decode(&value))).collect()
+}
+
+/// Reads an RFC 3339 time in any zone. `humantime` alone reads only UTC.
 fn parse_time(text: &str) -> Option<SystemTime> {
     let (local, zone) = text.split_at_checked(text.len().checked_sub("+00:00".len())?)?;
     let Some((sign @ ("+" | "-"), offset)) = zone.split_at_checked(1) else {
@@ -118,43 +87,51 @@ fn parse_time(text: &str) -> Option<SystemTime> {
     if sign == "+" { local.checked_sub(offset) } else { local.checked_add(offset) }
 }
 
-/// Ours and the other hosts'.
-fn merged(daemon: &Daemon, caller: &Caller, filter: &Filter, mut theirs: Vec<Value>) -> Vec<Value> {
-    let ours = daemon.sandboxes.list(|it| filter.passes(caller, it));
-    theirs.extend(ours.iter().map(|it| describe(daemon, caller, it)));
-    theirs
-}
-
-fn place(sandbox: &Value) -> String {
-    ["startedAt", "sandboxID"].map(|field| sandbox[field].as_str().unwrap_or_default()).join("_")
+/// Returns this host's sandboxes that pass the filter. The other hosts have filtered theirs already.
+fn local(daemon: &Daemon, caller: &Caller, filter: &Filter) -> Vec<ListedSandbox> {
+    let sandboxes = daemon.sandboxes.list(|sandbox| filter.passes(caller, sandbox));
+    sandboxes.iter().map(|sandbox| ListedSandbox::Local(Box::new(summary(daemon, caller, sandbox)))).collect()
 }
 
 pub async fn page(
     daemon: Shared,
     caller: Who,
     Query(parameters): Query<Parameters>,
-    Peers { items, has_more, unanswered }: Peers,
+    peers: Peers,
 ) -> Answer<Response> {
-    let (filter, paging) = Filter::parse(parameters)?;
-    let page = Paging { has_more, ..paging }.answer(
-        merged(&daemon, &caller, &filter, items),
-        place,
-        Value::clone,
-    )?;
-    Ok((unanswered, page).into_response())
+    let (filter, mut paging) = Filter::parse(parameters)?;
+    paging.has_more = peers.has_more;
+    let remote = peers.items.into_iter().map(ListedSandbox::Remote);
+    let sandboxes = remote.chain(local(&daemon, &caller, &filter));
+    let page = paging.answer(sandboxes.map(|sandbox| (sandbox.position(), sandbox)).collect())?;
+    Ok((peers.unanswered, page).into_response())
 }
 
-/// The older form, which has no pages and no paused sandboxes.
+/// Answers the older route, which has no pages and no paused sandboxes.
 pub async fn running(
     daemon: Shared,
     caller: Who,
     Query(parameters): Query<Parameters>,
-    Peers { items, unanswered, .. }: Peers,
+    peers: Peers,
 ) -> Answer<Response> {
-    let filter = Filter { states: vec![SandboxState::Running], ..Filter::parse(parameters)?.0 };
-    let mut sandboxes = merged(&daemon, &caller, &filter, items);
-    sandboxes.sort_by_cached_key(|it| std::cmp::Reverse(place(it)));
-    Ok((unanswered, Json(sandboxes)).into_response())
+    let (mut filter, _) = Filter::parse(parameters)?;
+    filter.states = vec![SandboxState::Running];
+    let remote = peers.items.into_iter().map(ListedSandbox::Remote);
+    let mut sandboxes: Vec<_> = remote.chain(local(&daemon, &caller, &filter)).collect();
+    sandboxes.sort_by_cached_key(|sandbox| std::cmp::Reverse(sandbox.position()));
+    Ok((peers.unanswered, Json(sandboxes)).into_response())
+}
+
+#[test]
+fn a_filter_takes_only_living_states_and_decodes_its_metadata_twice() {
+    let parse =
+        |name: &str, value: &str| Filter::parse(vec![(name.into(), value.into())]).map(|(filter, _)| filter);
+    assert_eq!(
+        parse("state", "running,paused").unwrap().states,
+        [SandboxState::Running, SandboxState::Paused]
+    );
+    assert_eq!(parse("state", "ended").err().unwrap().to_string(), "\"ended\" is no value for `state`");
+    assert_eq!(parse("metadata", "a%2520b=c%2526d").unwrap().metadata, [("a b".into(), "c&d".into())]);
 }
 
 #[test]

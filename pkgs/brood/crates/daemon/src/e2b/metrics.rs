@@ -1,7 +1,8 @@
 //! A sandbox's metrics. They are measured when asked for, so that an idle guest is never woken for them.
 
 use super::envd::Visit;
-use super::unsupported;
+use super::errors::unsupported;
+use super::messages::metrics::{Range, Sample};
 use crate::api::extract::{Path, Query};
 use crate::api::{Answer, Shared};
 use crate::capacity::kibibytes;
@@ -10,63 +11,67 @@ use anyhow::Result;
 use axum::Json;
 use brood_api::{ErrorCode, SandboxState};
 use brood_wire::task::Task;
-use serde::Deserialize;
-use serde_json::{Value, json};
 use std::time::{Duration, Instant, SystemTime};
 
-/// Over which the use of the CPU is taken.
-const WINDOW: Duration = Duration::from_millis(100);
-/// A range that ended so many seconds ago still counts as reaching the present. E2B samples at this interval.
-const RECENT: u64 = 5;
-const MAX_MEMINFO: usize = 64 << 10;
+/// The use of the CPU is averaged over this time.
+const CPU_WINDOW: Duration = Duration::from_millis(100);
+/// A range that ended this long ago still counts as reaching the present, because E2B samples at this interval.
+const RECENT_SECONDS: u64 = 5;
+const MAX_MEMINFO_BYTES: usize = 64 << 10;
 
-#[derive(Deserialize)]
-pub struct Range {
-    start: Option<u64>,
-    end: Option<u64>,
+/// The guest's memory in bytes, as its kernel counts it.
+struct Memory {
+    total: u64,
+    available: u64,
+    cached: u64,
 }
 
 pub async fn measure(
     daemon: Shared,
     Path(id): Path<String>,
     Query(Range { start, end }): Query<Range>,
-) -> Answer<Json<Vec<Value>>> {
-    let (sandbox, now) = (daemon.sandboxes.get(&id)?, SystemTime::UNIX_EPOCH.elapsed()?.as_secs());
+) -> Answer<Json<Vec<Sample>>> {
+    let sandbox = daemon.sandboxes.get(&id)?;
+    let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
     let at = end.unwrap_or(now).min(now);
-    if at + RECENT < now {
+    if at + RECENT_SECONDS < now {
         return Err(unsupported("the history of metrics; ask for a range that reaches the present").into());
     }
     if sandbox.state == SandboxState::Paused || start.is_some_and(|start| start > at) {
         return Ok(Json(Vec::new()));
     }
-    let (line, visit) = (daemon.sandboxes.line(&id)?, Visit { daemon: daemon.0.clone(), id, user: None });
-    let sample = async {
-        let (before, began) = (line.usage().await?.cpu, Instant::now());
-        tokio::time::sleep(WINDOW).await;
-        let busy = line.usage().await?.cpu.saturating_sub(before).div_duration_f64(began.elapsed());
-        Ok((busy, memory(&visit).await?, line.disk_bytes().await?))
+    let worker = daemon.sandboxes.line(&id)?;
+    let visit = Visit { daemon: daemon.0.clone(), id, user: None };
+    let measuring = async {
+        let cpu_before = worker.usage().await?.cpu;
+        let began = Instant::now();
+        tokio::time::sleep(CPU_WINDOW).await;
+        let cpu_used = worker.usage().await?.cpu.saturating_sub(cpu_before);
+        let busy_cpus = cpu_used.div_duration_f64(began.elapsed());
+        let memory = read_memory(&visit).await?;
+        let disk_used = worker.disk_bytes().await?;
+        Ok(Sample {
+            timestamp: humantime::format_rfc3339(SystemTime::UNIX_EPOCH + Duration::from_secs(at))
+                .to_string(),
+            timestamp_unix: at,
+            cpu_count: sandbox.vcpus,
+            cpu_used_pct: (busy_cpus * 100.0 / f64::from(sandbox.vcpus)).min(100.0),
+            mem_total: memory.total,
+            mem_used: memory.total.saturating_sub(memory.available),
+            mem_cache: memory.cached,
+            disk_total: u64::from(sandbox.disk_mib) << 20,
+            disk_used,
+        })
     };
-    let (busy, [total, available, cached], disk) =
-        daemon.launcher.in_time("measuring the guest", sample).await?;
-    Ok(Json(vec![json!({
-        "timestamp": humantime::format_rfc3339(SystemTime::UNIX_EPOCH + Duration::from_secs(at)).to_string(),
-        "timestampUnix": at,
-        "cpuCount": sandbox.vcpus,
-        "cpuUsedPct": (busy * 100.0 / f64::from(sandbox.vcpus)).min(100.0),
-        "memTotal": total,
-        "memUsed": total.saturating_sub(available),
-        "memCache": cached,
-        "diskTotal": u64::from(sandbox.disk_mib) << 20,
-        "diskUsed": disk,
-    })]))
+    let sample = daemon.launcher.in_time("measuring the guest", measuring).await?;
+    Ok(Json(vec![sample]))
 }
 
-/// In bytes, as the guest's kernel counts them.
-async fn memory(visit: &Visit) -> Result<[u64; 3]> {
-    let (mut job, mut text) =
-        (visit.start(Task::Read("/proc/meminfo".into())).await?.opened().await?, Vec::new());
-    while text.len() < MAX_MEMINFO
-        && let Some(chunk) = job.next().await?
+async fn read_memory(visit: &Visit) -> Result<Memory> {
+    let mut reading = visit.start(Task::Read("/proc/meminfo".into())).await?.opened().await?;
+    let mut text = Vec::new();
+    while text.len() < MAX_MEMINFO_BYTES
+        && let Some(chunk) = reading.next().await?
     {
         text.extend(chunk);
     }
@@ -74,5 +79,5 @@ async fn memory(visit: &Visit) -> Result<[u64; 3]> {
         Ok(count) => Ok(count.saturating_mul(1024)),
         Err(_) => Err(coded(ErrorCode::GuestFailed, format!("the guest's /proc/meminfo lacks {name}"))),
     };
-    Ok([field("MemTotal:")?, field("MemAvailable:")?, field("Cached:")?])
+    Ok(Memory { total: field("MemTotal:")?, available: field("MemAvailable:")?, cached: field("Cached:")? })
 }

@@ -1,9 +1,9 @@
-//! Between the two forms of a network policy.
+//! Translates a network policy between E2B's form and ours.
 //!
 //! In E2B's, `allowOut` makes exceptions to `denyOut`, and all else is reached. In ours, `allow` is all that is reached,
 //! and `deny` makes the exceptions.
 
-use super::Others;
+use super::messages::network::{Egress, Update};
 use crate::api::extract::{Path, Required};
 use crate::api::{Answer, Shared, Who};
 use crate::error::{bad_request, refuse};
@@ -12,20 +12,20 @@ use axum::http::StatusCode;
 use brood_api::Network;
 use brood_api::policy::{EVERYWHERE, MAX_ENTRIES, Policy};
 use ipnet::{Ipv4Net, Ipv6Net};
-use serde::{Deserialize, Serialize};
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Egress {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    allow_out: Option<Vec<String>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    deny_out: Option<Vec<String>>,
+/// Reads an address or a range. A host's name gives `None`.
+fn range(entry: &str) -> Option<Ipv4Net> {
+    let range = entry.parse().or_else(|_| entry.parse::<Ipv4Addr>().map(Ipv4Net::from));
+    range.ok().map(|range| range.trunc())
 }
 
-fn range(entry: &str) -> Option<Ipv4Net> {
-    entry.parse().or_else(|_| entry.parse::<Ipv4Addr>().map(Ipv4Net::from)).ok().map(|it| it.trunc())
+fn is_everywhere(entry: &str) -> bool {
+    range(entry) == Some(EVERYWHERE)
+}
+
+fn is_ipv6(entry: &str) -> bool {
+    entry.parse::<Ipv6Net>().is_ok() || entry.parse::<Ipv6Addr>().is_ok()
 }
 
 /// Adds to `rest` what lies in `whole` and in none of the holes.
@@ -41,68 +41,71 @@ fn subtract(whole: Ipv4Net, holes: &[Ipv4Net], rest: &mut Vec<String>) {
     }
 }
 
-impl Egress {
-    pub fn is_empty(&self) -> bool {
-        self.allow_out.iter().chain(&self.deny_out).all(Vec::is_empty)
+/// Cuts the allowed ranges out of the denied ones, because in our form a denial wins.
+fn without_holes(deny: Vec<String>, holes: &[Ipv4Net]) -> Result<Vec<String>> {
+    let meets_a_hole =
+        |whole: &Ipv4Net| holes.iter().any(|hole| hole.contains(whole) || whole.contains(hole));
+    let mut rest = Vec::new();
+    for entry in deny {
+        match range(&entry).filter(meets_a_hole) {
+            Some(whole) => subtract(whole, holes, &mut rest),
+            None => rest.push(entry),
+        }
     }
-
-    /// With the limits on bandwidth and connections that `before` has.
-    pub fn policy(self, allow_internet_access: Option<bool>, before: &Network) -> Result<Network> {
-        let [mut allow, mut deny] = [self.allow_out, self.deny_out].map(Option::unwrap_or_default);
-        // Sandboxes have no IPv6 to deny.
-        deny.retain(|entry| entry.parse::<Ipv6Net>().is_err() && entry.parse::<Ipv6Addr>().is_err());
-        let given = Network { enabled: true, allow: allow.clone(), deny: deny.clone(), ..before.clone() };
-        Policy::parse(&given).map_err(bad_request)?;
-        if allow_internet_access == Some(false) || deny.iter().any(|entry| range(entry) == Some(EVERYWHERE)) {
-            return Ok(Network { enabled: !allow.is_empty(), deny: Vec::new(), ..given });
-        }
-        if let Some(name) = allow.iter().find(|entry| range(entry).is_none()) {
-            refuse!(BadRequest, "allowing the name {name} takes {EVERYWHERE} in `denyOut`");
-        }
-        let (holes, mut rest) = (Vec::from_iter(allow.iter().filter_map(|entry| range(entry))), Vec::new());
-        for entry in deny {
-            match range(&entry).filter(|it| holes.iter().any(|hole| hole.contains(it) || it.contains(hole))) {
-                Some(whole) => subtract(whole, &holes, &mut rest),
-                None => rest.push(entry),
-            }
-        }
-        if rest.len() > MAX_ENTRIES {
-            refuse!(BadRequest, "`allowOut` cuts `denyOut` into more than {MAX_ENTRIES} ranges");
-        }
-        // The entries stay, since they may open private ranges.
-        if !holes.is_empty() && !holes.contains(&EVERYWHERE) {
-            allow.push(EVERYWHERE.to_string());
-        }
-        Ok(Network { allow, deny: rest, ..given })
+    if rest.len() > MAX_ENTRIES {
+        refuse!(BadRequest, "`allowOut` cuts `denyOut` into more than {MAX_ENTRIES} ranges");
     }
+    Ok(rest)
 }
 
-pub fn describe(Network { enabled, allow, deny, .. }: &Network) -> Egress {
-    let is_all = |entry: &String| range(entry) == Some(EVERYWHERE);
-    let is_closed = !enabled || !(allow.is_empty() || allow.iter().any(is_all));
-    let allow_out = allow.iter().filter(|entry| *enabled && !is_all(entry)).cloned().collect();
-    let deny_out = deny.iter().cloned().chain(is_closed.then(|| EVERYWHERE.to_string())).collect();
-    let [allow_out, deny_out] = [allow_out, deny_out].map(|list: Vec<_>| (!list.is_empty()).then_some(list));
-    Egress { allow_out, deny_out }
+/// Returns the policy in our form. It keeps the limits on bandwidth and connections that `before` has.
+pub fn translate(egress: Egress, allow_internet_access: Option<bool>, before: &Network) -> Result<Network> {
+    let mut allow = egress.allow_out.unwrap_or_default();
+    let mut deny = egress.deny_out.unwrap_or_default();
+    // Sandboxes have no IPv6 to deny.
+    deny.retain(|entry| !is_ipv6(entry));
+    let given = Network { enabled: true, allow: allow.clone(), deny: deny.clone(), ..before.clone() };
+    Policy::parse(&given).map_err(bad_request)?;
+
+    if allow_internet_access == Some(false) || deny.iter().any(|entry| is_everywhere(entry)) {
+        return Ok(Network { enabled: !allow.is_empty(), deny: Vec::new(), ..given });
+    }
+    if let Some(name) = allow.iter().find(|entry| range(entry).is_none()) {
+        refuse!(BadRequest, "allowing the name {name} takes {EVERYWHERE} in `denyOut`");
+    }
+    let holes: Vec<_> = allow.iter().filter_map(|entry| range(entry)).collect();
+    let deny = without_holes(deny, &holes)?;
+    // The allowed entries stay beside the whole internet, because they may open private ranges.
+    if !holes.is_empty() && !holes.contains(&EVERYWHERE) {
+        allow.push(EVERYWHERE.to_string());
+    }
+    Ok(Network { allow, deny, ..given })
 }
 
-#[derive(Deserialize)]
-pub struct Update {
-    allow_internet_access: Option<bool>,
-    #[serde(flatten)]
-    egress: Egress,
-    #[serde(flatten)]
-    others: Others,
+/// Returns the policy in E2B's form.
+pub fn describe(network: &Network) -> Egress {
+    let mut allow_out = Vec::new();
+    if network.enabled {
+        allow_out.extend(network.allow.iter().filter(|entry| !is_everywhere(entry)).cloned());
+    }
+    let mut deny_out = network.deny.clone();
+    let allows_all = network.allow.is_empty() || network.allow.iter().any(|entry| is_everywhere(entry));
+    if !network.enabled || !allows_all {
+        deny_out.push(EVERYWHERE.to_string());
+    }
+    let unless_empty = |list: Vec<String>| (!list.is_empty()).then_some(list);
+    Egress { allow_out: unless_empty(allow_out), deny_out: unless_empty(deny_out) }
 }
 
 pub async fn update(
     daemon: Shared,
     caller: Who,
     Path(id): Path<String>,
-    Required(Update { allow_internet_access, egress, others }): Required<Update>,
+    Required(request): Required<Update>,
 ) -> Answer<StatusCode> {
-    others.check(&[])?;
-    let network = egress.policy(allow_internet_access, &daemon.sandboxes.get(&id)?.network)?;
+    request.unknown.check()?;
+    let before = daemon.sandboxes.get(&id)?.network;
+    let network = translate(request.egress, request.allow_internet_access, &before)?;
     tokio::spawn(daemon.0.set_network(caller.0, id, network)).await??;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -117,7 +120,7 @@ mod tests {
     }
 
     fn policy(allow: &str, deny: &str) -> Result<(bool, String, String)> {
-        let it = egress(allow, deny).policy(None, &Network::default())?;
+        let it = translate(egress(allow, deny), None, &Network::default())?;
         Ok((it.enabled, it.allow.join(" "), it.deny.join(" ")))
     }
 
@@ -147,7 +150,7 @@ mod tests {
             [("", ""), ("", "0.0.0.0/0"), ("a.example", "0.0.0.0/0"), ("10.0.0.1", "192.0.2.1")]
         {
             assert_eq!(
-                describe(&egress(allow, deny).policy(None, &Network::default()).unwrap()),
+                describe(&translate(egress(allow, deny), None, &Network::default()).unwrap()),
                 egress(allow, deny)
             );
         }

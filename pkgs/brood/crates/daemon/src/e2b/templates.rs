@@ -1,48 +1,42 @@
 //! Finding and removing templates, and listing those that are snapshots of sandboxes.
 
-use super::listing::Paging;
-use super::{short_name, untagged};
+use super::messages::templates::{FoundTemplate, SnapshotFilter, SnapshotInfo};
+use super::names::{short_name, untagged};
+use super::paging::Paging;
 use crate::api::extract::{Path, Query};
 use crate::api::{Answer, Shared, Who};
-use crate::keys::{Caller, owner_of};
+use crate::keys::owner_of;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use serde::Deserialize;
-use serde_json::{Value, json};
 
-pub fn as_snapshot(caller: &Caller, name: &str) -> Value {
-    let name = short_name(caller, name);
-    json!({"snapshotID": name, "names": [name]})
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Filter {
-    #[serde(rename = "sandboxID")]
-    sandbox: Option<String>,
-    name: Option<String>,
-    limit: Option<usize>,
-    next_token: Option<String>,
-}
-
-pub async fn snapshots(daemon: Shared, caller: Who, Query(filter): Query<Filter>) -> Answer<Response> {
-    let name = filter.name.as_deref().map(untagged).transpose()?;
-    let mut all: Vec<_> = daemon.templates.all().into_iter().map(|entry| entry.template).collect();
-    all.retain(|it| {
-        it.spec.saved.is_some()
-            && caller.sees(owner_of(&it.name))
-            && name.is_none_or(|name| name == short_name(&caller, &it.name))
-            && filter.sandbox.as_deref().is_none_or(|id| it.origin.strip_prefix("sandbox:") == Some(id))
-    });
+pub async fn snapshots(
+    daemon: Shared,
+    caller: Who,
+    Query(filter): Query<SnapshotFilter>,
+) -> Answer<Response> {
+    let wanted_name = filter.name.as_deref().map(untagged).transpose()?;
+    let mut snapshots = Vec::new();
+    for entry in daemon.templates.all() {
+        let template = entry.template;
+        let name = short_name(&caller, &template.name);
+        let sandbox = template.origin.strip_prefix("sandbox:");
+        let is_listed = template.spec.saved.is_some()
+            && caller.sees(owner_of(&template.name))
+            && wanted_name.is_none_or(|wanted| wanted == name)
+            && filter.sandbox.as_deref().is_none_or(|wanted| sandbox == Some(wanted));
+        if is_listed {
+            snapshots.push((template.name.clone(), SnapshotInfo::named(name)));
+        }
+    }
     let paging = Paging { after: filter.next_token, limit: filter.limit, ..Paging::default() };
-    paging.answer(all, |it| it.name.clone(), |it| as_snapshot(&caller, &it.name))
+    paging.answer(snapshots)
 }
 
-pub async fn find(daemon: Shared, caller: Who, Path(name): Path<String>) -> Answer<Json<Value>> {
+pub async fn find(daemon: Shared, caller: Who, Path(name): Path<String>) -> Answer<Json<FoundTemplate>> {
     let name = daemon.templates.name_for(&caller, untagged(&name)?)?;
     daemon.templates.get(&name)?;
-    Ok(Json(json!({"templateID": short_name(&caller, &name), "public": owner_of(&name).is_none()})))
+    Ok(Json(FoundTemplate { name: short_name(&caller, &name).into(), public: owner_of(&name).is_none() }))
 }
 
 pub async fn remove(daemon: Shared, caller: Who, Path(name): Path<String>) -> Answer<StatusCode> {

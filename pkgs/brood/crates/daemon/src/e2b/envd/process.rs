@@ -1,8 +1,13 @@
-//! `process.Process`. Each is a background command, which its client knows by its pid in the guest.
+//! The calls of `process.Process`. Each process is a background command, which its client knows by its pid in the guest.
 
 use super::connect::{self, Message, Messages};
 use super::fault::Fault;
-use super::{Visit, from_home};
+use super::messages::connect::Empty;
+use super::messages::process::{
+    Config, Data, Exit, InputEvent, ListedProcess, Output, ProcessEvent, ProcessList, ProcessMessage, Pty,
+    Resize, Selected, Selector, SendInput, Signal, SignalName, Start,
+};
+use super::visit::{Visit, from_home};
 use crate::api::Answer;
 use crate::error::{bad_request, coded, refuse};
 use crate::worker::{Following, Line, Progress};
@@ -14,50 +19,16 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use brood_api::{Command, Env, ErrorCode, TerminalSize};
 use brood_wire::command::{End, Input, Spec, Stream};
 use brood_wire::worker::Summary;
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 /// The notes of all commands have to fit one message from the worker.
 const MAX_NOTE_BYTES: usize = 8 << 10;
+const SIGKILL: u8 = 9;
+const SIGTERM: u8 = 15;
 
-#[derive(Deserialize)]
-pub struct Start {
-    process: Config,
-    pty: Option<Pty>,
-    tag: Option<String>,
-    stdin: Option<bool>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Config {
-    cmd: String,
-    args: Vec<String>,
-    envs: Env,
-    cwd: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Pty {
-    size: Size,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Size {
-    cols: u16,
-    rows: u16,
-}
-
-impl From<Pty> for TerminalSize {
-    fn from(Pty { size }: Pty) -> Self {
-        Self { rows: size.rows, columns: size.cols }
-    }
-}
-
-/// What the worker keeps for a listing, beside the arguments.
+/// What a listing shows of a command beside its arguments. The worker keeps it, so that it outlives the daemon.
 #[derive(Default, Serialize, Deserialize)]
 struct Note {
     envs: Env,
@@ -70,47 +41,42 @@ impl Note {
         command.note.as_ref().and_then(|note| serde_json::from_str(note).ok()).unwrap_or_default()
     }
 
-    /// A long one loses its variables.
-    fn encode(self) -> Result<String> {
-        let texts =
-            [serde_json::to_string(&self)?, serde_json::to_string(&Self { envs: Env::new(), ..self })?];
-        let fitting = texts.into_iter().find(|text| text.len() <= MAX_NOTE_BYTES);
-        fitting.ok_or_else(|| bad_request(format!("the tag and the folder are over {MAX_NOTE_BYTES} bytes")))
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Selector {
-    Pid(u32),
-    Tag(String),
-}
-
-#[derive(Deserialize)]
-pub struct Selected {
-    process: Selector,
-}
-
-impl Visit {
-    /// The latest, since a guest reuses pids.
-    async fn find(&self, selector: &Selector) -> Result<(Line, Summary)> {
-        let line = self.daemon.awake(&self.id).await?;
-        let found = line.commands().await?.into_iter().rfind(|command| match selector {
-            Selector::Pid(pid) => command.pid == Some(*pid),
-            Selector::Tag(tag) => Note::of(command).tag.as_ref() == Some(tag),
-        });
-        match (found, selector) {
-            (Some(command), _) => Ok((line, command)),
-            (None, Selector::Pid(pid)) => refuse!(NotFound, "no command has the pid {pid}"),
-            (None, Selector::Tag(tag)) => refuse!(NotFound, "no command has the tag {tag:?}"),
+    /// A note that is too long loses its variables, so that they never keep a command from starting.
+    fn encode(mut self) -> Result<String> {
+        let mut text = serde_json::to_string(&self)?;
+        if text.len() > MAX_NOTE_BYTES {
+            self.envs.clear();
+            text = serde_json::to_string(&self)?;
         }
+        if text.len() > MAX_NOTE_BYTES {
+            refuse!(BadRequest, "the tag and the folder are over {MAX_NOTE_BYTES} bytes");
+        }
+        Ok(text)
     }
+}
 
-    async fn steer(&self, selector: &Selector, input: Input) -> Answer<Json<Value>> {
-        let (line, found) = self.find(selector).await?;
-        line.steer(found.command, input).await?;
-        Ok(Json(json!({})))
+fn terminal_size(Pty { size }: Pty) -> TerminalSize {
+    TerminalSize { rows: size.rows, columns: size.cols }
+}
+
+/// Finds the latest command that matches, because a guest reuses pids. This can resume the sandbox.
+async fn find(visit: &Visit, selector: &Selector) -> Result<(Line, Summary)> {
+    let worker = visit.daemon.awake(&visit.id).await?;
+    let found = worker.commands().await?.into_iter().rfind(|command| match selector {
+        Selector::Pid(pid) => command.pid == Some(*pid),
+        Selector::Tag(tag) => Note::of(command).tag.as_ref() == Some(tag),
+    });
+    match (found, selector) {
+        (Some(command), _) => Ok((worker, command)),
+        (None, Selector::Pid(pid)) => refuse!(NotFound, "no command has the pid {pid}"),
+        (None, Selector::Tag(tag)) => refuse!(NotFound, "no command has the tag {tag:?}"),
     }
+}
+
+async fn steer(visit: &Visit, selector: &Selector, input: Input) -> Answer<Json<Empty>> {
+    let (worker, found) = find(visit, selector).await?;
+    worker.steer(found.command, input).await?;
+    Ok(Json(Empty {}))
 }
 
 /// As with envd, the request's timeout is also the command's, even if its client has left by then.
@@ -119,47 +85,51 @@ pub async fn start(
     headers: HeaderMap,
     Message(request): Message<Start>,
 ) -> Answer<Response> {
-    let Start { process: Config { cmd, args, envs, cwd }, pty, tag, stdin } = request;
-    let (tty, folder) = (pty.map(Into::into), cwd.as_deref().filter(|cwd| !cwd.is_empty()).map(from_home));
+    let Config { cmd, args, envs, cwd } = request.process;
+    let is_terminal = request.pty.is_some();
     let command = Command {
         argv: [vec![cmd], args].concat(),
         env: envs,
         user: visit.user.clone(),
         timeout_ms: connect::timeout_ms(&headers),
-        stdin: tty.is_some() || stdin.unwrap_or(true),
-        tty,
+        stdin: is_terminal || request.stdin.unwrap_or(true),
+        tty: request.pty.map(terminal_size),
         ..Command::default()
     };
-    let line = visit.daemon.awake(&visit.id).await?;
+    let worker = visit.daemon.awake(&visit.id).await?;
     let defaults = visit.daemon.sandboxes.defaults(&visit.id).await?;
     let mut spec = Spec { login: true, ..defaults.resolve(&command, false)? };
     let template =
         visit.daemon.sandboxes.look(&visit.id, |it| it.template.split('@').next().map(String::from))?;
-    let own = [
-        ("E2B_SANDBOX", "true".into()),
-        ("E2B_SANDBOX_ID", visit.id.clone()),
-        ("E2B_TEMPLATE_ID", template.unwrap_or_default()),
+    let e2b_variables = [
+        ("E2B_SANDBOX".into(), "true".into()),
+        ("E2B_SANDBOX_ID".into(), visit.id.clone()),
+        ("E2B_TEMPLATE_ID".into(), template.unwrap_or_default()),
     ];
-    spec.env.splice(..0, own.map(|(name, value)| (name.into(), value)));
+    spec.env.splice(..0, e2b_variables);
+    let folder = cwd.as_deref().filter(|cwd| !cwd.is_empty()).map(from_home).transpose()?;
+    // A command starts in its user's home when neither the request nor the template names a folder.
     if folder.is_some() || defaults.origin.config.working_dir.is_empty() {
-        (spec.workdir, spec.create_workdir) = (folder.transpose()?.unwrap_or_default(), false);
+        spec.workdir = folder.unwrap_or_default();
+        spec.create_workdir = false;
     }
-    let (following, pid) =
-        Following::start(line, spec, Note { envs: command.env, cwd, tag }.encode()?).await?;
-    Ok(follow(&visit, &headers, following, pid, tty.is_some()))
+    let note = Note { envs: command.env, cwd, tag: request.tag }.encode()?;
+    let (following, pid) = Following::start(worker, spec, note).await?;
+    Ok(follow(&visit, &headers, following, pid, is_terminal))
 }
 
-/// Its output from now on.
+/// Streams a command's output from now on.
 pub async fn connect(
     visit: Extension<Visit>,
     headers: HeaderMap,
-    Message(Selected { process }): Message<Selected>,
+    Message(request): Message<Selected>,
 ) -> Answer<Response> {
-    let (line, found) = visit.find(&process).await?;
-    let (following, _) = Following::begin(line, &found, found.output.end).await?;
+    let (worker, found) = find(&visit, &request.process).await?;
+    let (following, _) = Following::begin(worker, &found, found.output.end).await?;
     Ok(follow(&visit, &headers, following, found.pid, found.tty))
 }
 
+/// Answers with a command's pid, then its output, then its end.
 fn follow(
     visit: &Visit,
     headers: &HeaderMap,
@@ -167,134 +137,104 @@ fn follow(
     pid: Option<u32>,
     is_terminal: bool,
 ) -> Response {
+    let started = pid.map(|pid| Ok(ProcessEvent::Start { pid }));
     let rest = stream::unfold(Some((following, visit.clone())), move |state| async move {
         let (mut following, visit) = state?;
         Some(match following.next().await {
             Ok(Progress::Output(stream, chunk)) => {
-                let name = match stream {
-                    _ if is_terminal => "pty",
-                    Stream::Stdout => "stdout",
-                    Stream::Stderr => "stderr",
+                let base64 = BASE64_STANDARD.encode(chunk);
+                let output = match stream {
+                    _ if is_terminal => Output::Pty(base64),
+                    Stream::Stdout => Output::Stdout(base64),
+                    Stream::Stderr => Output::Stderr(base64),
                 };
-                (Ok(json!({"data": {name: BASE64_STANDARD.encode(chunk)}})), Some((following, visit)))
+                (Ok(ProcessEvent::Data(output)), Some((following, visit)))
             }
-            Ok(Progress::Ended(end)) => (ending(&visit, end), None),
+            Ok(Progress::Ended(end)) => (describe_end(&visit, end).map(ProcessEvent::End), None),
             Err(error) => (Err(visit.fault(&error)), None),
         })
     });
-    let events = stream::iter(pid.map(|pid| Ok(json!({"start": {"pid": pid}})))).chain(rest);
-    let messages = events.map(|event| event.map(|event| json!({"event": event})));
-    connect::answer(visit, headers, messages, json!({"event": {"keepalive": {}}}))
+    let messages = stream::iter(started).chain(rest).map_ok(|event| ProcessMessage { event });
+    connect::answer(visit, headers, messages, || ProcessMessage { event: ProcessEvent::Keepalive {} })
 }
 
-fn ending(visit: &Visit, end: End) -> Result<Value, Fault> {
-    let (code, status) = match end {
-        End::Exited(code) => (i32::from(code), format!("exit status {code}")),
-        End::Signalled(9) => (-1, "signal: killed".into()),
-        End::Signalled(15) => (-1, "signal: terminated".into()),
-        End::Signalled(signal) => (-1, format!("signal: {signal}")),
-        End::OutOfMemory => (-1, "signal: killed, for lack of memory".into()),
-        End::TimedOut => return Err(Fault::timed_out()),
-        End::NotStarted(_, why) => return Err(visit.fault(&coded(ErrorCode::BadRequest, why))),
-    };
-    let mut end = json!({"exitCode": code, "exited": code >= 0, "status": status});
-    if code != 0 {
-        end["error"] = status.into();
+fn describe_end(visit: &Visit, end: End) -> Result<Exit, Fault> {
+    match end {
+        End::Exited(code) => Ok(Exit::with_code(code)),
+        End::Signalled(SIGKILL) => Ok(Exit::by_signal("killed")),
+        End::Signalled(SIGTERM) => Ok(Exit::by_signal("terminated")),
+        End::Signalled(number) => Ok(Exit::by_signal(number)),
+        End::OutOfMemory => Ok(Exit::by_signal("killed, for lack of memory")),
+        End::TimedOut => Err(Fault::timed_out()),
+        End::NotStarted(_, why) => Err(visit.fault(&coded(ErrorCode::BadRequest, why))),
     }
-    Ok(json!({"end": end}))
 }
 
-pub async fn list(visit: Extension<Visit>, _: Message<IgnoredAny>) -> Answer<Json<Value>> {
-    let commands = visit.daemon.awake(&visit.id).await?.commands().await?;
-    let describe = |command: &Summary| {
-        let (Note { envs, cwd, tag }, (cmd, args)) = (Note::of(command), command.argv.split_first()?);
-        Some(
-            json!({"pid": command.pid?, "tag": tag, "config": {"cmd": cmd, "args": args, "envs": envs, "cwd": cwd}}),
-        )
+pub async fn list(visit: Extension<Visit>, _: Message<IgnoredAny>) -> Answer<Json<ProcessList>> {
+    let worker = visit.daemon.awake(&visit.id).await?;
+    let commands = worker.commands().await?;
+    let running = commands.iter().filter(|command| command.end.is_none());
+    Ok(Json(ProcessList { processes: running.filter_map(describe).collect() }))
+}
+
+/// Returns `None` for a command that a client could not name, because it has no pid or no program.
+fn describe(command: &Summary) -> Option<ListedProcess> {
+    let pid = command.pid?;
+    let (program, args) = command.argv.split_first()?;
+    let Note { envs, cwd, tag } = Note::of(command);
+    Some(ListedProcess { pid, tag, config: Config { cmd: program.clone(), args: args.to_vec(), envs, cwd } })
+}
+
+pub async fn resize(visit: Extension<Visit>, Message(request): Message<Resize>) -> Answer<Json<Empty>> {
+    steer(&visit, &request.process, Input::Resize(terminal_size(request.pty).into())).await
+}
+
+pub async fn signal(visit: Extension<Visit>, Message(request): Message<Signal>) -> Answer<Json<Empty>> {
+    let number = match request.signal {
+        SignalName::Kill => SIGKILL,
+        SignalName::Terminate => SIGTERM,
+        SignalName::Other => refuse!(BadRequest, "the signal is neither SIGNAL_SIGKILL nor SIGNAL_SIGTERM"),
     };
-    let running: Vec<_> = commands.iter().filter(|it| it.end.is_none()).filter_map(describe).collect();
-    Ok(Json(json!({"processes": running})))
-}
-
-#[derive(Deserialize)]
-pub struct Resize {
-    process: Selector,
-    pty: Pty,
-}
-
-pub async fn resize(visit: Extension<Visit>, Message(request): Message<Resize>) -> Answer<Json<Value>> {
-    visit.steer(&request.process, Input::Resize(TerminalSize::from(request.pty).into())).await
-}
-
-#[derive(Deserialize)]
-pub struct Signal {
-    process: Selector,
-    signal: String,
-}
-
-pub async fn signal(visit: Extension<Visit>, Message(request): Message<Signal>) -> Answer<Json<Value>> {
-    let number = match &*request.signal {
-        "SIGNAL_SIGKILL" => 9,
-        "SIGNAL_SIGTERM" => 15,
-        _ => refuse!(BadRequest, "the signal is neither SIGNAL_SIGKILL nor SIGNAL_SIGTERM"),
-    };
-    visit.steer(&request.process, Input::Signal(number)).await
+    steer(&visit, &request.process, Input::Signal(number.into())).await
 }
 
 pub async fn close_stdin(
     visit: Extension<Visit>,
     Message(request): Message<Selected>,
-) -> Answer<Json<Value>> {
-    visit.steer(&request.process, Input::CloseStdin).await
+) -> Answer<Json<Empty>> {
+    steer(&visit, &request.process, Input::CloseStdin).await
 }
 
-#[derive(Deserialize)]
-pub struct Data {
-    #[serde(alias = "pty")]
-    stdin: String,
-}
-
-async fn feed(line: &Line, command: &Summary, Data { stdin }: Data) -> Result<()> {
+async fn feed(worker: &Line, command: &Summary, input: Data) -> Result<()> {
     if !command.stdin {
         refuse!(BadRequest, "the command was started without standard input; set `stdin`");
     }
-    let bytes = BASE64_STANDARD.decode(stdin).map_err(|error| bad_request(format!("the input: {error}")))?;
-    line.write_stdin(command.command, None, &bytes).await
-}
-
-#[derive(Deserialize)]
-pub struct SendInput {
-    process: Selector,
-    input: Data,
+    let bytes =
+        BASE64_STANDARD.decode(input.base64).map_err(|error| bad_request(format!("the input: {error}")))?;
+    worker.write_stdin(command.command, None, &bytes).await
 }
 
 pub async fn send_input(
     visit: Extension<Visit>,
     Message(request): Message<SendInput>,
-) -> Answer<Json<Value>> {
-    let (line, command) = visit.find(&request.process).await?;
-    feed(&line, &command, request.input).await?;
-    Ok(Json(json!({})))
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum InputEvent {
-    Start(Selected),
-    Data { input: Data },
-    Keepalive {},
+) -> Answer<Json<Empty>> {
+    let (worker, command) = find(&visit, &request.process).await?;
+    feed(&worker, &command, request.input).await?;
+    Ok(Json(Empty {}))
 }
 
 pub async fn stream_input(visit: Extension<Visit>, mut messages: Messages) -> Answer<Response> {
     let mut selected = None;
     while let Some(event) = messages.next().await? {
-        match (event, &selected) {
-            (InputEvent::Start(start), _) => selected = Some(visit.find(&start.process).await?),
-            (InputEvent::Data { input }, Some((line, command))) => feed(line, command, input).await?,
-            (InputEvent::Data { .. }, None) => {
-                refuse!(BadRequest, "the input comes before its process is named")
+        match event {
+            InputEvent::Start(start) => selected = Some(find(&visit, &start.process).await?),
+            InputEvent::Data { input } => {
+                let Some((worker, command)) = &selected else {
+                    refuse!(BadRequest, "the input comes before its process is named");
+                };
+                feed(worker, command, input).await?;
             }
-            (InputEvent::Keepalive {}, _) => {}
+            InputEvent::Keepalive {} => {}
         }
     }
     Ok(connect::empty_answer())

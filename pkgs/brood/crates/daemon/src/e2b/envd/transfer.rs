@@ -1,9 +1,10 @@
-//! `/files`. Bytes stream through, with back-pressure in both directions.
+//! Downloads and uploads at `/files`. Bytes stream through, with back-pressure in both directions.
 
-use super::{Visit, from_home};
+use super::messages::transfer::{FileQuery, WrittenFile};
+use super::visit::{Visit, from_home};
 use crate::api::Answer;
 use crate::api::extract::{Query, chunks};
-use crate::e2b::unsupported;
+use crate::e2b::errors::unsupported;
 use crate::error::{bad_request, refuse};
 use anyhow::{Result, anyhow};
 use async_compression::tokio::bufread::GzipDecoder;
@@ -17,49 +18,45 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::Deserialize;
-use serde_json::{Value, json};
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Poll;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 const MAX_FILES: usize = 10_000;
-/// Of a form: what has arrived, and has yet to go into a file.
+/// This many bytes of a form may have arrived without going into a file.
 const MAX_BACKLOG: usize = 4 << 20;
-/// For a part's boundary and head, beside its path.
+/// Each part of a form is allowed this many bytes for its boundary and head, beside its path.
 const PART_BYTES: usize = 512;
 
-#[derive(Deserialize)]
-pub struct Place {
-    path: Option<String>,
-}
-
-pub async fn download(visit: Extension<Visit>, Query(Place { path }): Query<Place>) -> Answer<Response> {
+pub async fn download(
+    visit: Extension<Visit>,
+    Query(FileQuery { path }): Query<FileQuery>,
+) -> Answer<Response> {
     let path = from_home(&path.unwrap_or_default())?;
     let name = utf8_percent_encode(path.rsplit('/').next().unwrap_or_default(), NON_ALPHANUMERIC).to_string();
-    let job = visit.start(Task::Read(path)).await?;
-    // No browser is to run what it gets.
+    let reading = visit.start(Task::Read(path)).await?;
+    // These headers keep a browser from running a file that the guest wrote.
     let headers = [
         (CONTENT_TYPE, "application/octet-stream".into()),
         (X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
         (CONTENT_DISPOSITION, format!("attachment; filename*=UTF-8''{name}")),
     ];
-    Ok((headers, job.into_body().await?).into_response())
+    Ok((headers, reading.into_body().await?).into_response())
 }
 
 /// The body is one file, or a form whose parts named `file` have their paths as file names.
 pub async fn upload(
     visit: Extension<Visit>,
-    Query(Place { path }): Query<Place>,
+    Query(FileQuery { path }): Query<FileQuery>,
     headers: HeaderMap,
     body: axum::body::Body,
 ) -> Answer<Response> {
     if headers.keys().any(|name| name.as_str().starts_with("x-metadata-")) {
         return Err(unsupported("metadata on files").into());
     }
-    let (path, body) = (path.filter(|path| !path.is_empty()), decode(&headers, body)?);
+    let path = path.filter(|path| !path.is_empty());
+    let body = decode(&headers, body)?;
     let kind = headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
     let written = match (multer::parse_boundary(kind), path) {
         (Ok(boundary), path) => write_form(&visit, path, body, boundary).await?,
@@ -84,12 +81,14 @@ fn decode(headers: &HeaderMap, body: axum::body::Body) -> Result<BoxStream<'stat
     }
 }
 
-/// The parser of forms reads ahead whenever it is polled, and keeps a part's head however long that is. It also
+/// Bounds what the parser of forms holds in memory.
+///
+/// The parser reads ahead whenever it is polled, and keeps a part's head however long that is. It also
 /// fails if a stream that was pending has ended when it looks again at once, so this one never yields without cause.
 #[derive(Default)]
 struct Backlog {
     bytes: AtomicUsize,
-    /// How often the parser has asked for more in vain since it last gave anything.
+    /// This counts how often the parser has asked for more in vain since it last gave anything.
     refusals: AtomicUsize,
 }
 
@@ -124,14 +123,15 @@ async fn write_form(
     path: Option<String>,
     body: BoxStream<'static, Result<Bytes>>,
     boundary: String,
-) -> Result<Vec<Value>> {
+) -> Result<Vec<WrittenFile>> {
     let backlog = Arc::new(Backlog::default());
     let bounded = backlog.clone().limit(body);
     let invalid = |error| match error {
         multer::Error::StreamReadFailed(error) => bad_request(format!("the form is invalid: {error}")),
         error => bad_request(format!("the form is invalid: {error}")),
     };
-    let (mut form, mut written) = (multer::Multipart::new(bounded, boundary), Vec::new());
+    let mut form = multer::Multipart::new(bounded, boundary);
+    let mut written = Vec::new();
     while let Some(part) = form.next_field().await.map_err(invalid)? {
         if part.name() != Some("file") {
             continue;
@@ -143,8 +143,8 @@ async fn write_form(
             refuse!(TooLarge, "the form is over the limit of {MAX_FILES} files");
         }
         backlog.take(PART_BYTES + path.len());
-        written
-            .push(write(visit, &path, part.map_err(invalid).inspect_ok(|it| backlog.take(it.len()))).await?);
+        let bytes = part.map_err(invalid).inspect_ok(|chunk| backlog.take(chunk.len()));
+        written.push(write(visit, &path, bytes).await?);
     }
     if written.is_empty() {
         refuse!(BadRequest, "the form has no part named `file`");
@@ -152,10 +152,12 @@ async fn write_form(
     Ok(written)
 }
 
-async fn write(visit: &Visit, path: &str, bytes: impl Stream<Item = Result<Bytes>> + Unpin) -> Result<Value> {
+async fn write(
+    visit: &Visit,
+    path: &str,
+    bytes: impl Stream<Item = Result<Bytes>> + Unpin,
+) -> Result<WrittenFile> {
     visit.start(Task::Write { path: from_home(path)?, mode: None }).await?.feed(bytes).await?;
-    let whole = if path.starts_with('/') { path.into() } else { visit.examine(path).await?.path };
-    Ok(
-        json!({"name": Path::new(&whole).file_name().and_then(|name| name.to_str()), "type": "file", "path": whole}),
-    )
+    let absolute = if path.starts_with('/') { path.into() } else { visit.examine(path).await?.path };
+    Ok(WrittenFile::at(absolute))
 }

@@ -1,0 +1,151 @@
+//! Asking for a build, starting it and polling it.
+
+use super::messages::{AcceptedBuild, BuildStatus, LogWindow, NewBuild, Phase, Registry, Start};
+use super::steps;
+use super::table::Build;
+use crate::api::extract::{Body, Path, Query};
+use crate::api::{Answer, Shared, Who};
+use crate::daemon::Daemon;
+use crate::dockerfile::{Foundation, Recipe};
+use crate::e2b::errors::unsupported;
+use crate::e2b::names::untagged;
+use crate::error::{bad_request, refuse};
+use crate::keys::{Caller, check_name};
+use crate::progress::Progress;
+use anyhow::Result;
+use axum::Json;
+use axum::http::StatusCode;
+use brood_api::name::Name;
+use brood_api::{BuildTemplate, Credential, Dockerfile, Pull};
+
+// A template gets the CPUs and the memory that it would get from E2B.
+const DEFAULT_VCPUS: u8 = 2;
+const DEFAULT_MEMORY_MIB: u32 = 1024;
+const MIN_DISK_MIB: u32 = 8192;
+
+pub async fn create(
+    daemon: Shared,
+    caller: Who,
+    Body(new, _): Body<NewBuild>,
+) -> Answer<(StatusCode, Json<AcceptedBuild>)> {
+    new.unknown.check()?;
+    if new.tags.iter().flatten().any(|tag| tag != "default") {
+        return Err(unsupported("template tags").into());
+    }
+    let tagged_name = new.name.or(new.alias).unwrap_or_default();
+    let name = untagged(&tagged_name)?;
+    check_name("template", &caller.qualify(name))?;
+    // The disk is an eighth larger than the free space, because the file system's own tables take some of it.
+    let free_mib = new.min_free_disk_mb.unwrap_or(0);
+    let disk_mib = free_mib.saturating_add(free_mib / 8).max(MIN_DISK_MIB);
+    let request = BuildTemplate {
+        name: Some(name.into()),
+        vcpus: Some(new.cpu_count.unwrap_or(DEFAULT_VCPUS)),
+        memory_mib: Some(new.memory_mb.unwrap_or(DEFAULT_MEMORY_MIB)),
+        disk_mib: Some(disk_mib),
+        ..BuildTemplate::default()
+    };
+    crate::build::shape_of(&request).check().map_err(bad_request)?;
+    brood_api::limits::disk(disk_mib).map_err(bad_request)?;
+
+    let id = crate::random_hex::<16>();
+    let count = daemon.e2b.builds.add(id.clone(), Build::new(caller.owner(), name.into(), request))?;
+    // The task that expires builds ends with the last of them, so the first one starts it again.
+    if count == 1 {
+        tokio::spawn(async move { daemon.e2b.builds.expire().await });
+    }
+    Ok((StatusCode::ACCEPTED, Json(AcceptedBuild::new(name, id))))
+}
+
+pub async fn start(
+    daemon: Shared,
+    caller: Who,
+    Path([template, id]): Path<[String; 2]>,
+    Body(start, _): Body<Start>,
+) -> Answer<StatusCode> {
+    let builds = &daemon.e2b.builds;
+    let Some(mut request) = builds.with(&caller, &template, &id, |build| build.request.take())? else {
+        refuse!(Conflict, "the build has been started already");
+    };
+    let recipe = prepare(&daemon, &caller, &mut request, start);
+    builds.drop_unwanted_archives(&caller.owner());
+    let recipe = recipe.inspect_err(|_| builds.remove(&id))?;
+    tokio::spawn(async move {
+        let builds = &daemon.e2b.builds;
+        let (progress, mut events) = Progress::followed();
+        let building =
+            tokio::spawn(daemon.0.clone().build(caller.0.clone(), request, Some(recipe), progress));
+        // A build is forgotten when its key is removed, and then nobody is left to read its log.
+        while let Some(event) = events.recv().await {
+            let _ = builds.with(&caller, &template, &id, |build| build.log.note(event));
+        }
+        let outcome = building.await.map_err(Into::into).flatten();
+        let _ = builds.with(&caller, &template, &id, |build| build.log.end(outcome.err()));
+    });
+    Ok(StatusCode::ACCEPTED)
+}
+
+/// Returns the build's recipe, and adds to `request` what the client says only at the start.
+fn prepare(daemon: &Daemon, caller: &Caller, request: &mut BuildTemplate, start: Start) -> Result<Recipe> {
+    start.unknown.check()?;
+    let memory_mib = request.memory_mib.max(Some(Dockerfile::MEMORY_MIB));
+    let mut options = Dockerfile { vcpus: request.vcpus, memory_mib, ..Dockerfile::default() };
+    let foundation = match (start.from_image, start.from_template) {
+        (Some(image), None) => {
+            let name: Name = image.parse().map_err(bad_request)?;
+            if let Some(registry) = start.from_image_registry {
+                options.credentials.insert(name.registry, credential(registry)?);
+            }
+            Foundation::Image(image)
+        }
+        (None, Some(name)) => {
+            let name = daemon.templates.name_for(caller, untagged(&name)?)?;
+            let template = daemon.templates.get(&name)?.template;
+            let spec = template.spec.clone();
+            if spec.saved.is_some() {
+                return Err(unsupported("building on a snapshot of a sandbox"));
+            }
+            request.env = spec.env;
+            request.kernel = spec.kernel;
+            request.startup = spec.startup;
+            Foundation::Template(template)
+        }
+        _ => refuse!(BadRequest, "a build has either `fromImage` or `fromTemplate`"),
+    };
+    let inherits_workdir =
+        matches!(&foundation, Foundation::Template(template) if !template.spec.config.working_dir.is_empty());
+    let is_at_home = !inherits_workdir && !steps::sets_workdir(&start.steps);
+    if let Some(startup) = steps::startup(start.start_cmd, start.ready_cmd, is_at_home) {
+        request.startup = Some(startup);
+    }
+    request.pull = if start.force { Pull::Always } else { Pull::Missing };
+    request.dockerfile = Some(options);
+    let archives = daemon.e2b.builds.archives.open(&caller.owner(), steps::hashes(&start.steps))?;
+    steps::recipe(foundation, start.steps, archives, start.force)
+}
+
+fn credential(Registry { kind, username, password }: Registry) -> Result<Credential> {
+    if kind != "registry" {
+        return Err(unsupported(format_args!("logging in to {kind:?}; give a user name and a password")));
+    }
+    Ok(Credential { username, password, identity_token: None })
+}
+
+pub async fn status(
+    daemon: Shared,
+    caller: Who,
+    Path([template, id]): Path<[String; 2]>,
+    Query(window): Query<LogWindow>,
+) -> Answer<Json<BuildStatus>> {
+    let status = daemon.e2b.builds.with(&caller, &template, &id, |build| {
+        let log_entries = build.log.page(window.logs_offset, window.limit);
+        BuildStatus {
+            template: template.clone(),
+            id: id.clone(),
+            phase: if build.is_waiting() { Phase::Waiting } else { build.log.phase() },
+            logs: log_entries.iter().map(|entry| entry.message.clone()).collect(),
+            log_entries,
+        }
+    })?;
+    Ok(Json(status))
+}

@@ -1,0 +1,120 @@
+//! The builds that this daemon knows of, from the request for one until an hour after its end.
+
+use super::archives::Archives;
+use super::log::Log;
+use crate::error::refuse;
+use crate::keys::Caller;
+use crate::lock;
+use anyhow::Result;
+use brood_api::BuildTemplate;
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::Duration;
+use tokio::time::{Instant, sleep};
+
+const MAX_BUILDS: usize = 256;
+/// A key that has this many builds loses an idle one for each new one.
+const MAX_OF_A_KEY: usize = 16;
+/// A build waits this long to be started, and its outcome is kept this long.
+const MAX_IDLE: Duration = Duration::from_hours(1);
+
+#[derive(Default)]
+pub struct Builds {
+    by_id: Mutex<BTreeMap<String, Build>>,
+    pub(super) archives: Archives,
+}
+
+pub struct Build {
+    owner: Option<String>,
+    template: String,
+    asked_at: Instant,
+    /// The start of the build takes the request away.
+    pub request: Option<BuildTemplate>,
+    pub log: Log,
+}
+
+impl Build {
+    pub fn new(owner: Option<String>, template: String, request: BuildTemplate) -> Self {
+        Self { owner, template, asked_at: Instant::now(), request: Some(request), log: Log::default() }
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.request.is_some()
+    }
+
+    /// Returns `None` while the build is under way.
+    fn idle_since(&self) -> Option<Instant> {
+        if self.is_waiting() { Some(self.asked_at) } else { self.log.ended_at() }
+    }
+}
+
+impl Builds {
+    /// Adds a build, and returns how many there are with it.
+    pub fn add(&self, id: String, build: Build) -> Result<usize> {
+        let mut builds = lock(&self.by_id);
+        let of_owner = builds.iter().filter(|(_, other)| other.owner == build.owner);
+        if of_owner.clone().count() >= MAX_OF_A_KEY {
+            // Ended builds go first. One that was never started goes next, because it may have lost its client.
+            let idle = of_owner.filter(|(_, other)| other.idle_since().is_some());
+            let oldest = idle.min_by_key(|(_, other)| (other.is_waiting(), other.asked_at));
+            let Some(oldest_id) = oldest.map(|(id, _)| id.clone()) else {
+                refuse!(OverQuota, "the key has its limit of {MAX_OF_A_KEY} builds under way");
+            };
+            builds.remove(&oldest_id);
+        } else if builds.len() >= MAX_BUILDS {
+            refuse!(AtCapacity, "this host keeps track of its limit of {MAX_BUILDS} builds");
+        }
+        builds.insert(id, build);
+        Ok(builds.len())
+    }
+
+    /// Runs `action` on one of the caller's builds. Another key's build counts as missing.
+    pub fn with<T>(
+        &self,
+        caller: &Caller,
+        template: &str,
+        id: &str,
+        action: impl FnOnce(&mut Build) -> T,
+    ) -> Result<T> {
+        match lock(&self.by_id).get_mut(id) {
+            Some(build) if build.owner == caller.owner() && build.template == template => Ok(action(build)),
+            _ => {
+                let why = "it is forgotten after an hour, or when the host's daemon restarts";
+                refuse!(NotFound, "{template} has no build {id:?}; {why}")
+            }
+        }
+    }
+
+    pub fn remove(&self, id: &str) {
+        lock(&self.by_id).remove(id);
+    }
+
+    pub fn forget_key(&self, name: &str) {
+        let owner = Some(name.to_owned());
+        lock(&self.by_id).retain(|_, build| build.owner != owner);
+        self.archives.forget(&owner);
+    }
+
+    pub fn has_waiting_build(&self, owner: &Option<String>) -> bool {
+        lock(&self.by_id).values().any(|build| build.owner == *owner && build.is_waiting())
+    }
+
+    /// Drops a key's archives once none of its builds can still want them.
+    pub fn drop_unwanted_archives(&self, owner: &Option<String>) {
+        if !self.has_waiting_build(owner) {
+            self.archives.forget(owner);
+        }
+    }
+
+    /// Forgets builds that have been idle for too long. It returns when none is left, so that an idle host has no timer.
+    pub async fn expire(&self) {
+        let is_stale = |build: &Build| build.idle_since().is_some_and(|since| since.elapsed() > MAX_IDLE);
+        while !lock(&self.by_id).is_empty() {
+            sleep(Duration::from_mins(1)).await;
+            let stale: Vec<_> = lock(&self.by_id).extract_if(.., |_, build| is_stale(build)).collect();
+            for (_, build) in stale {
+                self.drop_unwanted_archives(&build.owner);
+            }
+        }
+    }
+}

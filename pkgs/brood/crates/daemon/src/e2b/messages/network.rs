@@ -1,0 +1,50 @@
+//! A sandbox's network policy, in E2B's terms.
+
+use crate::e2b::unknown_fields::UnknownFields;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Egress {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_out: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deny_out: Option<Vec<String>>,
+}
+
+impl Egress {
+    pub fn is_empty(&self) -> bool {
+        self.allow_out.iter().chain(&self.deny_out).all(Vec::is_empty)
+    }
+}
+
+/// The network that a new sandbox asks for.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NewNetwork {
+    pub allow_public_traffic: Option<bool>,
+    #[serde(flatten)]
+    pub egress: Egress,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+/// A request to replace a sandbox's policy.
+#[derive(Deserialize)]
+pub struct Update {
+    /// The protocol spells this one field in snake case.
+    pub allow_internet_access: Option<bool>,
+    #[serde(flatten)]
+    pub egress: Egress,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+/// The network that a sandbox has.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NetworkDetails {
+    pub allow_public_traffic: bool,
+    #[serde(flatten)]
+    pub egress: Egress,
+}

@@ -1,0 +1,60 @@
+//! Which requests belong to the protocol, and the refusals that come before any handler.
+
+use super::errors::unsupported;
+use crate::api::{Answer, Failure, Shared, extract::Path};
+use crate::error::refuse;
+use axum::extract::Request;
+use axum::http::{Method, Uri};
+use axum::middleware::Next;
+use axum::response::Response;
+
+/// The first part of each of the protocol's paths.
+const ROOTS: [&str; 9] = [
+    "sandboxes",
+    "templates",
+    "snapshots",
+    "volumes",
+    "secrets",
+    "default-templates",
+    "v2",
+    "v3",
+    "unstable",
+];
+
+/// A part of a path that brood does not serve, and the feature that it stands for. The first match is named.
+const MISSING_FEATURES: [(&str, &str); 7] = [
+    ("paused-retention", "a retention for paused sandboxes"),
+    ("secrets", "secrets"),
+    ("volumes", "the volume API; make volumes with `brood volume create`, and mount them by name"),
+    ("tags", "template tags"),
+    ("logs", "logs; `brood logs` shows a sandbox's console"),
+    ("metrics", "the metrics of several sandboxes at once"),
+    ("templates", "describing templates and their builds; use `brood template ls`"),
+];
+
+/// Says whether the path is one of the protocol's, even if brood does not serve it.
+pub fn has_route(path: &str) -> bool {
+    let root = path.split('/').nth(1).unwrap_or_default();
+    ROOTS.contains(&root)
+}
+
+/// Refuses a request for a sandbox that has ended, because in the protocol such a sandbox does not exist.
+pub async fn alive_only(
+    daemon: Shared,
+    Path(id): Path<String>,
+    request: Request,
+    next: Next,
+) -> Answer<Response> {
+    if let Some(reason) = daemon.sandboxes.look(&id, |it| it.end_reason.clone())? {
+        refuse!(NotFound, "the sandbox {id} has ended: {reason}");
+    }
+    Ok(next.run(request).await)
+}
+
+/// Names the missing feature, because an SDK's user never sees the route that it called.
+pub async fn no_route(method: Method, uri: Uri) -> Failure {
+    let path = uri.path();
+    let missing = MISSING_FEATURES.into_iter().find(|(word, _)| path.split('/').any(|part| part == *word));
+    let feature = missing.map_or("this route", |(_, feature)| feature);
+    unsupported(format_args!("{feature} ({method} {path})")).into()
+}
