@@ -17,7 +17,7 @@ in
       type = lib.types.str;
       default = config.networking.hostName;
       defaultText = lib.literalExpression "config.networking.hostName";
-      description = "Which of `hosts` this is.";
+      description = "This host's name in `hosts`.";
     };
     hosts = hosts.option ''
       Every host of the fleet, this one included, by a name that is a lower-case DNS label. A change is a
@@ -32,7 +32,7 @@ in
       defaultText = lib.literalMD "this host's in `hosts`";
       description = "The port to listen on, with mutual TLS, for gateways and peers.";
     };
-    openFirewall = lib.mkEnableOption "access to that port from other machines";
+    openFirewall = lib.mkEnableOption "access to `fleet.port` from other machines";
 
     caFile = file ''
       A PEM file on the host, with the certificate of the fleet's own authority. Whoever has a certificate
@@ -42,7 +42,7 @@ in
       This host's certificate from that authority, for both server and client use, with `name` as a DNS name.
     '';
     keyFile = file ''
-      Its private key. The three files reach the daemon as systemd credentials, so they must exist when
+      The certificate's private key. The three files reach the daemon as systemd credentials, so they must exist when
       `brood.service` starts; restart that after a renewal.
     '';
 
@@ -50,7 +50,7 @@ in
 
     monitoring = {
       enable = lib.mkEnableOption "brood's metrics and node-exporter's on every address, for `services.brood-monitoring`";
-      openFirewall = lib.mkEnableOption "access to both from other machines, without authentication";
+      openFirewall = lib.mkEnableOption "access to both metrics ports from other machines, without authentication";
     };
   };
 }

@@ -12,14 +12,14 @@ let
       };
       description = "The hash of the key, which `brood key generate` prints beside it. It is no secret.";
     };
-    admin = flag "Whether it can do everything, to every key's sandboxes.";
-    takeOver = flag "Whether it gets what an earlier key of its name has left. A new `sha256` alone is a rotation, and needs none.";
+    admin = flag "Whether the key can do everything, to every key's sandboxes.";
+    takeOver = flag "Whether the key gets what an earlier key of its name has left. A new `sha256` alone is a rotation, which does not need this option.";
     quotas = {
-      sandboxes = quota "How many it runs at once on each host.";
-      vcpus = quota "The vCPUs of those together.";
-      memoryMiB = quota "The memory of those together.";
-      storageMiB = quota "Its templates, uploads, volumes and sandboxes on each host.";
-      templates = quota "How many templates it has on each host.";
+      sandboxes = quota "How many sandboxes the key runs at once on each host.";
+      vcpus = quota "The vCPUs of the key's sandboxes together.";
+      memoryMiB = quota "The memory of the key's sandboxes together.";
+      storageMiB = quota "The size of the key's templates, uploads, volumes and sandboxes on each host.";
+      templates = quota "How many templates the key has on each host.";
     };
   };
 in

@@ -72,10 +72,10 @@ let
     };
     mirrorsOnly = flag "Whether to ask only the mirrors, and never the registry itself.";
     caFile = optional types.path ''
-      PEM certificates to trust for it, beside those of `security.pki`. The user `brood` must be able to read them.
+      PEM certificates to trust for the registry, beside those of `security.pki`. The user `brood` must be able to read them.
     '';
-    insecure = flag "Whether to speak plain HTTP to it.";
-    forAllKeys = flag "Whether keys that are not admins' may pull from it even at a private address.";
+    insecure = flag "Whether to speak plain HTTP to the registry.";
+    forAllKeys = flag "Whether keys that are not admins' may pull from the registry even at a private address.";
   };
 
   startup.options = {
@@ -89,7 +89,7 @@ let
       default = [ ];
       description = "A program that is run until it exits with 0. Without one, `command` has to exit with 0.";
     };
-    timeout = setting duration "How long that may take, up to `1h`.";
+    timeout = setting duration "How long the start-up may take, up to `1h`.";
   };
 
   template.options = {
@@ -148,15 +148,15 @@ let
       enable = mkOption {
         type = types.bool;
         default = true;
-        description = "Whether its sandboxes have a network. A create can ask for another policy than this one.";
+        description = "Whether the template's sandboxes have a network. A create can ask for another policy than this one.";
       };
       allow = destinations "*.example.com" ''
         Addresses, ranges and names. Unless it is empty, only these are reached. `0.0.0.0/0` is the internet,
         and a private range is reached only by an entry that lies within it.
       '';
-      deny = destinations "203.0.113.0/24" "These are never reached, whatever `allow` says.";
+      deny = destinations "203.0.113.0/24" "Addresses, ranges and names that are never reached, whatever `allow` says.";
       mbitPerSecond = optional (types.ints.between 1 1000000) "Each sandbox's traffic, in each direction.";
-      connections = setting (types.ints.between 1 4096) "How many each sandbox has open at once.";
+      connections = setting (types.ints.between 1 4096) "How many connections each sandbox has open at once.";
     };
 
     socket = optional (types.submodule poolSocket) ''
@@ -286,7 +286,7 @@ in
         default = 7070;
         description = "The port to listen on.";
       };
-      openFirewall = lib.mkEnableOption "access to that port from other machines";
+      openFirewall = lib.mkEnableOption "access to `api.port` from other machines";
       allowPlainHttp = mkOption {
         type = types.bool;
         default = false;
@@ -299,7 +299,7 @@ in
           It must exist when `brood.service` starts; restart that after a renewal.
         '';
         keyFile = optional types.str ''
-          Its private key, in PEM. Both files reach the daemon as systemd credentials, so only root needs to
+          The certificate's private key, in PEM. Both files reach the daemon as systemd credentials, so only root needs to
           read them.
         '';
       };
@@ -354,16 +354,16 @@ in
         default = 7071;
         description = "The port to listen on.";
       };
-      openFirewall = lib.mkEnableOption "access to that port from other machines";
+      openFirewall = lib.mkEnableOption "access to `metrics.port` from other machines";
     };
 
     settings = {
       memory_overcommit = setting (types.numbers.between 0.01 100) ''
-        How many times over the host's memory is promised to sandboxes. Above 1, one may stall or be killed for lack of it.
+        How many times over the host's memory is promised to sandboxes. Above 1, a sandbox may be ended for lack of memory.
       '';
       memory_reserve_mib = setting types.ints.u32 "Memory that is left to the rest of the host.";
       disk_reserve_mib = setting types.ints.u32 "With less room on the disk, creates and builds are refused.";
-      history = setting types.ints.u16 "How many ended sandboxes are remembered, and as many ended runs.";
+      history = setting types.ints.u16 "How many ended sandboxes are remembered for each key, and as many ended runs.";
       worker_cpus = setting (
         types.strMatching "[0-9]+([-,][0-9]+)*" // { description = "CPU list such as 2-7,10"; }
       ) "The CPUs that VMs run on.";

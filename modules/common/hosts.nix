@@ -10,7 +10,7 @@ let
     {
       options = {
         inherit address;
-        port = port defaultPort "Its port for gateways and peers.";
+        port = port defaultPort "The host's port for gateways and peers.";
         id = mkOption {
           type = types.strMatching "[0-9a-f]{6}" // {
             description = "6 lower-case hex digits";
@@ -18,7 +18,7 @@ let
           default = lib.substring 0 6 (builtins.hashString "sha256" name);
           defaultText = lib.literalMD "the start of the SHA-256 of its name";
           description = ''
-            What the ids of its sandboxes start with. Gateways lose the way to those that it has when this
+            What the ids of the host's sandboxes start with. Gateways lose the way to those that it has when this
             changes, so set it to the old one when you rename a host.
           '';
         };
@@ -33,7 +33,7 @@ let
       description = "host name or IP address, with no port or brackets";
     };
     example = "10.0.0.1";
-    description = "Where the other machines reach it.";
+    description = "Where the other machines reach this one.";
   };
 
   endpoint =

@@ -32,20 +32,20 @@ in
 
     address = listenAddress "[::]";
     port = port 443 "The port for clients.";
-    openFirewall = lib.mkEnableOption "access to that port from other machines";
+    openFirewall = lib.mkEnableOption "access to `port` from other machines";
     allowPlainHttp = flag "Whether keys may cross the network without TLS, as they safely can within a VPN.";
     tls = {
       certificateFile = optional types.str ''
         A PEM file on the machine, with the certificate that clients see and then its chain. Any address but
         the loopback needs it, or `allowPlainHttp`.
       '';
-      keyFile = optional types.str "Its private key, in PEM.";
+      keyFile = optional types.str "The certificate's private key, in PEM.";
     };
 
     caFile = file "A PEM file on the machine, with the certificate of the fleet's own authority.";
     certificateFile = file "The gateway's client certificate from that authority, which hosts see.";
     keyFile = file ''
-      Its private key. All these files reach HAProxy as systemd credentials, so they must exist when
+      The certificate's private key. All these files reach HAProxy as systemd credentials, so they must exist when
       `haproxy.service` starts; restart that after a renewal.
     '';
 
@@ -61,7 +61,7 @@ in
       enable = lib.mkEnableOption "HAProxy's Prometheus metrics at `/metrics`, without authentication";
       address = listenAddress "127.0.0.1";
       port = port 8404 "The port to listen on.";
-      openFirewall = lib.mkEnableOption "access to that port from other machines";
+      openFirewall = lib.mkEnableOption "access to `metrics.port` from other machines";
     };
   };
 }

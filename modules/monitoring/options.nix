@@ -6,7 +6,7 @@ let
 
   gateway.options = {
     inherit (hosts) address;
-    port = port 8404 "Its `services.brood-gateway.metrics.port`.";
+    port = port 8404 "The gateway's `services.brood-gateway.metrics.port`.";
   };
 in
 {
