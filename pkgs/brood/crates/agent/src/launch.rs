@@ -143,7 +143,7 @@ fn assume(user: &user::User, stdio: &[OwnedFd; 3], spec: &Spec) -> io::Result<()
     if spec.tty.is_some() {
         ioctl_tiocsctty(&stdio[0])?;
     }
-    crate::server::mask_signal(libc::SIG_UNBLOCK, libc::SIGCHLD);
+    crate::signals::mask_signal(libc::SIG_UNBLOCK, libc::SIGCHLD);
     dup2_stdin(&stdio[0])?;
     dup2_stdout(&stdio[1])?;
     dup2_stderr(&stdio[2])?;

@@ -13,6 +13,7 @@ mod identity;
 mod launch;
 mod network;
 mod server;
+mod signals;
 mod tasks;
 mod user;
 mod volumes;

@@ -5,6 +5,7 @@ use crate::command::Command;
 use crate::identity::{self, Identity};
 use crate::launch::launch;
 use crate::network::Network;
+use crate::signals::mask_signal;
 use crate::volumes::FileSystems;
 use anyhow::{Context, Result};
 use brood_wire::agent::{FromAgent, PORT, ToAgent, VERSION};
@@ -204,17 +205,6 @@ impl Server {
 fn count_oom_kills() -> Option<u64> {
     let counters = std::fs::read_to_string("/proc/vmstat").ok()?;
     counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
-}
-
-/// Blocks or unblocks a signal, and returns the set that holds it.
-pub fn mask_signal(how: i32, signal: i32) -> libc::sigset_t {
-    // SAFETY: all zeros is the empty set, and each call gets a pointer to that live local.
-    unsafe {
-        let mut set = std::mem::zeroed();
-        libc::sigaddset(&mut set, signal);
-        libc::sigprocmask(how, &set, std::ptr::null_mut());
-        set
-    }
 }
 
 fn dial() -> Result<File> {

@@ -1,6 +1,6 @@
 //! What it costs to move bytes to and from the disk and the network.
 
-use crate::Bench;
+use crate::bench::Bench;
 use crate::host::{self, in_namespace, ip};
 use crate::latency::TRUE;
 use crate::report::{Figure, Row};

@@ -1,6 +1,6 @@
 //! What many sandboxes cost while they do nothing.
 
-use crate::Bench;
+use crate::bench::Bench;
 use crate::brood::{self, Kept};
 use crate::host::{self, cpu_ms, mebibytes};
 use crate::latency::{PYTHON, TRUE};

@@ -1,6 +1,6 @@
 //! Figures that have no target.
 
-use crate::Bench;
+use crate::bench::Bench;
 use crate::brood::{self, Kept, succeeded, timed};
 use crate::host;
 use crate::http::{self, milliseconds};

@@ -1,6 +1,6 @@
 //! From a request to the result of a command in a fresh sandbox.
 
-use crate::Bench;
+use crate::bench::Bench;
 use crate::brood::{self, succeeded};
 use crate::host::{self, Counters};
 use crate::http::{self, milliseconds};

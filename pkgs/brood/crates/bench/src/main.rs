@@ -1,5 +1,6 @@
 //! Measures the host that it runs on, as root. `docs/performance.md` has the method.
 
+mod bench;
 mod brood;
 mod bulk;
 mod chart;
@@ -12,6 +13,7 @@ mod peer;
 mod report;
 
 use anyhow::Result;
+use bench::Bench;
 use brood::Brood;
 use clap::{Parser, ValueEnum};
 use peer::Peer;
@@ -57,23 +59,6 @@ enum Part {
     Clients,
     Lifecycle,
     Growth,
-}
-
-/// What every part measures with.
-pub struct Bench {
-    brood: Brood,
-    peer: Option<Peer>,
-    samples: usize,
-}
-
-impl Bench {
-    fn few_samples(&self) -> usize {
-        self.samples.div_ceil(6)
-    }
-
-    fn of_peer<T>(&self, measure: impl FnOnce(&Peer) -> Result<T>) -> Result<Option<T>> {
-        self.peer.as_ref().map(measure).transpose()
-    }
 }
 
 fn main() -> ExitCode {

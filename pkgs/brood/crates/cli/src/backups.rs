@@ -34,7 +34,7 @@ pub async fn unclaimed(client: &Client, action: UnclaimedAction) -> Result<u8> {
                     .tell(Method::POST, &format!("/v1/unclaimed/{}/recover", segment(name)), Body::empty())
                     .await
             };
-            crate::each(&names, recover).await
+            crate::process::act_on_each(&names, recover).await
         }
         UnclaimedAction::Rm { names } => resources::remove(client, "unclaimed", &names, false).await,
     }

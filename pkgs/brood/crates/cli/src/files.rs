@@ -2,7 +2,8 @@
 
 use crate::arguments::{FileAction, FileOptions};
 use crate::client::{Body, Client, Lines, read_from, sandbox_route, segment};
-use crate::{each, show};
+use crate::process::act_on_each;
+use crate::show;
 use anyhow::{Context, Result};
 use brood_api::{FileEvent, FileInfo, MoveFile};
 use http_body_util::BodyExt;
@@ -78,7 +79,9 @@ pub async fn act(client: &Client, FileOptions { user, action }: FileOptions) -> 
         FileAction::Stat { id, path, follow, json } => {
             show::either(*json, &files(id).stat(path, *follow).await?, show::file)?;
         }
-        FileAction::Cat { id, paths } => return each(paths, async |path| files(id).print(path).await).await,
+        FileAction::Cat { id, paths } => {
+            return act_on_each(paths, async |path| files(id).print(path).await).await;
+        }
         FileAction::Write { id, path, mode } => {
             files(id).write(path, *mode, Body::streamed(read_from(io::stdin()))).await?;
         }
@@ -86,7 +89,7 @@ pub async fn act(client: &Client, FileOptions { user, action }: FileOptions) -> 
             let make = async |path: &str| {
                 client.tell(Method::POST, &files(id).route("/mkdir", path), Body::empty()).await
             };
-            return each(paths, make).await;
+            return act_on_each(paths, make).await;
         }
         FileAction::Mv { id, from, to } => {
             let request = MoveFile { from: from.clone(), to: to.clone(), user: user.clone() };
@@ -94,7 +97,7 @@ pub async fn act(client: &Client, FileOptions { user, action }: FileOptions) -> 
         }
         FileAction::Rm { id, paths, recursive, force } => {
             let route = |path: &str| format!("{}&recursive={recursive}", files(id).route("", path));
-            return each(paths, async |path| client.delete(&route(path), *force).await).await;
+            return act_on_each(paths, async |path| client.delete(&route(path), *force).await).await;
         }
         FileAction::Watch { id, path, recursive, json } => files(id).watch(path, *recursive, *json).await?,
     }

@@ -15,6 +15,7 @@ mod launch;
 mod manual;
 mod mcp;
 mod ports;
+mod process;
 mod resources;
 mod sandboxes;
 mod show;
@@ -27,9 +28,7 @@ use arguments::{Action, Arguments, ConfigAction};
 use brood_api::{CheckStatus, Collect, CreatePreview, DiskItem, ForkSandbox, ResumeSandbox};
 use client::{Client, sandbox_route};
 use hyper::Method;
-
-/// brood's own failure, as opposed to the command's.
-const FAILURE: u8 = 125;
+use process::{FAILURE, act_on_each, exit, runtime};
 
 fn main() {
     let arguments = Arguments::read(std::env::args_os()).unwrap_or_else(|error| {
@@ -41,38 +40,6 @@ fn main() {
         Ok(runtime) => exit(runtime.block_on(act(arguments))),
         Err(error) => exit(Err(error)),
     }
-}
-
-fn runtime() -> Result<tokio::runtime::Runtime> {
-    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
-}
-
-/// The one way out, from any thread.
-fn exit(outcome: Result<u8>) -> ! {
-    terminal::restore();
-    std::process::exit(outcome.unwrap_or_else(|error| complain(&error)).into())
-}
-
-fn complain(error: &anyhow::Error) -> u8 {
-    // Whoever read our output has left. Exit as a program killed by SIGPIPE does.
-    if error.is::<show::ReaderLeft>() {
-        return 141;
-    }
-    show::notice(&format!("{error:#}"));
-    FAILURE
-}
-
-/// Goes on past a failure, as `rm` does, and returns the exit status.
-async fn each(names: &[String], act: impl AsyncFn(&str) -> Result<()>) -> Result<u8> {
-    let mut status = 0;
-    for name in names {
-        match act(name).await {
-            Ok(()) => {}
-            Err(error) if error.is::<show::ReaderLeft>() => return Err(error),
-            Err(error) => status = complain(&error),
-        }
-    }
-    Ok(status)
 }
 
 async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
@@ -108,11 +75,11 @@ async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
         }
         Action::Pause { ids } => {
             let client = client()?;
-            return each(&ids, async |id| sandboxes::pause(&client, id).await).await;
+            return act_on_each(&ids, async |id| sandboxes::pause(&client, id).await).await;
         }
         Action::Resume { ids, boot, timeout } => {
             let (client, request) = (client()?, ResumeSandbox { timeout_ms: timeout, boot });
-            return each(&ids, async |id| sandboxes::resume(&client, id, &request).await).await;
+            return act_on_each(&ids, async |id| sandboxes::resume(&client, id, &request).await).await;
         }
         Action::Fork { id, count, timeout, metadata, json } => {
             let request =

@@ -8,7 +8,7 @@ use brood_api::{ApiKey, BuildTemplate, CreateKey, CreateVolume, ErrorCode, Pool,
 use hyper::Method;
 
 pub async fn remove(client: &Client, collection: &str, names: &[String], force: bool) -> Result<u8> {
-    crate::each(names, async |name| {
+    crate::process::act_on_each(names, async |name| {
         client.delete(&format!("/v1/{collection}/{}", segment(name)), force).await
     })
     .await

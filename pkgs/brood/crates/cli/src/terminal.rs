@@ -19,7 +19,7 @@ pub fn size() -> Option<TerminalSize> {
     Some(TerminalSize { rows: size.ws_row, columns: size.ws_col })
 }
 
-/// Until [`restore`], which [`crate::exit`] and any panic call. The caller must catch the fatal signals first.
+/// Until [`restore`], which [`crate::process::exit`] and any panic call. The caller must catch the fatal signals first.
 pub fn make_raw() -> Result<()> {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {

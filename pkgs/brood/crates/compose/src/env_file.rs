@@ -6,7 +6,7 @@ use std::path::Path;
 
 /// Adds the file's variables to `env`. Its values can use `variables`, and after those what is in `env` so far.
 pub fn read(path: &Path, variables: &Variables, env: &mut Env) -> Result<(), String> {
-    let text = crate::files::read(path)?;
+    let text = crate::text_file::read(path)?;
     let mut rest = text.trim_start();
     while !rest.is_empty() {
         let line = || text[..text.len() - rest.len()].matches('\n').count() + 1;

@@ -1,28 +1,14 @@
 //! Finding a project's files, its variables and its name.
 
+use crate::options::Options;
 use crate::variables::Variables;
-use crate::{Options, env_file, merge, yaml};
+use crate::{env_file, merge, text_file, yaml};
 use brood_api::Env;
 use serde_json::Value;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_NAME_BYTES: usize = 63;
 const NAMES: [&str; 4] = ["compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml"];
-
-/// Without a BOM, and with plain newlines.
-pub fn read(path: &Path) -> Result<String, String> {
-    let (mut bytes, shown) = (Vec::new(), path.display());
-    let outcome = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    if outcome.map_err(|error| format!("cannot read {shown}: {error}"))? as u64 > MAX_FILE_BYTES {
-        return Err(format!("{shown} is over the limit of {} MiB", MAX_FILE_BYTES >> 20));
-    }
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| format!("{shown} is not UTF-8 text; save it as that"))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
-}
 
 pub struct Sources {
     pub files: Vec<PathBuf>,
@@ -64,7 +50,8 @@ impl Sources {
         }
         let mut documents = Vec::new();
         for file in &self.files {
-            let found = yaml::parse(&read(file)?).map_err(|why| format!("{}: {why}", file.display()))?;
+            let found =
+                yaml::parse(&text_file::read(file)?).map_err(|why| format!("{}: {why}", file.display()))?;
             if !found.iter().all(Value::is_object) {
                 return Err(format!("{}: expected a map with the key services", file.display()));
             }

@@ -1,7 +1,8 @@
 //! The size of a service's VM.
 
 use crate::field::Field;
-use crate::{Service, values};
+use crate::model::Service;
+use crate::values;
 use brood_api::limits;
 
 const LEAST_MEMORY_MIB: u32 = 64;

@@ -2,7 +2,9 @@
 
 use crate::field::{Field, Report};
 use crate::files::Sources;
-use crate::{Options, Project, Service, networks, service, volumes};
+use crate::model::{Project, Service};
+use crate::options::Options;
+use crate::{networks, service, volumes};
 use brood_api::PublishedPort;
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};

@@ -2,10 +2,8 @@
 
 use crate::field::Field;
 use crate::files::Sources;
-use crate::{
-    Build, Condition, Dependency, Health, Service, Volume, env_file, machine, networks, ports, values,
-    volumes,
-};
+use crate::model::{Build, Condition, Dependency, Health, Service, Volume};
+use crate::{env_file, machine, networks, ports, values, volumes};
 use brood_api::limits;
 use brood_api::reference::Location;
 use brood_api::{Env, PrivateNetwork, Pull};

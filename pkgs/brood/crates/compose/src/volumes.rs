@@ -1,7 +1,7 @@
 //! The project's `volumes`, and a service's.
 
 use crate::field::Field;
-use crate::{Service, Volume};
+use crate::model::{Service, Volume};
 use brood_api::Mount;
 use brood_api::limits;
 use std::collections::BTreeMap;

@@ -1,6 +1,6 @@
 //! The fleet that a host belongs to, and the API keys that work on all of it.
 
-use crate::checked;
+use crate::values::checked;
 use brood_api::Quotas;
 use brood_api::{limits, name};
 use serde::{Deserialize, Deserializer};
@@ -20,7 +20,7 @@ pub struct Fleet {
     pub certificate: PathBuf,
     pub key: PathBuf,
     /// How long a listing waits for the other hosts.
-    #[serde(default = "usual_timeout", deserialize_with = "crate::duration")]
+    #[serde(default = "usual_timeout", deserialize_with = "crate::values::duration")]
     pub timeout: Duration,
     /// By the name that each one's certificate has.
     #[serde(deserialize_with = "hosts")]
@@ -37,9 +37,10 @@ pub struct Host {
     pub address: String,
 }
 
+/// An API key that the configuration declares.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Key {
+pub struct DeclaredKey {
     /// Of the key's text.
     #[serde(deserialize_with = "hex::<_, 64>")]
     pub sha256: String,
@@ -113,8 +114,8 @@ fn hosts<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Host>, D
     })
 }
 
-pub(crate) fn keys<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Key>, D::Error> {
-    checked(from, |keys: &BTreeMap<String, Key>| {
+pub(crate) fn keys<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, DeclaredKey>, D::Error> {
+    checked(from, |keys: &BTreeMap<String, DeclaredKey>| {
         if keys.len() > limits::MAX_KEYS {
             return Err(format!("a host has at most {} keys", limits::MAX_KEYS));
         }

@@ -5,20 +5,21 @@
 pub mod docker;
 pub mod fleet;
 mod registries;
+mod values;
 
 pub use registries::Registry;
+pub use values::{parse_cpu_list, parse_duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use brood_api::limits;
-use brood_api::policy::Policy;
-use brood_api::reference::Location;
 use brood_api::{BuildTemplate, Env, Limits, Network, SetPool, Startup};
 use serde::{Deserialize, Deserializer, de::Error};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use values::checked;
 
 pub const DEFAULT_PATH: &str = "/etc/brood/config.toml";
 const MAX_BYTES: usize = 16 << 20;
@@ -26,69 +27,69 @@ const MAX_BYTES: usize = 16 << 20;
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    #[serde(deserialize_with = "path")]
+    #[serde(deserialize_with = "values::path")]
     pub kernel: PathBuf,
     /// Others, which templates can ask for by name.
-    #[serde(deserialize_with = "kernels")]
+    #[serde(deserialize_with = "values::kernels")]
     pub kernels: BTreeMap<String, PathBuf>,
-    #[serde(deserialize_with = "path")]
+    #[serde(deserialize_with = "values::path")]
     pub agent: PathBuf,
-    #[serde(deserialize_with = "path")]
+    #[serde(deserialize_with = "values::path")]
     pub state_dir: PathBuf,
-    #[serde(deserialize_with = "path")]
+    #[serde(deserialize_with = "values::path")]
     pub workers_dir: PathBuf,
-    #[serde(deserialize_with = "path")]
+    #[serde(deserialize_with = "values::path")]
     pub zygote_socket: PathBuf,
-    #[serde(deserialize_with = "path")]
+    #[serde(deserialize_with = "values::path")]
     pub net_socket: PathBuf,
     /// PEM files, for the sockets named `tls`. A relative path is a systemd credential.
     pub tls_certificate: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
     /// Preview URLs are this with `PORT-ID.` before the name.
-    #[serde(deserialize_with = "origin")]
+    #[serde(deserialize_with = "values::origin")]
     pub preview_url: String,
     /// Whether sandboxes of the E2B protocol can have previews that need no token, as they do there by default.
     pub e2b_public_traffic: bool,
-    #[serde(deserialize_with = "path")]
+    #[serde(deserialize_with = "values::path")]
     pub gc_roots_dir: PathBuf,
-    #[serde(deserialize_with = "path")]
+    #[serde(deserialize_with = "values::path")]
     pub gc_root: Option<PathBuf>,
     pub max_sandboxes: NonZeroUsize,
-    #[serde(deserialize_with = "overcommit")]
+    #[serde(deserialize_with = "values::overcommit")]
     pub memory_overcommit: f64,
     pub memory_reserve_mib: u32,
     pub disk_reserve_mib: u32,
     pub history: u16,
     /// Empty for all.
-    #[serde(deserialize_with = "cpus")]
+    #[serde(deserialize_with = "values::cpus")]
     pub worker_cpus: Vec<u16>,
     pub blank_workers: u8,
     pub spawn_budget: NonZeroUsize,
     pub spawns_per_pool: NonZeroUsize,
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "values::duration")]
     pub ready_timeout: Duration,
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "values::duration")]
     pub probe_interval: Duration,
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "values::duration")]
     pub probe_timeout: Duration,
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "values::duration")]
     pub reattach_timeout: Duration,
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "values::duration")]
     pub shrink_interval: Duration,
     /// How long a drain waits before it pauses what is left.
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "values::duration")]
     pub drain_timeout: Duration,
     #[serde(deserialize_with = "fleet::table")]
     pub fleet: Option<fleet::Fleet>,
     #[serde(deserialize_with = "fleet::keys")]
-    pub keys: BTreeMap<String, fleet::Key>,
+    pub keys: BTreeMap<String, fleet::DeclaredKey>,
     /// By `HOST[:PORT]`.
     #[serde(deserialize_with = "registries::tables")]
     pub registries: BTreeMap<String, Registry>,
     /// The host's own credentials for registries. A relative path is a systemd credential.
     pub docker_config: Option<PathBuf>,
     /// For each silence of a registry.
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "values::duration")]
     pub pull_timeout: Duration,
     /// Beyond it, the oldest blobs that nothing needs are removed.
     pub pull_cache_mib: u32,
@@ -100,34 +101,34 @@ pub struct Config {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Template {
-    #[serde(deserialize_with = "image")]
+    #[serde(deserialize_with = "values::image")]
     pub image: String,
     kernel: Option<String>,
-    #[serde(default, deserialize_with = "startup")]
+    #[serde(default, deserialize_with = "values::startup")]
     startup: Option<Startup>,
-    #[serde(default, deserialize_with = "vcpus")]
+    #[serde(default, deserialize_with = "values::vcpus")]
     vcpus: Option<u8>,
-    #[serde(default, deserialize_with = "memory")]
+    #[serde(default, deserialize_with = "values::memory")]
     memory_mib: Option<u32>,
-    #[serde(default, deserialize_with = "disk")]
+    #[serde(default, deserialize_with = "values::disk")]
     disk_mib: Option<u32>,
     hot: Option<u32>,
     parked: Option<u32>,
     max_hot: Option<u32>,
     max_parked: Option<u32>,
-    #[serde(default, deserialize_with = "milliseconds")]
+    #[serde(default, deserialize_with = "values::milliseconds")]
     max_age: Option<u64>,
-    #[serde(default, deserialize_with = "milliseconds")]
+    #[serde(default, deserialize_with = "values::milliseconds")]
     idle_timeout: Option<u64>,
-    #[serde(default, deserialize_with = "sandbox_limits")]
+    #[serde(default, deserialize_with = "values::sandbox_limits")]
     pub limits: Limits,
-    #[serde(default, deserialize_with = "network")]
+    #[serde(default, deserialize_with = "values::network")]
     network: Network,
     pub socket: Option<Socket>,
-    #[serde(default, deserialize_with = "env")]
+    #[serde(default, deserialize_with = "values::env")]
     env: Env,
     /// Each variable's systemd credential.
-    #[serde(default, deserialize_with = "credentials")]
+    #[serde(default, deserialize_with = "values::credentials")]
     pub secret_env: Env,
 }
 
@@ -135,10 +136,10 @@ pub struct Template {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Socket {
-    #[serde(deserialize_with = "command")]
+    #[serde(deserialize_with = "values::command")]
     pub command: Vec<String>,
     pub user: Option<String>,
-    #[serde(default, deserialize_with = "timeout")]
+    #[serde(default, deserialize_with = "values::timeout")]
     pub timeout: Option<u64>,
 }
 
@@ -232,157 +233,6 @@ impl Template {
             SetPool { hot, parked, max_hot, max_parked, max_age_ms: max_age, idle_timeout_ms: idle_timeout };
         (pool != SetPool::default()).then_some(pool)
     }
-}
-
-/// As the kernel and systemd write it, such as `0-3,8`.
-pub fn parse_cpu_list(text: &str) -> Result<Vec<u16>, String> {
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
-            .filter(|range| !range.is_empty() && *range.end() < 1024)
-    };
-    let mut cpus = BTreeSet::new();
-    for part in text.split([',', ' ', '\n']).filter(|part| !part.is_empty()) {
-        cpus.extend(
-            range(part).ok_or_else(|| format!("{part:?} is not a CPU below 1024, or a range such as 2-7"))?,
-        );
-    }
-    Ok(cpus.into_iter().collect())
-}
-
-/// Such as `1h 30m`.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    // humantime panics on a sum of exactly 2^64 seconds. These limits keep every sum below that.
-    let digits = |number: &str| number.bytes().filter(u8::is_ascii_digit).count();
-    if text.len() > 64 || text.split(char::is_alphabetic).any(|number| digits(number) > 11) {
-        return Err("a duration has at most 64 characters, and 11 digits in each number".into());
-    }
-    humantime::parse_duration(text).map_err(|error| error.to_string())
-}
-
-fn checked<'de, D: Deserializer<'de>, T: Deserialize<'de>, Field: From<T>>(
-    from: D,
-    check: impl FnOnce(&T) -> Result<(), String>,
-) -> Result<Field, D::Error> {
-    let value = T::deserialize(from)?;
-    check(&value).map(|()| value.into()).map_err(Error::custom)
-}
-
-fn absolute(path: &Path) -> Result<(), String> {
-    path.is_absolute().then_some(()).ok_or_else(|| format!("{path:?} is not an absolute path"))
-}
-
-fn path<'de, D: Deserializer<'de>, Field: From<PathBuf>>(from: D) -> Result<Field, D::Error> {
-    checked(from, |path: &PathBuf| absolute(path))
-}
-
-fn image<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
-    checked(from, |text: &String| match text.parse()? {
-        Location::Path(reference) => absolute(&reference.path),
-        Location::Registry(_) => Ok(()),
-    })
-}
-
-fn kernels<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, PathBuf>, D::Error> {
-    checked(from, |kernels: &BTreeMap<String, PathBuf>| {
-        kernels.iter().try_for_each(|(name, path)| limits::name("kernel", name).and(absolute(path)))
-    })
-}
-
-fn startup<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Startup>, D::Error> {
-    #[derive(Default, Deserialize)]
-    #[serde(default, deny_unknown_fields)]
-    struct Table {
-        command: Vec<String>,
-        ready: Vec<String>,
-        #[serde(deserialize_with = "milliseconds")]
-        timeout: Option<u64>,
-    }
-    let Table { command, ready, timeout } = Table::deserialize(from)?;
-    let startup = Startup { command, ready, timeout_ms: timeout };
-    limits::startup(&startup).map(|()| Some(startup)).map_err(Error::custom)
-}
-
-fn vcpus<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u8>, D::Error> {
-    checked(from, |count: &u8| limits::vcpus(*count))
-}
-
-fn memory<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u32>, D::Error> {
-    checked(from, |mib: &u32| limits::memory(*mib))
-}
-
-fn disk<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u32>, D::Error> {
-    checked(from, |mib: &u32| limits::disk(*mib))
-}
-
-fn env<'de, D: Deserializer<'de>>(from: D) -> Result<Env, D::Error> {
-    checked(from, limits::env)
-}
-
-fn credentials<'de, D: Deserializer<'de>>(from: D) -> Result<Env, D::Error> {
-    let is_name = |name: &str| {
-        let plain = name.bytes().all(|c| c.is_ascii_alphanumeric() || b"_.-".contains(&c));
-        plain && name.len() <= 200 && !name.trim_matches('.').is_empty()
-    };
-    checked(from, |names: &Env| match names.values().find(|name| !is_name(name)) {
-        Some(name) => Err(format!("{name:?} is not the name of a systemd credential")),
-        None => limits::env(names),
-    })
-}
-
-fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    let duration = parse_duration(&String::deserialize(from)?).map_err(Error::custom)?;
-    let sane = Duration::from_millis(1)..=Duration::from_hours(24);
-    sane.contains(&duration).then_some(duration).ok_or_else(|| Error::custom("it must be 1ms to 24h"))
-}
-
-fn milliseconds<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
-    let duration = parse_duration(&String::deserialize(from)?).map_err(Error::custom)?;
-    Ok(Some(duration.as_millis().try_into().unwrap_or(u64::MAX)))
-}
-
-fn timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
-    let ms = milliseconds(from)?;
-    ms.map_or(Ok(()), limits::timeout).map(|()| ms).map_err(Error::custom)
-}
-
-fn overcommit<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
-    checked(from, |it: &f64| {
-        (0.01..=100.0).contains(it).then_some(()).ok_or_else(|| "it must be 0.01 to 100".into())
-    })
-}
-
-fn cpus<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<u16>, D::Error> {
-    parse_cpu_list(&String::deserialize(from)?).map_err(Error::custom)
-}
-
-fn sandbox_limits<'de, D: Deserializer<'de>>(from: D) -> Result<Limits, D::Error> {
-    checked(from, limits::sandbox)
-}
-
-fn network<'de, D: Deserializer<'de>>(from: D) -> Result<Network, D::Error> {
-    checked(from, |network: &Network| Policy::parse(network).map(drop))
-}
-
-fn origin<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
-    checked(from, |url: &String| {
-        let authority = url.strip_prefix("https://").or(url.strip_prefix("http://")).unwrap_or_default();
-        let (host, port) = authority.split_once(':').unwrap_or((authority, "1"));
-        let is_plain = |c: u8| c.is_ascii_lowercase() || c.is_ascii_digit() || b".-".contains(&c);
-        let is_name = host.bytes().all(is_plain) && host.ends_with(|c: char| c.is_ascii_lowercase());
-        (is_name && port.parse::<u16>().is_ok()).then_some(()).ok_or_else(|| {
-            format!(
-                "{url:?} is not a URL with a lower-case name and no path, such as https://example.com:7443"
-            )
-        })
-    })
-}
-
-fn command<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-    checked(from, |argv: &Vec<String>| match argv.is_empty() || argv.iter().any(|it| it.contains('\0')) {
-        true => Err("the command is empty, or has a NUL in it".into()),
-        false => Ok(()),
-    })
 }
 
 fn templates<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Template>, D::Error> {

@@ -14,7 +14,7 @@ pub struct Registry {
     /// The registry itself is never asked.
     pub mirrors_only: bool,
     /// PEM certificates to trust beside the system's.
-    #[serde(deserialize_with = "crate::path")]
+    #[serde(deserialize_with = "crate::values::path")]
     pub ca_file: Option<PathBuf>,
     /// Plain HTTP.
     pub insecure: bool,

@@ -1,9 +1,12 @@
 //! COPY and ADD.
 
+use crate::outcome::Outcome;
+use crate::plan::{Base, Copy};
 use crate::read::{self, Document, Word};
-use crate::stage::Scope;
+use crate::scope::Scope;
+use crate::text::show;
 use crate::words::{self, Flags};
-use crate::{Base, Copy, Outcome, expand, limits, show};
+use crate::{expand, limits};
 
 /// Its words are not yet expanded.
 pub struct Request {

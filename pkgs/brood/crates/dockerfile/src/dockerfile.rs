@@ -1,88 +1,31 @@
 //! A parsed file, and the plan that it gives with a build's arguments.
 
 use crate::graph::{self, Graph};
-use crate::instruction::{self, Instruction, Parsed};
-use crate::limits::{self, Budget};
-use crate::stage::{Arguments, Scope, State};
-use crate::{At, Base, Config, Error, Outcome, Plan, Stage, Step, read, show};
+use crate::instruction::Instruction;
+use crate::limits::Budget;
+use crate::outcome::At;
+use crate::plan::{Base, Config, Error, Plan, Stage, Step};
+use crate::scope::Scope;
+use crate::sections::{Entry, ParsedFile};
+use crate::stage::{Arguments, State};
+use crate::text::show;
 use brood_api::Env;
 use std::collections::{BTreeMap, BTreeSet};
 
 const PROXIES: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"];
 
 pub struct Dockerfile {
-    pub(crate) escape: char,
-    /// Each ARG before the first FROM, with its line.
-    pub(crate) globals: Vec<(usize, Declared)>,
-    /// Never empty.
-    pub(crate) sections: Vec<Section>,
-}
-
-type Declared = Vec<(String, Option<String>)>;
-
-/// A stage as it is written.
-pub struct Section {
-    pub line: usize,
-    /// In lower case.
-    pub name: Option<String>,
-    pub image: String,
-    pub platform: Option<String>,
-    pub entries: Vec<Entry>,
-}
-
-pub struct Entry {
-    pub line: usize,
-    title: String,
-    pub instruction: Instruction,
+    file: ParsedFile,
 }
 
 impl Dockerfile {
     pub fn parse(text: &str) -> Result<Self, Error> {
-        let (escape, all) = read::read(text)?;
-        let (mut file, mut steps) = (Self { escape, globals: Vec::new(), sections: Vec::new() }, 0);
-        for written in all {
-            let (line, title) = (written.line, instruction::title(&written));
-            let parsed = instruction::parse(written, escape).at(line)?;
-            steps += match &parsed {
-                Parsed::Other(Instruction::Run(run)) => 1 + run.caches.len(),
-                Parsed::Other(Instruction::Copy(_) | Instruction::Workdir(_)) => 1,
-                _ => 0,
-            };
-            if steps > limits::STEPS {
-                return Err(format!("there are over {} steps; join some into one RUN", limits::STEPS))
-                    .at(line);
-            }
-            file.add(line, title, parsed).at(line)?;
-        }
-        if file.sections.is_empty() {
-            return Err(Error::whole("it has no FROM; start with FROM IMAGE".into()));
-        }
-        Ok(file)
-    }
-
-    fn add(&mut self, line: usize, title: String, parsed: Parsed) -> Outcome {
-        match (parsed, self.sections.last_mut()) {
-            (Parsed::Other(instruction), Some(section)) => {
-                section.entries.push(Entry { line, title, instruction })
-            }
-            (Parsed::Other(Instruction::Arg(declared)), None) => self.globals.push((line, declared)),
-            (Parsed::Other(_), None) => return Err("only ARG may come before the first FROM".into()),
-            (Parsed::From { image, platform, name }, _) => {
-                if let Some(other) = self.sections.iter().find(|other| name.is_some() && other.name == name) {
-                    return Err(format!("the stage on line {} has this name too; rename one", other.line));
-                }
-                if self.sections.len() == limits::STAGES {
-                    return Err(format!("there are over {} stages; split the file", limits::STAGES));
-                }
-                self.sections.push(Section { line, name, image, platform, entries: Vec::new() });
-            }
-        }
-        Ok(())
+        Ok(Self { file: ParsedFile::parse(text)? })
     }
 
     /// The images that the target starts or copies from, each once, with the first line that names it.
     pub fn images(&self, args: &Env, target: Option<&str>) -> Result<Vec<(usize, String)>, Error> {
-        Ok(Graph::new(self, args, target, &mut Budget::default())?.images)
+        Ok(Graph::new(&self.file, args, target, &mut Budget::default())?.images)
     }
 
     /// `configs` has an entry for each of [`Self::images`].
@@ -93,14 +36,14 @@ impl Dockerfile {
         configs: &BTreeMap<String, Config>,
     ) -> Result<Plan, Error> {
         let mut budget = Budget::default();
-        let graph = Graph::new(self, args, target, &mut budget)?;
+        let graph = Graph::new(&self.file, args, target, &mut budget)?;
         let arguments = Arguments { given: args, globals: &graph.globals, proxies: &proxies(args) };
         let mut plan = Plan { stages: Vec::new(), warnings: self.undeclared(args) };
         // By a stage's place in the file, its place in the plan. And by that, its last variables.
-        let (mut places, mut scopes) = (vec![0; self.sections.len()], Vec::<Env>::new());
+        let (mut places, mut scopes) = (vec![0; self.file.sections.len()], Vec::<Env>::new());
         for &index in &graph.order {
             places[index] = plan.stages.len();
-            let (section, uses) = (&self.sections[index], &graph.uses[index]);
+            let (section, uses) = (&self.file.sections[index], &graph.uses[index]);
             let renumber = |(_, base): &(usize, Base)| match base {
                 Base::Stage(index) => Base::Stage(places[*index]),
                 other => other.clone(),
@@ -114,7 +57,7 @@ impl Dockerfile {
                     (config.at(section.line)?.clone(), Env::new())
                 }
             };
-            let scope = Scope { variables, escape: self.escape, budget: &mut budget };
+            let scope = Scope { variables, escape: self.file.escape, budget: &mut budget };
             let (mut state, mut steps) = (State::new(config, scope).at(section.line)?, Vec::new());
             for &Entry { line, ref title, ref instruction } in &section.entries {
                 let from = sources.next_if(|source| source.0 == line).map(renumber);
@@ -134,12 +77,12 @@ impl Dockerfile {
     }
 
     fn undeclared(&self, args: &Env) -> Vec<String> {
-        let entries = self.sections.iter().flat_map(|section| &section.entries);
+        let entries = self.file.sections.iter().flat_map(|section| &section.entries);
         let local = entries.filter_map(|entry| match &entry.instruction {
             Instruction::Arg(declared) => Some(declared),
             _ => None,
         });
-        let declared = self.globals.iter().map(|(_, declared)| declared).chain(local).flatten();
+        let declared = self.file.globals.iter().map(|(_, declared)| declared).chain(local).flatten();
         let automatic = graph::automatic("", args);
         let known: BTreeSet<_> = declared.map(|(name, _)| name).chain(automatic.keys()).collect();
         let unused = args.keys().filter(|name| !known.contains(name) && !is_proxy(name));

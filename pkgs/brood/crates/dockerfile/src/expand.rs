@@ -1,8 +1,9 @@
 //! Expands variables and removes quotes, as BuildKit does: like a shell, but with no splitting or commands.
 
 use crate::limits::{self, Budget};
+use crate::outcome::Outcome;
 use crate::pattern::{Matcher, Token};
-use crate::{Outcome, show};
+use crate::text::show;
 use brood_api::Env;
 use std::{iter::Peekable, str::Chars};
 

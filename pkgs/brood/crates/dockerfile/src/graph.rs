@@ -1,10 +1,12 @@
 //! Works out what each stage starts and copies from, and which stages a target needs.
 
-use crate::dockerfile::{Dockerfile, Section};
 use crate::instruction::Instruction;
 use crate::limits::{self, Budget};
-use crate::stage::Scope;
-use crate::{At, Base, Error, Outcome, show};
+use crate::outcome::{At, Outcome};
+use crate::plan::{Base, Error};
+use crate::scope::Scope;
+use crate::sections::{ParsedFile, Section};
+use crate::text::show;
 use brood_api::Env;
 
 pub struct Graph {
@@ -20,7 +22,7 @@ pub struct Graph {
 
 impl Graph {
     pub fn new(
-        file: &Dockerfile,
+        file: &ParsedFile,
         args: &Env,
         target: Option<&str>,
         budget: &mut Budget,
@@ -86,7 +88,7 @@ fn unknown_target(sections: &[Section], name: &str) -> Error {
     let names: Vec<_> = sections.iter().filter_map(|section| section.name.as_deref()).collect();
     let instead = match names.is_empty() {
         true => "name one with FROM IMAGE AS NAME".into(),
-        false => format!("choose from {}", crate::clip(&names.join(", "), 400)),
+        false => format!("choose from {}", crate::text::clip(&names.join(", "), 400)),
     };
     Error::whole(format!("no stage is named `{}`; {instead}", show(name)))
 }

@@ -33,7 +33,7 @@ impl Ignore {
             return Err(format!("it is over {} KiB", MAX_TEXT >> 10));
         }
         let mut rules = Vec::new();
-        for (line, number) in crate::lines(text).zip(1..) {
+        for (line, number) in crate::text::lines(text).zip(1..) {
             // As in Docker, a `#` after white space starts a pattern.
             if !line.starts_with('#') && !line.trim().is_empty() {
                 rules.push(Rule::parse(line.trim()).map_err(|why| format!("line {number}: {why}"))?);

@@ -1,9 +1,12 @@
 //! Understands one instruction, and refuses what can be refused before variables have values.
 
+use crate::command::Command;
+use crate::copy;
 use crate::notes::Note;
+use crate::outcome::Outcome;
 use crate::read::{self, Word, Written};
+use crate::text::show;
 use crate::words::{self, Flags};
-use crate::{Outcome, copy, limits, show};
 
 pub enum Parsed {
     From { image: String, platform: Option<String>, name: Option<String> },
@@ -22,11 +25,6 @@ pub enum Instruction {
     Run(Run),
     Copy(copy::Request),
     Note(Note),
-}
-
-pub enum Command {
-    Shell(String),
-    Exec(Vec<String>),
 }
 
 pub struct Run {
@@ -63,8 +61,10 @@ pub fn parse(written: Written, escape: char) -> Outcome<Parsed> {
             let from = from(text, flags.one("platform")?);
             return flags.finish(keyword).and(from);
         }
-        "ARG" => words::split(text, escape).map(argument).collect::<Outcome<_>>().map(Instruction::Arg),
-        "ENV" => pairs(text, escape).map(Instruction::Env),
+        "ARG" => {
+            words::split(text, escape).map(words::argument).collect::<Outcome<_>>().map(Instruction::Arg)
+        }
+        "ENV" => words::pairs(text, escape).map(Instruction::Env),
         "USER" => Ok(Instruction::User(text.into())),
         "WORKDIR" => Ok(Instruction::Workdir(text.into())),
         "SHELL" => match words::json(text)? {
@@ -103,43 +103,6 @@ fn from(text: &str, platform: Option<String>) -> Outcome<Parsed> {
         ));
     }
     Ok(Parsed::From { image: image.into(), platform, name })
-}
-
-fn argument(word: &str) -> Outcome<(String, Option<String>)> {
-    match word.split_once('=') {
-        Some(("", _)) => Err("a name is missing; write NAME=VALUE, with no space around the =".into()),
-        Some((name, value)) => Ok((name.into(), Some(value.into()))),
-        None => Ok((word.into(), None)),
-    }
-}
-
-/// `NAME=VALUE ...`, or the older `NAME the rest of the line`.
-pub fn pairs(text: &str, escape: char) -> Outcome<Vec<(String, String)>> {
-    let name = words::split(text, escape).next().unwrap_or_default();
-    if !name.contains('=') && name != text {
-        return Ok(vec![(name.into(), text[name.len()..].trim_start().into())]);
-    }
-    let pair = |word| match argument(word)? {
-        (name, Some(value)) => Ok((name, value)),
-        _ => Err(format!("`{}` has no value; write NAME=VALUE, and quote a value with spaces", show(word))),
-    };
-    words::split(text, escape).map(pair).collect()
-}
-
-impl Command {
-    pub fn parse(text: &str) -> Outcome<Self> {
-        Ok(words::json(text)?.map_or_else(|| Self::Shell(text.into()), Self::Exec))
-    }
-
-    pub fn argv(&self, shell: &[String]) -> Outcome<Vec<String>> {
-        let argv = match self {
-            Self::Exec(argv) => argv.clone(),
-            Self::Shell(text) if shell.is_empty() => vec!["/bin/sh".into(), "-c".into(), text.clone()],
-            Self::Shell(text) => shell.iter().chain([text]).cloned().collect(),
-        };
-        argv.iter().try_for_each(|word| limits::fits(word.len(), limits::WORD))?;
-        Ok(argv)
-    }
 }
 
 fn run(text: &str, flags: &mut Flags, mut documents: Vec<read::Document>, escape: char) -> Outcome<Run> {
@@ -196,5 +159,5 @@ fn cache(mount: &str) -> Outcome<String> {
 pub fn title(written: &Written) -> String {
     let documents = written.documents.iter().map(|document| document.content.as_str());
     let parts = [written.keyword.as_str(), &written.rest].into_iter().chain(documents);
-    crate::clip(&parts.flat_map(str::split_whitespace).take(200).collect::<Vec<_>>().join(" "), 200)
+    crate::text::clip(&parts.flat_map(str::split_whitespace).take(200).collect::<Vec<_>>().join(" "), 200)
 }

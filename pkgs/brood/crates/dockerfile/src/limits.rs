@@ -1,6 +1,6 @@
 //! What a Dockerfile may cost. A few lines can double a variable many times, so its size says little.
 
-use crate::Outcome;
+use crate::outcome::Outcome;
 
 pub const TEXT: usize = 512 << 10;
 pub const STEPS: usize = 1024;

@@ -1,9 +1,11 @@
 //! The instructions that only describe an image.
 
-use crate::instruction::{self, Command};
-use crate::stage::Scope;
+use crate::command::Command;
+use crate::limits;
+use crate::outcome::Outcome;
+use crate::scope::Scope;
+use crate::text::show;
 use crate::words::{self, Flags};
-use crate::{Outcome, limits, show};
 use brood_api::{Healthcheck, ImageNotes};
 use std::collections::BTreeSet;
 
@@ -23,7 +25,7 @@ pub enum Note {
 impl Note {
     pub fn parse(keyword: &str, text: &str, flags: &mut Flags, escape: char) -> Outcome<Self> {
         Ok(match keyword {
-            "LABEL" => Self::Labels(instruction::pairs(text, escape)?),
+            "LABEL" => Self::Labels(words::pairs(text, escape)?),
             "MAINTAINER" => Self::Maintainer(text.into()),
             "EXPOSE" => Self::Expose(text.into()),
             "VOLUME" => Self::Volumes(

@@ -1,6 +1,9 @@
 //! Turns a file's lines into instructions: directives, comments, continuations and here-documents.
 
-use crate::{At, Error, Outcome, limits, show, words};
+use crate::outcome::{At, Outcome};
+use crate::plan::Error;
+use crate::text::show;
+use crate::{limits, words};
 
 /// An instruction whose arguments are not yet understood.
 pub struct Written {
@@ -35,12 +38,12 @@ pub fn read(text: &str) -> Result<(char, Vec<Written>), Error> {
     if text.len() > limits::TEXT {
         return Err(Error::whole(format!("it is over {} KiB; move scripts into files", limits::TEXT >> 10)));
     }
-    if let Some(index) = crate::lines(text).position(|line| line.contains('\0')) {
+    if let Some(index) = crate::text::lines(text).position(|line| line.contains('\0')) {
         return Err("it holds a NUL byte; save the file as UTF-8".into()).at(index + 1);
     }
     let escape = directives(text)?;
     let is_code = |(line, _): &(&str, usize)| !matches!(line.trim_start().chars().next(), None | Some('#'));
-    let (mut lines, mut all) = (crate::lines(text).zip(1..), Vec::new());
+    let (mut lines, mut all) = (crate::text::lines(text).zip(1..), Vec::new());
     while let Some((mut part, line)) = lines.find(is_code) {
         let mut joined = String::new();
         while let Some(start) = continued(part, escape) {
@@ -73,7 +76,7 @@ fn continued(line: &str, escape: char) -> Option<&str> {
 /// They end at the first line that is not one. Gives the escape character.
 fn directives(text: &str) -> Result<char, Error> {
     let (mut escape, mut seen) = ('\\', Vec::new());
-    for (text, line) in crate::lines(text).zip(1..) {
+    for (text, line) in crate::text::lines(text).zip(1..) {
         let Some((name, value)) = text.trim().strip_prefix('#').and_then(|rest| rest.split_once('=')) else {
             break;
         };

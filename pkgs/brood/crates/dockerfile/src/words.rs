@@ -1,6 +1,7 @@
 //! Splits an instruction's text, before any expansion.
 
-use crate::{Outcome, show};
+use crate::outcome::Outcome;
+use crate::text::show;
 
 /// Up to the first white space, and what follows that.
 pub fn first(text: &str) -> (&str, &str) {
@@ -117,4 +118,26 @@ impl Flags {
         };
         Err(format!("{keyword} --{} is not supported; {instead}", show(name)))
     }
+}
+
+/// Splits `NAME=VALUE`, or takes a bare `NAME`.
+pub fn argument(word: &str) -> Outcome<(String, Option<String>)> {
+    match word.split_once('=') {
+        Some(("", _)) => Err("a name is missing; write NAME=VALUE, with no space around the =".into()),
+        Some((name, value)) => Ok((name.into(), Some(value.into()))),
+        None => Ok((word.into(), None)),
+    }
+}
+
+/// `NAME=VALUE ...`, or the older `NAME the rest of the line`.
+pub fn pairs(text: &str, escape: char) -> Outcome<Vec<(String, String)>> {
+    let name = split(text, escape).next().unwrap_or_default();
+    if !name.contains('=') && name != text {
+        return Ok(vec![(name.into(), text[name.len()..].trim_start().into())]);
+    }
+    let pair = |word| match argument(word)? {
+        (name, Some(value)) => Ok((name, value)),
+        _ => Err(format!("`{}` has no value; write NAME=VALUE, and quote a value with spaces", show(word))),
+    };
+    split(text, escape).map(pair).collect()
 }

@@ -1,32 +1,24 @@
 //! Root disks for a Dockerfile's build: of its context, and of the files that its last step left.
 
 use crate::bundle::Blob;
+use crate::cancel::WhileWanted;
+use crate::erofs::{self, Target};
 use crate::flatten::Flattener;
 use crate::layer::{BUFFER, Bounded, allowance, decompress, for_each_item, is_kept_xattr};
 use crate::tree::MAX_PATH_BYTES;
-use crate::{WhileWanted, erofs};
 use anyhow::{Context, Result, ensure};
 use brood_wire::parcel::{self, Content, Item};
 use std::fs::File;
 use std::io::{self, BufReader};
-use std::path::Path;
 use std::sync::Weak;
 
 /// The folder of a context's disk that has its files, away from those that a guest makes as it boots.
 pub const CONTEXT_FOLDER: &str = "context";
 
-/// Where a root disk goes. The work stops once nobody holds what `wanted` points to.
-pub struct Target<'a> {
-    pub id: &'a str,
-    pub disk: &'a Path,
-    pub scratch: &'a Path,
-    pub wanted: &'a Weak<()>,
-}
-
-/// From its start, whatever its offset.
+/// Reads the file from its start, whatever its offset.
 pub fn reader(file: &File, wanted: &Weak<()>) -> io::Result<BufReader<WhileWanted<Blob>>> {
     let all = Blob::new(file, 0, file.metadata()?.len())?;
-    Ok(BufReader::with_capacity(BUFFER, WhileWanted(all, wanted.clone())))
+    Ok(BufReader::with_capacity(BUFFER, WhileWanted::new(all, wanted)))
 }
 
 impl Target<'_> {
@@ -44,7 +36,7 @@ impl Target<'_> {
         Ok(erofs::digest(&tree, &contents)?)
     }
 
-    /// From a parcel, which is a guest's word.
+    /// Writes the files of a parcel, which a guest made and so is not trusted.
     pub fn write_parcel(&self, parcel: &File) -> Result<()> {
         let mut flattener = Flattener::new(self.scratch)?.without_whiteouts();
         parcel::read(reader(parcel, self.wanted)?, |item, bytes| {

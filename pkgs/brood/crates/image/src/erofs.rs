@@ -1,6 +1,5 @@
 //! From the flattened tree to an EROFS file, by way of a tar stream into `mkfs.erofs`.
 
-use crate::built::Target;
 use crate::bundle::Blob;
 use crate::tree::{Attributes, Content, Folder, Node, Tree};
 use anyhow::{Result, ensure};
@@ -9,6 +8,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::rc::Rc;
 use std::sync::Weak;
@@ -19,6 +19,14 @@ use tar::{Builder, EntryType, Header};
 #[derive(Debug, thiserror::Error)]
 #[error("cannot run mkfs.erofs, from erofs-utils 1.8 or later: {0}")]
 pub struct Unavailable(io::Error);
+
+/// Where a root disk goes. The work stops once nobody holds what `wanted` points to.
+pub struct Target<'a> {
+    pub id: &'a str,
+    pub disk: &'a Path,
+    pub scratch: &'a Path,
+    pub wanted: &'a Weak<()>,
+}
 
 pub fn write(tree: &Tree, contents: &File, target: &Target) -> Result<()> {
     let Target { id, disk, scratch, wanted } = *target;

@@ -5,6 +5,7 @@
 
 mod built;
 mod bundle;
+mod cancel;
 mod copy;
 mod erofs;
 mod flatten;
@@ -13,23 +14,24 @@ pub mod fuzz;
 mod layer;
 mod manifest;
 mod notes;
+mod nullable;
 #[cfg(test)]
 mod tests;
 mod tree;
 
-pub use built::{CONTEXT_FOLDER, Target};
+pub use built::CONTEXT_FOLDER;
 pub use bundle::Unreadable;
 pub use copy::{Packed, Packer, Treatment};
-pub use erofs::{Unavailable, check_disk};
+pub use erofs::{Target, Unavailable, check_disk};
 pub use manifest::Config;
 pub use notes::Extras;
 
 use anyhow::{Context, Result};
 use brood_api::reference::{Reference, Transport};
 use bundle::Bundle;
+use cancel::WhileWanted;
 use manifest::Manifest;
 use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Weak;
 
@@ -67,8 +69,12 @@ impl Image {
 
     /// An image of no layers, as Docker's `scratch` is.
     pub fn empty() -> Self {
-        let (config, extras, layers) = Default::default();
-        let manifest = Manifest { id: "0".repeat(64), config, extras, layers };
+        let manifest = Manifest {
+            id: "0".repeat(64),
+            config: Config::default(),
+            extras: Extras::default(),
+            layers: Vec::new(),
+        };
         Self { bundle: Bundle::folder(Path::new("/")), manifest }
     }
 
@@ -102,20 +108,9 @@ impl Image {
         let mut flattener =
             flatten::Flattener::new(scratch)?.expecting(blobs.iter().map(bundle::Blob::size).sum());
         for (index, (blob, layer)) in blobs.into_iter().zip(layers).enumerate() {
-            flattener.apply(WhileWanted(blob, wanted.clone()), &layer.diff_id).context(which(index))?;
+            flattener.apply(WhileWanted::new(blob, wanted), &layer.diff_id).context(which(index))?;
         }
         let (tree, contents) = flattener.finish()?;
         erofs::write(&tree, &contents, &Target { id: self.id(), disk, scratch, wanted })
-    }
-}
-
-struct WhileWanted<R>(R, Weak<()>);
-
-impl<R: Read> Read for WhileWanted<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.1.strong_count() {
-            0 => Err(io::Error::other("the build was cancelled")),
-            _ => self.0.read(buffer),
-        }
     }
 }

@@ -2,8 +2,9 @@
 
 use crate::bundle::Bundle;
 use crate::notes::{Extras, Written};
+use crate::nullable::or_default;
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use sha2::{Digest, Sha256};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,11 +26,6 @@ pub struct Config {
     pub cmd: Vec<String>,
     #[serde(deserialize_with = "or_default", alias = "workingDir")]
     pub working_dir: String,
-}
-
-/// Docker writes `null` for what is empty.
-pub fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(from: D) -> Result<T, D::Error> {
-    Ok(Option::deserialize(from)?.unwrap_or_default())
 }
 
 pub struct Layer {

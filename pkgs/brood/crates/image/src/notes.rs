@@ -1,6 +1,6 @@
 //! The parts of an image's configuration that no command inherits: those for a build on it, and for Compose.
 
-use crate::manifest::or_default;
+use crate::nullable::or_default;
 use anyhow::{Result, ensure};
 use brood_api::{Env, Healthcheck, ImageNotes};
 use serde::{Deserialize, de::IgnoredAny};

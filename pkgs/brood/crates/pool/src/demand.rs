@@ -2,7 +2,8 @@
 //!
 //! Each miss adds one. After each shrink interval, half of those that stood unused throughout it go.
 
-use crate::{TIERS, Target, Tier, Time};
+use crate::messages::Time;
+use crate::settings::{TIERS, Target, Tier};
 use std::time::Duration;
 
 #[derive(Default)]

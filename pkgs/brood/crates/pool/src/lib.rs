@@ -13,108 +13,19 @@
 //! refills happen, such as after a reply has gone out.
 
 mod demand;
+mod messages;
 mod pool;
+mod settings;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
 mod tests;
 
+pub use messages::{Action, Event, MemberId, Reap, Shortfall, Status, Time};
+pub use settings::{Policy, TIERS, Target, Tier};
+
 use pool::{Member, Phase, Pool};
 use std::collections::BTreeMap;
-use std::time::Duration;
-
-/// Time since any fixed moment.
-pub type Time = Duration;
-/// Never reused.
-pub type MemberId = u64;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Policy {
-    /// The most members starting at once on the host. Creates that start a VM come out of it.
-    pub spawn_budget: usize,
-    /// The most members starting at once in one pool.
-    pub spawns_per_pool: usize,
-    pub probe_interval: Duration,
-    pub probe_timeout: Duration,
-    pub shrink_interval: Duration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tier {
-    Hot,
-    Parked,
-}
-
-pub const TIERS: [Tier; 2] = [Tier::Hot, Tier::Parked];
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Target {
-    pub hot: u32,
-    pub parked: u32,
-    /// A maximum below the minimum is the minimum.
-    pub max_hot: u32,
-    pub max_parked: u32,
-    pub max_age: Option<Duration>,
-    /// The pool is empty until a create, and again this long after the last.
-    pub idle_timeout: Option<Duration>,
-}
-
-impl Target {
-    pub fn range(&self, tier: Tier) -> (u32, u32) {
-        let (min, max) =
-            if tier == Tier::Hot { (self.hot, self.max_hot) } else { (self.parked, self.max_parked) };
-        (min, max.max(min))
-    }
-}
-
-#[derive(Clone, Debug)]
-pub enum Event {
-    Ready(MemberId),
-    ProbeAnswered(MemberId),
-    /// It could not start, or it died.
-    Failed(MemberId, String),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Action<K> {
-    Spawn(MemberId, K, Tier),
-    Probe(MemberId),
-    /// Also for a member that is still starting.
-    Kill(MemberId, Reap),
-}
-
-/// Why a member goes without having been leased.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reap {
-    Died,
-    Unresponsive,
-    Aged,
-    Outdated,
-    Surplus,
-    Idle,
-    Removed,
-}
-
-/// Why a pool has fewer members than its minimum, or than it wants.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shortfall {
-    Asleep,
-    BackingOff,
-    Starting(usize),
-    BehindRequests,
-    OutOfBudget,
-}
-
-#[derive(Default)]
-pub struct Status {
-    /// By tier.
-    pub wanted: [u32; 2],
-    pub shortfall: Option<Shortfall>,
-    /// Since the last success.
-    pub failures: u32,
-    pub retry_at: Option<Time>,
-    pub last_error: Option<String>,
-}
 
 pub struct Pools<K> {
     policy: Policy,

@@ -1,7 +1,8 @@
 //! One pool: its members, and its back-off.
 
 use crate::demand::Demand;
-use crate::{MemberId, Policy, Reap, TIERS, Tier, Time};
+use crate::messages::{MemberId, Reap, Time};
+use crate::settings::{Policy, TIERS, Tier};
 use std::time::Duration;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);

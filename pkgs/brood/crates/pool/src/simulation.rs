@@ -5,6 +5,7 @@ use super::tests::{POLICY, seconds};
 use super::*;
 use fastrand::Rng;
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 const KEYS: u8 = 4;
 

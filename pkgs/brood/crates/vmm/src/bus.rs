@@ -1,6 +1,7 @@
 //! Which devices a guest has, where they are, and the thread that serves their queues.
 
 use crate::arch::{self, SERIAL_IRQ, SERIAL_PORT, VIRTIO_BASE, VIRTIO_FIRST_IRQ};
+use crate::config::Config;
 use crate::lock;
 use crate::memory::Memory;
 use crate::room::Room;
@@ -11,7 +12,6 @@ use crate::virtio::{
     self, Port, Raise, Responder, Virtio, balloon::Balloon, block::Block, entropy::Entropy, net::Net,
     vsock::Vsock,
 };
-use crate::vm::Config;
 use anyhow::{Context, Result};
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use rustix::buffer::spare_capacity;

@@ -1,21 +1,13 @@
 //! The checks that property tests and fuzz targets share.
 
+use crate::memfd::file;
 use crate::serial::Console;
 use crate::snapshot::{Header, Likeness, Sections};
 use crate::virtio::fuzz::with_any_device;
 use anyhow::Result;
 use brood_tape::{JSON_WORDS, Tape};
-use rustix::fs::{MemfdFlags, memfd_create};
-use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::FileExt;
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
-
-pub(crate) fn file(bytes: &[u8]) -> File {
-    let file = File::from(memfd_create("fuzz", MemfdFlags::CLOEXEC).unwrap());
-    file.write_all_at(bytes, 0).unwrap();
-    file
-}
 
 /// The registers and queues of each virtio device.
 pub fn virtio(tape: &mut Tape) -> bool {

@@ -11,8 +11,11 @@
 
 mod arch;
 mod bus;
+mod config;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+#[cfg(any(test, feature = "fuzz"))]
+mod memfd;
 mod memory;
 mod room;
 mod serial;
@@ -25,10 +28,11 @@ mod vm;
 mod working_set;
 
 pub use arch::check_cpu;
+pub use config::Config;
 pub use snapshot::Likeness;
 pub use throttle::Traffic;
 pub use virtio::vsock::Link;
-pub use vm::{Config, ConsoleReader, Disks, Vm};
+pub use vm::{ConsoleReader, Disks, Vm};
 
 /// Locks a mutex. A panic ends the worker, so nobody sees a poisoned one.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -1,6 +1,7 @@
 //! One VM's life, from blank to snapshot.
 
 use crate::bus::Bus;
+use crate::config::Config;
 use crate::memory::{self, Memory};
 use crate::snapshot::{Header, Likeness, Section, Sections};
 use crate::throttle::{Throttle, Traffic};
@@ -19,16 +20,6 @@ use std::time::Instant;
 
 /// A section that only some snapshots have.
 const WORKING_SET: &str = "working-set";
-
-pub struct Config {
-    pub vcpus: u8,
-    pub memory_mib: u32,
-    /// The host's vsock port. It accepts the guest's first connection and no other.
-    pub vsock_port: u32,
-    pub mac: [u8; 6],
-    /// For `record_working_set`. The guest then has no huge pages.
-    pub logs_writes: bool,
-}
 
 pub type ConsoleReader = Box<dyn Fn(&dyn Fn(&[u8])) + Send + Sync>;
 

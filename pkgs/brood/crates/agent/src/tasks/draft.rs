@@ -1,7 +1,7 @@
 //! Putting a file in place only once it is whole. Until then it has no name, so a task that is cut off leaves nothing.
 
-use super::copy;
-use crate::server::mask_signal;
+use super::stream::copy;
+use crate::signals::mask_signal;
 use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags, fallocate, linkat, open};
 use rustix::io::Errno;
 use std::fs::{self, File};

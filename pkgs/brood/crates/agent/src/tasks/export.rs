@@ -1,6 +1,7 @@
 //! Reading a tree of files with all that Linux knows of them, for a build or a new volume.
 
-use super::{begin, naming};
+use super::errors::naming;
+use super::stream::begin;
 use brood_wire::command::CHUNK;
 use brood_wire::parcel::{self, Attributes, Content, Item};
 use rustix::fs::{CWD, FileType, lgetxattr, llistxattr, major, minor};

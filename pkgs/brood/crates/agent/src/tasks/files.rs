@@ -1,6 +1,8 @@
 //! Single files and folders.
 
-use super::{begin, copy, draft, send, shrank};
+use super::draft;
+use super::errors::shrank;
+use super::stream::{begin, copy, send};
 use brood_wire::task::MAX_LISTED;
 use brood_wire::task::{FileInfo, FileKind};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, utimensat};

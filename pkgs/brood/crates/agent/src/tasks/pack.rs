@@ -1,6 +1,7 @@
 //! From a tree to a tar.
 
-use super::{begin, naming, shrank};
+use super::errors::{naming, shrank};
+use super::stream::begin;
 use brood_wire::command::CHUNK;
 use brood_wire::task::ARCHIVE_ROOT;
 use std::fs::{self, File};

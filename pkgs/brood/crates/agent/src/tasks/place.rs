@@ -1,7 +1,7 @@
 //! Writing a tree of files with all that Linux knows of them, by the rules of Docker's COPY.
 
+use super::errors::naming;
 use super::export::confine;
-use super::naming;
 use crate::user;
 use brood_wire::command::CHUNK;
 use brood_wire::parcel::{self, Attributes, Content, Item};
@@ -74,7 +74,7 @@ impl Placer {
             Content::HardLink(first) => {
                 return fs::hard_link(destination.join(OsStr::from_bytes(first)), path);
             }
-            Content::File { .. } => super::copy(&mut bytes, &mut File::create_new(path)?)?,
+            Content::File { .. } => super::stream::copy(&mut bytes, &mut File::create_new(path)?)?,
             Content::Symlink(target) => symlink(OsStr::from_bytes(target), path)?,
             Content::Fifo => node(FileType::Fifo, 0)?,
             Content::Device { is_block: true, major, minor } => {

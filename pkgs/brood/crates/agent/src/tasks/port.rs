@@ -1,6 +1,6 @@
 //! A connection to a server on the loopback.
 
-use super::begin;
+use super::stream::begin;
 use brood_wire::command::CHUNK;
 use rustix::event::{PollFd, PollFlags, poll};
 use std::fs::File;

@@ -1,7 +1,7 @@
 //! Describing a file or a tree, with whole paths and the names of owners.
 
 use super::files::describe;
-use super::send;
+use super::stream::send;
 use crate::user::names;
 use brood_wire::task::Surveyed;
 use std::collections::BTreeMap;

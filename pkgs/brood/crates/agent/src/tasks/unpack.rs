@@ -1,6 +1,8 @@
 //! From a tar to a tree. Wherever the tar ends, each file is the old one or the whole of the new one.
 
-use super::{copy, draft, naming};
+use super::draft;
+use super::errors::naming;
+use super::stream::copy;
 use brood_wire::command::CHUNK;
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT, utimensat};
 use std::fs::{self, File, Permissions};

@@ -1,7 +1,7 @@
 //! Following changes to a file, a folder or a tree.
 
 use super::draft::BESIDE;
-use super::{begin, send};
+use super::stream::{begin, send};
 use brood_wire::task::{FileChange, FileEvent};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use std::collections::HashMap;

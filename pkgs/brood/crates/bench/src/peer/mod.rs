@@ -11,24 +11,20 @@ use anyhow::{Context, Result, ensure};
 use brood_wire::command::{INTERPRETERS, REHEARSAL};
 use brood_wire::net::{GATEWAY, GUEST_MAC, Interface, TAP_MAC};
 use brood_wire::zygote::MAX_WORKERS;
-use serde_json::{Value, json};
+use serde_json::json;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use tempfile::TempDir;
-use vm::Place;
+use vm::{Origin, Place};
 
 /// Where brood keeps its taps and their filter.
 const NAMESPACE: &str = "brood";
-/// How many VMs it can have at once.
+/// How many VMs the peer can have at once.
 pub const MOST: usize = 101;
 
 pub struct Peer {
-    binary: PathBuf,
-    /// On the file system of brood's state, so that disks are cloned in the same way.
-    folder: TempDir,
+    origin: Origin,
     empty_disk: PathBuf,
-    configuration: Value,
     mtu: u32,
 }
 
@@ -71,7 +67,8 @@ impl Peer {
             "balloon": {"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true},
         });
         let empty_disk = config.state_dir.join(format!("disks/{}.ext4", template.disk_mib));
-        let peer = Self { binary: binary.canonicalize()?, folder, empty_disk, configuration, mtu };
+        let origin = Origin { binary: binary.canonicalize()?, folder, configuration };
+        let peer = Self { origin, empty_disk, mtu };
         peer.make_taps()?;
         peer.make_snapshot().context("cannot make Firecracker's snapshot")?;
         Ok(peer)
@@ -97,30 +94,28 @@ impl Peer {
         ip(&["-n", NAMESPACE], &commands.collect::<String>())
     }
 
-    fn file(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
-    }
-
     fn make_snapshot(&self) -> Result<()> {
-        let mut vm = self.place_to_boot()?.boot_with_api()?;
+        let place = self.place_to_boot()?;
+        let mut vm = self.beside_taps(|| place.boot_with_api())?;
         // As with brood, the image need not have them.
         INTERPRETERS.iter().for_each(|argv| _ = vm.run(argv));
         vm.run(REHEARSAL)?;
         vm.pause()?;
-        let files = json!({"snapshot_path": self.file("state"), "mem_file_path": self.file("memory")});
+        let files =
+            json!({"snapshot_path": self.origin.file("state"), "mem_file_path": self.origin.file("memory")});
         vm.call("PUT", "/snapshot/create", &files)?;
-        brood_wire::files::clone_into(&File::open(vm.disk())?, &File::create(self.file("disk"))?)?;
+        brood_wire::files::clone_into(&File::open(vm.disk())?, &File::create(self.origin.file("disk"))?)?;
         rustix::fs::sync();
         Ok(())
     }
 
     /// All that a restore needs but the process. None of it is timed.
     pub fn place(&self, index: usize) -> Result<Place<'_>> {
-        Place::new(self, index, &self.file("disk"))
+        Place::new(&self.origin, self.tap(index), &self.origin.file("disk"))
     }
 
     pub fn place_to_boot(&self) -> Result<Place<'_>> {
-        Place::new(self, 0, &self.empty_disk)
+        Place::new(&self.origin, self.tap(0), &self.empty_disk)
     }
 
     /// Processes that `work` starts find their taps.
@@ -128,7 +123,7 @@ impl Peer {
         host::in_namespace(NAMESPACE, work)
     }
 
-    /// One that has run a command.
+    /// Restores a VM, and runs a command in it.
     pub fn running(&self, index: usize, argv: &[&str]) -> Result<Vm> {
         let mut vm = self.beside_taps(|| self.place(index)?.restore())?;
         vm.run(argv).map(|_| vm)

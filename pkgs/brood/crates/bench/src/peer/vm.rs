@@ -1,6 +1,5 @@
 //! One Firecracker process. Its files have the same relative names as every other's, each in a folder of its own.
 
-use super::Peer;
 use super::link::Link;
 use crate::host::Counters;
 use crate::http;
@@ -23,8 +22,23 @@ const API: &str = "api";
 const CONFIGURATION: &str = "vm.json";
 const LOG: &str = "log";
 
+/// What all the VMs start from.
+pub struct Origin {
+    pub binary: PathBuf,
+    /// It lies on the file system of brood's state, so that disks are cloned in the same way.
+    pub folder: TempDir,
+    pub configuration: Value,
+}
+
+impl Origin {
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+}
+
+/// All that a VM needs but its process.
 pub struct Place<'a> {
-    peer: &'a Peer,
+    origin: &'a Origin,
     folder: TempDir,
     log: File,
     tap: (String, Interface),
@@ -44,21 +58,21 @@ pub struct Vm {
 }
 
 impl<'a> Place<'a> {
-    pub(super) fn new(peer: &'a Peer, index: usize, disk: &Path) -> Result<Self> {
-        let (folder, tap) = (tempfile::tempdir_in(&peer.folder)?, peer.tap(index));
+    pub(super) fn new(origin: &'a Origin, tap: (String, Interface), disk: &Path) -> Result<Self> {
+        let folder = tempfile::tempdir_in(&origin.folder)?;
         let file = |name: &str| folder.path().join(name);
         clone_into(&File::open(disk)?, &File::create(file(DISK))?)?;
-        let mut configuration = peer.configuration.clone();
+        let mut configuration = origin.configuration.clone();
         configuration["network-interfaces"][0]["host_dev_name"] = json!(tap.0);
         fs::write(file(CONFIGURATION), configuration.to_string())?;
         let (agent, log) = (UnixListener::bind(file(&format!("{VSOCK}_{PORT}")))?, File::create(file(LOG))?);
         let changes = inotify::init(CreateFlags::CLOEXEC)?;
         inotify::add_watch(&changes, folder.path(), WatchFlags::CREATE)?;
-        Ok(Self { peer, folder, log, tap, agent, changes })
+        Ok(Self { origin, folder, log, tap, agent, changes })
     }
 
     fn start(self, arguments: &[&str]) -> Result<Vm> {
-        let mut command = Command::new(&self.peer.binary);
+        let mut command = Command::new(&self.origin.binary);
         command.args(arguments).args(["--level", "error"]).current_dir(&self.folder).env_clear();
         let process = command.stdin(Stdio::null()).stdout(self.log.try_clone()?).stderr(self.log).spawn()?;
         let link = Link::new(self.agent, self.tap.1)?;
@@ -83,13 +97,13 @@ impl<'a> Place<'a> {
     }
 
     pub(super) fn boot_with_api(self) -> Result<Vm> {
-        self.peer.beside_taps(|| self.start_with_api(&["--config-file", CONFIGURATION]))
+        self.start_with_api(&["--config-file", CONFIGURATION])
     }
 
     pub fn restore(self) -> Result<Vm> {
         let load = json!({
-            "snapshot_path": self.peer.file("state"),
-            "mem_backend": {"backend_type": "File", "backend_path": self.peer.file("memory")},
+            "snapshot_path": self.origin.file("state"),
+            "mem_backend": {"backend_type": "File", "backend_path": self.origin.file("memory")},
             "network_overrides": [{"iface_id": "eth0", "host_dev_name": self.tap.0}],
             "resume_vm": true,
         });

@@ -1,6 +1,6 @@
 //! The options that describe a command.
 
-use super::Creation;
+use super::sandboxes::Creation;
 use super::values::milliseconds;
 use anyhow::{Result, ensure};
 use brood_api::{Command, Env};

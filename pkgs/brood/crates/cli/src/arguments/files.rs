@@ -1,6 +1,6 @@
 //! The arguments of `cp` and `file`.
 
-use super::JSON;
+use super::help::JSON;
 use super::values::mode;
 use clap::{Args, Subcommand};
 use std::path::PathBuf;

@@ -1,8 +1,11 @@
 //! The command line. The comments here are its help.
 
 mod commands;
+pub mod compose;
 mod files;
+mod help;
 mod images;
+pub mod mcp;
 mod resources;
 mod sandboxes;
 pub mod values;
@@ -15,6 +18,7 @@ use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
+use help::{JSON, NUMBER};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use values::milliseconds;
@@ -257,9 +261,9 @@ pub enum Action {
         force: bool,
     },
     /// Run the services of a Compose file, each in a sandbox
-    Compose(crate::compose::Options),
+    Compose(compose::Options),
     /// Serve sandboxes as tools to an MCP client, on standard input and output
-    Mcp(crate::mcp::Options),
+    Mcp(mcp::Options),
     /// Manage templates
     #[command(subcommand)]
     Template(TemplateAction),
@@ -343,9 +347,6 @@ pub enum ConfigAction {
         file: PathBuf,
     },
 }
-
-const JSON: &str = "Print JSON";
-const NUMBER: &str = "The command's number, from `exec -d` or `ps`";
 
 #[cfg(test)]
 mod tests {

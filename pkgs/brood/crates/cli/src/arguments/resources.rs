@@ -1,7 +1,10 @@
 //! The subcommands for what outlives sandboxes.
 
+use super::commands::EnvOptions;
+use super::help::JSON;
+use super::images::{DockerfileOptions, ImageOptions, StartupOptions};
+use super::sandboxes::NetworkOptions;
 use super::values::{mebibytes, milliseconds};
-use super::{DockerfileOptions, EnvOptions, ImageOptions, JSON, NetworkOptions, StartupOptions};
 use brood_api::{Quotas, SetPool};
 use clap::{Args, Subcommand};
 

@@ -1,6 +1,6 @@
 //! The options that describe a sandbox.
 
-use super::ImageOptions;
+use super::images::ImageOptions;
 use super::values::{mebibytes, mount, pair, published};
 use brood_api::{
     CreateSandbox, Env, Limits, Mount, Network, OnTimeout, PrivateNetwork, PublishedPort, Source,

@@ -1,6 +1,5 @@
 //! The bodies of requests and answers.
 
-use super::JSON;
 use super::key::IdempotencyKey;
 use anyhow::{Result, ensure};
 use brood_api as api;
@@ -11,6 +10,8 @@ use hyper::body::{Frame, Incoming};
 use serde::Serialize;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use tokio::sync::mpsc;
+
+pub const JSON: &str = "application/json";
 
 pub struct Body {
     pub(super) media_type: &'static str,

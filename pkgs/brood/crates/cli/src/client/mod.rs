@@ -1,6 +1,7 @@
 //! HTTP to the daemon, with a connection for each request.
 
 mod body;
+mod duplex;
 mod key;
 mod remote;
 mod transport;
@@ -12,6 +13,7 @@ pub use remote::Unreachable;
 use crate::arguments::ConnectionOptions;
 use crate::show;
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use body::JSON;
 use brood_api::{self as api, ErrorCode};
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -24,8 +26,6 @@ use serde::{Serialize, de::DeserializeOwned};
 use std::error::Error;
 use std::sync::Arc;
 use transport::{Endpoint, Listening};
-
-const JSON: &str = "application/json";
 
 #[derive(Clone)]
 pub struct Client {

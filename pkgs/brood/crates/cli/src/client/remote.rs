@@ -1,6 +1,6 @@
 //! A daemon on TCP: its address, our key, and whom we trust to vouch for it.
 
-use super::transport::Duplex;
+use super::duplex::Duplex;
 use crate::arguments::ConnectionOptions;
 use crate::show;
 use anyhow::{Context, Result, anyhow, bail, ensure};

@@ -1,5 +1,6 @@
 //! Connections to the daemon, here or elsewhere.
 
+use super::duplex::Duplex;
 use super::remote::Remote;
 use anyhow::{Result, anyhow};
 use hyper::{Request, header::HOST, http::request};
@@ -9,10 +10,6 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixStream;
-
-pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
 pub enum Endpoint {
     Local(PathBuf),

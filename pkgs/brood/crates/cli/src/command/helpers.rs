@@ -23,7 +23,7 @@ pub struct Controls {
 }
 
 pub fn start(client: Client, route: String, controls: Controls, offsets: watch::Receiver<u64>) -> Result<()> {
-    let runtime = crate::runtime()?;
+    let runtime = crate::process::runtime()?;
     // They are caught before the terminal is raw, so that none can kill us and leave it so.
     let (signals, changes) = {
         let _context = runtime.enter();
@@ -47,7 +47,7 @@ pub fn start(client: Client, route: String, controls: Controls, offsets: watch::
             }
         }
     };
-    std::thread::Builder::new().spawn(move || crate::exit(runtime.block_on(helpers)))?;
+    std::thread::Builder::new().spawn(move || crate::process::exit(runtime.block_on(helpers)))?;
     Ok(())
 }
 

@@ -13,7 +13,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use brood_api::{Command, CommandInfo, CommandLog, Run, Signal, Started, TerminalSize};
 use helpers::Controls;
 use hyper::Method;
-use session::{Kind, Session};
+use session::{Session, SessionKind, note_gap};
 use std::io::{self, IsTerminal};
 use stdin::Feeding;
 
@@ -44,7 +44,9 @@ pub async fn run(client: &Client, run: RunOptions) -> Result<u8> {
             show::warning(&sandbox);
             return show::print_line(&sandbox.id).map(|()| 0);
         }
-        Session::new(client, Kind::Run { announce: keep }, controls).run(Method::POST, "/v1/run", body).await
+        Session::new(client, SessionKind::Run { announce: keep }, controls)
+            .run(Method::POST, "/v1/run", body)
+            .await
     };
     launch(client, sandbox, image, send).await
 }
@@ -60,7 +62,7 @@ pub async fn exec(client: &Client, id: &str, options: CommandOptions, argv: Vec<
         let started: Started = client.call(Method::POST, &format!("{route}/commands"), &command).await?;
         return show::print_line(&started.command.to_string()).map(|()| 0);
     }
-    let session = Session::new(client, Kind::Exec, controls);
+    let session = Session::new(client, SessionKind::Exec, controls);
     session.run(Method::POST, &format!("{route}/exec"), || Body::json(&command)).await
 }
 
@@ -96,7 +98,7 @@ pub async fn attach(client: &Client, id: &str, number: u64, interactive: bool) -
     let stdin = feeds.then_some(if raw { Feeding::Detachable } else { Feeding::Shared });
     let controls = Controls { stdin, raw, background: true, resize: raw, size: None };
     let path = format!("{}/commands/{number}/output?offset=0", sandbox_route(id));
-    Session::new(client, Kind::Attach, controls).run(Method::GET, &path, || Ok(Body::empty())).await
+    Session::new(client, SessionKind::Attach, controls).run(Method::GET, &path, || Ok(Body::empty())).await
 }
 
 pub async fn print_log(client: &Client, id: &str, number: u64) -> Result<()> {
@@ -108,10 +110,6 @@ pub async fn print_log(client: &Client, id: &str, number: u64) -> Result<()> {
     let decode = |text| BASE64_STANDARD.decode(text).context("cannot read the daemon's answer");
     show::guest_text(io::stdout(), &decode(log.stdout)?)?;
     show::guest_text(io::stderr(), &decode(log.stderr)?)
-}
-
-fn note_gap(bytes: u64) {
-    show::notice(&format!("{bytes} bytes of older output are gone"));
 }
 
 pub async fn kill(client: &Client, id: &str, number: u64, signal: i32) -> Result<()> {

@@ -16,7 +16,7 @@ use tokio::sync::watch;
 const HUNG_UP: &str = "the daemon hung up during the command";
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum SessionKind {
     /// `announce` prints the sandbox's id.
     Run {
         announce: bool,
@@ -27,7 +27,7 @@ pub enum Kind {
 
 pub struct Session<'a> {
     client: &'a Client,
-    kind: Kind,
+    kind: SessionKind,
     controls: Controls,
     /// Once it has started: its route, and where its stdin is to go on from.
     started: Option<(String, watch::Sender<u64>)>,
@@ -37,7 +37,7 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(client: &'a Client, kind: Kind, controls: Controls) -> Self {
+    pub fn new(client: &'a Client, kind: SessionKind, controls: Controls) -> Self {
         Self { client, kind, controls, started: None, received: 0, hang_ups: 0 }
     }
 
@@ -60,7 +60,7 @@ impl<'a> Session<'a> {
             // An exec that was never answered may have started, and must not run twice.
             self.hang_ups += 1;
             let can_go_on =
-                self.hang_ups <= MAX_HANG_UPS && (self.kind != Kind::Exec || self.started.is_some());
+                self.hang_ups <= MAX_HANG_UPS && (self.kind != SessionKind::Exec || self.started.is_some());
             anyhow::ensure!(can_go_on, "{HUNG_UP}; see `journalctl -u brood`");
         }
     }
@@ -109,14 +109,14 @@ impl<'a> Session<'a> {
     fn start(&mut self, Started { sandbox, command, stdin_offset, output_offset }: Started) -> Result<()> {
         self.hang_ups = 0;
         if output_offset > self.received {
-            super::note_gap(output_offset - self.received);
+            note_gap(output_offset - self.received);
             self.received = output_offset;
         }
         if let Some((_, offsets)) = &self.started {
             offsets.send_replace(stdin_offset);
             return Ok(());
         }
-        if let Kind::Run { announce } = self.kind {
+        if let SessionKind::Run { announce } = self.kind {
             show::warning(&sandbox);
             if announce {
                 show::notice(&format!("sandbox {}", sandbox.id));
@@ -128,4 +128,9 @@ impl<'a> Session<'a> {
         self.started = Some((route, offsets));
         Ok(())
     }
+}
+
+/// Tells the user that the worker no longer has some of a command's output.
+pub fn note_gap(bytes: u64) {
+    show::notice(&format!("{bytes} bytes of older output are gone"));
 }

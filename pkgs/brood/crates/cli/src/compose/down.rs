@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 pub async fn down(client: &Client, options: &brood_compose::Options, with_volumes: bool) -> Result<u8> {
-    let project = super::name(options)?;
+    let project = super::project::name(options)?;
     let instances = instance::all(client, &project).await?;
     // A file that merely lies nearby may be another project's, and must not decide what is deleted.
     let is_named = options.name.is_none() || !options.files.is_empty();
@@ -20,9 +20,9 @@ pub async fn down(client: &Client, options: &brood_compose::Options, with_volume
     if with_volumes {
         volumes.extend(instances.iter().flat_map(|it| it.settings.volumes.clone()));
         volumes.extend(unnamed::of_project(client, &project).await?);
-        let declared = match brood_compose::volumes(options, &project) {
+        let declared = match brood_compose::declared_volumes(options, &project) {
             Err(_) if !is_named => Vec::new(),
-            declared => declared.map_err(super::list_problems)?,
+            declared => declared.map_err(super::project::list_problems)?,
         };
         for volume in declared {
             if volume.external {

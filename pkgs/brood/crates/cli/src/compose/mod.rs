@@ -4,41 +4,41 @@ mod down;
 mod health;
 mod instance;
 mod logs;
-mod options;
 mod plan;
+mod project;
 mod ps;
 mod rescue;
 mod start;
 mod unnamed;
 mod up;
 
-pub use options::Options;
-
 use crate::arguments::CommandOptions;
+use crate::arguments::compose::{Action, Exec, Options};
 use crate::client::Client;
 use crate::{command, show};
-use anyhow::{Result, anyhow, bail};
-use brood_compose::{Problems, Project};
+use anyhow::{Result, bail};
 use futures_util::future::try_join_all;
 use instance::{Instance, State};
-use options::{Action, Exec};
 use std::io::{self, IsTerminal};
 
 pub async fn act(client: impl Fn() -> Result<Client>, Options { project, action }: Options) -> Result<u8> {
     let options = project.resolve()?;
     match action {
-        Action::Config { services } => show::either(true, &load(options, &services)?, |_| String::new())?,
+        Action::Config { services } => {
+            show::either(true, &project::load(options, &services)?, |_| String::new())?
+        }
         Action::Up(up) => {
-            let project = load(options, &up.services)?;
+            let project = project::load(options, &up.services)?;
             return up::up(&client()?, &project, &up).await;
         }
         Action::Ps { json, services, .. } => {
             let client = client()?;
-            ps::print(&client, &instance::named(&client, &name(&options)?, &services).await?, json).await?
+            ps::print(&client, &instance::named(&client, &project::name(&options)?, &services).await?, json)
+                .await?
         }
         Action::Logs { follow, tail, no_log_prefix, services } => {
             let client = client()?;
-            let instances = instance::named(&client, &name(&options)?, &services).await?;
+            let instances = instance::named(&client, &project::name(&options)?, &services).await?;
             let print = async |instance: &Instance| {
                 let prefix = logs::prefix(&instance.service, instances.iter().map(|it| &it.service));
                 logs::print(&client, instance, if no_log_prefix { "" } else { &prefix }, follow, tail).await
@@ -51,35 +51,10 @@ pub async fn act(client: impl Fn() -> Result<Client>, Options { project, action 
                 }
             }
         }
-        Action::Exec(exec) => return run_in_service(&client()?, &name(&options)?, exec).await,
+        Action::Exec(exec) => return run_in_service(&client()?, &project::name(&options)?, exec).await,
         Action::Down { volumes, .. } => return down::down(&client()?, &options, volumes).await,
     }
     Ok(0)
-}
-
-fn load(options: brood_compose::Options, services: &[String]) -> Result<Project> {
-    let options = brood_compose::Options { services: services.into(), ..options };
-    let project = brood_compose::load(&options).map_err(list_problems)?;
-    for (name, service) in &project.services {
-        if let Some(Err(error)) = service.stop_signal.as_deref().map(plan::stop_signal) {
-            bail!("services.{name}.stop_signal: {error}");
-        }
-    }
-    project.warnings.iter().for_each(|warning| show::notice(warning));
-    Ok(project)
-}
-
-fn name(options: &brood_compose::Options) -> Result<String> {
-    brood_compose::name(options).map_err(list_problems)
-}
-
-/// Several get a line each.
-fn list_problems(problems: Problems) -> anyhow::Error {
-    if problems.0.len() == 1 {
-        return problems.into();
-    }
-    problems.0.iter().for_each(|problem| show::notice(problem));
-    anyhow!("the Compose file has {} problems", problems.0.len())
 }
 
 async fn run_in_service(client: &Client, project: &str, exec: Exec) -> Result<u8> {

@@ -2,10 +2,10 @@
 
 use super::down::Stop;
 use super::instance::{self, Instance, State};
-use super::options::Up;
 use super::plan::Plan;
 use super::start::{Goal, Starter};
 use super::{logs, unnamed};
+use crate::arguments::compose::Up;
 use crate::client::{Client, segment};
 use crate::signals::{INTERRUPT, Signals, TERMINATE};
 use crate::{resources, sandboxes, show};

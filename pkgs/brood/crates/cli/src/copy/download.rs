@@ -1,7 +1,9 @@
 //! Copying out of a sandbox. The user's words alone choose where things go; nothing that the guest says does.
 
 use super::archive::{self, Attributes, SHRANK, Writer};
-use super::{Found, Placement, Progress, extract, place, split};
+use super::extract;
+use super::placement::{Found, Placement, place, split};
+use super::progress::Progress;
 use crate::files::Files;
 use crate::show::ReaderLeft;
 use crate::signals::{INTERRUPT, Signals, TERMINATE};
@@ -133,8 +135,8 @@ async fn consume(
     match pumped {
         Ok(checked) => checked.and(outcome),
         Err(signal) => {
-            progress.0.finish_and_clear();
-            crate::exit(Ok(128 + signal))
+            progress.finish();
+            crate::process::exit(Ok(128 + signal))
         }
     }
 }

@@ -1,4 +1,5 @@
 use super::archive::Writer;
+use super::placement::{Found, Placement, place};
 use super::*;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -6,6 +7,7 @@ use proptest::test_runner::RngSeed;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::PathBuf;

@@ -1,7 +1,8 @@
 //! Copying into a sandbox.
 
 use super::archive::{Attributes, Kind, MAX_DEPTH, SHRANK, Writer};
-use super::{Found, Placement, Progress, place};
+use super::placement::{Found, Placement, place};
+use super::progress::Progress;
 use crate::client::{Body, code_of, produced, read_from};
 use crate::files::Files;
 use anyhow::{Context, Result, ensure};

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 /// Only `event` is read, so that a kind from a later release is skipped and a damaged line is not.
 #[derive(Deserialize)]
-struct Kind {
+struct EventName {
     event: String,
 }
 
@@ -38,7 +38,7 @@ fn event(line: &[u8]) -> serde_json::Result<Option<BuildEvent>> {
     if line.trim_ascii().is_empty() {
         return Ok(None);
     }
-    let Kind { event } = serde_json::from_slice(line)?;
+    let EventName { event } = serde_json::from_slice(line)?;
     ["status", "layer", "step", "log", "built", "failed"]
         .contains(&&*event)
         .then(|| brood_api::lenient::from_slice(line))

@@ -7,11 +7,9 @@ mod excerpt;
 mod execution;
 mod files;
 mod guard;
-mod options;
 mod sandboxes;
 
-pub use options::Options;
-
+use crate::arguments::mcp::Options;
 use crate::client::Client;
 use anyhow::{Context, Result};
 use excerpt::Excerpt;

@@ -2,7 +2,7 @@
 
 use super::objects::size;
 use super::table::{headed, table};
-use super::{line, short};
+use super::text::{line, short};
 use brood_api::{Collected, DiskItem, Restored, Unclaimed};
 use std::cmp::Reverse;
 

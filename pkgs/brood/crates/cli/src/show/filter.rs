@@ -1,7 +1,8 @@
 //! What a guest wrote, on its way to our output. A terminal gets only the text, and a pipe or a file every byte.
 
 use super::log::Log;
-use super::{pass_on, steers};
+use super::output::pass_on;
+use super::text::steers;
 use anyhow::Result;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;

@@ -1,6 +1,6 @@
 //! A guest's output, as lines that cannot steer a terminal.
 
-use super::inert;
+use super::text::inert;
 
 /// A longer line is broken, so that one with no end takes no more memory than this.
 const MAX_LINE: usize = 16 << 10;

@@ -1,7 +1,8 @@
 //! How far a build is: its steps and their output, and on a terminal its bars.
 
 use super::log::Log;
-use super::{inert, line, pass_on, short};
+use super::output::pass_on;
+use super::text::{inert, line, short};
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};

@@ -1,6 +1,6 @@
 //! Text in columns.
 
-use super::inert;
+use super::text::inert;
 
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| inert(&cell))).collect();

@@ -13,10 +13,6 @@ mod rules;
 use std::fs;
 use std::path::Path;
 
-/// These crates still have circles.
-const NOT_YET: &[&str] =
-    &["agent", "bench", "cli", "compose", "config", "dockerfile", "image", "net", "pool", "vmm"];
-
 fn crates_folder() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
@@ -39,7 +35,6 @@ fn imports_within_each_crate_run_one_way() {
     let mut faults = Vec::new();
     let names = crate_names().into_iter();
     let names = names.filter(|name| name != "daemon"); // TEMPORARY: delete this line once the daemon passes.
-    let names = names.filter(|name| !NOT_YET.contains(&name.as_str()));
     for name in names {
         let sources = crates_folder().join(&name).join("src");
         for root in parse::roots(&sources) {

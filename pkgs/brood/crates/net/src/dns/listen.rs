@@ -2,8 +2,8 @@
 
 use super::message::{Query, Transport};
 use super::parent::Parent;
+use super::question::{Question, Verdict};
 use super::upstream::{self, read_framed, write_framed};
-use super::{Question, Verdict};
 use anyhow::{Context, Result};
 use rustix::net::sockopt;
 use simple_dns::RCODE;

@@ -1,7 +1,7 @@
 //! DNS messages. What goes upstream is built anew from the one question that the policy judged, so nothing else
 //! in a guest's packet leaves the host.
 
-use super::MAX_ADDRESSES;
+use super::question::MAX_ADDRESSES;
 use simple_dns::rdata::{OPT, RData};
 use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QCLASS, QTYPE, Question, RCODE, ResourceRecord, TYPE};
 use std::net::Ipv4Addr;

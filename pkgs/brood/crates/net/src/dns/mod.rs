@@ -4,44 +4,20 @@
 mod listen;
 mod message;
 mod parent;
+mod question;
 mod upstream;
+
+pub use question::{MAX_ADDRESSES, Question, Verdict};
 
 use anyhow::{Context, Result, anyhow};
 use brood_wire::fds;
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_name, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
-use serde::{Deserialize, Serialize};
-use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 /// Just below the workers' range, and shared with nothing.
 const UID: u32 = 1_899_999_999;
-/// Further addresses of one answer are passed on, but not opened.
-pub const MAX_ADDRESSES: usize = 128;
-
-/// From the resolver to its parent: once before a query leaves, and again before its answer is passed on.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Question {
-    pub guest: Ipv4Addr,
-    /// The second time, from the first verdict.
-    pub since: Option<i64>,
-    /// In lower case, with no final dot.
-    pub name: String,
-    pub addresses: Vec<Ipv4Addr>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Verdict {
-    Allowed {
-        since: i64,
-    },
-    /// The name is an alias in the guest's private network, of the members at these addresses.
-    Members(Vec<Ipv4Addr>),
-    Forbidden,
-    /// The guest that asked has ended, and its address may be another's.
-    Gone,
-}
 
 pub fn resolve() -> Result<()> {
     set_name(c"brood-resolver")?;

@@ -1,6 +1,6 @@
 //! The resolver's end of its link to `brood-net serve`. Verdicts come in any order.
 
-use super::{Question, Verdict};
+use super::question::{Question, Verdict};
 use anyhow::Result;
 use brood_wire::frame::{self, Decoder};
 use std::cell::RefCell;

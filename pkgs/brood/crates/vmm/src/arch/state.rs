@@ -1,7 +1,8 @@
 //! Saving and restoring what KVM holds: vCPUs, interrupt controllers and the clock.
 
+use super::host::Host;
 use super::msrs::{self, Registers};
-use super::{Host, cpuid, tsc};
+use super::{cpuid, tsc};
 use crate::snapshot::{Section, Sections};
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::*;

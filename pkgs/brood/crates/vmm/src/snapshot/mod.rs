@@ -212,7 +212,7 @@ mod tests {
             postcard::to_extend(&sections, format!("{MAGIC}{format}\n{json}\n").into_bytes()).unwrap();
         bytes.extend(b"another part");
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-        Sections::read(&crate::fuzz::file(&bytes), &header, Likeness::Compatible)
+        Sections::read(&crate::memfd::file(&bytes), &header, Likeness::Compatible)
     }
 
     #[test]

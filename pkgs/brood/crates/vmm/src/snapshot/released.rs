@@ -72,7 +72,7 @@ fn it_is_still_written_byte_for_byte() {
 
 #[test]
 fn it_is_still_read_with_nothing_lost() {
-    let released = Sections::read(&crate::fuzz::file(STATE), &header(), Likeness::Same).unwrap();
+    let released = Sections::read(&crate::memfd::file(STATE), &header(), Likeness::Same).unwrap();
     let mut console = console();
     console.restore(&released.get("serial").unwrap()).unwrap();
 

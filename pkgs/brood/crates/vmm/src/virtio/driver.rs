@@ -96,7 +96,7 @@ impl<D: Device> Driver<D> {
 }
 
 pub fn disk(read_only: bool) -> (Driver<Block>, File) {
-    let (mut block, file) = (Block::new(read_only, Default::default()), crate::fuzz::file(&[7; 4096]));
+    let (mut block, file) = (Block::new(read_only, Default::default()), crate::memfd::file(&[7; 4096]));
     block.attach(file.try_clone().unwrap()).unwrap();
     (Driver::new(block), file)
 }

@@ -33,7 +33,7 @@ fn disk_over(file: std::fs::File) -> (Driver<Block>, std::sync::Arc<crate::room:
 
 #[test]
 fn a_write_waits_for_room_unless_its_guest_is_being_brought_to_rest() {
-    let file = crate::fuzz::file(&[7; 4096]);
+    let file = crate::memfd::file(&[7; 4096]);
     let (driver, room) = disk_over(file.try_clone().unwrap());
     let first_byte = || {
         let mut byte = [9];
@@ -54,7 +54,7 @@ fn a_write_waits_for_room_unless_its_guest_is_being_brought_to_rest() {
 
 #[test]
 fn a_write_that_the_host_fails_is_never_answered_and_ends_the_vm() {
-    let file = crate::fuzz::file(&[7; 4096]);
+    let file = crate::memfd::file(&[7; 4096]);
     let read_only = std::fs::File::open(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap();
     let (driver, room) = disk_over(read_only);
     offer_disk_request(&driver, true, 0, 512);

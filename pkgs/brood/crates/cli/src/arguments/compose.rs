@@ -1,6 +1,6 @@
 //! The command line of `brood compose`. The comments here are its help.
 
-use crate::arguments::EnvOptions;
+use super::commands::EnvOptions;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use std::path::PathBuf;

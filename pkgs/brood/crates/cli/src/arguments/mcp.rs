@@ -1,6 +1,7 @@
-//! What the person who starts the server allows. No tool can change it.
+//! The command line of `brood mcp`: what the person who starts the server allows. No tool can change it.
 
-use crate::arguments::{NetworkOptions, values::milliseconds};
+use super::sandboxes::NetworkOptions;
+use super::values::milliseconds;
 use clap::{Args, builder::RangedU64ValueParser};
 
 #[derive(Args)]
