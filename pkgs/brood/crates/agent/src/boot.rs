@@ -23,8 +23,8 @@ pub fn prepare() -> Result<File> {
 
 /// A timeout has to strike even when thousands of processes want the CPU. Children start at nice 0.
 fn outrank_commands() -> std::io::Result<()> {
-    let (policy, parameters) =
-        (libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK, libc::sched_param { sched_priority: 0 });
+    let policy = libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK;
+    let parameters = libc::sched_param { sched_priority: 0 };
     // SAFETY: the call reads one live local.
     if unsafe { libc::sched_setscheduler(0, policy, &parameters) } < 0 {
         return Err(std::io::Error::last_os_error());

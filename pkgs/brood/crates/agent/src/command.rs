@@ -137,7 +137,8 @@ impl Command {
             (None, Some(signal)) => End::Signalled(byte(signal)),
             (None, None) => End::Exited(byte(status.exit_status().unwrap_or(0))),
         });
-        (self.deadline, self.held_open) = (Some(Instant::now() + DRAIN), None);
+        self.deadline = Some(Instant::now() + DRAIN);
+        self.held_open = None;
         for output in &mut self.outputs {
             // A terminal counts only a part of what it holds. What is owed beyond that lapses when it runs dry.
             output.owed =
@@ -147,7 +148,8 @@ impl Command {
 
     /// Says whether it is known how the start went. Loading the program closes the pipe.
     fn read_report(&mut self) -> bool {
-        let (mut bytes, mut decoder) = ([0; 2048], Decoder::default());
+        let mut bytes = [0; 2048];
+        let mut decoder = Decoder::default();
         let Ok(length) = read(&self.report, &mut bytes) else { return false };
         decoder.push(&bytes[..length]);
         self.failure = self.failure.take().or_else(|| decoder.pop().ok()?);
@@ -185,7 +187,8 @@ impl Command {
             return None;
         }
         if self.room() == 0 && (self.stalled || self.deadline.is_some()) {
-            (self.stalled, self.deadline) = (true, None);
+            self.stalled = true;
+            self.deadline = None;
         } else if std::mem::take(&mut self.stalled) {
             self.deadline = Some(Instant::now() + DRAIN);
         }

@@ -11,7 +11,8 @@ const WORDS: &[&str] =
 /// Whatever passwd and group say, a command gets the ids that were asked for, and never -1.
 pub fn users(tape: &mut Tape) -> bool {
     let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
-    let (passwd, group) = (text(tape.damage(PASSWD, WORDS)), text(tape.damage(GROUP, WORDS)));
+    let passwd = text(tape.damage(PASSWD, WORDS));
+    let group = text(tape.damage(GROUP, WORDS));
     let spec = tape.pick(&["ann", "bob", "", "1000", "ann:wheel", "7:8"]);
     let spec = if tape.one_in(2) { text(tape.damage(spec, WORDS)) } else { spec.into() };
     let Ok(user) = resolve(&spec, &passwd, &group) else { return false };

@@ -71,7 +71,8 @@ impl Identity {
             bytes: i32,
             seed: [u8; 32],
         }
-        let (fd, info) = (self.random.as_raw_fd(), PoolInfo { bits: 256, bytes: 32, seed });
+        let fd = self.random.as_raw_fd();
+        let info = PoolInfo { bits: 256, bytes: 32, seed };
         // SAFETY: the first request reads `info`, whose length field is true; the second takes nothing.
         let failed =
             unsafe { libc::ioctl(fd, RNDADDENTROPY, &info) < 0 || libc::ioctl(fd, RNDRESEEDCRNG) < 0 };

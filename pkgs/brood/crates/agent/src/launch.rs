@@ -77,8 +77,8 @@ fn terminal(size: TerminalSize, has_stdin: bool) -> io::Result<Ends> {
     let ours = openpt(flags)?;
     unlockpt(&ours)?;
     resize(&ours, size)?;
-    let (theirs, stdin) =
-        (ioctl_tiocgptpeer(&ours, flags)?, has_stdin.then(|| ours.try_clone()).transpose()?);
+    let theirs = ioctl_tiocgptpeer(&ours, flags)?;
+    let stdin = has_stdin.then(|| ours.try_clone()).transpose()?;
     Ok((stdin, vec![ours], [theirs.try_clone()?, theirs.try_clone()?, theirs]))
 }
 
@@ -138,7 +138,8 @@ fn become_command(spec: &Spec, stdio: [OwnedFd; 3]) -> Result<Infallible, Failur
 }
 
 fn assume(user: &user::User, stdio: &[OwnedFd; 3], spec: &Spec) -> io::Result<()> {
-    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+    let uid = Uid::from_raw(user.uid);
+    let gid = Gid::from_raw(user.gid);
     setsid()?;
     if spec.tty.is_some() {
         ioctl_tiocsctty(&stdio[0])?;

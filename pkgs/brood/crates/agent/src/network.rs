@@ -42,7 +42,8 @@ impl Network {
 
     /// Changes only what differs. The new address comes before the old one goes, so that the route stays.
     pub fn assume(&mut self, new: Interface) -> IoResult<()> {
-        let (old, mut batch) = (self.current.replace(new), Vec::new());
+        let old = self.current.replace(new);
+        let mut batch = Vec::new();
         if old.is_none_or(|old| old.mtu != new.mtu) {
             batch.extend(raise(self.eth0, &[(libc::IFLA_MTU, new.mtu.to_ne_bytes())]));
         }
@@ -68,7 +69,8 @@ impl Network {
     /// The kernel has acted by the time that the write returns, and answers only with errors.
     fn send(&self, messages: &[u8]) -> IoResult<()> {
         rustix::io::write(&self.netlink, messages)?;
-        let (mut answer, mut outcome) = ([0; 20], Ok(()));
+        let mut answer = [0; 20];
+        let mut outcome = Ok(());
         while rustix::io::read(&self.netlink, &mut answer).is_ok() {
             let [.., a, b, c, d] = answer;
             outcome = outcome.and(Err(Error::from_raw_os_error(-i32::from_ne_bytes([a, b, c, d]))));

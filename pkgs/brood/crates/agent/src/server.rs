@@ -219,9 +219,10 @@ fn dial() -> Result<File> {
         svm_cid: libc::VMADDR_CID_HOST,
         svm_zero: [0; 4],
     };
-    let (fd, option) = (socket.as_raw_fd(), SO_VM_SOCKETS_CONNECT_TIMEOUT);
-    let (patience_size, address_size) =
-        (size_of_val(&patience).try_into()?, size_of_val(&address).try_into()?);
+    let fd = socket.as_raw_fd();
+    let option = SO_VM_SOCKETS_CONNECT_TIMEOUT;
+    let patience_size = size_of_val(&patience).try_into()?;
+    let address_size = size_of_val(&address).try_into()?;
     // SAFETY: each call reads one live local, of the size given.
     let failed = unsafe {
         libc::setsockopt(fd, libc::AF_VSOCK, option, (&raw const patience).cast(), patience_size) < 0

@@ -47,7 +47,8 @@ impl FileSystems {
             return Ok(mount(device, path, "ext4", MountFlags::RDONLY, c"")?);
         }
         mount(device, path, "ext4", MountFlags::NOATIME, c"noinit_itable")?;
-        let (root, mark) = (File::open(path)?, Path::new(path).join(SEEDING));
+        let root = File::open(path)?;
+        let mark = Path::new(path).join(SEEDING);
         let names = fs::read_dir(path)?.take(2).map(|entry| Ok(entry?.file_name()));
         let found = Path::new(path).join("lost+found");
         if names.collect::<Result<Vec<_>>>()? == ["lost+found"]
@@ -88,7 +89,8 @@ impl FileSystems {
 }
 
 fn seed(covered: &File, volume: &Path) -> std::io::Result<()> {
-    let (from, mut placer) = (format!("/proc/self/fd/{}", covered.as_raw_fd()), Placer::default());
+    let from = format!("/proc/self/fd/{}", covered.as_raw_fd());
+    let mut placer = Placer::default();
     export::walk(from.as_ref(), &[], &mut |item, bytes| placer.put(volume, item, bytes))?;
     placer.finish()
 }

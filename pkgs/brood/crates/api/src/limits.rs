@@ -117,7 +117,8 @@ pub fn mounts(mounts: &[Mount]) -> Result<(), String> {
         return Err(format!("a sandbox has at most {MAX_MOUNTS} volumes"));
     }
     for (index, Mount { volume, path, .. }) in mounts.iter().enumerate() {
-        let (parts, is_short) = (Path::new(path).components(), path.len() <= 1024 && !path.contains('\0'));
+        let parts = Path::new(path).components();
+        let is_short = path.len() <= 1024 && !path.contains('\0');
         if !(is_short && path.starts_with('/') && parts.clone().count() > 1)
             || parts.clone().any(|part| part == Component::ParentDir)
         {

@@ -87,7 +87,8 @@ fn is_name(name: &str) -> bool {
 
 impl Policy {
     pub fn parse(network: &Network) -> Result<Self, String> {
-        let (mut allow, deny) = (List::parse("allow", &network.allow)?, List::parse("deny", &network.deny)?);
+        let mut allow = List::parse("allow", &network.allow)?;
+        let deny = List::parse("deny", &network.deny)?;
         if let Some(range) =
             allow.ranges.iter().find(|it| UNREACHABLE.iter().any(|closed| closed.contains(*it)))
         {

@@ -7,7 +7,8 @@ const LEFT: f64 = 110.0;
 const FULL: f64 = 440.0;
 
 pub fn draw(rows: &[Row]) -> String {
-    let (mut body, mut y) = (String::new(), 36);
+    let mut body = String::new();
+    let mut y = 36;
     for row in
         rows.iter().filter(|row| row.unit == "ms" && row.key != "hot_vs_floor" && !row.key.contains("growth"))
     {

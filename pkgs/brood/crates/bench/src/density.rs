@@ -26,7 +26,8 @@ fn free_mib() -> Result<f64> {
 
 /// The first one also brings in what all of them share, and is not counted.
 fn memory_of_each<T>(start: impl Fn(usize) -> Result<T>) -> Result<(f64, Vec<T>)> {
-    let (mut all, before) = (vec![start(0)?], free_mib()?);
+    let mut all = vec![start(0)?];
+    let before = free_mib()?;
     for index in 1..MOST {
         all.push(start(index)?);
     }
@@ -53,7 +54,8 @@ pub fn idle(bench: &Bench) -> Result<Vec<Row>> {
         let members = bench.brood.pool()?.into_iter().flat_map(|pool| pool.members);
         let pids: Vec<_> = members.map(|it| it.worker_pid).chain([brood::daemon_pid()?]).collect();
         let spent = || pids.iter().map(|pid| cpu_ms(*pid)).sum::<Result<f64>>();
-        let (before, began) = (spent()?, Instant::now());
+        let before = spent()?;
+        let began = Instant::now();
         sleep(IDLE_TIME);
         anyhow::Ok((spent()? - before) / began.elapsed().as_secs_f64() / 10.0 / f64::from(IDLE_MEMBERS))
     };
@@ -65,7 +67,9 @@ pub fn idle(bench: &Bench) -> Result<Vec<Row>> {
 
 /// Each row is compared with its like among the fewest sandboxes, and may grow as their number does.
 pub fn growth(bench: &Bench) -> Result<Vec<Row>> {
-    let (mut crowd, mut rows, daemon) = (Vec::<Kept>::new(), Vec::<Row>::new(), brood::daemon_pid()?);
+    let mut crowd = Vec::<Kept>::new();
+    let mut rows = Vec::<Row>::new();
+    let daemon = brood::daemon_pid()?;
     let host: Host = serde_json::from_value(brood::call("GET", "/v1/host", &Value::Null)?)?;
     let each_mib = u64::from(bench.brood.template.memory_mib) * 9 / 8;
     bench.brood.resize(1, 0)?;

@@ -75,7 +75,8 @@ pub fn lifecycle(bench: &Bench) -> Result<Vec<Row>> {
 /// Runs a second, up to when the pool is full again.
 fn sustained(bench: &Bench) -> Result<f64> {
     bench.brood.settle()?;
-    let (order, began) = (&bench.brood.order(None, TRUE), Instant::now());
+    let order = &bench.brood.order(None, TRUE);
+    let began = Instant::now();
     let client = || {
         let socket = brood::connect()?;
         (0..RUNS_OF_EACH)

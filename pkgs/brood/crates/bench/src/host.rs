@@ -58,7 +58,8 @@ pub fn mebibytes(file: &str, field: &str) -> Result<f64> {
 
 /// The CPU time of a process, with that of its threads that have ended.
 pub fn cpu_ms(pid: u32) -> Result<f64> {
-    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    let mut clock = 0;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: each call writes one live local.
     let is_read = unsafe {
         libc::clock_getcpuclockid(pid.try_into()?, &raw mut clock) == 0

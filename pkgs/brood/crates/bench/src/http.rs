@@ -13,14 +13,16 @@ pub fn request(method: &str, path: &str, body: &Value) -> Vec<u8> {
 
 /// The body of a successful answer, and when its last byte came.
 pub fn receive(mut socket: &UnixStream) -> Result<(Vec<u8>, Instant)> {
-    let (mut bytes, mut chunk) = (Vec::new(), [0; 4096]);
+    let mut bytes = Vec::new();
+    let mut chunk = [0; 4096];
     loop {
         let length = socket.read(&mut chunk)?;
         let arrival = Instant::now();
         ensure!(length > 0, "the connection closed before the answer");
         bytes.extend(&chunk[..length]);
         let Some(end) = bytes.windows(4).position(|it| it == b"\r\n\r\n") else { continue };
-        let (head, body) = (String::from_utf8_lossy(&bytes[..end]).to_ascii_lowercase(), &bytes[end + 4..]);
+        let head = String::from_utf8_lossy(&bytes[..end]).to_ascii_lowercase();
+        let body = &bytes[end + 4..];
         let length = head.lines().find_map(|line| line.strip_prefix("content-length:"));
         if body.len() >= length.map_or(Ok(0), |text| text.trim().parse())? {
             ensure!(head.starts_with("http/1.1 2"), "{}", String::from_utf8_lossy(body));

@@ -45,17 +45,21 @@ fn peer_restores(bench: &Bench, argv: &[&str]) -> Result<Option<Figure>> {
 
 fn time_further(vm: &mut Vm, before: impl FnOnce(&mut Vm) -> Result<()>) -> Result<(f64, Counters)> {
     host::rest();
-    let (counters, began) = (vm.counters()?, Instant::now());
+    let counters = vm.counters()?;
+    let began = Instant::now();
     before(vm)?;
     vm.run(TRUE)?;
     Ok((milliseconds(began, Instant::now()), vm.counters()?.since(counters)))
 }
 
 pub fn warm(bench: &Bench) -> Result<Vec<Row>> {
-    let (brood, samples) = (&bench.brood, bench.samples);
+    let brood = &bench.brood;
+    let samples = bench.samples;
     brood.resize(1, 1)?;
-    let (hot, parked) = (brood.runs("hot", TRUE, samples)?, brood.runs("parked", TRUE, samples)?);
-    let (python, perl) = (brood.runs("hot", PYTHON, samples)?, brood.runs("hot", PERL, samples)?);
+    let hot = brood.runs("hot", TRUE, samples)?;
+    let parked = brood.runs("parked", TRUE, samples)?;
+    let python = brood.runs("hot", PYTHON, samples)?;
+    let perl = brood.runs("hot", PERL, samples)?;
     brood.settle()?;
     let running = brood.keep(Some("hot"), TRUE)?;
     brood.resize(0, 0)?;
@@ -129,8 +133,8 @@ fn burst(bench: &Bench, rung: &str) -> Result<f64> {
 
 /// A thread for each VM, ready beforehand. No VM is torn down until the last has answered.
 fn peer_burst(peer: &Peer) -> Result<f64> {
-    let (places, start) =
-        ((0..BURST).map(|index| peer.place(index)).collect::<Result<Vec<_>>>()?, &Barrier::new(BURST + 1));
+    let places = (0..BURST).map(|index| peer.place(index)).collect::<Result<Vec<_>>>()?;
+    let start = &Barrier::new(BURST + 1);
     peer.beside_taps(|| {
         std::thread::scope(|scope| {
             let threads = Vec::from_iter(places.into_iter().map(|place| {

@@ -72,7 +72,8 @@ fn run(options: &Options) -> Result<ExitCode> {
     host::prepare()?;
     let brood = Brood::new(&options.template)?;
     let peer = options.firecracker.as_ref().map(|binary| Peer::new(binary, &brood)).transpose()?;
-    let (bench, mut report) = (Bench { brood, peer, samples: options.samples.into() }, Report::begin());
+    let bench = Bench { brood, peer, samples: options.samples.into() };
+    let mut report = Report::begin();
     for part in
         Part::value_variants().iter().filter(|it| options.only.is_empty() || options.only.contains(it))
     {

@@ -87,7 +87,8 @@ fn each_shortcoming_of_a_kernel_is_named_with_its_fix() {
         assert!(checks.iter().all(|check| check.fix.is_none() == (check.status == Passed)));
         checks.into_iter().map(|check| check.status).collect::<Vec<_>>()
     };
-    let (v1, v2) = ("tmpfs /sys/fs/cgroup tmpfs ro 0 0", "cgroup2 /sys/fs/cgroup cgroup2 rw");
+    let v1 = "tmpfs /sys/fs/cgroup tmpfs ro 0 0";
+    let v2 = "cgroup2 /sys/fs/cgroup cgroup2 rw";
     assert_eq!(
         statuses("flags : fpu svm", &format!("{v2},favordynmods 0 0"), "0\n", "Filename\n"),
         [Passed; 5]

@@ -78,7 +78,8 @@ async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
             return act_on_each(&ids, async |id| sandboxes::pause(&client, id).await).await;
         }
         Action::Resume { ids, boot, timeout } => {
-            let (client, request) = (client()?, ResumeSandbox { timeout_ms: timeout, boot });
+            let client = client()?;
+            let request = ResumeSandbox { timeout_ms: timeout, boot };
             return act_on_each(&ids, async |id| sandboxes::resume(&client, id, &request).await).await;
         }
         Action::Fork { id, count, timeout, metadata, json } => {

@@ -42,7 +42,8 @@ async fn serve(client: Client, listener: TcpListener, route: String, port: u16) 
     loop {
         match listener.accept().await {
             Ok((local, _)) => {
-                let (client, route) = (client.clone(), route.clone());
+                let client = client.clone();
+                let route = route.clone();
                 tokio::spawn(async move {
                     if let Err(error) = relay(&client, &route, local).await {
                         show::notice(&format!("cannot forward a connection to port {port}: {error:#}"));

@@ -58,7 +58,8 @@ fn split_line(text: &str) -> (&str, &str) {
 
 /// The value, and what follows the closing quote.
 fn unquote(text: &str, quote: char) -> Result<(String, &str), String> {
-    let (mut value, mut chars) = (String::new(), text.chars());
+    let mut value = String::new();
+    let mut chars = text.chars();
     while let Some(c) = chars.next() {
         if c == quote {
             let after = chars.as_str().trim_start_matches([' ', '\t']);

@@ -45,7 +45,8 @@ impl Sources {
     /// Of all the files, with their variables still in them.
     pub fn documents(&self) -> Result<Vec<Value>, String> {
         if self.files.is_empty() {
-            let (folder, names) = (self.directory.display(), NAMES.join(", "));
+            let folder = self.directory.display();
+            let names = NAMES.join(", ");
             return Err(format!("none of {names} is in {folder} or above it; name a file with -f"));
         }
         let mut documents = Vec::new();
@@ -62,7 +63,8 @@ impl Sources {
 
     /// The files' documents as one, or every error in their variables.
     pub fn merged(&self, documents: Vec<Value>) -> Result<Value, Vec<String>> {
-        let (mut tree, mut errors) = (Value::Null, Vec::new());
+        let mut tree = Value::Null;
+        let mut errors = Vec::new();
         for mut document in documents {
             merge::clear(&mut tree, &mut document);
             self.variables.expand_tree(&mut document, "", &mut errors);
@@ -135,7 +137,8 @@ fn variables(options: &Options, folder: &Path) -> Result<Variables, String> {
         // Python's virtual environments are folders of that name.
         files.extend(Some(folder.join(".env")).filter(|path| path.is_file()));
     }
-    let (mut variables, mut env) = (Variables::new(options.environment.clone()), Env::new());
+    let mut variables = Variables::new(options.environment.clone());
+    let mut env = Env::new();
     files.iter().try_for_each(|file| env_file::read(file, &variables, &mut env))?;
     env.append(&mut variables.values);
     variables.values = env;

@@ -51,7 +51,8 @@ pub fn declared_volumes(options: &Options, project: &str) -> Result<Vec<Volume>,
     }
     sources.variables.values.insert("COMPOSE_PROJECT_NAME".into(), project.into());
     let parts = sources.documents()?.into_iter().map(|it| serde_json::json!({ "volumes": it["volumes"] }));
-    let (tree, report) = (sources.merged(parts.collect()).map_err(Problems)?, field::Report::default());
+    let tree = sources.merged(parts.collect()).map_err(Problems)?;
+    let report = field::Report::default();
     let volumes = volumes::declared(&field::Field::root(&tree, &report).get("volumes"), project);
     let errors = report.errors.take();
     if errors.is_empty() { Ok(volumes.into_values().collect()) } else { Err(Problems(errors)) }

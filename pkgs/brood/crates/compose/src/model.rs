@@ -72,7 +72,8 @@ pub struct Health {
 impl Health {
     /// The check that is in force: each part is the service's, or else the image's.
     pub fn over(&self, image: Option<Healthcheck>) -> Option<Healthcheck> {
-        let (own, image) = (self.check.clone(), image.unwrap_or_default());
+        let own = self.check.clone();
+        let image = image.unwrap_or_default();
         let check = Healthcheck {
             command: if own.command.is_empty() { image.command } else { own.command },
             interval_ms: own.interval_ms.or(image.interval_ms),

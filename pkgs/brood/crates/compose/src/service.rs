@@ -79,7 +79,9 @@ fn image(text: &str, sources: &Sources) -> Result<String, String> {
 }
 
 pub fn build(item: &Field, sources: &Sources) -> Build {
-    let (mut build, mut context, mut file) = (Build::default(), None, None);
+    let mut build = Build::default();
+    let mut context = None;
+    let mut file = None;
     for (key, field) in item.keys() {
         match key {
             "context" => context = field.text(),
@@ -124,7 +126,8 @@ fn environment(service: &Field, sources: &Sources) -> Env {
     // First, so that the files can use them, and again last, since they win.
     assign(&service.get("environment"), sources, &mut env);
     for item in service.get("env_file").list() {
-        let (mut path, mut required) = (item.clone(), true);
+        let mut path = item.clone();
+        let mut required = true;
         if item.value.is_object() {
             path = item.get("path");
             for (key, field) in item.keys() {

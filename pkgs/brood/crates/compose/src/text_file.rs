@@ -8,7 +8,8 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Returns the text without a BOM, and with plain newlines.
 pub fn read(path: &Path) -> Result<String, String> {
-    let (mut bytes, shown) = (Vec::new(), path.display());
+    let mut bytes = Vec::new();
+    let shown = path.display();
     let length = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
     let length = length.map_err(|error| format!("cannot read {shown}: {error}"))?;
     if length as u64 > MAX_FILE_BYTES {

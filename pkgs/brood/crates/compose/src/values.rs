@@ -21,7 +21,8 @@ pub fn milliseconds(text: &str) -> Result<u64, String> {
         loop {
             let (count, after) = number(rest)?;
             let (unit, factor) = UNITS.iter().find(|(unit, _)| after.starts_with(unit))?;
-            (sum, rest) = (sum + count * factor, &after[unit.len()..]);
+            sum += count * factor;
+            rest = &after[unit.len()..];
             if rest.is_empty() {
                 return round_up(sum);
             }
@@ -46,7 +47,9 @@ pub fn mebibytes(text: &str) -> Result<u32, String> {
 
 /// Quotes and backslashes group words, and nothing else of a shell applies.
 pub fn words(line: &str) -> Result<Vec<String>, String> {
-    let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
+    let mut words = Vec::new();
+    let mut word = None::<String>;
+    let mut quote = None;
     let mut chars = line.chars();
     while let Some(c) = chars.next() {
         match (quote, c) {

@@ -53,7 +53,8 @@ impl Variables {
         if depth > MAX_DEPTH {
             return Err(format!("variables nest more than {MAX_DEPTH} deep"));
         }
-        let (mut out, mut braces) = (String::new(), 0);
+        let mut out = String::new();
+        let mut braces = 0;
         while let Some(c) = rest.chars().next() {
             *rest = &rest[c.len_utf8()..];
             match c {

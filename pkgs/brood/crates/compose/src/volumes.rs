@@ -10,11 +10,15 @@ const BIND: &str = "bind mounts are not supported; COPY the files in a Dockerfil
 
 pub fn declared(map: &Field, project: &str) -> BTreeMap<String, Volume> {
     let read = |(key, item): (&str, Field)| {
-        let (mut name, mut external) = (None, false);
+        let mut name = None;
+        let mut external = false;
         for (key, field) in item.keys() {
             match key {
                 "name" => name = field.text(),
-                "external" if field.value.is_object() => (name, external) = (field.get("name").text(), true),
+                "external" if field.value.is_object() => {
+                    name = field.get("name").text();
+                    external = true;
+                }
                 "external" => external = field.flag(),
                 "driver" if field.value == "local" => {}
                 "labels" => field.ignored(),

@@ -62,7 +62,8 @@ fn a_file_means_the_same_however_it_was_saved() {
         let project = load(&text).unwrap();
         assert_eq!((&*project.name, project.order.join(" ")), ("shop", "cache web".into()));
         assert!(project.warnings.is_empty());
-        let (web, cache) = (&project.services["web"], &project.services["cache"]);
+        let web = &project.services["web"];
+        let cache = &project.services["cache"];
         assert_eq!(web.command, ["python", "-c", "print(\"a b\")"]);
         assert_eq!(shown(&web.environment), json!({ "MODE": "test" }));
         assert!(web.build.as_ref().unwrap().dockerfile.ends_with("My App/web/Dockerfile"));
@@ -213,7 +214,8 @@ proptest! {
 
     #[test]
     fn any_text_gives_services_in_order_or_a_problem(at in 0..=SHOP.len(), noise in noise(), value in noise()) {
-        let (text, env) = ([&SHOP[..at], &noise, &SHOP[at..]].concat(), format!("MODE={value}"));
+        let text = [&SHOP[..at], &noise, &SHOP[at..]].concat();
+let env = format!("MODE={value}");
         match load_with(&[("compose.yaml", &text), (".env", &env)], Options::default()) {
             Err(error) => prop_assert!(!error.is_empty()),
             Ok(project) => for (index, name) in project.order.iter().enumerate() {

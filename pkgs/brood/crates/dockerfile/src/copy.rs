@@ -28,7 +28,9 @@ impl Request {
         escape: char,
     ) -> Outcome<Self> {
         let mut given = |name| flags.one(name).map(|value| value.filter(|value| !value.is_empty()));
-        let (from, chown, chmod) = (given("from")?, given("chown")?, given("chmod")?);
+        let from = given("from")?;
+        let chown = given("chown")?;
+        let chmod = given("chmod")?;
         // It is about how layers are cached.
         flags.switch("link")?;
         let unpack = keyword == "ADD" && flags.switch("unpack")?.unwrap_or(true);
@@ -84,7 +86,8 @@ impl Request {
                 .word(text.as_deref().unwrap_or_default())
                 .map(|text| Some(text).filter(|text| !text.is_empty()))
         };
-        let (chown, chmod) = (flag(&self.chown)?, flag(&self.chmod)?.as_deref().map(mode).transpose()?);
+        let chown = flag(&self.chown)?;
+        let chmod = flag(&self.chmod)?.as_deref().map(mode).transpose()?;
         Ok(Copy { from, sources, inline, destination, chown, chmod, unpack: self.unpack })
     }
 }

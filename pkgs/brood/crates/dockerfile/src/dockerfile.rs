@@ -40,15 +40,18 @@ impl Dockerfile {
         let arguments = Arguments { given: args, globals: &graph.globals, proxies: &proxies(args) };
         let mut plan = Plan { stages: Vec::new(), warnings: self.undeclared(args) };
         // By a stage's place in the file, its place in the plan. And by that, its last variables.
-        let (mut places, mut scopes) = (vec![0; self.file.sections.len()], Vec::<Env>::new());
+        let mut places = vec![0; self.file.sections.len()];
+        let mut scopes = Vec::<Env>::new();
         for &index in &graph.order {
             places[index] = plan.stages.len();
-            let (section, uses) = (&self.file.sections[index], &graph.uses[index]);
+            let section = &self.file.sections[index];
+            let uses = &graph.uses[index];
             let renumber = |(_, base): &(usize, Base)| match base {
                 Base::Stage(index) => Base::Stage(places[*index]),
                 other => other.clone(),
             };
-            let (base, mut sources) = (renumber(&uses[0]), uses[1..].iter().peekable());
+            let base = renumber(&uses[0]);
+            let mut sources = uses[1..].iter().peekable();
             let (config, variables) = match &base {
                 Base::Scratch => Default::default(),
                 Base::Stage(place) => (plan.stages[*place].config.clone(), scopes[*place].clone()),
@@ -58,7 +61,8 @@ impl Dockerfile {
                 }
             };
             let scope = Scope { variables, escape: self.file.escape, budget: &mut budget };
-            let (mut state, mut steps) = (State::new(config, scope).at(section.line)?, Vec::new());
+            let mut state = State::new(config, scope).at(section.line)?;
+            let mut steps = Vec::new();
             for &Entry { line, ref title, ref instruction } in &section.entries {
                 let from = sources.next_if(|source| source.0 == line).map(renumber);
                 let actions = state.follow(instruction, from, &arguments).at(line)?;

@@ -15,7 +15,8 @@ pub fn word(text: &str, escape: char, variables: &Env, budget: &mut Budget) -> O
 
 /// In a here-document, quotes are ordinary characters.
 pub fn document(text: &str, variables: &Env, budget: &mut Budget) -> Outcome<String> {
-    let (chars, limit) = (text.chars().peekable(), limits::TEXT);
+    let chars = text.chars().peekable();
+    let limit = limits::TEXT;
     Expander { chars, escape: '\\', variables, budget, quotes: false, limit, depth: 0 }.until(None, false)
 }
 
@@ -32,7 +33,8 @@ struct Expander<'a> {
 impl Expander<'_> {
     /// A pattern keeps its escapes, each as a backslash.
     fn until(&mut self, end: Option<char>, pattern: bool) -> Outcome<String> {
-        let (mut text, mut quote) = (String::new(), None);
+        let mut text = String::new();
+        let mut quote = None;
         loop {
             let next = self.chars.next();
             match (next, quote) {
@@ -101,7 +103,8 @@ impl Expander<'_> {
                 value.map(String::from).ok_or_else(|| format!("{} needs a value: {}", show(name), show(why)))
             }
             Some(sign @ ('#' | '%' | '/')) if !colon => {
-                let (doubled, value) = (self.chars.next_if_eq(&sign).is_some(), value.unwrap_or_default());
+                let doubled = self.chars.next_if_eq(&sign).is_some();
+                let value = value.unwrap_or_default();
                 let mut tokens = tokens(&self.until(Some(if sign == '/' { '/' } else { '}' }), true)?);
                 self.budget.compare(tokens.len())?;
                 if sign == '/' {
@@ -131,7 +134,8 @@ impl Expander<'_> {
         text: impl Iterator<Item = char>,
         longest: bool,
     ) -> Outcome<usize> {
-        let (mut length, mut best) = (0, 0);
+        let mut length = 0;
+        let mut best = 0;
         matcher.restart();
         self.budget.compare(matcher.ways())?;
         for next in text {
@@ -149,7 +153,8 @@ impl Expander<'_> {
     }
 
     fn replace(&mut self, mut rest: &str, tokens: &[Token], new: &str, all: bool) -> Outcome<String> {
-        let (mut matcher, mut text) = (Matcher::new(tokens), String::new());
+        let mut matcher = Matcher::new(tokens);
+        let mut text = String::new();
         while let Some(next) = rest.chars().next() {
             let length = self.matched(&mut matcher, rest.chars(), true)?;
             if length == 0 {

@@ -29,7 +29,8 @@ impl Graph {
     ) -> Result<Self, Error> {
         for (name, value) in args {
             if value.len() > limits::WORD || value.contains('\0') {
-                let (name, limit) = (show(name), limits::WORD >> 10);
+                let name = show(name);
+                let limit = limits::WORD >> 10;
                 return Err(Error::whole(format!(
                     "the build argument {name} is over {limit} KiB or holds a NUL"
                 )));

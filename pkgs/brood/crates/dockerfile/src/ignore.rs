@@ -102,7 +102,8 @@ impl Rule {
 }
 
 fn tokens(pattern: &str) -> Option<Vec<Token>> {
-    let (mut chars, mut tokens) = (pattern.chars().peekable(), Vec::new());
+    let mut chars = pattern.chars().peekable();
+    let mut tokens = Vec::new();
     while let Some(next) = chars.next() {
         tokens.push(match next {
             '*' if chars.next_if_eq(&'*').is_some() => {
@@ -127,7 +128,8 @@ fn class(chars: &mut Peekable<Chars>) -> Option<Token> {
         '-' | ']' => None,
         other => Some(other),
     };
-    let (outside, mut ranges) = (chars.next_if_eq(&'^').is_some(), Vec::new());
+    let outside = chars.next_if_eq(&'^').is_some();
+    let mut ranges = Vec::new();
     while ranges.is_empty() || chars.next_if_eq(&']').is_none() {
         let low = member(chars)?;
         let high = if chars.next_if_eq(&'-').is_some() { member(chars)? } else { low };

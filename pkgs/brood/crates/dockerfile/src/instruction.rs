@@ -114,7 +114,8 @@ fn run(text: &str, flags: &mut Flags, mut documents: Vec<read::Document>, escape
         }
     };
     let caches = flags.all("mount")?.iter().map(|mount| cache(mount)).collect::<Outcome<_>>()?;
-    let (mut command, mut script) = (Command::parse(text)?, false);
+    let mut command = Command::parse(text)?;
+    let mut script = false;
     match &mut command {
         Command::Exec(argv) if argv.is_empty() => return Err("RUN needs a command".into()),
         Command::Exec(_) => {}
@@ -132,7 +133,9 @@ fn run(text: &str, flags: &mut Flags, mut documents: Vec<read::Document>, escape
 
 /// The target of a mount, which has to be of an empty cache.
 fn cache(mount: &str) -> Outcome<String> {
-    let (mut kind, mut target, mut unknown) = ("bind", "", None);
+    let mut kind = "bind";
+    let mut target = "";
+    let mut unknown = None;
     for option in mount.split(',') {
         let (name, value) = option.split_once('=').unwrap_or((option, ""));
         match name.to_ascii_lowercase().as_str() {

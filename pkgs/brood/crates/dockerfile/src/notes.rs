@@ -81,14 +81,17 @@ impl Notes {
         let listed = labels.chain(&rest.exposed_ports).chain(&rest.volumes);
         let health = rest.healthcheck.iter().flat_map(|check| &check.command);
         scope.budget.keep(listed.clone().chain(health.clone()))?;
-        let (bytes, health_bytes) = (listed.map(String::len).sum(), health.map(|word| word.len() + 1).sum());
-        let (ports, volumes) = (rest.exposed_ports.drain(..).collect(), rest.volumes.drain(..).collect());
+        let bytes = listed.map(String::len).sum();
+        let health_bytes = health.map(|word| word.len() + 1).sum();
+        let ports = rest.exposed_ports.drain(..).collect();
+        let volumes = rest.volumes.drain(..).collect();
         let notes = Self { rest, ports, volumes, bytes, health_bytes };
         notes.check().map(|()| notes)
     }
 
     pub fn finish(self) -> ImageNotes {
-        let (exposed_ports, volumes) = (Vec::from_iter(self.ports), Vec::from_iter(self.volumes));
+        let exposed_ports = Vec::from_iter(self.ports);
+        let volumes = Vec::from_iter(self.volumes);
         ImageNotes { exposed_ports, volumes, ..self.rest }
     }
 
@@ -117,7 +120,10 @@ impl Notes {
                 }
             }
             Note::StopSignal(text) => self.rest.stop_signal = Some(signal(scope.word(text)?)?),
-            Note::Healthcheck(None) => (self.rest.healthcheck, self.health_bytes) = (None, 0),
+            Note::Healthcheck(None) => {
+                self.rest.healthcheck = None;
+                self.health_bytes = 0;
+            }
             Note::Healthcheck(Some((check, command))) => {
                 let command = command.argv(shell)?;
                 scope.budget.keep(&command)?;

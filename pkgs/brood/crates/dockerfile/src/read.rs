@@ -43,7 +43,8 @@ pub fn read(text: &str) -> Result<(char, Vec<Written>), Error> {
     }
     let escape = directives(text)?;
     let is_code = |(line, _): &(&str, usize)| !matches!(line.trim_start().chars().next(), None | Some('#'));
-    let (mut lines, mut all) = (crate::text::lines(text).zip(1..), Vec::new());
+    let mut lines = crate::text::lines(text).zip(1..);
+    let mut all = Vec::new();
     while let Some((mut part, line)) = lines.find(is_code) {
         let mut joined = String::new();
         while let Some(start) = continued(part, escape) {
@@ -52,7 +53,8 @@ pub fn read(text: &str) -> Result<(char, Vec<Written>), Error> {
         }
         joined.push_str(part);
         let (keyword, rest) = words::first(joined.trim());
-        let (keyword, mut documents) = (keyword.to_ascii_uppercase(), Vec::new());
+        let keyword = keyword.to_ascii_uppercase();
+        let mut documents = Vec::new();
         let arguments = words::Flags::parse(rest, escape).1;
         if matches!(keyword.as_str(), "RUN" | "COPY" | "ADD") && words::json(arguments).at(line)?.is_none() {
             for word in with_openers(arguments, escape) {
@@ -75,7 +77,8 @@ fn continued(line: &str, escape: char) -> Option<&str> {
 
 /// They end at the first line that is not one. Gives the escape character.
 fn directives(text: &str) -> Result<char, Error> {
-    let (mut escape, mut seen) = ('\\', Vec::new());
+    let mut escape = '\\';
+    let mut seen = Vec::new();
     for (text, line) in crate::text::lines(text).zip(1..) {
         let Some((name, value)) = text.trim().strip_prefix('#').and_then(|rest| rest.split_once('=')) else {
             break;
@@ -107,7 +110,9 @@ fn check_frontend(frontend: &str) -> Outcome {
 }
 
 pub fn with_openers(text: &str, escape: char) -> Vec<Word<'_>> {
-    let (mut words, mut all, mut arithmetic) = (words::split(text, escape).peekable(), Vec::new(), false);
+    let mut words = words::split(text, escape).peekable();
+    let mut all = Vec::new();
+    let mut arithmetic = false;
     while let Some(word) = words.next() {
         let rest = word.trim_start_matches(|next: char| next.is_ascii_digit()).strip_prefix("<<");
         // In `$((1 << 4))` it is a shift.

@@ -35,9 +35,11 @@ pub struct Entry {
 impl ParsedFile {
     pub fn parse(text: &str) -> Result<Self, Error> {
         let (escape, all) = read::read(text)?;
-        let (mut file, mut steps) = (Self { escape, globals: Vec::new(), sections: Vec::new() }, 0);
+        let mut file = Self { escape, globals: Vec::new(), sections: Vec::new() };
+        let mut steps = 0;
         for written in all {
-            let (line, title) = (written.line, instruction::title(&written));
+            let line = written.line;
+            let title = instruction::title(&written);
             let parsed = instruction::parse(written, escape).at(line)?;
             steps += match &parsed {
                 Parsed::Other(Instruction::Run(run)) => 1 + run.caches.len(),

@@ -41,7 +41,8 @@ impl<'a> State<'a> {
         scope.budget.keep([env, entrypoint, cmd, shell].into_iter().flatten().chain([user, working_dir]))?;
         scope.budget.keep(scope.variables.iter().flat_map(|(name, value)| [name, value]))?;
         let notes = Notes::inherit(std::mem::take(&mut config.notes), &mut scope)?;
-        let (env, mut inherited) = (std::mem::take(&mut config.env), std::mem::take(&mut scope.variables));
+        let env = std::mem::take(&mut config.env);
+        let mut inherited = std::mem::take(&mut scope.variables);
         let mut state = Self { scope, config, places: BTreeMap::new(), notes, own_cmd: false };
         for entry in &env {
             let (name, value) = entry.split_once('=').unwrap_or((entry, ""));
@@ -87,7 +88,10 @@ impl<'a> State<'a> {
                     self.config.cmd.clear();
                 }
             }
-            Instruction::Cmd(command) => (self.config.cmd, self.own_cmd) = (self.argv(command)?, true),
+            Instruction::Cmd(command) => {
+                self.config.cmd = self.argv(command)?;
+                self.own_cmd = true;
+            }
             Instruction::Run(run) => return self.run(run, args.proxies),
             Instruction::Copy(request) => {
                 self.scope.budget.keep([&self.config.working_dir])?;
@@ -140,7 +144,8 @@ impl<'a> State<'a> {
             Command::Shell(text) if run.script => (Vec::new(), Some(text.clone())),
             command => (self.argv(command)?, None),
         };
-        let (user, workdir) = (self.config.user.clone(), self.path(".")?);
+        let user = self.config.user.clone();
+        let workdir = self.path(".")?;
         let variables = proxies.iter().chain(&self.scope.variables);
         self.scope.budget.keep(variables.clone().flat_map(|(name, value)| [name, value]).chain([&user]))?;
         let mut env = Env::new();

@@ -10,7 +10,8 @@ pub fn first(text: &str) -> (&str, &str) {
 
 /// As [`first`], but quotes and escapes, which stay in the word, hold it together.
 fn first_quoted(text: &str, escape: char) -> (&str, &str) {
-    let (mut chars, mut quote) = (text.char_indices(), None);
+    let mut chars = text.char_indices();
+    let mut quote = None;
     while let Some((at, next)) = chars.next() {
         match quote {
             None if next.is_whitespace() => return (&text[..at], text[at..].trim_start()),
@@ -33,7 +34,9 @@ pub fn split(text: &str, escape: char) -> impl Iterator<Item = &str> {
 }
 
 pub fn unquote(word: &str, escape: char) -> String {
-    let (mut chars, mut quote, mut plain) = (word.chars(), None, String::new());
+    let mut chars = word.chars();
+    let mut quote = None;
+    let mut plain = String::new();
     while let Some(next) = chars.next() {
         match quote {
             None if matches!(next, '"' | '\'') => quote = Some(next),

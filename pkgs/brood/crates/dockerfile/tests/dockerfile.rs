@@ -26,7 +26,8 @@ fn image(name: &str) -> Config {
 }
 
 fn build(text: &str, args: &[(&str, &str)], target: Option<&str>) -> Result<Plan, Error> {
-    let (file, args) = (Dockerfile::parse(text)?, env(args));
+    let file = Dockerfile::parse(text)?;
+    let args = env(args);
     let configs = file.images(&args, target)?.into_iter().map(|(_, name)| (name.clone(), image(&name)));
     file.plan(&args, target, &configs.collect())
 }

@@ -91,10 +91,13 @@ impl Bundle {
             }
         }
         file.rewind()?;
-        let (length, mut members) = (file.metadata()?.len(), HashMap::new());
+        let length = file.metadata()?.len();
+        let mut members = HashMap::new();
         let mut archive = tar::Archive::new(&file);
         for_each_entry(archive.entries_with_seek()?, |entry, about| {
-            let (name, offset, size) = (normalise(&about.path), entry.raw_file_position(), entry.size());
+            let name = normalise(&about.path);
+            let offset = entry.raw_file_position();
+            let size = entry.size();
             ensure!(offset.saturating_add(size) <= length, "it ends inside {}", name.escape_ascii());
             ensure!(members.len() < MAX_MEMBERS, "it has more than {MAX_MEMBERS} files");
             let member = match entry.header().entry_type() {
@@ -143,7 +146,8 @@ impl Bundle {
     }
 
     pub fn read_small(&self, name: &str, expected_size: Option<u64>) -> Result<Vec<u8>> {
-        let (mut blob, mut bytes) = (self.open(name, expected_size)?, Vec::new());
+        let mut blob = self.open(name, expected_size)?;
+        let mut bytes = Vec::new();
         ensure!(blob.left <= MAX_JSON_BYTES, "{name} is over the limit of {MAX_JSON_BYTES} bytes");
         blob.read_to_end(&mut bytes)?;
         Ok(bytes)

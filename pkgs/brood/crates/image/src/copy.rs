@@ -56,7 +56,8 @@ impl<'a> Packer<'a> {
         let mut left = allowance(parcel.metadata()?.len());
         parcel::read(reader(parcel, wanted)?, |mut item, bytes| {
             if treatment.as_root {
-                (item.attributes.uid, item.attributes.gid) = (0, 0);
+                item.attributes.uid = 0;
+                item.attributes.gid = 0;
             }
             if !(treatment.unpack && item.is_source) {
                 return self.add(&item, bytes);
@@ -110,7 +111,9 @@ impl<'a> Packer<'a> {
 
     pub fn finish(mut self) -> Result<Packed> {
         parcel::finish(&mut self.out)?;
-        let (digest, items, sources) = (hex::encode(self.hash.finalize()), self.items, self.sources);
+        let digest = hex::encode(self.hash.finalize());
+        let items = self.items;
+        let sources = self.sources;
         Ok(Packed { parcel: self.out.into_inner()?, digest, items, sources })
     }
 }
@@ -126,8 +129,8 @@ fn open_tar(mut file: BufReader<impl Read + 'static>) -> Option<impl Read> {
     };
     let mut first = [0; 512];
     stream.read_exact(&mut first).ok()?;
-    let (header, mut summed) =
-        (tar::Header::from_byte_slice(&first), tar::Header::from_byte_slice(&first).clone());
+    let header = tar::Header::from_byte_slice(&first);
+    let mut summed = tar::Header::from_byte_slice(&first).clone();
     summed.set_cksum();
     (header.cksum().ok()? == summed.cksum().ok()?).then(|| io::Cursor::new(first).chain(stream))
 }
@@ -140,9 +143,11 @@ mod tests {
 
     /// What ADD makes of one source.
     fn add(bytes: &[u8], mtime: u64, room: u64) -> Result<Packed> {
-        let (scratch, mut source, wanted) = (std::env::temp_dir(), tempfile::tempfile()?, Arc::new(()));
-        let (content, attributes) =
-            (Content::File { size: bytes.len() as u64 }, Attributes { mtime, ..Attributes::default() });
+        let scratch = std::env::temp_dir();
+        let mut source = tempfile::tempfile()?;
+        let wanted = Arc::new(());
+        let content = Content::File { size: bytes.len() as u64 };
+        let attributes = Attributes { mtime, ..Attributes::default() };
         parcel::write(
             &mut source,
             &Item { path: "source".into(), is_source: true, content, attributes },

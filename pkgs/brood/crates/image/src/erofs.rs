@@ -86,7 +86,8 @@ fn a_program_that_nobody_wants_any_more_is_killed() {
 
 /// Checks a disk's length against its superblock.
 pub fn check_disk(disk: &File) -> Result<()> {
-    let (found, mut superblock) = (disk.metadata()?.len(), [0; 40]);
+    let found = disk.metadata()?.len();
+    let mut superblock = [0; 40];
     let read = disk.read_exact_at(&mut superblock, 1024);
     ensure!(read.is_ok() && superblock[..4] == 0xe0f5_e1e2_u32.to_le_bytes(), "it is truncated or corrupt");
     let expected = u64::from(u32::from_le_bytes(superblock[36..].try_into()?)) * 4096;

@@ -90,7 +90,8 @@ impl<'a, 'b> Packer<'a, 'b> {
                 self.block(EntryType::GNULongLink, [b"", b""], link);
             }
             _ => {
-                let (key, value) = (self.tape.pick(PAX_KEYS), self.tape.words(PAX_WORDS, 2));
+                let key = self.tape.pick(PAX_KEYS);
+                let value = self.tape.words(PAX_WORDS, 2);
                 let extra = (key.starts_with("SCHILY") || self.strikes()).then_some((key, &value[..]));
                 let mut pax = Builder::new(Vec::new());
                 pax.append_pax_extensions([("path", path), ("linkpath", link)].into_iter().chain(extra))
@@ -123,8 +124,10 @@ impl<'a, 'b> Packer<'a, 'b> {
 /// Whatever layers say, `mkfs.erofs` gets a sound tree, in a stream that means that same tree.
 pub fn layers(tape: &mut Tape) -> bool {
     use EntryType::{Char, Directory, Fifo, Link, Regular, Symlink};
-    let (mut flattener, mut accepted) = (Flattener::new(&temp_dir()).unwrap(), true);
-    let (mut packer, mut unpacked) = (Packer::new(tape, 24), 0);
+    let mut flattener = Flattener::new(&temp_dir()).unwrap();
+    let mut accepted = true;
+    let mut packer = Packer::new(tape, 24);
+    let mut unpacked = 0;
     for _ in 0..=packer.tape.below(3) {
         for _ in 0..packer.tape.below(6) {
             let tape = &mut *packer.tape;
@@ -146,7 +149,8 @@ pub fn layers(tape: &mut Tape) -> bool {
     let stored = contents.metadata().unwrap().len();
     assert!(!accepted || stored <= unpacked);
     if check_folder(&tree.root, 0, 0, stored) && accepted {
-        let (mut once, mut twice) = (Vec::new(), Vec::new());
+        let mut once = Vec::new();
+        let mut twice = Vec::new();
         write_tar(&tree, &contents, &mut once).unwrap();
         let mut flattener = Flattener::new(&temp_dir()).unwrap();
         flattener.apply(Cursor::new(once.clone()), &digest(&once)).unwrap();
@@ -197,8 +201,10 @@ pub fn archive(tape: &mut Tape) -> bool {
         })
     }
 
-    let (is_docker, tag) = (tape.one_in(2), tape.pick(&[None, Some("latest")]));
-    let (packer, layer) = (&mut Packer::new(tape, 12), [0; 1024]);
+    let is_docker = tape.one_in(2);
+    let tag = tape.pick(&[None, Some("latest")]);
+    let packer = &mut Packer::new(tape, 12);
+    let layer = [0; 1024];
     let config = json!({
         "os": "linux",
         "architecture": "amd64",
@@ -252,15 +258,18 @@ pub fn archive(tape: &mut Tape) -> bool {
 
 /// A disk passes exactly if it has the magic number and all the blocks that it claims.
 pub fn superblock(tape: &mut Tape) -> bool {
-    let (mut head, blocks) = (tape.array::<40>(), tape.number());
-    let (magic, claimed) = ([0xe2, 0xe1, 0xf5, 0xe0], u64::from(blocks) * 4096);
+    let mut head = tape.array::<40>();
+    let blocks = tape.number();
+    let magic = [0xe2, 0xe1, 0xf5, 0xe0];
+    let claimed = u64::from(blocks) * 4096;
     if !tape.one_in(4) {
         head[..4].copy_from_slice(&magic);
     }
     head[36..].copy_from_slice(&blocks.to_le_bytes());
     let lengths = [claimed, claimed.saturating_sub(1), claimed + 1, 1063, 1064, tape.number().into()];
     // The file is sparse, but not every file system takes 16 TiB.
-    let (disk, length) = (file(&[&[0; 1024][..], &head].concat()), tape.pick(&lengths).min(1 << 36));
+    let disk = file(&[&[0; 1024][..], &head].concat());
+    let length = tape.pick(&lengths).min(1 << 36);
     disk.set_len(length).unwrap();
     let passes = check_disk(&disk).is_ok();
     assert_eq!(passes, head.starts_with(&magic) && length >= claimed.max(1064));

@@ -22,7 +22,8 @@ pub fn allowance(packed: u64) -> u64 {
 }
 
 pub fn too_large() -> io::Error {
-    let (grace, most) = (GRACE_BYTES >> 20, MAX_UNPACKED_BYTES >> 30);
+    let grace = GRACE_BYTES >> 20;
+    let most = MAX_UNPACKED_BYTES >> 30;
     io::Error::other(format!(
         "it unpacks to over {grace} MiB plus {MAX_RATIO} times its packed size, as a decompression bomb does, or to over {most} GiB"
     ))
@@ -103,7 +104,8 @@ pub fn for_each_entry<R: Read>(
     entries: Entries<R>,
     mut each: impl FnMut(&mut Entry<R>, About) -> Result<()>,
 ) -> Result<()> {
-    let (mut about, mut extension_bytes) = (About::default(), 0u64);
+    let mut about = About::default();
+    let mut extension_bytes = 0u64;
     for entry in entries.raw(true) {
         let mut entry = entry?;
         let kind = entry.header().entry_type();

@@ -40,7 +40,9 @@ fn flattener() -> Flattener {
 
 /// In the notation of `layer`.
 fn listing(flattener: Flattener) -> String {
-    let ((tree, contents), mut bytes, mut entries) = (flattener.finish().unwrap(), Vec::new(), Vec::new());
+    let (tree, contents) = flattener.finish().unwrap();
+    let mut bytes = Vec::new();
+    let mut entries = Vec::new();
     crate::erofs::write_tar(&tree, &contents, &mut bytes).unwrap();
     for_each_entry(tar::Archive::new(&bytes[..]).entries().unwrap(), |entry, about| {
         let mut text = Vec::new();
@@ -84,7 +86,8 @@ fn layers_combine_by_the_oci_rules() {
 
 #[test]
 fn impossible_layers_name_the_entry_and_the_cause() {
-    let (deep, long) = (format!("{}x=1", "d/".repeat(300)), format!("{}=1", "n".repeat(256)));
+    let deep = format!("{}x=1", "d/".repeat(300));
+    let long = format!("{}=1", "n".repeat(256));
     for (entries, cause) in [
         ("leak=>../../etc/passwd", "leak: it is a hard link to ../../etc/passwd"),
         ("a/../../x=1", "a/../../x: its path escapes the root"),
@@ -102,7 +105,8 @@ fn impossible_layers_name_the_entry_and_the_cause() {
 
 #[test]
 fn a_layer_may_stop_at_its_last_byte_of_content() {
-    let (mut flattener, tar) = (flattener(), layer("a=xyz"));
+    let mut flattener = flattener();
+    let tar = layer("a=xyz");
     apply(&mut flattener, &tar[..tar.len() - 1024 - 509]).unwrap();
     assert_eq!(listing(flattener), "a=xyz");
 }

@@ -131,7 +131,8 @@ impl Tree {
         if self.has_whiteouts && parents.iter().any(|parent| parent.starts_with(WHITEOUT)) {
             return Ok(());
         }
-        let (parents, layer) = (self.resolve(parents)?, self.layer);
+        let parents = self.resolve(parents)?;
+        let layer = self.layer;
         // Links can make a path much longer than it was written.
         let length = parents.iter().map(|parent| parent.len() + 1).sum::<usize>() + name.len();
         ensure!(length <= MAX_PATH_BYTES, "its path comes to over {MAX_PATH_BYTES} bytes");
@@ -204,7 +205,8 @@ impl Tree {
         let mut pending: Vec<&[u8]> = names.iter().rev().copied().collect();
         // Each name on the way, with its folder if that exists.
         let mut path: Vec<(&[u8], Option<&Folder>)> = Vec::new();
-        let (mut followed, mut walked) = (0, 0);
+        let mut followed = 0;
+        let mut walked = 0;
         while let Some(name) = pending.pop() {
             let here = path.last().map_or(Some(&self.root), |(_, folder)| *folder);
             match (name, here.and_then(|folder| folder.children.get(name))) {

@@ -46,7 +46,8 @@ impl Filter {
         state.joined = joined.collect();
 
         // Guests' counts are kept, unless the table is another release's or could not be loaded this way.
-        let (loaded, definition) = (Path::new(STATE_FOLDER).join("table.nft"), rules::definition());
+        let loaded = Path::new(STATE_FOLDER).join("table.nft");
+        let definition = rules::definition();
         let keep_meters = std::fs::read_to_string(&loaded).is_ok_and(|it| it == definition);
         let note = |text| {
             std::fs::write(&loaded, text).with_context(|| format!("cannot write {}", loaded.display()))
@@ -60,7 +61,8 @@ impl Filter {
 
     /// After a failure it is unknown what is in force. The next process starts again from the guests' files.
     pub fn run(mut self) -> Result<()> {
-        let (shared, mut last) = (self.shared, Instant::now());
+        let shared = self.shared;
+        let mut last = Instant::now();
         loop {
             let has_work = |state: &State| state.is_urgent || !state.changed.is_empty();
             drop(shared.lock_when(&shared.for_filter, Duration::MAX, has_work));
@@ -74,7 +76,8 @@ impl Filter {
     fn round(&mut self) -> Result<()> {
         let mut state = self.shared.lock();
         state.is_urgent = false;
-        let (waiters, retired) = (take(&mut state.waiters), take(&mut state.retired));
+        let waiters = take(&mut state.waiters);
+        let retired = take(&mut state.retired);
         state.in_round = take(&mut state.changed);
         state.in_round.extend(retired.iter().map(|tap| tap.slot));
         let mut changes = Vec::from_iter(state.in_round.iter().map(|&slot| Change {

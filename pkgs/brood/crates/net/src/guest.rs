@@ -105,7 +105,8 @@ impl Guest {
 
     /// As many as fit a packet: first those that its policy names, and then the latest.
     pub fn names(&self) -> Vec<Learned> {
-        let (mut names, mut room) = (self.learned.clone(), MAX_PACKET - 1024);
+        let mut names = self.learned.clone();
+        let mut room = MAX_PACKET - 1024;
         names.sort_by_key(|it| self.policy.allow.has_name(&it.name) || self.policy.deny.has_name(&it.name));
         let cut = names.iter().rposition(|it| {
             room = room.saturating_sub(it.name.len() + 8);
@@ -167,7 +168,8 @@ mod tests {
 
     #[test]
     fn a_guest_comes_back_from_its_file() {
-        let (folder, mut guest) = (tempfile::tempdir().unwrap(), Guest::new("a".into()));
+        let folder = tempfile::tempdir().unwrap();
+        let mut guest = Guest::new("a".into());
         guest.set_network(Network { allow: vec!["a.test".into()], ..Network::default() }).unwrap();
         guest.learn("a.test", ADDRESS);
         guest.membership = Some(Membership::new("x".into(), vec!["db".into()]).unwrap());

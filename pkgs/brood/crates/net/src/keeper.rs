@@ -46,7 +46,9 @@ impl Keeper {
     }
 
     pub fn run(mut self) -> Result<()> {
-        let (shared, mut all_due, mut members_due) = (self.shared, Instant::now(), Instant::now());
+        let shared = self.shared;
+        let mut all_due = Instant::now();
+        let mut members_due = Instant::now();
         loop {
             let due = if shared.lock().networks.is_empty() { all_due } else { all_due.min(members_due) };
             let patience = due.saturating_duration_since(Instant::now());
@@ -54,7 +56,8 @@ impl Keeper {
                 state.wants_spares || !state.released.is_empty() || !state.doubted.is_empty()
             });
             // Scanning whenever the filter returns taps would send them to it one by one.
-            let (now, mut doubted) = (Instant::now(), take(&mut state.doubted));
+            let now = Instant::now();
+            let mut doubted = take(&mut state.doubted);
             if take(&mut state.wants_spares) || now >= all_due {
                 doubted.extend(state.guests.keys());
                 all_due = now + SCAN_INTERVAL;

@@ -51,7 +51,8 @@ impl Resolver {
 
     pub fn answer(mut self, shared: &Shared) -> Result<()> {
         let writer = Arc::new(Mutex::new(self.link.try_clone()?));
-        let (mut decoder, mut buffer) = (Decoder::default(), [0; 4096]);
+        let mut decoder = Decoder::default();
+        let mut buffer = [0; 4096];
         loop {
             let length = self.link.read(&mut buffer).context("cannot hear the resolver")?;
             ensure!(length > 0, "the resolver has ended or hung ({:?})", self.process.try_wait());
@@ -123,7 +124,9 @@ mod tests {
     fn an_alias_resolves_under_any_policy_but_only_in_its_network() {
         let shared = Shared::default();
         for (slot, network, alias) in [(0, "x", "web"), (1, "x", "DB"), (2, "x", "db"), (3, "y", "other")] {
-            let (slot, mut guest, mut state) = (Slot(slot), Guest::new(slot.to_string()), shared.lock());
+            let mut guest = Guest::new(slot.to_string());
+            let slot = Slot(slot);
+            let mut state = shared.lock();
             guest.set_network(Network { enabled: false, ..Network::default() }).unwrap();
             state.guests.insert(slot, guest);
             state.join(slot, Membership::new(network.into(), vec![alias.into()]).unwrap()).unwrap();
@@ -149,14 +152,16 @@ mod tests {
 
     #[test]
     fn an_answer_waits_for_its_address_and_never_reaches_a_later_guest() {
-        let (shared, mut guest) = (Shared::default(), Guest::new("a".into()));
+        let shared = Shared::default();
+        let mut guest = Guest::new("a".into());
         guest.set_network(Network { allow: vec!["a.test".into()], ..Network::default() }).unwrap();
         let since = guest.since;
         shared.lock().in_force.insert(Slot(0), guest.reach());
         shared.lock().guests.insert(Slot(0), guest);
         let (told, verdicts) = std::sync::mpsc::channel();
         let ask = |since, name: &str, addresses: &[[u8; 4]]| {
-            let (told, addresses) = (told.clone(), addresses.iter().map(|&it| it.into()).collect());
+            let told = told.clone();
+            let addresses = addresses.iter().map(|&it| it.into()).collect();
             let question = Question { guest: Slot(0).address(), since, name: name.into(), addresses };
             judge(&question, &shared, move |verdict| told.send(verdict).unwrap()).unwrap();
             verdicts.try_recv().ok()

@@ -103,7 +103,9 @@ mod tests {
     #[test]
     fn a_network_ends_with_its_last_member_and_its_number_with_it() {
         let member = |alias: &str| Membership::new("x".into(), vec![alias.into(), "all".into()]).unwrap();
-        let (mut networks, a, b) = (Networks::default(), member("A"), member("b"));
+        let mut networks = Networks::default();
+        let a = member("A");
+        let b = member("b");
         networks.add(Slot(1), &a);
         networks.add(Slot(2), &b);
         let network = networks.get(&a).unwrap();

@@ -67,7 +67,8 @@ fn merged(spans: impl IntoIterator<Item = Span>) -> Vec<Span> {
 }
 
 fn without(spans: Vec<Span>, holes: impl IntoIterator<Item = Span>) -> Vec<Span> {
-    let (holes, mut left) = (merged(holes), Vec::new());
+    let holes = merged(holes);
+    let mut left = Vec::new();
     for (mut start, end) in spans {
         for hole in holes[holes.partition_point(|it| it.1 <= start)..].iter().take_while(|it| it.0 < end) {
             left.push((start, hole.0));
@@ -103,14 +104,16 @@ mod tests {
     #[test]
     fn an_address_is_reached_just_when_the_manual_says_so() {
         property(5000, |tape| {
-            let (allow, deny) = (entries(tape), entries(tape));
+            let allow = entries(tape);
+            let deny = entries(tape);
             let network = Network { enabled: !tape.one_in(10), allow, deny, ..Network::default() };
             let Ok(policy) = Policy::parse(&network) else { return false };
             let learned = Vec::from_iter(
                 (0..tape.below(6))
                     .map(|_| Learned { name: tape.pick(&NAMES).into(), address: address(tape) }),
             );
-            let (reach, to) = (Reach::new(&policy, &learned), address(tape));
+            let reach = Reach::new(&policy, &learned);
+            let to = address(tape);
             let within = |ranges: &[Ipv4Net]| ranges.iter().any(|range| range.contains(&to));
             let [allowed, denied] = [&policy.allow, &policy.deny].map(|list| {
                 within(&list.ranges) || learned.iter().any(|it| it.address == to && list.has_name(&it.name))

@@ -22,7 +22,8 @@ fn clear(verb: &str, family: &str) -> String {
 }
 
 pub fn host_tables(routing: &Routing) -> String {
-    let (netdev, ip) = (clear("delete", "netdev"), clear("delete", "ip"));
+    let netdev = clear("delete", "netdev");
+    let ip = clear("delete", "ip");
     let tables = include_str!("../../../nftables/uplink.nft");
     let others = routing.rules();
     signed("ip", &format!("define UPLINK_ADDRESS = {UPLINK_ADDRESS}\n{netdev}{ip}{tables}{others}"))
@@ -51,7 +52,8 @@ pub fn reset(keep_meters: bool) -> String {
 
 /// Gives the guest this reach, whatever it had.
 pub fn policy(slot: Slot, reach: &Reach) -> String {
-    let (chain, address) = (format!("guest{}", slot.0), slot.address());
+    let chain = format!("guest{}", slot.0);
+    let address = slot.address();
     let mut script = format!(
         "add chain inet {TABLE} {chain}\nflush chain inet {TABLE} {chain}\n\
          add element inet {TABLE} policies {{ {address} : goto {chain} }}\n"

@@ -25,7 +25,8 @@ const FAR_AWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const MTU_WITH_NO_ROUTE: u32 = 1500;
 
 pub fn serve(listener: &OwnedFd, shared: &Shared) -> Result<()> {
-    let (mut clients, mut packet) = (Vec::<OwnedFd>::new(), vec![0; MAX_PACKET]);
+    let mut clients = Vec::<OwnedFd>::new();
+    let mut packet = vec![0; MAX_PACKET];
     loop {
         let watched = clients.iter().chain((clients.len() < MAX_SILENT).then_some(listener));
         let mut fds = Vec::from_iter(watched.map(|fd| PollFd::new(fd, PollFlags::IN)));
@@ -98,7 +99,8 @@ fn reply(client: &OwnedFd, reply: &Reply, fds: &[BorrowedFd]) {
 }
 
 fn attach(client: &OwnedFd, id: String, shared: &Shared) -> Result<()> {
-    let (guest, mtu) = (Guest::new(id), uplink_mtu().map_or(MTU_WITH_NO_ROUTE, |mtu| mtu.min(LINK_MTU)));
+    let guest = Guest::new(id);
+    let mtu = uplink_mtu().map_or(MTU_WITH_NO_ROUTE, |mtu| mtu.min(LINK_MTU));
     let mut state = shared.lock();
     if state.spares.len() <= LOW_SPARES {
         state.wants_spares = true;
@@ -156,7 +158,8 @@ fn change(
     shared: &Shared,
     change: impl FnOnce(&mut State, Slot) -> Result<(), String>,
 ) -> Result<()> {
-    let (client, mut state) = (client.try_clone()?, shared.lock());
+    let client = client.try_clone()?;
+    let mut state = shared.lock();
     let slot = *find(&mut state, id)?.0;
     if let Err(why) = change(&mut state, slot) {
         reply(&client, &Reply::Refused(why), &[]);

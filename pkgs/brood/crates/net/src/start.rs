@@ -28,7 +28,8 @@ pub fn serve() -> Result<()> {
     set_no_new_privs(true)?;
 
     let shared: &Shared = Box::leak(Box::default());
-    let (for_keeper, for_filter) = (Netlink::open()?, Netlink::open()?);
+    let for_keeper = Netlink::open()?;
+    let for_filter = Netlink::open()?;
     let for_census = Netlink::open()?;
     in_namespace(|| {
         let keeper = Keeper::recover(shared, Conntrack::new(for_keeper)?)?;

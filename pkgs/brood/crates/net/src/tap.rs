@@ -33,7 +33,8 @@ const _: () = assert!(size_of::<Request>() == size_of::<libc::ifreq>());
 
 /// Attaches to those of the slots' taps that nobody holds, and makes those that are missing.
 pub fn attach_free(slots: impl IntoIterator<Item = Slot>) -> Result<Vec<Tap>> {
-    let (mut taps, mut fd) = (Vec::new(), open()?);
+    let mut taps = Vec::new();
+    let mut fd = open()?;
     for slot in slots {
         match attach(&fd, slot) {
             Ok(is_persistent) => {
@@ -56,7 +57,9 @@ fn open() -> Result<OwnedFd> {
 fn attach(fd: &OwnedFd, slot: Slot) -> io::Result<bool> {
     const FLAGS: libc::c_int = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
     let mut request = Request { flags: FLAGS.try_into().expect("the flags fit"), ..Request::default() };
-    let (name, fd, header) = (slot.name(), fd.as_raw_fd(), VIRTIO_HEADER);
+    let name = slot.name();
+    let fd = fd.as_raw_fd();
+    let header = VIRTIO_HEADER;
     request.name[..name.len()].copy_from_slice(name.as_bytes());
     // SAFETY: the first two read and write an ifreq, the third reads an int, and the last takes a plain number.
     unsafe {
@@ -76,9 +79,11 @@ fn configure(taps: &[&Tap]) -> Result<()> {
     if taps.is_empty() {
         return Ok(());
     }
-    let (tap_mac, guest_mac) = (mac(TAP_MAC), mac(GUEST_MAC));
+    let tap_mac = mac(TAP_MAC);
+    let guest_mac = mac(GUEST_MAC);
     ip(&String::from_iter(taps.iter().map(|tap| {
-        let (name, address) = (tap.slot.name(), tap.slot.address());
+        let name = tap.slot.name();
+        let address = tap.slot.address();
         format!(
             "link set {name} address {tap_mac} mtu {LINK_MTU} txqueuelen {QUEUE} up
              route replace {address}/32 dev {name}

@@ -123,7 +123,8 @@ pub fn guard_namespace(mut watcher: Watcher, shared: &Shared) -> Result<()> {
         eprintln!("the ruleset in the namespace `brood` has changed; loading the guests' filter again");
         let (done, repaired) = std::sync::mpsc::channel::<()>();
         let mut state = shared.lock();
-        (state.table_is_damaged, state.is_urgent) = (true, true);
+        state.table_is_damaged = true;
+        state.is_urgent = true;
         state.waiters.push(Box::new(move |_| drop(done)));
         drop(state);
         shared.for_filter.notify_one();
@@ -148,8 +149,8 @@ mod tests {
         let event = |kind, table, (attribute, name)| {
             message(kind, 0, 0, 0, &[text(TABLE_NAME, table), text(attribute, name)])
         };
-        let (deleted, signed) =
-            (event(DELETE_TABLE, TABLE, (9, "")), event(NEW_CHAIN, TABLE, (CHAIN_NAME, SIGNATURE)));
+        let deleted = event(DELETE_TABLE, TABLE, (9, ""));
+        let signed = event(NEW_CHAIN, TABLE, (CHAIN_NAME, SIGNATURE));
         let mut transaction = Transaction::default();
         for (events, is_damage) in [
             ([deleted.clone(), signed].concat(), false),

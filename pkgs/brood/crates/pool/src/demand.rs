@@ -39,7 +39,8 @@ impl Demand {
                 break;
             }
             if !grown && self.wanted(tier) < self.target.range(tier).1 {
-                (self.extra[at], grown) = (self.extra[at] + 1, true);
+                self.extra[at] += 1;
+                grown = true;
             }
         }
     }
@@ -53,17 +54,20 @@ impl Demand {
 
     pub fn review(&mut self, interval: Duration, now: Time) {
         if self.sleep_at().is_some_and(|at| at <= now) {
-            (self.last_request, self.extra) = (None, [0; 2]);
+            self.last_request = None;
+            self.extra = [0; 2];
         }
         if self.review_at.take_if(|at| *at <= now).is_some() {
             for tier in TIERS {
-                let (at, min) = (tier as usize, self.target.range(tier).0);
+                let at = tier as usize;
+                let min = self.target.range(tier).0;
                 let unused = self.unused[at].min(self.wanted(tier));
                 self.extra[at] = self.wanted(tier).saturating_sub(min).saturating_sub(unused.div_ceil(2));
             }
         }
         if self.review_at.is_none() && self.extra != [0; 2] {
-            (self.review_at, self.unused) = (Some(now + interval), [u32::MAX; 2]);
+            self.review_at = Some(now + interval);
+            self.unused = [u32::MAX; 2];
         }
     }
 

@@ -56,7 +56,8 @@ impl<K: Ord + Clone> Pools<K> {
     pub fn configure(&mut self, key: K, target: Target) {
         let pool = self.pools.entry(key).or_default();
         if pool.demand.target != target {
-            (pool.demand.target, pool.retry_at) = (target, None);
+            pool.demand.target = target;
+            pool.retry_at = None;
         }
     }
 
@@ -74,7 +75,9 @@ impl<K: Ord + Clone> Pools<K> {
         let Some(pool) = self.pools.get_mut(key) else { return };
         self.doomed.extend(pool.remove(|member| !member.is_ready(), Reap::Outdated));
         pool.members.iter_mut().for_each(|member| member.retiring = Some(Reap::Outdated));
-        (pool.proven, pool.failures, pool.retry_at) = (false, 0, None);
+        pool.proven = false;
+        pool.failures = 0;
+        pool.retry_at = None;
     }
 
     /// Removes the other pools and dooms their members.
@@ -135,8 +138,12 @@ impl<K: Ord + Clone> Pools<K> {
         let idle = Phase::Idle { probe_at: now + self.policy.probe_interval };
         match (event, pool.members[index].phase) {
             (Event::Ready(_), Phase::Starting) => {
-                (pool.members[index].phase, pool.members[index].born) = (idle, now);
-                (pool.proven, pool.failures, pool.retry_at, pool.last_error) = (true, 0, None, None);
+                pool.members[index].phase = idle;
+                pool.members[index].born = now;
+                pool.proven = true;
+                pool.failures = 0;
+                pool.retry_at = None;
+                pool.last_error = None;
             }
             (Event::ProbeAnswered(_), Phase::Probing { .. }) => pool.members[index].phase = idle,
             (Event::Failed(_, error), _) => {
@@ -189,7 +196,9 @@ impl<K: Ord + Clone> Pools<K> {
                 .map(Pool::starting)
                 .sum::<usize>()
         };
-        let (sound, failing, budget) = (starting(false), starting(true), self.policy.spawn_budget);
+        let sound = starting(false);
+        let failing = starting(true);
+        let budget = self.policy.spawn_budget;
         let share = budget.saturating_sub(self.requests).max(1);
         let fits =
             if is_failing { sound + failing < share && failing + 1 < budget.max(2) } else { sound < share };

@@ -88,7 +88,8 @@ impl Pool {
 
     /// Removes a member that is one too many. One that is retiring goes only when another is ready.
     pub fn prune(&mut self, tier: Tier) -> Option<(MemberId, Reap)> {
-        let (wanted, mut members) = (self.demand.wanted(tier), self.members.iter().enumerate());
+        let wanted = self.demand.wanted(tier);
+        let mut members = self.members.iter().enumerate();
         let (index, member) = if self.staying(tier) > wanted {
             // Those still starting are the cheapest to lose, and after them the newest.
             let staying = members.filter(|(_, member)| member.tier == tier && member.retiring.is_none());
@@ -110,7 +111,8 @@ impl Pool {
             self.retry_at = Some(now + wait.mul_f64(1.0 - random.f64() / 4.0));
             self.failures = self.failures.saturating_add(1);
         }
-        (self.proven, self.last_error) = (false, Some(error));
+        self.proven = false;
+        self.last_error = Some(error);
     }
 
     /// The tier that it may spawn into now. A new or failing pool tries one member at a time, so that

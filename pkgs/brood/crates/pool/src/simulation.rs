@@ -128,8 +128,9 @@ impl World {
     }
 
     fn restart_the_daemon(&mut self) {
-        (self.pools, self.requests, self.spent) =
-            (Pools::new(POLICY, self.random.u64(..)), 0, BTreeSet::new());
+        self.pools = Pools::new(POLICY, self.random.u64(..));
+        self.requests = 0;
+        self.spent = BTreeSet::new();
         self.targets.iter().for_each(|(key, target)| self.pools.configure(*key, *target));
         for vm in std::mem::take(&mut self.vms).into_values() {
             let outdated = self.random.bool();
@@ -140,7 +141,8 @@ impl World {
     }
 
     fn step(&mut self) {
-        let (key, now) = (self.random.u8(..KEYS), self.now);
+        let key = self.random.u8(..KEYS);
+        let now = self.now;
         match self.random.u8(..200) {
             0 => self.restart_the_daemon(),
             1 => self.pools.roll_over(&key),

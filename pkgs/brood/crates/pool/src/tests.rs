@@ -62,7 +62,9 @@ fn refills_give_way_to_requests_but_never_stop() {
 
 #[test]
 fn a_failing_pool_backs_off_alone_with_jitter_and_says_why() {
-    let (mut pools, mut now, mut shares) = (pools(&[(1, 1)]), seconds(0), Vec::new());
+    let mut pools = pools(&[(1, 1)]);
+    let mut now = seconds(0);
+    let mut shares = Vec::new();
     for (id, longest) in (1..).zip([100, 200, 400].map(Time::from_millis)) {
         assert_eq!(pools.reconcile(now), [Action::Spawn(id, 1, Tier::Hot)]);
         pools.handle(Event::Failed(id, "no disk".into()), now);

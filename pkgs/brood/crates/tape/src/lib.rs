@@ -123,6 +123,7 @@ pub fn property(cases: u32, check: Check) {
         Ok(())
     });
     outcome.unwrap_or_else(|failure| panic!("{failure}"));
-    let (accepted, rare) = (accepted.get(), cases / 50);
+    let accepted = accepted.get();
+    let rare = cases / 50;
     assert!((rare..=cases - rare).contains(&accepted), "{accepted} of {cases} inputs were accepted");
 }

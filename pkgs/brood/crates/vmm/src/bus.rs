@@ -110,7 +110,8 @@ impl Bus {
     }
 
     pub fn add_volume(&self, vm: &VmFd, file: File, read_only: bool) -> Result<()> {
-        let (index, mut block) = (self.volumes().len(), Block::volume(read_only, self.room.clone()));
+        let index = self.volumes().len();
+        let mut block = Block::volume(read_only, self.room.clone());
         block.attach(file)?;
         self.wire(vm, DEVICES.len() + index)?;
         self.spares[index].replace(block);

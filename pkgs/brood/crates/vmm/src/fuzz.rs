@@ -26,10 +26,12 @@ pub fn serial(tape: &mut Tape) -> bool {
 fn play_serial(tape: &mut Tape, mut console: Console) -> bool {
     const LINE_CONTROL: u8 = 3;
     const MODEM_CONTROL: u8 = 4;
-    let (limit, mut sent) = (tape.below(32), Vec::new());
+    let limit = tape.below(32);
+    let mut sent = Vec::new();
     console.keep(limit);
     while !tape.is_empty() {
-        let (register, value) = (tape.pick(&[0, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7]), tape.byte());
+        let register = tape.pick(&[0, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7]);
+        let value = tape.byte();
         if tape.one_in(4) {
             console.read(register);
             continue;
@@ -58,7 +60,8 @@ fn header() -> Header {
 }
 
 fn encode(sections: &Sections) -> Vec<u8> {
-    let (mut file, mut bytes) = (file(&[]), Vec::new());
+    let mut file = file(&[]);
+    let mut bytes = Vec::new();
     sections.write(&header(), &file).unwrap();
     file.read_to_end(&mut bytes).unwrap();
     bytes

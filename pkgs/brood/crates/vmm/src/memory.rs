@@ -83,7 +83,8 @@ fn write_sparse(bytes: &[u8], file: &File, offset: u64) -> std::io::Result<()> {
 ///
 /// A file's pages are copied 4 KiB at a time, so where the image has a hole of a huge page, memory stays anonymous.
 pub fn map_saved(memory: &Memory, file: &File) -> Result<()> {
-    let (found, expected) = (file.metadata()?.len(), memory.iter().map(|r| r.len()).sum::<u64>());
+    let found = file.metadata()?.len();
+    let expected = memory.iter().map(|r| r.len()).sum::<u64>();
     ensure!(found == expected, "its memory file is truncated: {found} bytes, not {expected}");
     let mut offset = 0;
     for region in memory.iter() {
@@ -104,7 +105,8 @@ pub fn map_saved(memory: &Memory, file: &File) -> Result<()> {
 
 /// Where the `length` bytes from `offset` on have data, counted from there and rounded out to huge pages.
 fn written_runs(file: &File, offset: u64, length: usize) -> Result<Vec<Range<usize>>> {
-    let (mut runs, mut next) = (Vec::<Range<usize>>::new(), 0);
+    let mut runs = Vec::<Range<usize>>::new();
+    let mut next = 0;
     while next < length {
         let data = match seek(file, SeekFrom::Data(offset + next as u64)) {
             Err(Errno::NXIO) => break,
@@ -136,7 +138,8 @@ mod tests {
     #[test]
     fn a_saved_image_is_sparse_and_its_clones_are_private() {
         let addresses = [0, 0x1fff, 0x3f_ffff, 1 << 32, (1 << 32) + 0x3f_ffff].map(GuestAddress);
-        let (original, file) = (two_regions(), tempfile::tempfile().unwrap());
+        let original = two_regions();
+        let file = tempfile::tempfile().unwrap();
         for address in addresses {
             original.write_obj(7u8, address).unwrap();
         }

@@ -65,7 +65,8 @@ impl Throttle {
 #[test]
 fn the_tighter_rate_holds_and_idle_time_buys_one_burst() {
     for (size, expected_ms) in [(1000, 900), (50_000, 4900)] {
-        let (began, mut traffic) = (Instant::now() + Duration::from_secs(60), Traffic::default());
+        let began = Instant::now() + Duration::from_secs(60);
+        let mut traffic = Traffic::default();
         let mut throttle = Throttle::new([1_000_000, 100].map(NonZeroU64::new), traffic, Instant::now());
         let mut now = began;
         for _ in 0..100 {

@@ -83,7 +83,9 @@ mod tests {
 
     #[test]
     fn its_pages_and_no_others_are_copied() {
-        let (original, clone, image) = (memory(), memory(), tempfile::tempfile().unwrap());
+        let original = memory();
+        let clone = memory();
+        let image = tempfile::tempfile().unwrap();
         original.write_slice(&[1; 3 * PAGE], GuestAddress(0)).unwrap();
         save(&original, &image).unwrap();
         map_saved(&clone, &image).unwrap();

@@ -20,7 +20,8 @@ fn copy_sparse(source: &File, target: &File) -> Result<()> {
         };
         end = seek(source, SeekFrom::Hole(from))?;
         while from < end {
-            let (mut to, length) = (from, usize::try_from(end - from).map_err(Error::other)?);
+            let mut to = from;
+            let length = usize::try_from(end - from).map_err(Error::other)?;
             if copy_file_range(source, Some(&mut from), target, Some(&mut to), length)? == 0 {
                 return Err(Error::other("the disk shrank"));
             }
@@ -31,7 +32,8 @@ fn copy_sparse(source: &File, target: &File) -> Result<()> {
 #[test]
 fn a_copy_keeps_the_bytes_and_the_holes() {
     use std::os::unix::fs::{FileExt, MetadataExt};
-    let (source, target) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
+    let source = tempfile::tempfile().unwrap();
+    let target = tempfile::tempfile().unwrap();
     source.write_all_at(b"first", 0).unwrap();
     source.write_all_at(b"later", 64 << 20).unwrap();
     source.set_len(1 << 30).unwrap();

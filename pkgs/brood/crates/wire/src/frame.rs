@@ -89,29 +89,30 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
-        #[test]
-        fn messages_survive_any_chunking(messages in vec(vec(any::<u8>(), 0..300), 0..8), chunk in 1..64usize) {
-            let bytes: Vec<u8> = messages.iter().flat_map(encode).collect();
-            let (mut decoder, mut decoded) = (Decoder::default(), Vec::new());
-            for piece in bytes.chunks(chunk) {
-                decoder.push(piece);
-                while let Some(message) = decoder.pop::<Vec<u8>>().unwrap() {
-                    decoded.push(message);
+            #[test]
+            fn messages_survive_any_chunking(messages in vec(vec(any::<u8>(), 0..300), 0..8), chunk in 1..64usize) {
+                let bytes: Vec<u8> = messages.iter().flat_map(encode).collect();
+                let mut decoder = Decoder::default();
+    let mut decoded = Vec::new();
+                for piece in bytes.chunks(chunk) {
+                    decoder.push(piece);
+                    while let Some(message) = decoder.pop::<Vec<u8>>().unwrap() {
+                        decoded.push(message);
+                    }
                 }
+                prop_assert_eq!(decoded, messages);
+                prop_assert!(decoder.is_empty());
             }
-            prop_assert_eq!(decoded, messages);
-            prop_assert!(decoder.is_empty());
-        }
 
-        #[test]
-        fn a_hostile_body_is_consumed_whole(body in vec(prop_oneof![0..4u8, any::<u8>()], 0..40)) {
-            let mut decoder = Decoder::default();
-            decoder.push(&u32::try_from(body.len()).unwrap().to_le_bytes());
-            decoder.push(&body);
-            prop_assert!(!matches!(decoder.pop::<FromAgent>(), Ok(None)));
-            prop_assert!(decoder.is_empty());
+            #[test]
+            fn a_hostile_body_is_consumed_whole(body in vec(prop_oneof![0..4u8, any::<u8>()], 0..40)) {
+                let mut decoder = Decoder::default();
+                decoder.push(&u32::try_from(body.len()).unwrap().to_le_bytes());
+                decoder.push(&body);
+                prop_assert!(!matches!(decoder.pop::<FromAgent>(), Ok(None)));
+                prop_assert!(decoder.is_empty());
+            }
         }
-    }
 }

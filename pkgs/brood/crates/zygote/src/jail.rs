@@ -67,7 +67,9 @@ pub fn become_unprivileged(id: u32) -> Result<()> {
             outcome => outcome.context("cannot empty the bounding set")?,
         }
     }
-    let (uid, gid, none) = (Uid::from_raw(id), Gid::from_raw(id), CapabilitySet::empty());
+    let uid = Uid::from_raw(id);
+    let gid = Gid::from_raw(id);
+    let none = CapabilitySet::empty();
     thread::set_thread_groups(&[])?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     thread::set_thread_res_uid(uid, uid, uid)?;

@@ -53,11 +53,14 @@ pub fn compile() -> Result<BpfProgram> {
 /// binary search picks a short one. Each is a whole filter that allows only its own calls, whatever led to it.
 fn search(rules: &[(c_long, Vec<SeccompRule>)]) -> Result<BpfProgram> {
     if rules.len() <= CALLS_PER_LIST {
-        let (rules, arch) = (rules.iter().cloned().collect(), std::env::consts::ARCH.try_into()?);
+        let rules = rules.iter().cloned().collect();
+        let arch = std::env::consts::ARCH.try_into()?;
         return Ok(SeccompFilter::new(rules, SeccompAction::Trap, SeccompAction::Allow, arch)?.try_into()?);
     }
     let (low, high) = rules.split_at(rules.len() / 2);
-    let (middle, low, high) = (high[0].0.try_into()?, search(low)?, search(high)?);
+    let middle = high[0].0.try_into()?;
+    let low = search(low)?;
+    let high = search(high)?;
     let step =
         |code: u32, k, jf| anyhow::Ok(seccompiler::sock_filter { code: code.try_into()?, jt: 0, jf, k });
     let fork = vec![

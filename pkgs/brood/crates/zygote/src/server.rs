@@ -129,7 +129,8 @@ impl Zygote {
 
     /// Returns false if the client has left.
     fn answer(&mut self, client: &OwnedFd) -> Result<bool> {
-        let (mut handed, mut decoder) = (Vec::new(), Decoder::default());
+        let mut handed = Vec::new();
+        let mut decoder = Decoder::default();
         let length = fds::receive(client, &mut self.packet, &mut handed)?;
         if length == 0 {
             return Ok(false);

@@ -39,8 +39,8 @@ pub fn export(root: &str, sources: &[String], out: &mut File) -> Result<()> {
         found.extend(expand(source).map_err(naming(source.as_ref()))?);
     }
     begin(out)?;
-    let (mut out, skipped) =
-        (BufWriter::with_capacity(CHUNK, out), if root == "/" { &OURS[..] } else { &[] });
+    let mut out = BufWriter::with_capacity(CHUNK, out);
+    let skipped = if root == "/" { &OURS[..] } else { &[] };
     for path in found {
         walk(&path, skipped, &mut |item, bytes| parcel::write(&mut out, &item, bytes))?;
     }
@@ -56,7 +56,8 @@ fn expand(source: &str) -> Result<Vec<PathBuf>> {
         return paths[0].metadata().map(|_| paths);
     }
     for pattern in source.split('/').filter(|name| !["", "."].contains(name)) {
-        let (pattern, mut matched) = (CString::new(pattern)?, Vec::new());
+        let pattern = CString::new(pattern)?;
+        let mut matched = Vec::new();
         for folder in paths.iter().filter(|path| path.is_dir()) {
             for name in names_in(folder)? {
                 let text = CString::new(name.as_bytes())?;
@@ -81,7 +82,8 @@ fn names_in(folder: &Path) -> Result<Vec<OsString>> {
 pub fn walk(source: &Path, skipped: &[&str], sink: Sink) -> Result<()> {
     let mut walker = Walker { first_names: HashMap::new(), buffer: vec![0; MAX_XATTR], sink };
     if !source.is_dir() {
-        let (path, name) = (source.canonicalize().unwrap_or(source.into()), source.file_name());
+        let path = source.canonicalize().unwrap_or(source.into());
+        let name = source.file_name();
         return walker.add(&path, name.unwrap_or_default().as_ref(), true).map(drop).map_err(naming(source));
     }
     let mut pending: Vec<_> = names_in(source)?.into_iter().rev().map(PathBuf::from).collect();
@@ -105,7 +107,8 @@ struct Walker<'a> {
 impl Walker<'_> {
     /// Returns a folder's children.
     fn add(&mut self, path: &Path, name: &Path, is_source: bool) -> Result<Vec<OsString>> {
-        let (about, name) = (path.symlink_metadata()?, name.as_os_str().as_bytes());
+        let about = path.symlink_metadata()?;
+        let name = name.as_os_str().as_bytes();
         let Some(content) = self.content(path, name, &about)? else { return Ok(Vec::new()) };
         let attributes = Attributes {
             mode: about.mode() & 0o7777,

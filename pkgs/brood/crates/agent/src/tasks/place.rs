@@ -18,8 +18,8 @@ use std::path::{Path, PathBuf};
 pub fn place(Placement { destination, rename, owner, mode }: &Placement, input: &mut File) -> Result<()> {
     let _view = confine("/")?;
     let owner = owner.as_deref().map(look_up).transpose()?;
-    let (mut placer, destination) =
-        (Placer { owner, mode: *mode, ..Placer::default() }, Path::new(destination));
+    let mut placer = Placer { owner, mode: *mode, ..Placer::default() };
+    let destination = Path::new(destination);
     let rename = *rename && !destination.is_dir();
     if !rename {
         placer.make_folders(destination).map_err(naming(destination))?;

@@ -16,7 +16,10 @@ pub fn relay(port: u16, mut input: &File, out: &mut File) -> Result<()> {
     server.set_nodelay(true)?;
     server.set_nonblocking(true)?;
     begin(out)?;
-    let (mut up, mut down, mut unsent, mut input_is_open) = (vec![0; CHUNK], vec![0; CHUNK], 0..0, true);
+    let mut up = vec![0; CHUNK];
+    let mut down = vec![0; CHUNK];
+    let mut unsent = 0..0;
+    let mut input_is_open = true;
     loop {
         // A server may answer before it has read everything, so a full socket must not keep us from reading it.
         let writing = if unsent.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
@@ -34,7 +37,10 @@ pub fn relay(port: u16, mut input: &File, out: &mut File) -> Result<()> {
             match server.write(&up[unsent.clone()]) {
                 Ok(length) => unsent.start += length,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Err(_) => (unsent, input_is_open) = (0..0, false),
+                Err(_) => {
+                    unsent = 0..0;
+                    input_is_open = false;
+                }
             }
         }
         match server.read(&mut down) {

@@ -11,7 +11,9 @@ use std::path::Path;
 
 /// It follows no link below `path`. The daemon ends it when it has had enough.
 pub fn survey(path: &str, depth: u32, out: &mut File) -> Result<()> {
-    let (root, users, groups) = (std::path::absolute(path)?, names("/etc/passwd"), names("/etc/group"));
+    let root = std::path::absolute(path)?;
+    let users = names("/etc/passwd");
+    let groups = names("/etc/group");
     let name =
         |known: &BTreeMap<u32, String>, id: u32| known.get(&id).cloned().unwrap_or_else(|| id.to_string());
     let look = |path: &Path| {
@@ -26,7 +28,8 @@ pub fn survey(path: &str, depth: u32, out: &mut File) -> Result<()> {
     if depth == 0 {
         return send(out, &look(&root)?);
     }
-    let (mut out, mut pending) = (BufWriter::new(out), vec![(root, 1)]);
+    let mut out = BufWriter::new(out);
+    let mut pending = vec![(root, 1)];
     while let Some((folder, level)) = pending.pop() {
         let entries = match fs::read_dir(folder) {
             Err(error) if level > 1 && error.kind() == ErrorKind::NotFound => continue,

@@ -30,7 +30,8 @@ struct Watches<'a> {
 
 /// Ends when what it watches is removed or moved.
 pub fn watch(path: &str, recursive: bool, out: &mut File) -> Result<()> {
-    let (inotify, root) = (inotify::init(CreateFlags::empty())?, std::path::absolute(path)?);
+    let inotify = inotify::init(CreateFlags::empty())?;
+    let root = std::path::absolute(path)?;
     let mut watches = Watches { inotify: &inotify, paths: HashMap::new(), recursive };
     let top = watches.add(&root)?;
     watches.descend(&root, |_| Ok(()))?;
@@ -42,7 +43,8 @@ pub fn watch(path: &str, recursive: bool, out: &mut File) -> Result<()> {
     let mut replacing = None;
     loop {
         let event = reader.next()?;
-        let (flags, folder) = (event.events(), watches.paths.get(&event.wd()).unwrap_or(&root));
+        let flags = event.events();
+        let folder = watches.paths.get(&event.wd()).unwrap_or(&root);
         let path =
             event.file_name().map_or(folder.clone(), |name| folder.join(OsStr::from_bytes(name.to_bytes())));
         let kind = CHANGES.iter().find(|(flag, _)| flags.intersects(*flag)).map(|(_, kind)| *kind);

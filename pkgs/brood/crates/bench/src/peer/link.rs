@@ -60,7 +60,8 @@ impl Link {
             }
         };
         stream.write_all(&std::mem::take(&mut self.outbox))?;
-        let (mut output, mut chunk) = (Vec::new(), [0; 4096]);
+        let mut output = Vec::new();
+        let mut chunk = [0; 4096];
         loop {
             match self.decoder.pop()? {
                 Some(FromAgent::Command(_, Event::Output(_, bytes))) => output.extend(bytes),

@@ -34,11 +34,12 @@ fn mac(bytes: [u8; 6]) -> String {
 
 impl Peer {
     pub fn new(binary: &Path, brood: &Brood) -> Result<Self> {
-        let (config, template) =
-            (brood_config::Config::load(brood_config::DEFAULT_PATH.as_ref())?, &brood.template);
+        let config = brood_config::Config::load(brood_config::DEFAULT_PATH.as_ref())?;
+        let template = &brood.template;
         ensure!(template.startup.is_none() && !template.saved, "the template has processes of its own");
         let folder = tempfile::Builder::new().prefix("bench-").tempdir_in(&config.state_dir)?;
-        let (agent, initramfs) = (fs::read(&config.agent)?, folder.path().join("initramfs"));
+        let agent = fs::read(&config.agent)?;
+        let initramfs = folder.path().join("initramfs");
         let mut init = cpio::NewcBuilder::new("init")
             .mode(0o100_755)
             .write(File::create(&initramfs)?, agent.len().try_into()?);

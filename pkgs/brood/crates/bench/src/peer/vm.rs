@@ -65,7 +65,8 @@ impl<'a> Place<'a> {
         let mut configuration = origin.configuration.clone();
         configuration["network-interfaces"][0]["host_dev_name"] = json!(tap.0);
         fs::write(file(CONFIGURATION), configuration.to_string())?;
-        let (agent, log) = (UnixListener::bind(file(&format!("{VSOCK}_{PORT}")))?, File::create(file(LOG))?);
+        let agent = UnixListener::bind(file(&format!("{VSOCK}_{PORT}")))?;
+        let log = File::create(file(LOG))?;
         let changes = inotify::init(CreateFlags::CLOEXEC)?;
         inotify::add_watch(&changes, folder.path(), WatchFlags::CREATE)?;
         Ok(Self { origin, folder, log, tap, agent, changes })

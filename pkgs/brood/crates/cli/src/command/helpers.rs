@@ -55,7 +55,8 @@ pub fn start(client: Client, route: String, controls: Controls, offsets: watch::
 async fn heed(client: &Client, route: &str, mut signals: Signals, forward: bool) -> Result<u8> {
     if forward {
         let body = Body::json(&Signal { signal: signals.next().await.into() })?;
-        let (client, path) = (client.clone(), format!("{route}/signal"));
+        let client = client.clone();
+        let path = format!("{route}/signal");
         // The command may have ended meanwhile.
         tokio::spawn(async move { client.tell(Method::POST, &path, body).await });
     }

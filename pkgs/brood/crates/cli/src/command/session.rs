@@ -67,7 +67,8 @@ impl<'a> Session<'a> {
 
     /// A gateway that restarts has no socket meanwhile, unlike a daemon.
     async fn resume(&self, route: &str) -> Result<Incoming> {
-        let (path, began) = (format!("{route}/output?offset={}", self.received), Instant::now());
+        let path = format!("{route}/output?offset={}", self.received);
+        let began = Instant::now();
         loop {
             match self.client.send(Method::GET, &path, stream::MEDIA_TYPE, Body::empty()).await {
                 Err(error) if error.is::<Unreachable>() && began.elapsed() < GATEWAY_PATIENCE => {

@@ -62,14 +62,16 @@ pub async fn send(
     let stdin: Box<dyn Read + Send> =
         if detachable { Box::new(UntilDetach::new(io::stdin())) } else { Box::new(io::stdin()) };
     let start = if feeding == Feeding::Own { 0 } else { *offsets.borrow() };
-    let (mut input, mut history) = (read_from(stdin), History { start, end: start, ..History::default() });
+    let mut input = read_from(stdin);
+    let mut history = History { start, end: start, ..History::default() };
     // With an offset, the daemon would take another writer's bytes for ours, and drop as many.
     let mut append = feeding != Feeding::Own;
     loop {
         let offset = *offsets.borrow_and_update();
         let (chunks, body) = body();
         let position = if std::mem::take(&mut append) { String::new() } else { format!("&offset={offset}") };
-        let (client, path) = (client.clone(), format!("{route}/stdin?close={}{position}", !detachable));
+        let client = client.clone();
+        let path = format!("{route}/stdin?close={}{position}", !detachable);
         let request = tokio::spawn(async move { client.tell(Method::POST, &path, body).await });
         let pass_on = async {
             feed(&mut input, &mut history, offset, chunks).await?;

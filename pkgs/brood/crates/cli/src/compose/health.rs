@@ -51,7 +51,9 @@ pub async fn wait(client: &Client, instance: &Instance) -> Result<()> {
     let Some(check) = &instance.settings.healthcheck else { return Ok(()) };
     let Patience { start_period, interval, retries } = Patience::of(check);
     let pause = check.start_interval_ms.map_or(PAUSE, Duration::from_millis).min(interval).min(PAUSE);
-    let (began, mut counted, mut failures) = (Instant::now(), Instant::now(), 0);
+    let began = Instant::now();
+    let mut counted = Instant::now();
+    let mut failures = 0;
     loop {
         match instance.state(client).await? {
             State::Running(_) => {}
@@ -60,7 +62,8 @@ pub async fn wait(client: &Client, instance: &Instance) -> Result<()> {
         let counts = began.elapsed() >= start_period && counted.elapsed() >= interval;
         let Some(why) = probe(client, instance, check).await? else { return Ok(()) };
         if counts {
-            (counted, failures) = (Instant::now(), failures + 1);
+            counted = Instant::now();
+            failures += 1;
             if failures >= retries {
                 bail!("it is unhealthy: {why}");
             }

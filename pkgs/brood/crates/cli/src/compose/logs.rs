@@ -91,8 +91,8 @@ impl Output<'_> {
             };
             match kind {
                 stream::STARTED => {
-                    (self.offset, self.hang_ups) =
-                        (serde_json::from_slice::<Started>(payload)?.output_offset, 0)
+                    self.offset = serde_json::from_slice::<Started>(payload)?.output_offset;
+                    self.hang_ups = 0;
                 }
                 stream::STDOUT | stream::STDERR => {
                     self.offset += payload.len() as u64;

@@ -60,7 +60,8 @@ impl<'a> Starter<'a> {
         let mut starter = Self { client, project, stages: BTreeMap::new(), requests: Arc::default() };
         for name in &project.order {
             let needs: Vec<_> = project.services[name].depends_on.iter().map(|it| starter.need(it)).collect();
-            let (kept, requests) = (kept.remove(name), starter.requests.clone());
+            let kept = kept.remove(name);
+            let requests = starter.requests.clone();
             let started = async move {
                 try_join_all(needs).await?;
                 if let Some(instance) = kept {
@@ -72,14 +73,16 @@ impl<'a> Starter<'a> {
                 then(instance, "has started", async |it| confirm(client, it).await).await
             };
             let started = started.boxed_local().shared();
-            let (first, second) = (started.clone(), started.clone());
+            let first = started.clone();
+            let second = started.clone();
             let healthy = async move {
                 then(first.await?, "is healthy", async |it| health::wait(client, it).await).await
             };
             let completed = async move {
                 then(second.await?, "has completed", async |it| complete(client, it).await).await
             };
-            let (healthy, completed) = (healthy.boxed_local().shared(), completed.boxed_local().shared());
+            let healthy = healthy.boxed_local().shared();
+            let completed = completed.boxed_local().shared();
             starter.stages.insert(name, Stages { started, healthy, completed });
         }
         starter
@@ -89,7 +92,8 @@ impl<'a> Starter<'a> {
         &self,
         (name, dependency): (&String, &Dependency),
     ) -> LocalBoxFuture<'a, Result<(), Rc<Failure>>> {
-        let (stages, required) = (&self.stages[&**name], dependency.required);
+        let stages = &self.stages[&**name];
+        let required = dependency.required;
         let stage = match dependency.condition {
             Condition::ServiceStarted => &stages.started,
             Condition::ServiceHealthy => &stages.healthy,
@@ -168,7 +172,9 @@ async fn then(
 
 /// The request is a task of its own, which ends even if nobody waits for this any more.
 async fn create(client: &Client, plan: &Plan, requests: Arc<RwLock<()>>) -> Result<Instance> {
-    let (client, run, key) = (client.clone(), plan.run.clone(), idempotency_key(None)?);
+    let client = client.clone();
+    let run = plan.run.clone();
+    let key = idempotency_key(None)?;
     let request = tokio::spawn(async move {
         let _asking = requests.read().await;
         client.insist(Method::POST, "/v1/run", || Body::keyed(&run, &key)).await

@@ -118,7 +118,9 @@ async fn clear(
     plans: &BTreeMap<&str, Plan>,
     options: &Up,
 ) -> Result<BTreeMap<String, Instance>> {
-    let (mut kept, mut outdated, mut orphans) = (BTreeMap::new(), Vec::new(), Vec::new());
+    let mut kept = BTreeMap::new();
+    let mut outdated = Vec::new();
+    let mut orphans = Vec::new();
     for instance in instance::all(client, &project.name).await? {
         let name = instance.service.clone();
         let Some(plan) = plans.get(&*name) else {

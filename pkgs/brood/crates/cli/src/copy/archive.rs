@@ -125,7 +125,8 @@ impl Overrides {
 }
 
 fn next_entry(stream: &mut impl Read) -> Result<Option<Entry>> {
-    let (mut overrides, mut allowance) = (Overrides::default(), MAX_EXTENSIONS);
+    let mut overrides = Overrides::default();
+    let mut allowance = MAX_EXTENSIONS;
     loop {
         let mut header = Header::new_old();
         exactly(&mut *stream, BLOCK as u64).read_exact(header.as_mut_bytes())?;

@@ -26,7 +26,8 @@ const BROKE_OFF: &str = "the transfer broke off: a file shrank or cannot be read
 pub async fn path(files: &Files<'_>, source: &str, destination: &Path, progress: &Progress) -> Result<()> {
     let about = files.stat(source, false).await?;
     ensure!(about.kind != FileKind::Other, "the source is not a file, a folder or a link");
-    let (is_folder, found) = (about.kind == FileKind::Directory, examine(destination)?);
+    let is_folder = about.kind == FileKind::Directory;
+    let found = examine(destination)?;
     let Placement { folder, name } =
         place(source.as_bytes(), is_folder, destination.as_os_str().as_bytes(), found)?;
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;

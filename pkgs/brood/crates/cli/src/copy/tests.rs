@@ -46,7 +46,8 @@ fn pax(key: &str, value: &str) -> Vec<u8> {
 
 /// Each path's mode, time, and content or target.
 fn survey(folder: &Path) -> BTreeMap<PathBuf, (u32, i64, Vec<u8>)> {
-    let (mut found, mut left) = (BTreeMap::new(), vec![folder.to_owned()]);
+    let mut found = BTreeMap::new();
+    let mut left = vec![folder.to_owned()];
     while let Some(path) = left.pop() {
         let about = path.symlink_metadata().unwrap();
         let mut content = Vec::new();
@@ -149,7 +150,9 @@ fn things_go_where_docker_puts_them() {
 
 #[test]
 fn a_tree_comes_back_as_it_was_and_other_readers_agree() {
-    let (from, to, other) = (Scene::new(), Scene::new(), Scene::new());
+    let from = Scene::new();
+    let to = Scene::new();
+    let other = Scene::new();
     let deep = from.inside.join("d".repeat(255)).join("new\nline");
     fs::create_dir_all(&deep).unwrap();
     fs::write(deep.join(OsStr::from_bytes(b"\xff -")), [7; 513]).unwrap();
@@ -158,7 +161,8 @@ fn a_tree_comes_back_as_it_was_and_other_readers_agree() {
     fs::set_permissions(from.inside.join("old"), Permissions::from_mode(0o501)).unwrap();
     File::open(&deep).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
 
-    let (mut archive, mut renamed) = (Vec::new(), Vec::new());
+    let mut archive = Vec::new();
+    let mut renamed = Vec::new();
     let mut writer = Writer(&mut archive);
     upload::pack(&mut writer, &from.inside, b"root", 0, &Progress::new(true)).unwrap();
     writer.finish().unwrap();
@@ -267,8 +271,8 @@ fn any_record() -> impl Strategy<Value = Vec<u8>> {
     let target =
         select(&["..", "../..", "../outside", "../../outside", "../outside/secret", "door", "a", "."][..]);
     (kind, names, target, any::<bool>()).prop_map(|(kind, names, target, extended)| {
-        let (path, data) =
-            ([&["root"][..], &names].concat().join("/"), if kind == Directory { "" } else { target });
+        let path = [&["root"][..], &names].concat().join("/");
+        let data = if kind == Directory { "" } else { target };
         match extended {
             true => [pax("path", &path), record(kind, "root/decoy", data)].concat(),
             false => record(kind, &path, data),

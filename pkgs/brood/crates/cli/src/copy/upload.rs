@@ -42,7 +42,9 @@ pub async fn path(files: &Files<'_>, source: &Path, destination: &str, progress:
         let path = format!("{}/{name}", folder.trim_end_matches('/'));
         return files.write(&path, Some(about.mode() & 0o7777), counted(content, progress)).await;
     }
-    let (source, name, reporter) = (source.to_owned(), name.unwrap_or_default().to_vec(), progress.clone());
+    let source = source.to_owned();
+    let name = name.unwrap_or_default().to_vec();
+    let reporter = progress.clone();
     let archive = produced(move |out| {
         let mut writer = Writer(BufWriter::with_capacity(64 << 10, out));
         pack(&mut writer, &source, &name, 0, &reporter)

@@ -83,7 +83,8 @@ fn read(source: impl Read) -> Result<String> {
 
 async fn upload(client: &Client, folder: &Path, ignore: Ignore) -> Result<Upload> {
     let mut progress = show::BuildProgress::default();
-    let (sent, root) = (progress.upload(), folder.to_owned());
+    let sent = progress.upload();
+    let root = folder.to_owned();
     let archive = produced(move |out| {
         context::pack(&root, &ignore, BufWriter::with_capacity(256 << 10, out))
             .map_err(|error| io::Error::other(format!("{error:#}")))

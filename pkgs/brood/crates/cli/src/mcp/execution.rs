@@ -65,7 +65,8 @@ impl<'a> Execution<'a> {
                 match kind {
                     stream::STARTED => {
                         let started: Started = serde_json::from_slice(payload)?;
-                        (self.number, self.hang_ups) = (Some(started.command), 0);
+                        self.number = Some(started.command);
+                        self.hang_ups = 0;
                         feed(self.client, self.route, &started, self.stdin.as_ref())?;
                     }
                     stream::STDOUT | stream::STDERR => {
@@ -89,7 +90,8 @@ pub fn feed(client: &Client, route: &str, started: &Started, stdin: Option<&Byte
     let Started { command, stdin_offset, .. } = started;
     let rest = stdin.get(usize::try_from(*stdin_offset)?..).context("another client wrote to the command")?;
     let body = Body::bytes(stdin.slice_ref(rest));
-    let (client, path) = (client.clone(), format!("{route}/commands/{command}/stdin?offset={stdin_offset}"));
+    let client = client.clone();
+    let path = format!("{route}/commands/{command}/stdin?offset={stdin_offset}");
     tokio::spawn(async move { client.tell(Method::POST, &path, body).await });
     Ok(())
 }

@@ -43,7 +43,8 @@ impl Server {
     /// Room for more sandboxes, for as long as the guard is held.
     pub(super) async fn admit(&self, count: usize) -> Result<MutexGuard<'_, ()>> {
         let turn = self.admission.lock().await;
-        let (alive, most) = (self.ours().await?.len(), self.options.max_sandboxes);
+        let alive = self.ours().await?.len();
+        let most = self.options.max_sandboxes;
         ensure!(
             alive + count <= most,
             "you have {alive} sandboxes, and {count} more would pass the limit of {most}; destroy some first"

@@ -10,11 +10,13 @@ mod progress;
 pub mod table;
 mod text;
 
-pub use {disk::*, filter::*, host::host, objects::*, progress::BuildProgress};
-pub use {
-    output::{ReaderLeft, pass_on},
-    text::line,
-};
+pub use disk::*;
+pub use filter::*;
+pub use host::host;
+pub use objects::*;
+pub use output::{ReaderLeft, pass_on};
+pub use progress::BuildProgress;
+pub use text::line;
 
 use crate::terminal;
 use anyhow::Result;

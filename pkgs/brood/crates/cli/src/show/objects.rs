@@ -136,8 +136,8 @@ fn notes(it: &Template) -> String {
 
 pub fn pools(pools: &[Pool]) -> String {
     headed(["TEMPLATE", "HOT", "PARKED", "WHY NOT FULL"], pools, |it| {
-        let (hot, parked) =
-            (format!("{}/{}", it.hot, it.target_hot), format!("{}/{}", it.parked, it.target_parked));
+        let hot = format!("{}/{}", it.hot, it.target_hot);
+        let parked = format!("{}/{}", it.parked, it.target_parked);
         [
             it.template.clone(),
             hot,

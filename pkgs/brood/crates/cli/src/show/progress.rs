@@ -66,7 +66,8 @@ impl BuildProgress {
         }
         self.mid_line = !text.ends_with('\n');
         let Some(log) = &mut self.log else { return self.print(text) };
-        let (lines, unfinished) = (log.add(text), log.unfinished());
+        let lines = log.add(text);
+        let unfinished = log.unfinished();
         self.status(&unfinished);
         self.print(&lines);
     }

@@ -83,7 +83,8 @@ proptest! {
     ) {
         prop_assert!(Ignore::parse(&noise).err().is_none_or(|error| error.starts_with("line ")));
         let ignore = Ignore::parse(&lines.join("\n")).unwrap();
-        let (skipped, path) = (ignore.excludes(&folder) && !ignore.may_include_below(&folder), folder + "/" + &below);
+        let skipped = ignore.excludes(&folder) && !ignore.may_include_below(&folder);
+let path = folder + "/" + &below;
         prop_assert!(!skipped || ignore.excludes(&path));
     }
 }

@@ -46,10 +46,14 @@ impl Shares {
 pub async fn serve(parent: Parent, udp: UdpSocket, tcp: TcpListener) -> Result<()> {
     // Or a dead guest's answer would be sent again and again, until its address is another's.
     sockopt::set_tcp_user_timeout(&tcp, TCP_PATIENCE_MS)?;
-    let (parent, udp, mut buffer) = (Arc::new(parent), Arc::new(udp), [0; MAX_QUERY]);
-    let (mut queries, mut connections) = (Shares::new(MAX_IN_FLIGHT), Shares::new(MAX_CONNECTIONS));
+    let parent = Arc::new(parent);
+    let udp = Arc::new(udp);
+    let mut buffer = [0; MAX_QUERY];
+    let mut queries = Shares::new(MAX_IN_FLIGHT);
+    let mut connections = Shares::new(MAX_CONNECTIONS);
     loop {
-        let (parent, sender) = (parent.clone(), udp.clone());
+        let parent = parent.clone();
+        let sender = udp.clone();
         tokio::select! {
             received = udp.recv_from(&mut buffer) => {
                 let (length, from) = received.context("cannot receive queries")?;

@@ -124,7 +124,8 @@ impl Query {
     /// None unless `bytes` answer what `for_upstream(id)` asked.
     pub fn accept(&self, id: u16, bytes: &[u8]) -> Option<Answer> {
         let name_length: usize = self.question.qname.as_bytes().map(|label| 1 + label.len()).sum();
-        let (asked, question) = (self.for_upstream(id)?, HEADER..HEADER + name_length + 5);
+        let asked = self.for_upstream(id)?;
+        let question = HEADER..HEADER + name_length + 5;
         let is_ours = bytes.get(question.clone())?.eq_ignore_ascii_case(&asked[question])
             && (&bytes[..2], bytes[2] & IS_ANSWER, &bytes[4..6]) == (&asked[..2], IS_ANSWER, &[0, 1]);
         if !is_ours {

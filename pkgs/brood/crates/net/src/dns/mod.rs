@@ -32,7 +32,8 @@ pub fn resolve() -> Result<()> {
     }
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let (parent, conversation) = parent::Parent::new(link.try_into()?);
-        let (udp, tcp) = (std::net::UdpSocket::from(udp), std::net::TcpListener::from(tcp));
+        let udp = std::net::UdpSocket::from(udp);
+        let tcp = std::net::TcpListener::from(tcp);
         tokio::select! {
             outcome = conversation => outcome,
             outcome = listen::serve(parent, udp.try_into()?, tcp.try_into()?) => outcome,
@@ -42,7 +43,8 @@ pub fn resolve() -> Result<()> {
 
 /// The capabilities go with the uid. There is only one thread yet.
 fn drop_root() -> rustix::io::Result<()> {
-    let (uid, gid) = (Uid::from_raw(UID), Gid::from_raw(UID));
+    let uid = Uid::from_raw(UID);
+    let gid = Gid::from_raw(UID);
     set_thread_groups(&[])?;
     set_thread_res_gid(gid, gid, gid)?;
     set_thread_res_uid(uid, uid, uid)

@@ -28,7 +28,8 @@ impl Parent {
                 Ok(())
             };
             let hearing = async {
-                let (mut decoder, mut buffer) = (Decoder::default(), [0; 4096]);
+                let mut decoder = Decoder::default();
+                let mut buffer = [0; 4096];
                 while let length @ 1.. = reader.read(&mut buffer).await? {
                     decoder.push(&buffer[..length]);
                     while let Some((ticket, verdict)) = decoder.pop::<(u64, Verdict)>()? {

@@ -112,7 +112,8 @@ mod tests {
                 let mut packet = [0; 512];
                 while let Ok((length, from)) = server.recv_from(&mut packet).await {
                     let Some(code) = code else { continue };
-                    (packet[2], packet[3]) = (0x81, code);
+                    packet[2] = 0x81;
+                    packet[3] = code;
                     server.send_to(&packet[..length], from).await.unwrap();
                 }
             });

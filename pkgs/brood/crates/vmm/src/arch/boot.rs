@@ -80,11 +80,18 @@ pub fn enter_long_mode(memory: &Memory, vcpu: &VcpuFd, entry: u64) -> Result<()>
     sregs.gdt = kvm_dtable { base: GDT, limit: 31, ..Default::default() };
     sregs.idt = kvm_dtable::default();
     sregs.cs = kvm_segment { selector: 0x10, type_: 11, l: 1, ..flat };
-    (sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss) = (data, data, data, data, data);
+    sregs.ds = data;
+    sregs.es = data;
+    sregs.fs = data;
+    sregs.gs = data;
+    sregs.ss = data;
     // Intel refuses to enter long mode without a busy 64-bit task segment.
     sregs.tr = kvm_segment { limit: 0x67, type_: 11, present: 1, ..Default::default() };
     // Protection and paging with the caches on; physical address extension; long mode, active.
-    (sregs.cr0, sregs.cr3, sregs.cr4, sregs.efer) = (0x8000_0011, PML4, 0x20, 0x500);
+    sregs.cr0 = 0x8000_0011;
+    sregs.cr3 = PML4;
+    sregs.cr4 = 0x20;
+    sregs.efer = 0x500;
     vcpu.set_sregs(&sregs)?;
     Ok(vcpu.set_regs(&kvm_regs {
         rip: entry,

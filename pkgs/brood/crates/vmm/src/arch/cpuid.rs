@@ -70,7 +70,8 @@ pub fn retire(cpuid: &mut CpuId) {
 }
 
 pub fn for_vcpu(host: &CpuId, index: u8, count: u8) -> Result<CpuId> {
-    let (id, count) = (u32::from(index), u32::from(count));
+    let id = u32::from(index);
+    let count = u32::from(count);
     let id_bits = count.next_power_of_two().ilog2();
     let mut cpuid = host.clone();
     for leaf in cpuid.as_mut_slice() {
@@ -86,7 +87,11 @@ pub fn for_vcpu(host: &CpuId, index: u8, count: u8) -> Result<CpuId> {
                 leaf.eax = leaf.eax & 0x3fff | sharers << 14 | cores << 26;
             }
             0x8000_0008 => leaf.ecx = id_bits << 12 | (count - 1),
-            0x8000_001e => (leaf.eax, leaf.ebx, leaf.ecx) = (id, id, 0),
+            0x8000_001e => {
+                leaf.eax = id;
+                leaf.ebx = id;
+                leaf.ecx = 0;
+            }
             _ => {}
         }
     }

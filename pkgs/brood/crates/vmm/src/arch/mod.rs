@@ -47,7 +47,8 @@ pub fn ram_ranges(bytes: usize) -> Vec<(GuestAddress, usize)> {
 /// `/dev/kvm` can exist on a CPU without hardware virtualisation, and then cannot boot Linux.
 pub fn check_cpu() -> Result<()> {
     use std::arch::x86_64::__cpuid;
-    let (vmx, svm) = (__cpuid(1).ecx & cpuid::VMX, __cpuid(0x8000_0001).ecx & cpuid::SVM);
+    let vmx = __cpuid(1).ecx & cpuid::VMX;
+    let svm = __cpuid(0x8000_0001).ecx & cpuid::SVM;
     ensure!(
         vmx | svm != 0,
         "the CPU has neither vmx nor svm; enable virtualisation in the firmware, or nesting in the hypervisor"

@@ -220,7 +220,8 @@ pub mod fuzz {
     }
 
     pub fn decode(sections: &Sections) -> Result<()> {
-        let (cpu, machine): (Cpu, Machine) = (sections.get("vcpu0")?, sections.get("machine")?);
+        let cpu: Cpu = sections.get("vcpu0")?;
+        let machine: Machine = sections.get("machine")?;
         // KVM reads as much extended state as this length promises.
         assert_eq!(cpu.xsave.as_fam_struct_ref().len, cpu.xsave.as_slice().len());
         let mut again = Sections::default();

@@ -180,7 +180,8 @@ mod tests {
             vcpus: 1,
             memory_mib: 64,
         };
-        let (mut sections, file) = (Sections::default(), tempfile::tempfile().unwrap());
+        let mut sections = Sections::default();
+        let file = tempfile::tempfile().unwrap();
         sections.put("answer", &42u64).unwrap();
         sections.write(&header, &file).unwrap();
         (header, file)

@@ -27,7 +27,8 @@ impl Responder for Balloon {
 
     fn respond(&mut self, request: &mut Chain) -> Result<usize, Fault> {
         for slice in request.writable.slices() {
-            let (start, whole_pages) = (slice.ptr_guard_mut().as_ptr(), slice.len() / PAGE * PAGE);
+            let start = slice.ptr_guard_mut().as_ptr();
+            let whole_pages = slice.len() / PAGE * PAGE;
             // SAFETY: the range lies in a checked slice of guest memory, which stays mapped, and whose
             // contents may change at any time. The kernel refuses a start that is not a page's.
             let _ = unsafe { madvise(start.cast(), whole_pages, Advice::LinuxDontNeed) };

@@ -221,7 +221,8 @@ impl Device for Block {
     }
 
     fn restore(&mut self, saved: Saved) -> Result<()> {
-        let (found, expected) = (self.sectors * SECTOR, saved.sectors.saturating_mul(SECTOR));
+        let found = self.sectors * SECTOR;
+        let expected = saved.sectors.saturating_mul(SECTOR);
         ensure!(found == expected, "the file is truncated or replaced: {found} bytes, not {expected}");
         Ok(())
     }

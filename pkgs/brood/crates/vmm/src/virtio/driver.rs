@@ -96,7 +96,8 @@ impl<D: Device> Driver<D> {
 }
 
 pub fn disk(read_only: bool) -> (Driver<Block>, File) {
-    let (mut block, file) = (Block::new(read_only, Default::default()), crate::memfd::file(&[7; 4096]));
+    let mut block = Block::new(read_only, Default::default());
+    let file = crate::memfd::file(&[7; 4096]);
     block.attach(file.try_clone().unwrap()).unwrap();
     (Driver::new(block), file)
 }
@@ -134,7 +135,8 @@ pub fn network() -> (Driver<Net>, &'static UnixDatagram) {
     thread_local! {
         static ENDS: &'static (UnixDatagram, UnixDatagram) = Box::leak(Box::new(UnixDatagram::pair().unwrap()));
     }
-    let ((tap, wire), mut net) = (ENDS.with(|ends| *ends), Net::new([2; 6]));
+    let (tap, wire) = ENDS.with(|ends| *ends);
+    let mut net = Net::new([2; 6]);
     for end in [tap, wire] {
         end.set_nonblocking(true).unwrap();
         while end.recv(&mut []).is_ok() {}

@@ -30,7 +30,8 @@ pub fn with_any_device(tape: &mut Tape, prepare: impl FnOnce(&mut Tape, &dyn Por
             play(tape, &driver, prepare, || serve(&driver))
         }
         4 => {
-            let ((driver, wire), frame) = (network(), vec![7; tape.pick(&[60, 11, 1514, 9000])]);
+            let (driver, wire) = network();
+            let frame = vec![7; tape.pick(&[60, 11, 1514, 9000])];
             play(tape, &driver, prepare, || {
                 let _ = wire.send(&frame);
                 driver.device.exchange();
@@ -41,7 +42,8 @@ pub fn with_any_device(tape: &mut Tape, prepare: impl FnOnce(&mut Tape, &dyn Por
             send_packet(&driver, 1, 50, b"", 1000);
             play(tape, &driver, prepare, || {
                 let waiting = || driver.device.with_device(|vsock| vsock.waiting_replies());
-                let (mut received, before) = (Vec::new(), waiting());
+                let mut received = Vec::new();
+                let before = waiting();
                 driver.device.send(b"ping");
                 driver.device.receive(&mut received);
                 assert!(received.len() <= BUFFER as usize + MAX_PAYLOAD);
@@ -77,7 +79,8 @@ fn play<D: Device>(
 
     // A snapshot may be taken in any state that a guest can bring about, and nothing moves meanwhile.
     driver.device.set_running(false);
-    let (sections, queues) = (saved(&driver.device), driver.peek::<0xa000>(0));
+    let sections = saved(&driver.device);
+    let queues = driver.peek::<0xa000>(0);
     driver.device.restore("it", &sections).unwrap();
     assert_eq!(saved(&driver.device), sections);
     serve();
@@ -92,7 +95,8 @@ fn make_a_move<D: Device>(tape: &mut Tape, driver: &Driver<D>) {
     let queue = tape.pick(&[0, 1, 2]);
     match tape.below(12) {
         0 => {
-            let (offset, width) = (u64::from(tape.byte() % 0x48) * 4, tape.pick(&[4, 4, 4, 0, 1, 2, 8]));
+            let offset = u64::from(tape.byte() % 0x48) * 4;
+            let width = tape.pick(&[4, 4, 4, 0, 1, 2, 8]);
             driver.device.write(offset, &u64::from(tape.number()).to_le_bytes()[..width]);
             driver.device.read(offset + tape.pick(&[0, 1, 0xe00]), &mut [0; 8][..width]);
         }
@@ -117,16 +121,19 @@ fn make_a_move<D: Device>(tape: &mut Tape, driver: &Driver<D>) {
         }
         // A disk request, whose middle also suits the other devices.
         6..9 => {
-            let (kind, sector) = (tape.pick(&[0, 1, 4]), u64::from(tape.number()) << tape.pick(&[0, 0, 32]));
+            let kind = tape.pick(&[0, 1, 4]);
+            let sector = u64::from(tape.number()) << tape.pick(&[0, 0, 32]);
             driver.poke(DATA, [kind, sector].as_bytes());
-            let (length, direction) = (u32::from(tape.byte() % 10) * 512, if kind == 1 { 0 } else { WRITE });
+            let length = u32::from(tape.byte() % 10) * 512;
+            let direction = if kind == 1 { 0 } else { WRITE };
             let middle = (DATA + 0x1000, length, NEXT | direction, 2);
             driver.offer(queue, &[(DATA, 16, NEXT, 1), middle, (DATA + 16, 1, WRITE, 0)]);
         }
         _ => {
             let mut header =
                 header(tape.pick(&[5, 5, 1, 2, 3, 4, 6, 7]), tape.pick(&[50, 50, 51]), tape.number());
-            (header.len, header.fwd_cnt) = (tape.number().into(), tape.number().into());
+            header.len = tape.number().into();
+            header.fwd_cnt = tape.number().into();
             driver.poke(DATA, header.as_bytes());
             driver.offer(1, &[(DATA, tape.pick(&[64, 44, 0x2_0000]), 0, 0)]);
         }

@@ -166,7 +166,8 @@ impl Net {
                 }
             }
         }
-        let (mut buffers, mut missing) = (Vec::new(), self.waiting);
+        let mut buffers = Vec::new();
+        let mut missing = self.waiting;
         while missing > 0 {
             if buffers.len() == usize::from(QUEUE_SIZE) {
                 return Err(Fault);

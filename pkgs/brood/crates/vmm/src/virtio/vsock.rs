@@ -130,7 +130,8 @@ impl Vsock {
             let mut header = Header::new_zeroed();
             packet.readable.read(header.as_mut_bytes())?;
             if self.accept(&header) {
-                let (start, length) = (received.len(), header.len.get() as usize);
+                let start = received.len();
+                let length = header.len.get() as usize;
                 if length > MAX_PAYLOAD.min(packet.readable.len()) {
                     return Err(Fault);
                 }
@@ -151,22 +152,30 @@ impl Vsock {
         if header.src_cid != GUEST_CID || header.dst_cid != HOST_CID {
             return false;
         }
-        let (host_port, guest_port, op) = (header.dst_port.get(), header.src_port.get(), header.op.get());
+        let host_port = header.dst_port.get();
+        let guest_port = header.src_port.get();
+        let op = header.op.get();
         let ours = header.kind == STREAM && host_port == self.port;
         let mut answer = None;
         if ours && op == REQUEST && self.link == Link::Listening {
-            (self.link, self.guest_port, answer) = (Link::Connected, guest_port, Some(RESPONSE));
+            self.link = Link::Connected;
+            self.guest_port = guest_port;
+            answer = Some(RESPONSE);
         } else if !(ours && self.link == Link::Connected && guest_port == self.guest_port) {
             if op != RESET {
                 self.reply(host_port, guest_port, RESET);
             }
             return false;
         }
-        (self.guest_buffer, self.guest_consumed) = (header.buf_alloc.get(), Wrapping(header.fwd_cnt.get()));
+        self.guest_buffer = header.buf_alloc.get();
+        self.guest_consumed = Wrapping(header.fwd_cnt.get());
         match op {
             CREDIT_REQUEST => self.credit_requested = true,
             RESET => self.link = Link::Closed,
-            SHUTDOWN => (self.link, answer) = (Link::Closed, Some(RESET)),
+            SHUTDOWN => {
+                self.link = Link::Closed;
+                answer = Some(RESET);
+            }
             _ => {}
         }
         if let Some(op) = answer {
@@ -222,7 +231,8 @@ impl Vsock {
             if self.replies.pop_front().is_none() {
                 self.backlog.drain(..length);
                 self.sent += header.len.get();
-                (self.announced, self.credit_requested) = (self.consumed, false);
+                self.announced = self.consumed;
+                self.credit_requested = false;
             }
         }
         Ok(true)

@@ -60,7 +60,8 @@ unsafe fn fork(life: impl FnOnce() -> Result<()>) -> Result<()> {
 
 /// Of this process, which children then stay in.
 fn own_cgroup() -> Result<File> {
-    let (mounts, own) = (fs::read_to_string("/proc/mounts")?, fs::read_to_string("/proc/self/cgroup")?);
+    let mounts = fs::read_to_string("/proc/mounts")?;
+    let own = fs::read_to_string("/proc/self/cgroup")?;
     let root = mounts.lines().find(|line| line.contains(" cgroup2 ")).and_then(|line| line.split(' ').nth(1));
     let path = own.lines().find_map(|line| line.strip_prefix("0::"));
     Ok(File::open(root.zip(path).map(|(root, path)| format!("{root}{path}")).context("it needs cgroup v2")?)?)
@@ -68,7 +69,9 @@ fn own_cgroup() -> Result<File> {
 
 /// A request is whether to jail, and how many.
 fn zygote(mut requests: PipeReader) -> Result<()> {
-    let (cgroup, forker, mut request) = (own_cgroup()?, Forker::new()?, [0; 2]);
+    let cgroup = own_cgroup()?;
+    let forker = Forker::new()?;
+    let mut request = [0; 2];
     let _home = jail::enter_empty_root()?;
     while requests.read_exact(&mut request).is_ok() {
         for _ in 0..request[1] {
@@ -95,7 +98,8 @@ impl Ways {
         child::open_pipes()?;
         // SAFETY: no handler is involved. The kernel now reaps children.
         unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
-        let ((requests, to_zygote), (jobs, to_workers)) = (pipe()?, pipe()?);
+        let (requests, to_zygote) = pipe()?;
+        let (jobs, to_workers) = pipe()?;
         // Each child drops its copies of these, and so ends when this process does.
         let mut ours = Some((to_zygote, to_workers));
         // SAFETY: there is one thread.
@@ -131,12 +135,14 @@ impl Ways {
             // SAFETY: the child only calls `execve`.
             Way::ForkExec => unsafe { fork(|| Ok(_ = execute(path.cast()))) }.is_ok(),
             Way::VforkExec => {
-                let (mut stack, flags) = ([0u128; 512], libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD);
+                let mut stack = [0u128; 512];
+                let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
                 // SAFETY: the child has that stack to itself, and this thread sleeps until it has done with it.
                 unsafe { libc::clone(execute, stack.as_mut_ptr_range().end.cast(), flags, path.cast()) > 0 }
             }
             Way::PosixSpawn => {
-                let (arguments, environment) = ([path, null_mut()], [null_mut()]);
+                let arguments = [path, null_mut()];
+                let environment = [null_mut()];
                 // SAFETY: the path is a C string, and both lists end with null.
                 unsafe {
                     libc::posix_spawn(&mut 0, path, null(), null(), arguments.as_ptr(), environment.as_ptr())
