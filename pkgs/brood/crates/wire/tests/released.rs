@@ -4,7 +4,8 @@
 
 use brood_wire::agent::{FromAgent, ToAgent};
 use brood_wire::command::{End, Event, Input, Obstacle, Stream};
-use brood_wire::task::Task;
+use brood_wire::net::Request;
+use brood_wire::task::{FileChange, FileEvent, FileInfo, FileKind, Task};
 use brood_wire::worker::{Call, FromWorker, Refusal, Reply, ToWorker};
 use serde::{Serialize, de::DeserializeOwned};
 use std::fmt::Debug;
@@ -39,4 +40,28 @@ fn each_released_message_keeps_its_bytes_and_its_meaning() {
         };
         check(&bytes, meaning);
     }
+}
+
+#[test]
+fn the_records_of_file_tasks_keep_their_bytes() {
+    check::<FileInfo>(
+        b"\x01a\x02\x03\xa4\x03\x04\x05\x01\x01\x01b",
+        r#"FileInfo { name: "a", kind: Symlink, size: 3, mode: 420, uid: 4, gid: 5, modified_ms: -1, target: Some("b") }"#,
+    );
+    check::<FileEvent>(b"\x01\x01/", r#"FileEvent { kind: Created, path: "/" }"#);
+    for (byte, kind) in (0..).zip(["File", "Directory", "Symlink", "Other"]) {
+        check::<FileKind>(&[byte], kind);
+    }
+    let changes = ["Watching", "Created", "Written", "Attributes", "Moved", "Removed", "Overflow"];
+    for (byte, change) in (0..).zip(changes) {
+        check::<FileChange>(&[byte], change);
+    }
+}
+
+#[test]
+fn a_network_policy_keeps_its_bytes() {
+    check::<Request>(
+        b"\x01\x01w\x01\x01\x01a\x00\x01\x05\x00",
+        r#"SetPolicy { id: "w", network: Network { enabled: true, allow: ["a"], deny: [], mbit_per_second: Some(5), connections: None } }"#,
+    );
 }
