@@ -16,7 +16,7 @@ use std::path::Path;
 const MAX_LEARNED: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Record", into = "Record")]
+#[serde(try_from = "GuestFile", into = "GuestFile")]
 pub struct Guest {
     pub id: String,
     /// When it got its tap, in nanoseconds since boot. This tells it from others of the same slot or id.
@@ -32,7 +32,7 @@ pub struct Guest {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct GuestFile {
     id: String,
     since: i64,
     network: Network,
@@ -43,15 +43,17 @@ struct Record {
     owner: Option<String>,
 }
 
-impl TryFrom<Record> for Guest {
+impl TryFrom<GuestFile> for Guest {
     type Error = String;
 
-    fn try_from(Record { id, since, network, learned, membership, owner }: Record) -> Result<Self, String> {
+    fn try_from(
+        GuestFile { id, since, network, learned, membership, owner }: GuestFile,
+    ) -> Result<Self, String> {
         Ok(Self { id, since, policy: Policy::parse(&network)?, network, learned, membership, owner })
     }
 }
 
-impl From<Guest> for Record {
+impl From<Guest> for GuestFile {
     fn from(Guest { id, since, network, learned, membership, owner, .. }: Guest) -> Self {
         Self { id, since, network, learned, membership, owner }
     }
@@ -70,7 +72,7 @@ impl Guest {
     fn with(id: String, network: Network) -> Self {
         let now = clock_gettime(ClockId::Monotonic);
         let since = now.tv_sec * 1_000_000_000 + now.tv_nsec;
-        let record = Record { id, since, network, learned: Vec::new(), membership: None, owner: None };
+        let record = GuestFile { id, since, network, learned: Vec::new(), membership: None, owner: None };
         record.try_into().expect("it has no lists or limits")
     }
 

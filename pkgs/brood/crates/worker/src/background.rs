@@ -1,7 +1,7 @@
 //! The clients of background commands. The worker takes such a command's output itself, so that it runs on with no
 //! client, and holds back only for a reader that would otherwise miss some.
 
-use crate::commands::{Commands, Kind, Record};
+use crate::commands::{CommandKind, CommandRecord, Commands};
 use crate::refusal::NoCommand;
 use anyhow::{Result, ensure};
 use brood_wire::command::{CommandId, Input, RESUMABLE, WINDOW, cost};
@@ -28,13 +28,13 @@ pub struct Clients {
     starters: Vec<(CommandId, u64)>,
 }
 
-pub fn find(commands: &Commands, id: CommandId) -> Result<&Record, NoCommand> {
-    let record = commands.0.get(&id).filter(|record| record.kind == Kind::Background);
+pub fn find(commands: &Commands, id: CommandId) -> Result<&CommandRecord, NoCommand> {
+    let record = commands.0.get(&id).filter(|record| record.kind == CommandKind::Background);
     record.ok_or_else(|| NoCommand(format!("there is no background command {id}")))
 }
 
 /// All that the worker has from `offset` on.
-pub fn read(record: &Record, offset: u64) -> Buffered {
+pub fn read(record: &CommandRecord, offset: u64) -> Buffered {
     let offset = offset.clamp(record.held.start, record.held.end);
     let mut missing = usize::try_from(record.held.end - offset).unwrap_or(0);
     let mut chunks = Vec::new();
@@ -51,7 +51,7 @@ pub fn read(record: &Record, offset: u64) -> Buffered {
 }
 
 /// Whether another window of output would leave what follows `offset` in the history.
-fn can_take_another_window(record: &Record, offset: u64) -> bool {
+fn can_take_another_window(record: &CommandRecord, offset: u64) -> bool {
     let mut at = record.held.end;
     let mut unread = 0;
     for (_, chunk) in record.history.iter().rev() {
@@ -93,7 +93,7 @@ impl Clients {
     pub fn feed<'a>(
         &mut self,
         id: CommandId,
-        record: &Record,
+        record: &CommandRecord,
         offset: Option<u64>,
         bytes: &'a [u8],
         call: u64,
@@ -140,9 +140,9 @@ impl Clients {
             answer(call, Ok(Reply::Done));
         }
 
-        let is_due = |(id, record): &(&CommandId, &Record)| {
+        let is_due = |(id, record): &(&CommandId, &CommandRecord)| {
             let mut readers = self.readers.range((**id, 0)..=(**id, u64::MAX));
-            record.kind == Kind::Background
+            record.kind == CommandKind::Background
                 && record.output_in_flight >= WINDOW / 4
                 && readers.all(|(_, reader)| can_take_another_window(record, reader.offset))
         };

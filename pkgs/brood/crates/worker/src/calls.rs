@@ -1,7 +1,7 @@
 //! What the worker does for each of the daemon's calls.
 
 use crate::background;
-use crate::commands::{Kind, Record, Replay};
+use crate::commands::{CommandKind, CommandRecord, Replay};
 use crate::connection::Connection;
 use crate::freeze::FreezeState;
 use crate::lease::Terms;
@@ -142,7 +142,7 @@ impl Session {
             }
             Call::Steer(id, input) => {
                 let record = self.guest.commands.0.get(&id);
-                let runs = record.is_some_and(|it| it.kind != Kind::Task && it.end.is_none());
+                let runs = record.is_some_and(|it| it.kind != CommandKind::Task && it.end.is_none());
                 ensure!(runs, NoCommand(format!("the command {id} is not running")));
                 self.guest.relay(id, input);
             }
@@ -200,7 +200,7 @@ impl Session {
         if let Some(call) = self.clients.leave(command, reader).or(unstarted) {
             self.reply(call, Ok(Reply::Done));
         }
-        let is_spent = |it: &Record| it.note.is_some() && it.end.is_some();
+        let is_spent = |it: &CommandRecord| it.note.is_some() && it.end.is_some();
         if self.guest.commands.0.get(&command).is_some_and(is_spent) && !self.clients.has_readers(command) {
             self.guest.relay(command, Input::Abandon);
         }

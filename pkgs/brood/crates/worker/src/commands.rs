@@ -15,7 +15,7 @@ const HISTORY: u32 = WINDOW + RESUMABLE;
 const ARGV_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub enum Kind {
+pub enum CommandKind {
     /// Its events go to the daemon, and it ends with its client.
     #[default]
     Foreground,
@@ -27,8 +27,8 @@ pub enum Kind {
 
 /// A paused sandbox holds these, so a change needs a new version of [`crate::saving`]'s format.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Record {
-    pub kind: Kind,
+pub struct CommandRecord {
+    pub kind: CommandKind,
     argv: Vec<String>,
     tty: bool,
     pub stdin: bool,
@@ -50,7 +50,7 @@ pub struct Record {
     pub note: Option<String>,
 }
 
-impl Record {
+impl CommandRecord {
     fn new(spec: &Spec) -> Self {
         let mut room = ARGV_BYTES;
         let shorten = |argument: &String| {
@@ -59,7 +59,7 @@ impl Record {
             Some(kept.to_owned())
         };
         let argv = spec.argv.iter().map_while(shorten).collect();
-        let kind = if spec.task.is_some() { Kind::Task } else { Kind::Foreground };
+        let kind = if spec.task.is_some() { CommandKind::Task } else { CommandKind::Foreground };
         Self { kind, argv, tty: spec.tty.is_some(), stdin: spec.stdin, ..Self::default() }
     }
 
@@ -73,7 +73,7 @@ impl Record {
     }
 
     pub fn move_to_background(&mut self) {
-        self.kind = Kind::Background;
+        self.kind = CommandKind::Background;
         self.replayed = 0;
         self.detached = false;
     }
@@ -92,16 +92,17 @@ pub struct Replay {
 
 /// A record lasts from `Start` until `Abandon`, which the daemon also sends after the end.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Commands(pub BTreeMap<CommandId, Record>);
+pub struct Commands(pub BTreeMap<CommandId, CommandRecord>);
 
 impl Commands {
     /// Forgets the oldest background command that has ended, if that is what it takes.
     pub fn make_room(&mut self, is_task: bool) -> Result<(), String> {
         let (limit, what) =
             if is_task { (MAX_TASKS, "file requests and connections") } else { (MAX_COMMANDS, "commands") };
-        let mut alike = self.0.iter().filter(|(_, record)| (record.kind == Kind::Task) == is_task);
+        let mut alike = self.0.iter().filter(|(_, record)| (record.kind == CommandKind::Task) == is_task);
         if alike.clone().count() >= limit {
-            let ended = alike.find(|(_, record)| record.kind == Kind::Background && record.end.is_some());
+            let ended =
+                alike.find(|(_, record)| record.kind == CommandKind::Background && record.end.is_some());
             let id = *ended.ok_or_else(|| format!("the sandbox is running its limit of {limit} {what}"))?.0;
             self.0.remove(&id);
         }
@@ -128,11 +129,11 @@ impl Commands {
     }
 
     pub fn summaries(&self) -> Vec<Summary> {
-        let commands = self.0.iter().filter(|(_, record)| record.kind != Kind::Task);
-        let summary = |(id, record): (&CommandId, &Record)| Summary {
+        let commands = self.0.iter().filter(|(_, record)| record.kind != CommandKind::Task);
+        let summary = |(id, record): (&CommandId, &CommandRecord)| Summary {
             command: *id,
             argv: record.argv.clone(),
-            background: record.kind == Kind::Background,
+            background: record.kind == CommandKind::Background,
             tty: record.tty,
             stdin: record.stdin,
             stdin_offset: record.stdin_offset,
@@ -145,13 +146,13 @@ impl Commands {
     }
 
     pub fn tasks(&self) -> Vec<CommandId> {
-        self.0.iter().filter(|(_, record)| record.kind == Kind::Task).map(|(id, _)| *id).collect()
+        self.0.iter().filter(|(_, record)| record.kind == CommandKind::Task).map(|(id, _)| *id).collect()
     }
 
     /// Records an input for a command, and returns what the agent should hear of it.
     pub fn note_input(&mut self, id: CommandId, mut input: Input) -> Option<Input> {
         if let Input::Start(spec) = &input {
-            self.0.insert(id, Record::new(spec));
+            self.0.insert(id, CommandRecord::new(spec));
         }
         let record = self.0.get_mut(&id)?;
         let running = record.end.is_none();
@@ -181,7 +182,7 @@ impl Commands {
             Event::Output(stream, chunk) => {
                 record.output_in_flight += cost(chunk);
                 ensure!(record.output_in_flight <= WINDOW, "it sent output past its window");
-                if record.kind != Kind::Task {
+                if record.kind != CommandKind::Task {
                     record.history_cost += cost(chunk);
                     record.held.end += chunk.len() as u64;
                     record.history.push_back((*stream, chunk.clone().into()));
@@ -204,18 +205,18 @@ impl Commands {
                 return Ok(false);
             }
         }
-        Ok(!record.detached && record.kind != Kind::Background)
+        Ok(!record.detached && record.kind != CommandKind::Background)
     }
 
     /// Marks the foreground commands as having lost their daemon. They run on until their windows are full.
     pub fn detach_all(&mut self, except: Option<CommandId>) {
         for (id, record) in &mut self.0 {
-            record.detached = record.kind == Kind::Foreground && Some(*id) != except;
+            record.detached = record.kind == CommandKind::Foreground && Some(*id) != except;
         }
     }
 
     pub fn detach(&mut self, id: CommandId) -> Result<()> {
-        let record = self.0.get_mut(&id).filter(|record| record.kind == Kind::Foreground);
+        let record = self.0.get_mut(&id).filter(|record| record.kind == CommandKind::Foreground);
         record.with_context(|| format!("the command {id} has no client"))?.detached = true;
         Ok(())
     }

@@ -3,7 +3,7 @@
 //! Its file systems are frozen first, so that the saved disk can also be booted from. The worker's half of the
 //! conversation with the agent goes into the snapshot's notes.
 
-use crate::commands::{Commands, Kind};
+use crate::commands::{CommandKind, Commands};
 use crate::freeze::{FreezeState, WriteOutWatch};
 use crate::refusal::BadSnapshot;
 use crate::session::{PendingPing, Session};
@@ -90,7 +90,7 @@ impl Session {
         // The clients stayed with the old worker. A new client can find a command again, but not a task.
         self.guest.abandon_tasks();
         for record in self.guest.commands.0.values_mut() {
-            if record.kind == Kind::Foreground {
+            if record.kind == CommandKind::Foreground {
                 record.move_to_background();
             }
         }

@@ -16,7 +16,7 @@ pub const MAX_DEPTH: usize = 256;
 pub const SHRANK: &str = "it shrank while it was read";
 
 #[derive(Clone, Debug)]
-pub enum Kind {
+pub enum EntryKind {
     Folder,
     File { size: u64 },
     Link { target: Vec<u8> },
@@ -40,7 +40,7 @@ impl Attributes {
 pub struct Entry {
     /// Each is one plain name: not empty, `.` or `..`, and with no slash.
     pub names: Vec<Vec<u8>>,
-    pub kind: Kind,
+    pub kind: EntryKind,
     pub attributes: Attributes,
 }
 
@@ -83,8 +83,8 @@ pub fn read(mut stream: impl Read, mut each: impl FnMut(Entry, &mut dyn Read) ->
         let in_place =
             root_is_folder.map_or(entry.names.is_empty(), |folder| folder && !entry.names.is_empty());
         ensure!(in_place, "the archive has {} outside a root folder", quoted(&entry.names.join(&b'/')));
-        root_is_folder.get_or_insert(matches!(entry.kind, Kind::Folder));
-        let size = if let Kind::File { size } = entry.kind { size } else { 0 };
+        root_is_folder.get_or_insert(matches!(entry.kind, EntryKind::Folder));
+        let size = if let EntryKind::File { size } = entry.kind { size } else { 0 };
         let mut content = exactly(&mut stream, size);
         each(entry, &mut content)?;
         io::copy(&mut content, &mut io::sink())?;
@@ -169,8 +169,8 @@ fn describe(header: &Header, path: &[u8], size: u64, overrides: Overrides) -> Re
         "the limits are {MAX_PATH} bytes for a path, {MAX_NAME} for a name, and a depth of {MAX_DEPTH}"
     );
     let kind = match (header.entry_type(), overrides.size.unwrap_or(size)) {
-        (EntryType::Regular, size) if !overrides.sparse => Kind::File { size },
-        (EntryType::Directory, 0) => Kind::Folder,
+        (EntryType::Regular, size) if !overrides.sparse => EntryKind::File { size },
+        (EntryType::Directory, 0) => EntryKind::Folder,
         (EntryType::Symlink, 0) => {
             let target =
                 overrides.target.unwrap_or_else(|| header.link_name_bytes().unwrap_or_default().into());
@@ -178,7 +178,7 @@ fn describe(header: &Header, path: &[u8], size: u64, overrides: Overrides) -> Re
                 (1..=MAX_PATH).contains(&target.len()) && !target.contains(&0),
                 "no link can have its target"
             );
-            Kind::Link { target }
+            EntryKind::Link { target }
         }
         _ => bail!("it is not a plain file, a folder or a symbolic link"),
     };
@@ -194,14 +194,14 @@ impl<W: Write> Writer<W> {
     pub fn add(
         &mut self,
         path: &[u8],
-        kind: &Kind,
+        kind: &EntryKind,
         attributes: Attributes,
         content: impl Read,
     ) -> io::Result<()> {
         let (entry_type, size, target) = match kind {
-            Kind::Folder => (EntryType::Directory, 0, &[][..]),
-            Kind::File { size } => (EntryType::Regular, *size, &[][..]),
-            Kind::Link { target } => (EntryType::Symlink, 0, &target[..]),
+            EntryKind::Folder => (EntryType::Directory, 0, &[][..]),
+            EntryKind::File { size } => (EntryType::Regular, *size, &[][..]),
+            EntryKind::Link { target } => (EntryType::Symlink, 0, &target[..]),
         };
         let mut header = Header::new_gnu();
         header.set_mode(attributes.mode);

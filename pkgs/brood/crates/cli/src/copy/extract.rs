@@ -2,7 +2,7 @@
 //! and none follows a link, so nothing outside the destination is reached. Nothing that exists is opened
 //! for writing, because it may be a hard link to a file elsewhere.
 
-use super::archive::{self, Attributes, Entry, Kind, quoted};
+use super::archive::{self, Attributes, Entry, EntryKind, quoted};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{self, AtFlags, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::Errno;
@@ -44,20 +44,20 @@ impl Cursor<'_> {
 
     fn add(&mut self, Entry { names, kind, attributes }: &Entry, content: &mut dyn Read) -> Result<()> {
         let Some((name, parents)) = names.split_last() else {
-            ensure!(matches!(kind, Kind::Folder), "the source is not a folder");
+            ensure!(matches!(kind, EntryKind::Folder), "the source is not a folder");
             return Ok(());
         };
         let shared = self.open.iter().zip(parents).take_while(|(folder, name)| folder.name == **name).count();
         self.leave_to(shared)?;
         parents[shared..].iter().try_for_each(|parent| self.enter(parent, None))?;
         match kind {
-            Kind::Folder => match fs::mkdirat(self.here(), &name[..], Mode::RWXU) {
+            EntryKind::Folder => match fs::mkdirat(self.here(), &name[..], Mode::RWXU) {
                 Ok(()) => self.enter(name, Some(*attributes)),
                 Err(Errno::EXIST) => self.enter(name, None),
                 Err(error) => Err(error.into()),
             },
-            Kind::File { .. } => write_file(self.here(), name, *attributes, content),
-            Kind::Link { target } => write_link(self.here(), name, *attributes, target),
+            EntryKind::File { .. } => write_file(self.here(), name, *attributes, content),
+            EntryKind::Link { target } => write_link(self.here(), name, *attributes, target),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Copying into a sandbox.
 
-use super::archive::{Attributes, Kind, MAX_DEPTH, SHRANK, Writer};
+use super::archive::{Attributes, EntryKind, MAX_DEPTH, SHRANK, Writer};
 use super::placement::{Found, Placement, place};
 use super::progress::Progress;
 use crate::client::{Body, code_of, produced, read_from};
@@ -125,13 +125,13 @@ fn add(
         let file = File::open(path)?;
         // Another file may have taken the name since it was examined.
         let size = file.metadata()?.len();
-        writer.add(name, &Kind::File { size }, attributes, file)?;
+        writer.add(name, &EntryKind::File { size }, attributes, file)?;
     } else if about.is_symlink() {
         let target = fs::read_link(path)?.into_os_string().into_vec();
-        writer.add(name, &Kind::Link { target }, attributes, io::empty())?;
+        writer.add(name, &EntryKind::Link { target }, attributes, io::empty())?;
     } else if about.is_dir() {
         if !name.is_empty() {
-            writer.add(name, &Kind::Folder, attributes, io::empty())?;
+            writer.add(name, &EntryKind::Folder, attributes, io::empty())?;
         }
         children = fs::read_dir(path)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
         children.sort();
