@@ -12,6 +12,7 @@ from pathlib import Path
 
 REPO, WORK = Path(__file__).parents[2], Path.cwd()
 PROGRAMS = Path(os.environ["BROOD_TEST_PROGRAMS"])
+KIT = Path(os.environ["BROOD_TEST_KIT"])
 HOSTS = json.loads((REPO / "tests/fleet/hosts.json").read_text())
 DOMAIN = "brood.test"
 KEYS = {"client": "e2b_" + "1" * 40, "other": "e2b_" + "2" * 40, "admin": "e2b_" + "3" * 40}
@@ -93,7 +94,7 @@ class Host:
 
     def configuration(self):
         lines = [
-            (REPO / "tests/lab/guest/config.toml").read_text(),
+            (REPO / "tests/harness/lab/guest/config.toml").read_text(),
             f'preview_url = "https://{DOMAIN}"\ndrain_timeout = "3s"',
             f'[templates.python]\nimage = "oci:/srv/python"\n{self.template}',
             f'[fleet]\nname = "{self.name}"\ntimeout = "15s"',
@@ -149,15 +150,10 @@ class Host:
         root = WORK / f"{self.name}.root"
         shutil.rmtree(root, ignore_errors=True)
         self.lay_out(root, has_image)
-        settings = {
-            "lab_overlay": str(root),
-            "lab_disk": str(WORK / f"{self.name}.img"),
-            "lab_tap": self.name,
-        }
+        options = ["--kit", KIT, "--overlay", root, "--disk", WORK / f"{self.name}.img", "--tap", self.name]
         with open(f"{self.name}.log", "a") as log:
             self.lab = subprocess.Popen(
-                [REPO / "dev", "lab", "--", "true"],
-                env={**os.environ, **settings},
+                [REPO / "dev", "lab", *options, "--", "true"],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# Checks how guest-kernels/build.sh treats fragments. Runs in the tools root.
+# recipe.sh SOURCE: checks how guest-kernels/build.sh treats fragments. Runs in the tools root.
 set -euo pipefail
+source=$1
 cd /tmp
-tar -xf /usr/src/linux-source-6.12.tar.xz --exclude='*/drivers/*.[ch]' --exclude='*/Documentation/*.rst'
 echo fragment >profile
 
 configure() {
   printf '%b' "$1" >fragment
-  /src/guest-kernels/build.sh linux-source-6.12 profile out --config-only 2>errors
+  /src/guest-kernels/build.sh "$source" profile out --config-only 2>errors
 }
 
 refused() {

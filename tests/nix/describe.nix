@@ -12,7 +12,7 @@ let
         module
         {
           services.brood = {
-            settings = removeAttrs (lib.importTOML ../lab/guest/config.toml) [ "registries" ];
+            settings = removeAttrs (lib.importTOML ../harness/lab/guest/config.toml) [ "registries" ];
             registries = import ./lab-registries.nix lib;
           };
         }

@@ -9,4 +9,4 @@ let
   };
   options = lib.mapAttrs' (key: lib.nameValuePair (optionNames.${key} or key));
 in
-lib.mapAttrs (_: options) (lib.importTOML ../lab/guest/config.toml).registries
+lib.mapAttrs (_: options) (lib.importTOML ../harness/lab/guest/config.toml).registries

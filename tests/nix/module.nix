@@ -224,7 +224,7 @@ let
           timeout = "1h";
         };
     "registries have the daemon's keys" =
-      (toml pulling).registries == (lib.importTOML ../lab/guest/config.toml).registries
+      (toml pulling).registries == (lib.importTOML ../harness/lab/guest/config.toml).registries
       // {
         "registry.test:5000" = {
           ca_file = "/etc/registry.crt";

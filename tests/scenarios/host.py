@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -14,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 IMAGES = Path(os.environ.get("BROOD_TEST_IMAGES", "/images/test"))
+# Another build of brood, with another guest kernel.
+NEXT = Path(os.environ.get("BROOD_TEST_NEXT", "/images/next"))
 CONFIG = Path("/etc/brood/config.toml")
 ORIGINAL_CONFIG = CONFIG.with_suffix(".original")
 STATE = Path("/var/lib/brood")
@@ -50,6 +53,11 @@ def background(*arguments, **options):
 
 def sh(sandbox, script, *options):
     return brood("exec", *options, sandbox, "--", "sh", "-c", script)
+
+
+def kernel_of(sandbox):
+    """Something that tells its guest kernel from another."""
+    return sh(sandbox, "cat /proc/version /proc/filesystems")
 
 
 def inspect(sandbox):
@@ -119,12 +127,14 @@ def eventually(check, patience=PATIENCE):
     """Waits for something that happens in the background: until `check` stops failing its assertions."""
     deadline = time.monotonic() + patience
     while True:
+        began = time.monotonic()
         try:
             return check()
         except (AssertionError, FileNotFoundError, ProcessLookupError):
             if time.monotonic() > deadline:
                 raise
-            time.sleep(0.2)
+            # A slow check leaves the processor to what it waits for at least half of the time.
+            time.sleep(min(max(0.2, time.monotonic() - began), 2))
 
 
 def until(condition):
@@ -253,26 +263,50 @@ def configure(tables="", **changes):
     CONFIG.write_text("\n".join([*changed, *kept, tables]))
 
 
-def reload(tables="", **changes):
-    """Returns once the daemon has taken or refused the new configuration."""
+@contextlib.contextmanager
+def reloading():
+    """Yields the daemon's pid to a block that makes it reload, and then waits until it has taken or refused the file."""
+    # A request starts the daemon if none runs.
+    get("/v1/host")
+    daemon = main_pid("brood.service")
+    assert daemon > 0
 
     def outcomes():
         pattern = "reloaded the configuration|keeping the old configuration"
-        invocation = systemctl("show", "--value", "-p", "InvocationID", "brood.service")
-        search = ["journalctl", "-q", "-g", pattern, f"_SYSTEMD_INVOCATION_ID={invocation}"]
+        search = ["journalctl", "-q", "-b", "-o", "cat", "-g", pattern, f"_PID={daemon}"]
         return subprocess.run(search, capture_output=True).stdout.count(b"\n")
 
-    get("/v1/host")
     before = outcomes()
-    configure(tables, **changes)
-    status = subprocess.run(["systemctl", "reload", "brood.service"], capture_output=True).returncode
+    yield daemon
     until(lambda: outcomes() > before)
-    return status
+
+
+def reload(tables="", **changes):
+    """Reloads the daemon with another configuration, as an operator does. Returns systemctl's exit status."""
+    with reloading():
+        configure(tables, **changes)
+        return subprocess.run(["systemctl", "reload", "brood.service"], capture_output=True).returncode
 
 
 @contextlib.contextmanager
 def settings(tables="", **changes):
-    """Runs the daemon with another configuration for a while."""
+    """Reloads the daemon with another configuration, and afterwards with the host's own, whatever came between."""
+    try:
+        if tables or changes:
+            with reloading() as daemon:
+                configure(tables, **changes)
+                os.kill(daemon, signal.SIGHUP)
+        yield
+    finally:
+        with reloading() as daemon:
+            if ORIGINAL_CONFIG.exists():
+                ORIGINAL_CONFIG.rename(CONFIG)
+            os.kill(daemon, signal.SIGHUP)
+
+
+@contextlib.contextmanager
+def restarted_with(tables="", **changes):
+    """Like `settings`, but each change stops the daemon, and the next request starts another. That is slower."""
     try:
         configure(tables, **changes)
         systemctl("stop", "brood.service")

@@ -14,7 +14,7 @@ def run(**command):
     return api("POST", "/v1/run", {"sandbox": {"template": "base"}, "command": command})
 
 
-def test_one_request_creates_a_sandbox_and_runs_a_command():
+def test_one_request_creates_a_sandbox_and_runs_a_command(hot_pool):
     status, result = run(argv=["sh", "-c", "cat; echo $A >&2; exit 7"], input="ü\n", env={"A": "1"})
     assert (status, result["stdout"], result["stderr"], result["truncated"]) == (200, "ü\n", "1\n", False)
     assert result["exit"] == {"code": 7, "reason": "exited", "message": None}
@@ -41,7 +41,7 @@ def test_a_body_as_windows_saves_it():
     assert api("POST", "/v1/sandboxes", b'\xef\xbb\xbf{\r\n"template": "base"\r\n}\r\n')[0] == 201
 
 
-def test_bad_requests_are_refused_by_name_and_spend_no_member():
+def test_bad_requests_are_refused_by_name_and_spend_no_member(hot_pool):
     members = get("/v1/pools")[0]["members"]
     for (status, error), expected, cause in (
         (api("POST", "/v1/run", b"{"), 400, "JSON is invalid"),

@@ -15,7 +15,7 @@ from host import (
     get,
     inspect,
     remote,
-    settings,
+    restarted_with,
     sh,
     systemctl,
     until,
@@ -23,19 +23,23 @@ from host import (
 
 
 @contextlib.contextmanager
-def empty_host():
+def empty_host(tables=""):
     """Yields the state folder with which the daemon runs for a while."""
     folder = STATE / "empty"
     folder.mkdir()
     shutil.chown(folder, "brood", "brood")
     try:
-        with settings(state_dir=folder):
+        with restarted_with(tables, state_dir=folder):
             try:
                 yield folder
             finally:
                 brood("rm", "-f", "none", *brood("ls", "-q").split())
     finally:
         shutil.rmtree(folder)
+
+
+def build_tiny():
+    brood("template", "build", "tiny", "--image", f"oci:{IMAGES}/tiny", "--memory", 64)
 
 
 def move_database(source, target):
@@ -47,23 +51,25 @@ def move_database(source, target):
         shutil.chown(target / path.name, "brood", "brood")
 
 
-def test_a_backup_of_a_serving_host_restores_onto_an_empty_one(tiny, tmp_path):
-    ann = remote(brood("key", "create", "ann", "--max-sandboxes", 7))
-    for volume in ("held", "busy"):
-        brood("volume", "create", volume, "--size", 16, **ann)
-    paused, busy = (brood("create", "-v", f"{volume}:/v", "tiny", **ann) for volume in ("held", "busy"))
-    sh(paused, "echo paused | tee /file /v/file >/dev/shm/file")
-    brood("pause", paused)
-    sh(busy, "echo synced >/v/file; sync")
-    source = brood("create", "tiny", **ann)
-    sh(source, "echo saved >/dev/shm/file")
-    brood("save", source, "golden", **ann)
-
+def test_a_backup_of_a_serving_host_restores_onto_an_empty_one(tmp_path):
     backup = tmp_path / "backup"
-    assert brood("backup", backup) == ""
-    assert sh(busy, "echo later >/v/file; sync; echo served") == "served"
-    assert "has another volume busy@ann" in failure("restore", backup)
-    brood("rm", busy, source)
+    # This host lacks `base`, whose large disk would take a minute to back up and restore.
+    with empty_host():
+        build_tiny()
+        ann = remote(brood("key", "create", "ann", "--max-sandboxes", 7))
+        for volume in ("held", "busy"):
+            brood("volume", "create", volume, "--size", 16, **ann)
+        paused, busy = (brood("create", "-v", f"{volume}:/v", "tiny", **ann) for volume in ("held", "busy"))
+        sh(paused, "echo paused | tee /file /v/file >/dev/shm/file")
+        brood("pause", paused)
+        sh(busy, "echo synced >/v/file; sync")
+        source = brood("create", "tiny", **ann)
+        sh(source, "echo saved >/dev/shm/file")
+        brood("save", source, "golden", **ann)
+
+        assert brood("backup", backup) == ""
+        assert sh(busy, "echo later >/v/file; sync; echo served") == "served"
+        assert "has another volume busy@ann" in failure("restore", backup)
 
     with empty_host():
         with open(backup, "rb") as file:
@@ -73,7 +79,7 @@ def test_a_backup_of_a_serving_host_restores_onto_an_empty_one(tiny, tmp_path):
         assert restored == {
             "keys": ["ann"],
             "volumes": ["busy@ann", "held@ann"],
-            "templates": ["base", "golden@ann", "tiny"],
+            "templates": ["golden@ann", "tiny"],
             "sandboxes": [paused],
         }
         assert json.loads(brood("restore", backup, "--json")) == restored
@@ -86,7 +92,8 @@ def test_a_backup_of_a_serving_host_restores_onto_an_empty_one(tiny, tmp_path):
 
 def test_a_restore_gives_its_declared_key_nothing_of_another_key_of_that_name(tmp_path):
     declared = json.loads(brood("key", "generate", "--json"))
-    with settings(f"[keys.deploy]\nsha256 = '{declared['sha256']}'"):
+    with empty_host(f"[keys.deploy]\nsha256 = '{declared['sha256']}'"):
+        build_tiny()
         brood("backup", tmp_path / "backup")
 
     with empty_host():
@@ -98,7 +105,7 @@ def test_a_restore_gives_its_declared_key_nothing_of_another_key_of_that_name(tm
 
 def test_a_lost_database_takes_nothing_with_it(tmp_path):
     with empty_host() as folder:
-        brood("template", "build", "tiny", "--image", f"oci:{IMAGES}/tiny", "--memory", 64)
+        build_tiny()
         ann = remote(brood("key", "create", "ann"))
         sandbox = brood("create", "tiny", **ann)
         sh(sandbox, "echo precious >/dev/shm/file")
@@ -142,7 +149,7 @@ def test_a_lost_database_takes_nothing_with_it(tmp_path):
 
 def test_the_child_of_a_fork_outlives_a_crash_and_then_the_database(tmp_path):
     with empty_host() as folder:
-        brood("template", "build", "tiny", "--image", f"oci:{IMAGES}/tiny", "--memory", 64)
+        build_tiny()
         parent = brood("create", "tiny")
         sh(parent, "echo precious >/dev/shm/file")
         child = brood("fork", parent)

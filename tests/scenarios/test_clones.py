@@ -19,8 +19,9 @@ def assert_knows_the_time(sandbox):
 
 @pytest.mark.parametrize("rung", RUNGS)
 def test_two_sandboxes_share_no_file_hostname_or_random_bytes(rung):
-    brood("pool", "set", "base", "--parked", 2)
-    full_pool()
+    if rung in ("hot", "parked"):
+        brood("pool", "set", "base", f"--{rung}", 2)
+        full_pool()
     first, second = (brood("create", "base", "--source", rung) for _ in range(2))
     for sandbox in (first, second):
         assert_knows_the_time(sandbox)
@@ -51,7 +52,7 @@ def test_an_old_snapshot_does_not_bring_its_time_along():
 
 
 def test_a_member_learns_of_a_clock_change_while_it_waited():
-    brood("pool", "set", "base", "--parked", 1)
+    brood("pool", "set", "base", "--hot", 1, "--parked", 1)
     full_pool()
     time.clock_settime(time.CLOCK_REALTIME, time.time() + 3600)
     try:

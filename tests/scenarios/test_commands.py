@@ -14,7 +14,7 @@ MIB = 1 << 20
 COUNT_SLEEPERS = "cat /proc/[0-9]*/comm 2>/dev/null | grep -c '^sleep$' || true"
 
 
-def test_the_main_job():
+def test_the_main_job(hot_pool):
     assert brood("run", "base", "--", "python3", "-c", "print(6*7)") == "42"
     assert get("/v1/sandboxes") == []
 

@@ -19,6 +19,7 @@ from host import (
     pool,
     reload,
     repeatedly,
+    restarted_with,
     setting,
     settings,
     sh,
@@ -44,7 +45,7 @@ def test_config_check_names_the_line(tmp_path):
     assert "cannot read /absent" in failure("config", "check", "/absent")
 
 
-def test_a_reload_reconciles_what_is_declared_and_leaves_the_rest_alone(tiny):
+def test_a_reload_reconciles_what_is_declared_and_leaves_the_rest_alone(hot_pool, tiny):
     with settings():
         sandbox, members = brood("create", "base"), full_pool()["members"]
         daemon = main_pid("brood.service")
@@ -108,7 +109,7 @@ def test_a_secret_comes_from_a_credential_and_reaches_no_file(tmp_path):
     secret.write_bytes(b"\xef\xbb\xbfs3cret value\r\n")
     secret.chmod(0o600)
     credential = {"brood.service.d/test.conf": f"[Service]\nLoadCredential=token:{secret}\n"}
-    with units(credential), settings(f"{TINY}secret_env.TOKEN = 'token'\nmemory_mib = 64"):
+    with units(credential), restarted_with(f"{TINY}secret_env.TOKEN = 'token'\nmemory_mib = 64"):
         assert brood("run", "declared", "sh", "-c", 'echo "[$TOKEN]"') == "[s3cret value]"
         assert sh(brood("create", "declared"), "echo $TOKEN") == "s3cret value"
         assert brood("run", "base", "sh", "-c", 'echo "[$TOKEN]"') == "[]"
@@ -123,12 +124,14 @@ def test_a_further_socket_serves_the_api():
         "brood-test.socket": "[Socket]\nListenStream=/run/brood-test.sock\nService=brood.service\nRemoveOnStop=yes\n",
         "brood.service.d/test.conf": "[Service]\nSockets=brood.socket brood-test.socket\n",
     }
-    with units(files), settings():
+    with units(files), restarted_with():
         systemctl("start", "brood-test.socket")
         assert api("GET", "/v1/host", address="/run/brood-test.sock")[1]["id"] == get("/v1/host")["id"]
 
 
-def test_a_pool_rolls_over_to_a_new_agent_without_emptying_and_not_at_all_to_a_broken_one(readable_folder):
+def test_a_pool_rolls_over_to_a_new_agent_without_emptying_and_not_at_all_to_a_broken_one(
+    hot_pool, readable_folder
+):
     agent = setting("agent", "/usr/lib/brood/brood-agent").read_bytes()
     with settings():
         old = {member["id"] for member in full_pool()["members"]}
@@ -145,7 +148,7 @@ def test_a_pool_rolls_over_to_a_new_agent_without_emptying_and_not_at_all_to_a_b
 
 
 @pytest.mark.differs_on_nixos
-def test_what_a_worker_runs_is_a_gc_root_for_as_long_as_it_lives():
+def test_what_a_worker_runs_is_a_gc_root_for_as_long_as_it_lives(hot_pool):
     roots = STATE / "test-roots"
     roots.mkdir()
     shutil.chown(roots, "brood")
@@ -153,7 +156,7 @@ def test_what_a_worker_runs_is_a_gc_root_for_as_long_as_it_lives():
     def pinned():
         return {link.name: os.readlink(link) for link in roots.iterdir()}
 
-    with settings(gc_roots_dir=roots, gc_root="/release/1"):
+    with restarted_with(gc_roots_dir=roots, gc_root="/release/1"):
         sandbox = brood("create", "base", "--source", "cold")
         (roots / "fromthelastboot").symlink_to("/release/0")
         reload(gc_roots_dir=roots, gc_root="/release/2")

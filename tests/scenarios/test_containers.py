@@ -1,9 +1,14 @@
 """Containers inside a sandbox."""
 
+import os
+
+import pytest
 from host import IMAGES, attempt, brood, build, settings, sh, until
-from test_startup import FULL_KERNEL
+
+FULL_KERNEL = os.environ.get("BROOD_TEST_FULL_KERNEL")
 
 
+@pytest.mark.skipif(not FULL_KERNEL, reason="it needs the full guest kernel: ./dev test full-kernel")
 def test_podman_runs_containers_on_the_full_kernel():
     def podman(*arguments):
         result = attempt("exec", sandbox, "--", "podman", *arguments)
@@ -13,6 +18,8 @@ def test_podman_runs_containers_on_the_full_kernel():
     with settings(kernels={"full": FULL_KERNEL}):
         build("engine", f"oci:{IMAGES}/podman", "--kernel", "full", "--memory", "512")
         sandbox = brood("create", "-v", "containers:/var/lib/containers", "engine")
+        has_fuse = "grep -cw fuse /proc/filesystems; true"
+        assert (sh(sandbox, has_fuse), brood("run", "base", "sh", "-c", has_fuse)) == ("1", "0")
         brood("cp", IMAGES / "tiny", f"{sandbox}:/tiny")
         image = podman("pull", "--quiet", "oci:/tiny")
 

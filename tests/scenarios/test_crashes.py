@@ -14,7 +14,6 @@ from host import (
     background,
     brood,
     failure,
-    full_pool,
     get,
     inspect,
     main_pid,
@@ -117,7 +116,6 @@ def test_a_guest_that_cannot_write_its_disks_out_is_not_paused(tiny):
 
 def test_a_fork_that_loses_its_daemon_leaves_no_child(tiny):
     parent = brood("create", "tiny")
-    full_pool()
     until(lambda: get("/v1/host")["blank_workers"])
     before = worker_pids()
     with background("fork", "-n", "3", parent) as client:

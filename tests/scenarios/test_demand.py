@@ -19,6 +19,7 @@ from host import (
     member_ids,
     pool,
     reload,
+    restarted_with,
     settings,
     systemctl,
     units,
@@ -37,7 +38,7 @@ def test_a_burst_grows_the_pool_to_its_maximum_and_quiet_shrinks_it(tiny):
             assert [status for status, _ in answers] == [201] * 12
         grown = full_pool("tiny")
         assert [grown[key] for key in ("hot", "parked", "min_hot", "why_not_full")] == [2, 2, 1, None]
-    with settings(shrink_interval="1s"):
+    with restarted_with(shrink_interval="1s"):
         until(lambda: (pool("tiny")["hot"], pool("tiny")["parked"]) == (1, 0))
     assert "below its minimum" in failure("pool", "set", "tiny", "--hot", 3, "--max-hot", 2)
 
@@ -77,7 +78,7 @@ def serving(script):
         "brood-test.socket": f"[Socket]\n{listen}\nFileDescriptorName=pool.served\nService=brood.service\n",
         "brood.service.d/test.conf": "[Service]\nSockets=brood.socket brood-test.socket\n",
     }
-    with units(files), settings(declaration(script)):
+    with units(files), restarted_with(declaration(script)):
         systemctl("start", "brood-test.socket")
         yield
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from host import IMAGES, STATE, attempt, get, reload, settings, units
+from host import IMAGES, STATE, attempt, get, reload, restarted_with, settings, units
 
 
 def doctor(*options):
@@ -59,5 +59,5 @@ def test_a_refused_reload_fails():
 def test_a_state_folder_without_reflinks_is_named():
     scratch = STATE / "tmp"
     drop_in = f"[Service]\nTemporaryFileSystem={scratch}:size=64M,mode=777\n"
-    with units({"brood.service.d/test.conf": drop_in}), settings():
+    with units({"brood.service.d/test.conf": drop_in}), restarted_with():
         assert doctor()[0]["reflinks"]["status"] == "warning"

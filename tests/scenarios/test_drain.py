@@ -14,14 +14,14 @@ from host import (
     get,
     inspect,
     reload,
-    settings,
+    restarted_with,
     sh,
     systemctl,
     until,
 )
 
 
-def test_a_drain_waits_then_pauses_what_it_can_and_outlasts_the_daemon():
+def test_a_drain_waits_then_pauses_what_it_can_and_outlasts_the_daemon(hot_pool):
     key = brood("key", "create", "small", "--max-storage", "1")
     kept = api("POST", "/v1/sandboxes", {"template": "base"}, {"X-API-Key": key}, address=TCP)[1]["id"]
     sh(kept, "echo before >/dev/shm/file")
@@ -58,7 +58,7 @@ def test_a_declared_key_works_until_it_is_taken_out():
         keys = (stored, first["secret"], second["secret"])
         return [api("GET", "/v1/sandboxes", None, {"X-API-Key": key}, address=TCP)[0] for key in keys]
 
-    with settings(f"[keys.ci]\nsha256 = '{first['sha256']}'\nquotas.sandboxes = 7"):
+    with restarted_with(f"[keys.ci]\nsha256 = '{first['sha256']}'\nquotas.sandboxes = 7"):
         assert statuses() == [401, 200, 401]
         assert [(it["declared"], it["quotas"]["sandboxes"]) for it in get("/v1/keys")] == [(True, 7)]
         assert "is declared" in failure("key", "revoke", "ci")

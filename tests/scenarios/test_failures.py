@@ -19,7 +19,7 @@ from host import (
     get,
     inspect,
     pool,
-    settings,
+    restarted_with,
     systemctl,
     until,
 )
@@ -29,9 +29,8 @@ def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
-def without_members(**changes):
-    brood("pool", "set", "base", "--hot", 0)
-    return settings(blank_workers=0, **changes)
+def without_blank_workers(**changes):
+    return restarted_with(blank_workers=0, **changes)
 
 
 def test_unknown_names():
@@ -66,7 +65,7 @@ def test_a_truncated_image(tmp_path, transport, name):
     assert [template["name"] for template in get("/v1/templates")] == ["base"]
 
 
-def test_a_truncated_root_disk_fails_its_own_pool_only_until_it_is_built_again(tiny):
+def test_a_truncated_root_disk_fails_its_own_pool_only_until_it_is_built_again(hot_pool, tiny):
     truncate(STATE / "images" / f"{tiny['image_id'][7:]}.erofs")
     assert "root disk is unusable: it is truncated" in failure("run", "tiny", "true")
     brood("pool", "set", "tiny", "--hot", 1)
@@ -131,7 +130,7 @@ def test_a_kernel_that_panics_during_a_command(sandbox):
 
 def test_a_kernel_that_panics_while_it_boots():
     # As PID 1, this program exits.
-    with without_members(agent=f"{IMAGES}/hello"):
+    with without_blank_workers(agent=f"{IMAGES}/hello"):
         cause = "the guest kernel panicked: Attempted to kill init"
         assert cause in failure("run", "base", "true")
         assert cause in failure("template", "build", "tiny", "--image", f"oci:{IMAGES}/tiny")
@@ -141,14 +140,14 @@ def test_a_kernel_that_panics_while_it_boots():
 
 
 def test_a_hostile_kernel_can_only_end_itself():
-    with without_members(kernel=f"{IMAGES}/hostile-kernel"):
+    with without_blank_workers(kernel=f"{IMAGES}/hostile-kernel"):
         assert failure("run", "base", "true").endswith(": the guest reset itself\n")
 
 
 def test_a_kernel_that_is_not_one_or_is_missing():
-    with without_members(kernel=f"{IMAGES}/tiny.oci.tar"):
+    with without_blank_workers(kernel=f"{IMAGES}/tiny.oci.tar"):
         assert "not a whole, uncompressed ELF vmlinux" in failure("run", "base", "true")
-    with settings(kernel="/absent"):
+    with restarted_with(kernel="/absent"):
         assert "the daemon cannot start: cannot read the guest kernel /absent" in failure(
             "run", "base", "true"
         )
@@ -160,7 +159,7 @@ def test_a_timeout_holds_when_the_guest_has_stopped(sandbox):
 
 
 def test_a_host_without_usable_kvm():
-    with without_members():
+    with without_blank_workers():
         hidden = Path("/dev/kvm").rename("/dev/kvm.hidden")
         try:
             cause = "this host has no usable KVM: cannot open /dev/kvm"

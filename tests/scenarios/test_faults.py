@@ -27,6 +27,7 @@ from host import (
     metrics,
     pool,
     repeatedly,
+    restarted_with,
     settings,
     sh,
     until,
@@ -102,7 +103,7 @@ def hang_the_agent(pid):
     assert subprocess.Popen(["python3", "-c", FREEZE, vcpu], stdout=subprocess.PIPE).stdout.readline()
 
 
-def test_broken_members_are_reaped_and_cost_a_create_only_the_next_rung(tiny):
+def test_broken_members_are_reaped_and_cost_a_create_only_the_next_rung(hot_pool, tiny):
     faults = {kill: "died", stop: "unresponsive", crash_the_kernel: "died", hang_the_agent: "unresponsive"}
     brood("pool", "set", "tiny", "--hot", 4)
     with steady_load():
@@ -124,8 +125,8 @@ def test_broken_members_are_reaped_and_cost_a_create_only_the_next_rung(tiny):
         assert "panicked" in failure("run", "base", "sh", "-c", "echo c >/proc/sysrq-trigger")
 
 
-def test_a_death_is_seen_without_a_probe():
-    with settings(probe_interval="1h"), events() as expect:
+def test_a_death_is_seen_without_a_probe(hot_pool):
+    with restarted_with(probe_interval="1h"), events() as expect:
         brood("run", "base", "true")
         member = full_pool()["members"][-1]
         kill(member["worker_pid"])
@@ -139,7 +140,7 @@ def test_a_broken_blank_worker_costs_a_create_nothing():
             assert inspect(brood("create", "base", "--source", "restore"))["warning"] is None
 
 
-def test_a_corrupt_or_deleted_snapshot_is_rebuilt_and_a_broken_template_fails_alone(tiny):
+def test_a_corrupt_or_deleted_snapshot_is_rebuilt_and_a_broken_template_fails_alone(hot_pool, tiny):
     snapshot = STATE / "snapshots" / get("/v1/templates/base")["id"]
     with steady_load() as load:
         os.truncate(STATE / "images" / f"{tiny['image_id'][7:]}.erofs", 2048)
@@ -166,7 +167,7 @@ def test_a_corrupt_or_deleted_snapshot_is_rebuilt_and_a_broken_template_fails_al
         brood("template", "rm", "tiny")
 
 
-def test_a_full_disk_is_refused_plainly_and_loses_nothing():
+def test_a_full_disk_is_refused_plainly_and_loses_nothing(hot_pool):
     with steady_load(refusal="disk is full") as load:
         doomed = brood("create", "base")
         with free_disk():
@@ -181,7 +182,7 @@ def test_a_full_disk_is_refused_plainly_and_loses_nothing():
     assert "there is no sandbox" in failure("inspect", doomed)
 
 
-def test_kill_9_of_the_daemon_and_the_zygote_at_random_moments():
+def test_kill_9_of_the_daemon_and_the_zygote_at_random_moments(hot_pool):
     moments = random.Random(5)
     with steady_load() as load:
         for unit in ["brood.service", "brood-zygote.service"] * 5:

@@ -8,7 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from host import api, brood, cgroup_of, full_pool, get, inspect, main_pid, settings, status_of, until
+from host import (
+    api,
+    brood,
+    cgroup_of,
+    full_pool,
+    get,
+    inspect,
+    main_pid,
+    restarted_with,
+    status_of,
+    until,
+)
 
 NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "uts")
 SHARED = ("/null", ".erofs", "/memory")
@@ -57,7 +68,7 @@ def check_jail(worker, zygote):
     return {identity for target, identity in things if not target.endswith(SHARED)}
 
 
-def test_each_worker_is_in_a_jail_of_its_own_also_after_50_concurrent_spawns(tiny):
+def test_each_worker_is_in_a_jail_of_its_own_also_after_50_concurrent_spawns(hot_pool, tiny):
     with ThreadPoolExecutor(50) as clients:
         answers = list(clients.map(lambda _: api("POST", "/v1/sandboxes", {"template": "tiny"}), range(50)))
     assert [status for status, _ in answers] == [201] * 50
@@ -90,7 +101,7 @@ def test_a_forbidden_system_call_ends_the_worker_and_is_named(sandbox):
 
 
 def test_every_thread_keeps_to_the_cpus_given_to_workers():
-    with settings(worker_cpus="0", blank_workers=0):
+    with restarted_with(worker_cpus="0", blank_workers=0):
         pid = inspect(brood("create", "base", "--source", "restore"))["worker_pid"]
         statuses = [status_of(pid, task) for task in os.listdir(f"/proc/{pid}/task")]
         assert {it["Cpus_allowed_list"] for it in statuses if not it["Name"].startswith("kvm-")} == {"0"}

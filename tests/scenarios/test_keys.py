@@ -21,7 +21,7 @@ from host import (
     reload,
     remote,
     request,
-    settings,
+    restarted_with,
     systemctl,
     units,
 )
@@ -165,7 +165,7 @@ def test_the_cli_works_over_tls_and_a_reload_takes_a_new_certificate():
     old, new = issue("old"), issue("new")
     with (
         units({"tls.socket": listener, "brood.service.d/tls.conf": "[Service]\nSockets=tls.socket\n"}),
-        settings(**old),
+        restarted_with(**old),
     ):
         systemctl("start", "tls.socket")
         assert brood("run", "-i", "base", "cat", input=b"secret", **trusting(old)) == "secret"

@@ -16,7 +16,7 @@ from host import (
     get,
     inspect,
     main_pid,
-    settings,
+    restarted_with,
     sh,
     systemctl,
     until,
@@ -117,8 +117,8 @@ def test_inspect_says_why_a_run_ended_with_the_end_of_its_console():
     assert (brood("ls", "-q"), brood("ls", "-aq").split()[-1]) == ("", sandbox)
 
 
-def test_the_history_is_bounded_and_runs_do_not_crowd_out_kept_sandboxes():
-    with settings(history=2):
+def test_the_history_is_bounded_and_runs_do_not_crowd_out_kept_sandboxes(hot_pool):
+    with restarted_with(history=2):
         full_pool()
         kept = brood("create", "--timeout", "1ms", "base")
         assert (ending(kept), inspect(kept)["source"]) == ("timed_out", "hot")

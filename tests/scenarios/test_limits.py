@@ -105,7 +105,7 @@ def refusal():
         return error["message"]
 
 
-def test_past_the_memory_budget_a_create_is_refused_until_there_is_room():
+def test_past_the_memory_budget_a_create_is_refused_until_there_is_room(hot_pool):
     with settings(memory_overcommit=1):
         full_pool()
         budget = get("/v1/host")["capacity"]["memory_budget_mib"]

@@ -31,8 +31,8 @@ from host import (
     until,
     worker_pids,
 )
-from release import RELEASE, released_host
-from world import DIGEST, ECHO, FAR, HOST, MTU, NEAR, OTHER, PRIVATE, World, echoes, inside, ip, noise
+from release import released_host
+from world import DIGEST, ECHO, FAR, HOST, MTU, NEAR, OTHER, PRIVATE, echoes, inside, ip, noise
 
 # Each argument is `tcp ADDRESS`, `udp ADDRESS` or `udp ADDRESS SOURCE`. It prints those that were echoed.
 PROBE = f"""
@@ -82,11 +82,7 @@ time.sleep(3600)
 SYSCTLS = Path("/proc/sys/net")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def world(tmp_path_factory):
-    with World(tmp_path_factory.mktemp("world")) as world:
-        world.start()
-        yield world
+pytestmark = pytest.mark.usefixtures("world")
 
 
 def reached(sandbox, *hosts):
@@ -218,7 +214,7 @@ def test_the_uplinks_mtu_large_transfers_and_the_bandwidth_limit(tiny):
 
 @pytest.mark.usefixtures("_own_firewall_restored")
 @pytest.mark.differs_on_nixos
-def test_a_guest_stays_in_before_during_and_after_a_flush(world, tiny):
+def test_a_guest_stays_in_before_during_and_after_a_flush(hot_pool, world, tiny):
     guest, neighbour = brood("create", "--deny", "198.51.100.0/24", "base"), brood("create", "tiny")
     links = json.loads(subprocess.check_output(["ip", "-j", "-4", "address"]))
     own = [it["local"] for link in links for it in link["addr_info"] if it["scope"] != "host"]
@@ -280,10 +276,8 @@ def test_the_host_routes_for_others_only_if_it_would_without_brood(world, is_rou
     world.take_arrivals()
 
 
-@pytest.mark.skipif(not RELEASE.exists(), reason="it needs the release: ./dev lab --release")
+@pytest.mark.needs_release
 def test_the_upgrade_step_ends_the_releases_routing_and_its_sandboxes_stay_online(world, is_routed):
-    # Each switch would replace the pool's members, which takes long.
-    brood("pool", "set", "base", "--hot", 0)
     with released_host():
         build("small", f"oci:{IMAGES}/tiny", "--memory", "64M", "--disk", "32M")
         sandbox = brood("create", "--deny", OTHER, "small")

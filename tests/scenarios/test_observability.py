@@ -8,10 +8,24 @@ import urllib.error
 import urllib.request
 
 import pytest
-from host import background, brood, events, full_pool, metrics, settings, systemctl, units, until
+from host import (
+    IMAGES,
+    background,
+    brood,
+    build,
+    events,
+    full_pool,
+    metrics,
+    restarted_with,
+    systemctl,
+    units,
+    until,
+)
 
 
-def test_metrics_follow_what_happens(tiny):
+def test_metrics_follow_what_happens():
+    # A template that another test had handed on would have its counts.
+    build("tiny", f"oci:{IMAGES}/tiny")
     brood("pool", "set", "tiny", "--hot", 1, "--parked", 1)
     members, before = full_pool("tiny")["members"], metrics()
     assert before['brood_creates_total{template="tiny",source="cold"}'] == 0
@@ -38,12 +52,12 @@ def test_metrics_follow_what_happens(tiny):
     assert not any("tiny" in name for name in metrics())
 
 
-def test_the_metrics_socket_serves_nothing_else():
+def test_the_metrics_socket_serves_nothing_else(hot_pool):
     files = {
         "brood-test.socket": "[Socket]\nListenStream=127.0.0.1:7172\nFileDescriptorName=metrics\nService=brood.service\n",
         "brood.service.d/test.conf": "[Service]\nSockets=brood.socket brood-test.socket\n",
     }
-    with units(files), settings():
+    with units(files), restarted_with():
         systemctl("start", "brood-test.socket")
         with urllib.request.urlopen("http://127.0.0.1:7172/metrics") as response:
             assert b'\nbrood_pool_minimum{template="base",tier="hot"} 4' in response.read()

@@ -22,6 +22,7 @@ from host import (
     inspect,
     member_ids,
     pool,
+    restarted_with,
     settings,
     sh,
     status_of,
@@ -31,7 +32,7 @@ from host import (
 PHASES = ("orchestration_ms", "vmm_setup_ms", "start_ms", "guest_ready_ms")
 
 
-def test_50_concurrent_runs_against_a_pool_of_4_succeed_and_leave_nothing():
+def test_50_concurrent_runs_against_a_pool_of_4_succeed_and_leave_nothing(hot_pool):
     assert full_pool()["hot"] == 4
     with ThreadPoolExecutor(50) as clients:
         results = list(
@@ -44,7 +45,7 @@ def test_50_concurrent_runs_against_a_pool_of_4_succeed_and_leave_nothing():
     eventually(check_nothing_is_left_over)
 
 
-def test_a_run_takes_a_member_kills_it_and_the_pool_refills():
+def test_a_run_takes_a_member_kills_it_and_the_pool_refills(hot_pool):
     before = {member["id"]: member["worker_pid"] for member in full_pool()["members"]}
     used = brood("run", "base", "hostname")
     until(lambda: not Path(f"/proc/{before[used]}").exists())
@@ -67,8 +68,9 @@ def test_a_create_takes_the_highest_rung_that_is_ready(tiny):
     [("hot", [0, 3]), ("parked", [0, 2, 3]), ("restore", [0, 1, 2, 3]), ("cold", [0, 1, 2, 3])],
 )
 def test_timings_have_the_same_phases_on_every_rung(rung, spent):
-    brood("pool", "set", "base", "--parked", 1)
-    full_pool()
+    if rung in ("hot", "parked"):
+        brood("pool", "set", "base", f"--{rung}", 1)
+        full_pool()
     began = time.monotonic()
     sandbox = brood("create", "base", "--source", rung)
     waited_ms = (time.monotonic() - began) * 1000
@@ -82,7 +84,7 @@ def test_timings_have_the_same_phases_on_every_rung(rung, spent):
 
 def test_a_parked_member_is_out_of_its_guest_and_passes_probes():
     with settings(probe_interval="300ms"):
-        brood("pool", "set", "base", "--hot", 0, "--parked", 1)
+        brood("pool", "set", "base", "--parked", 1)
         (member,) = full_pool()["members"]
         tasks = Path(f"/proc/{member['worker_pid']}/task")
         (vcpu,) = (comm.parent for comm in tasks.glob("*/comm") if comm.read_text() == "vcpu0\n")
@@ -97,8 +99,8 @@ def test_a_parked_member_is_out_of_its_guest_and_passes_probes():
         assert brood("run", "base", "hostname") == member["id"]
 
 
-def test_dead_and_silent_members_are_replaced_but_a_slow_sandbox_is_spared(sandbox):
-    with settings(probe_interval="1s", probe_timeout="8s"):
+def test_dead_and_silent_members_are_replaced_but_a_slow_sandbox_is_spared(hot_pool, sandbox):
+    with restarted_with(probe_interval="1s", probe_timeout="8s"):
         dead, silent, *_ = full_pool()["members"]
         slow = inspect(sandbox)["worker_pid"]
         os.kill(slow, signal.SIGSTOP)
@@ -127,7 +129,7 @@ def test_a_rebuilt_template_gets_new_members_and_a_removed_one_none(tiny):
     eventually(check_nothing_is_left_over)
 
 
-def test_past_the_limit_a_create_is_refused():
+def test_past_the_limit_a_create_is_refused(hot_pool):
     with settings(max_sandboxes=1):
         first = brood("create", "base")
         assert "limit of 1 sandboxes" in failure("run", "base", "true")

@@ -14,7 +14,7 @@ from test_network import (
     reached,
     use_up_blank_workers,
 )
-from world import ECHO, NEAR, World
+from world import ECHO, NEAR
 
 # It answers with the address that the datagram came from.
 MIRROR = f"""
@@ -33,11 +33,7 @@ print(it.recv(100).decode())
 """
 
 
-@pytest.fixture(scope="module", autouse=True)
-def world(tmp_path_factory):
-    with World(tmp_path_factory.mktemp("world")) as world:
-        world.start()
-        yield world
+pytestmark = pytest.mark.usefixtures("world")
 
 
 def serve(sandbox):
@@ -57,7 +53,7 @@ def resolved(sandbox, name):
     return sorted({line.split()[0] for line in sh(sandbox, f"getent ahosts {name}; true").splitlines()})
 
 
-def test_members_reach_each_other_by_alias_and_nobody_else_does(world, tiny):
+def test_members_reach_each_other_by_alias_and_nobody_else_does(hot_pool, world, tiny):
     db, replica = serve(member("--alias", "DB", "--alias", "all")), member("--alias", "all")
     web, address = member("--alias", "mirror", template="base"), address_of(db)
     assert reached(replica, "db", "Db.", address, NEAR) == ["db", "Db.", address, NEAR]

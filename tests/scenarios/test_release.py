@@ -24,15 +24,9 @@ from host import (
 )
 from release import RELEASE, released_cli, released_host, runs
 
-pytestmark = pytest.mark.skipif(not RELEASE.exists(), reason="it needs the release: ./dev lab --release")
+pytestmark = pytest.mark.needs_release
 
 SMALL = ("--memory", "64M", "--disk", "32M")
-
-
-@pytest.fixture(autouse=True)
-def _no_pool():
-    """Each switch would replace its members, which takes long and is test_updates.py's subject."""
-    brood("pool", "set", "base", "--hot", 0)
 
 
 def as_key(secret):

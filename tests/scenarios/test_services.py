@@ -25,8 +25,7 @@ from host import (
 
 
 @pytest.mark.differs_on_nixos
-def test_a_request_wakes_the_daemon_and_takes_a_member_restored_beforehand():
-    full_pool()
+def test_a_request_wakes_the_daemon_and_takes_a_member_restored_beforehand(hot_pool):
     waiting = member_ids()
     systemctl("stop", "brood.service", "brood-zygote.service")
     assert main_pid("brood.service") == 0
@@ -54,7 +53,7 @@ def test_only_the_group_reaches_the_api_and_only_the_daemon_the_zygote():
 
 
 @pytest.mark.differs_on_nixos
-def test_sandboxes_and_members_outlive_the_daemon_and_the_zygote():
+def test_sandboxes_and_members_outlive_the_daemon_and_the_zygote(hot_pool):
     sandbox = brood("create", "-e", "TOKEN=never-on-disk", "base")
     sh(sandbox, "echo kept >/dev/shm/file")
     full_pool()
@@ -71,7 +70,7 @@ def test_sandboxes_and_members_outlive_the_daemon_and_the_zygote():
     assert not any(b"never-on-disk" in file.read_bytes() for file in STATE.glob("state.db*"))
 
 
-def test_a_kill_that_the_zygote_dies_with_is_sent_again(sandbox):
+def test_a_kill_that_the_zygote_dies_with_is_sent_again(hot_pool, sandbox):
     full_pool()
     worker, zygote = inspect(sandbox)["worker_pid"], main_pid("brood-zygote.service")
     os.kill(zygote, signal.SIGSTOP)
@@ -81,7 +80,7 @@ def test_a_kill_that_the_zygote_dies_with_is_sent_again(sandbox):
     until(lambda: not Path(f"/proc/{worker}").exists())
 
 
-def test_a_kill_that_both_die_with_is_sent_by_the_next_daemon():
+def test_a_kill_that_both_die_with_is_sent_by_the_next_daemon(hot_pool):
     workers = {member["id"]: member["worker_pid"] for member in full_pool()["members"]}
     daemon, zygote = main_pid("brood.service"), main_pid("brood-zygote.service")
     os.kill(zygote, signal.SIGSTOP)
@@ -101,7 +100,7 @@ def test_a_sandbox_that_ends_while_the_daemon_is_away_says_so(sandbox):
 
 
 @pytest.mark.differs_on_nixos
-def test_stopping_the_workers_unit_ends_every_vm_and_the_host_recovers(sandbox):
+def test_stopping_the_workers_unit_ends_every_vm_and_the_host_recovers(hot_pool, sandbox):
     systemctl("stop", "brood-workers.service")
     assert until(lambda: inspect(sandbox)["state"] == "ended")
     assert brood("run", "base", "echo", "again") == "again"

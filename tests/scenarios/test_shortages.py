@@ -11,7 +11,6 @@ from host import (
     cgroup_of,
     failure,
     free_disk,
-    full_pool,
     get,
     inspect,
     reload,
@@ -75,7 +74,6 @@ def test_running_disks_count_in_the_quota(tiny):
 
 def test_the_room_for_a_shutdown_is_kept(tiny):
     with settings(memory_overcommit=1):
-        full_pool()
         reload(memory_overcommit=1, disk_reserve_mib=get("/v1/host")["capacity"]["disk_free_mib"] - 600)
         kept = [brood("create", "tiny") for _ in range(2)]
         assert "for pausing its sandboxes" in failure("create", "tiny")
@@ -133,7 +131,6 @@ def test_buffered_output_does_not_slow_a_sandbox_down(tiny):
 
 def test_at_the_workers_ceiling_the_largest_sandbox_ends_with_a_reason(tiny):
     small, large = brood("create", "tiny"), brood("create", "tiny")
-    full_pool()
     stat = dict(line.split() for line in (CGROUPS / "memory.stat").read_text().splitlines())
     used = int((CGROUPS / "memory.current").read_text()) - int(stat["file"])
     usual = systemctl("show", "--value", "-p", "MemoryMax", "brood-workers.service")

@@ -1,12 +1,23 @@
 """What a template does before its snapshot, and the kernel that it does it on."""
 
 import json
-import os
 
-from host import IMAGES, brood, build, failure, full_pool, get, inspect, member_ids, settings, sh
+from host import (
+    IMAGES,
+    NEXT,
+    brood,
+    build,
+    failure,
+    full_pool,
+    get,
+    inspect,
+    kernel_of,
+    member_ids,
+    settings,
+    sh,
+)
 
 TINY = f"oci:{IMAGES}/tiny"
-FULL_KERNEL = os.environ.get("BROOD_TEST_FULL_KERNEL", "/images/next/vmlinux")
 FETCH = "wget -qO- http://127.0.0.1:8000/page"
 SERVE = 'sleep 1; echo "$V $(hostname)" >/tmp/page; echo serving; exec httpd -f -p 8000 -h /tmp'
 
@@ -56,17 +67,17 @@ def test_the_old_version_serves_until_a_sandbox_of_the_new_one_has_passed():
 
 def test_a_template_keeps_the_kernel_that_it_names():
     assert 'no kernel "other"' in failure("template", "build", "x", "--image", TINY, "--kernel", "other")
-    has_fuse = "grep -cw fuse /proc/filesystems; true"
     declared = f"""
         [templates.roomy]
         image = "{TINY}"
-        kernel = "full"
+        kernel = "next"
         startup = {{ command = ["touch", "/tmp/started"], timeout = "2m" }}
     """
-    with settings(declared, kernels={"full": FULL_KERNEL}):
-        assert sh(brood("create", "base"), has_fuse) == "0"
+    with settings(declared, kernels={"next": NEXT / "vmlinux"}):
         sandbox = brood("create", "roomy")
-        assert (inspect(sandbox)["source"], sh(sandbox, "ls /tmp; " + has_fuse)) == ("restore", "started\n1")
+        assert (inspect(sandbox)["source"], sh(sandbox, "ls /tmp")) == ("restore", "started")
+        named_kernel = kernel_of(sandbox)
+        assert named_kernel != kernel_of(brood("create", "base"))
         brood("pause", sandbox)
         brood("resume", "--boot", sandbox)
-        assert sh(sandbox, has_fuse) == "1"
+        assert kernel_of(sandbox) == named_kernel

@@ -9,8 +9,8 @@ import os
 import subprocess
 from pathlib import Path
 
-import pytest
 from host import (
+    NEXT,
     api,
     background,
     brood,
@@ -18,6 +18,7 @@ from host import (
     full_pool,
     get,
     inspect,
+    kernel_of,
     main_pid,
     pool,
     repeatedly,
@@ -28,9 +29,6 @@ from host import (
     units,
     until,
 )
-
-NEXT = Path(os.environ.get("BROOD_TEST_NEXT", "/images/next"))
-HAS_FUSE = "grep -cw fuse /proc/filesystems || true"
 
 
 def program(pid):
@@ -58,8 +56,7 @@ def await_rollover(zygote_size):
     assert {program(member["worker_pid"]) for member in full_pool("tiny")["members"]} == {zygote_size}
 
 
-@pytest.mark.skipif(not NEXT.exists(), reason="it needs a second build in BROOD_TEST_NEXT")
-def test_an_update_and_a_rollback_under_load_lose_nothing(tiny):
+def test_an_update_and_a_rollback_under_load_lose_nothing(hot_pool, tiny):
     def run():
         assert brood("run", "base", "echo", "served") == "served"
 
@@ -81,6 +78,7 @@ def test_an_update_and_a_rollback_under_load_lose_nothing(tiny):
         brood("pool", "set", "tiny", "--hot", 1, "--parked", 1)
         full_pool("tiny")
         old, first = brood("create", "base"), program(main_pid("brood-zygote.service"))
+        first_kernel = kernel_of(old)
         sh(old, "echo kept >/dev/shm/file")
         before, sleeper = inspect(old), brood("create", "tiny")
         number = spawn(sleeper, "while read line; do echo $line; done", "-i")
@@ -99,13 +97,15 @@ def test_an_update_and_a_rollback_under_load_lose_nothing(tiny):
                 )
                 wake_and_pause("updated")
                 new = brood("create", "base")
-                assert (sh(old, HAS_FUSE), sh(new, HAS_FUSE)) == ("0", "1")
+                next_kernel = kernel_of(new)
+                assert kernel_of(old) == first_kernel != next_kernel
                 load.advance(4)
             converse(b"rolled back\n")
             await_rollover(first)
             wake_and_pause("rolled back")
             brood("rm", sleeper)
-            assert (sh(new, HAS_FUSE), brood("run", "base", "sh", "-c", HAS_FUSE)) == ("1", "0")
+            latest = brood("create", "base")
+            assert (kernel_of(new), kernel_of(latest)) == (next_kernel, first_kernel)
             load.advance(4)
         assert (talk.returncode, min(idle.results), inspect(old)) == (0, 2, before)
-        until(lambda: {each["id"] for each in get("/v1/sandboxes")} == {old, new})
+        until(lambda: {each["id"] for each in get("/v1/sandboxes")} == {old, new, latest})

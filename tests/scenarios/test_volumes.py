@@ -4,11 +4,10 @@ import json
 import os
 import signal
 
-from host import api, brood, failure, full_pool, get, inspect, sh, systemctl, until
+from host import api, brood, failure, get, inspect, sh, systemctl, until
 
 
-def test_what_is_written_outlives_its_sandbox_however_that_ends():
-    full_pool()
+def test_what_is_written_outlives_its_sandbox_however_that_ends(hot_pool):
     brood(
         "run",
         "-v",

@@ -135,6 +135,7 @@ class World(contextlib.ExitStack):
         self.arrivals = []
         self.last_connection = None
         self.queries = folder / "dnsmasq.log"
+        self.forgotten_queries = ""
 
     def start(self):
         self.connect()
@@ -182,7 +183,12 @@ class World(contextlib.ExitStack):
         RESOLV_CONF.chmod(0o644)
 
     def was_asked_for(self, name):
-        return f"] {name} from " in self.queries.read_text()
+        return f"] {name} from " in self.queries.read_text().removeprefix(self.forgotten_queries)
+
+    def forget(self):
+        """Forgets what has arrived and what was asked for, so that a test sees nothing of the one before."""
+        self.arrivals = []
+        self.forgotten_queries = self.queries.read_text()
 
     def take_arrivals(self):
         taken, self.arrivals = self.arrivals, []

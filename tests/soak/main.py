@@ -1,4 +1,4 @@
-"""Seeded operations by several keys, among faults and switches. tests/lab/soak.sh runs it, once for each boot."""
+"""Seeded operations by several keys, among faults and switches. `./dev soak --faults` runs it at each boot."""
 
 import argparse
 import contextlib

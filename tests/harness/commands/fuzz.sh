@@ -1,18 +1,16 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash
 # `./dev fuzz`. The corpus and the inputs that failed are kept in the cache.
 
-cargo_fuzz_version=0.13.2
-
-# It only starts other programs, so it is not worth optimising.
+# install_cargo_fuzz OUT VERSION: the tool only starts other programs, so it is not worth optimising.
 install_cargo_fuzz() {
   CARGO_TARGET_DIR=$1/build CARGO_PROFILE_DEV_DEBUG=false \
-    cargo install --debug --locked --root "$1" "cargo-fuzz@$cargo_fuzz_version"
+    cargo install --debug --locked --root "$1" "cargo-fuzz@$2"
   rm -r "$1/build"
 }
 
-# fuzz [TARGET] [SECONDS]: all targets in turn, or one, for that long each.
-fuzz() {
-  local crate=$repo/pkgs/brood/fuzz seconds=60 known names name argument
+# dev_fuzz [TARGET] [SECONDS]: fuzzes all targets in turn, or one, for that long each.
+dev_fuzz() {
+  local crate=$REPO/pkgs/brood/fuzz seconds=60 known names name argument version=0.13.2 cargo_fuzz
   mapfile -t known < <(basename -s .rs "$crate"/targets/*.rs)
   names=("${known[@]}")
   for argument; do
@@ -26,16 +24,16 @@ fuzz() {
   done
 
   export RUSTUP_AUTO_INSTALL=0
-  install_host_packages
   # This also fails on a stale lock file, which cargo-fuzz would rewrite.
   cargo_in_workspace fetch --quiet --locked --manifest-path fuzz/Cargo.toml
-  PATH=$(cached cargo-fuzz "$cargo_fuzz_version" 'cargo-fuzz, about 1 minute' install_cargo_fuzz)/bin:$PATH
+  cargo_fuzz=$(cached cargo-fuzz "$version" 'cargo-fuzz, about 1 minute' install_cargo_fuzz "$version")
+  PATH=$cargo_fuzz/bin:$PATH
   for name in "${names[@]}"; do
-    local kept=$cache/fuzz/$name
+    local kept=$CACHE/fuzz/$name
     mkdir -p "$kept"/{corpus,failures}
     say "fuzzing $name for $seconds s (log: $kept/log)"
     # Sanitizers need nightly Rust. Earlier failures are tried first, as part of the corpus.
-    cargo_in_workspace fuzz run --sanitizer none --target-dir "$cache/fuzz-target" "$name" "$kept"/{corpus,failures} -- \
+    cargo_in_workspace fuzz run --sanitizer none --target-dir "$CACHE/fuzz-target" "$name" "$kept"/{corpus,failures} -- \
       -max_total_time="$seconds" -max_len=1024 -len_control=0 -timeout=10 \
       -artifact_prefix="$kept/failures/" >"$kept/log" 2>&1 </dev/null || {
       grep -A 3 'panicked at' "$kept/log" >&2 || tail -n 40 "$kept/log" >&2

@@ -21,6 +21,6 @@ ln -s usr/lib root/lib
 depmod -b root "$(basename "$modules")"
 mkdir -p more/install/usr/lib root/etc/systemd/system
 cp -a root/usr/lib/modules more/install/usr/lib
-/src/tests/lab/build-root.sh "$out"
+/src/tests/harness/cache/recipes/build-root.sh "$out"
 (cd more && find . | cpio --quiet -o -H newc) >>initramfs
-rm -r more root.img
+rm -r more root root.img

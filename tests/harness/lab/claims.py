@@ -1,7 +1,7 @@
 """A pytest plugin by which several labs share one suite: a test runs in the lab that first claims it.
 
 A claim is a folder within the one that `--claims` names, and a file `stop` there ends all claiming. With `--from-end`
-a lab takes the last file first, so that two labs seldom set up the same file's fixtures.
+a lab takes the last test first, so that two labs seldom set up the same file's fixtures.
 """
 
 import itertools
@@ -16,7 +16,8 @@ def pytest_addoption(parser: Any) -> None:
 
 
 def claimed(items: list[Any], folder: Path, from_end: bool) -> Iterator[Any]:
-    for number, item in sorted(enumerate(items), key=lambda pair: pair[1].path, reverse=from_end):
+    numbered = list(enumerate(items))
+    for number, item in reversed(numbered) if from_end else numbered:
         if (folder / "stop").exists():
             return
         try:

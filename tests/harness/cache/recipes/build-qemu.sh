@@ -25,12 +25,30 @@ fix target/i386/tcg/system/fpu_helper.c \
 # A delivered event leaves its type behind, for which Linux 6.18 refuses to emulate a guest's MMIO.
 fix target/i386/tcg/seg_helper.c 's/event_inj & ~SVM_EVTINJ_VALID/0/'
 
-# Two savings, which together boot a guest about 15% sooner. A block whose code is overwritten is marked invalid, and
-# each look-up checks that mark, so no CPU's jump cache needs emptying.
+# The other changes only save time. A block whose code is overwritten is marked invalid, and each look-up checks that
+# mark, so no CPU's jump cache needs emptying.
 fix accel/tcg/tb-maint.c '/^ *tb_jmp_cache_inval_tb(tb);/d'
 # A write to a control register changes neither physical nor nested addresses, which have the last two TLBs.
 fix target/i386/helper.c \
   '/^void cpu_x86_update_cr0/,$ s/tlb_flush(\(.*\));/tlb_flush_by_mmuidx(\1, (1 << MMU_PHYS_IDX) - 1);/'
+# Each switch between processes, or to a guest, flushes the TLB. QEMU would then empty the jump cache, and spend a
+# quarter of its time on finding the same blocks again. Here a flush only begins a new epoch. An entry from an earlier
+# epoch still serves if its address leads to the block's one physical page. That also lets the cache be larger.
+fix accel/tcg/tb-jmp-cache.h \
+  's/TB_JMP_CACHE_BITS 12/TB_JMP_CACHE_BITS 14/; s/struct rcu_head rcu;/& uint64_t epoch;/; s/vaddr pc;/& uint64_t epoch;/'
+fix accel/tcg/cputlb.c 's/tcg_flush_jmp_cache(cpu);/if (cpu->tb_jmp_cache) { cpu->tb_jmp_cache->epoch++; }/'
+fix accel/tcg/cpu-exec.c 's/^ *goto hit;/\
+    if (likely(jc->array[hash].epoch == jc->epoch)) { goto hit; }\
+    if (tb_page_addr0(tb) != -1 \&\& tb_page_addr1(tb) == -1 \&\&\
+        tb_page_addr0(tb) == get_page_addr_code(cpu_env(cpu), pc)) {\
+        jc->array[hash].epoch = jc->epoch;\
+        goto hit;\
+    }/
+  s/jc->array\[hash\].pc = pc;/& jc->array[hash].epoch = jc->epoch;/'
+# A CPU that spins is waiting for another, whose thread may need this core.
+fix target/i386/tcg/misc_helper.c '/void helper_pause/,/^}/ s/cpu_loop_exit(cs);/if (cs->tcg_cflags \& CF_PARALLEL) { g_thread_yield(); } &/'
+# Clearing each function's variables and registers slows the emulator's small helpers.
+fix meson.build '/^qemu_common_flags += cc.get_supported_arguments(hardening_flags)/d'
 
 # The option ROMs that boot a kernel. Debian's configure leaves them out.
 printf '%s\n' TOPSRC_DIR=/tmp/qemu CC=gcc CCAS=gcc LD=ld OBJCOPY=objcopy PYTHON=python3 >pc-bios/optionrom/config.mak
@@ -42,7 +60,7 @@ for_nixos=(I440FX NVME_PCI VHOST_USER_FS USB_UHCI USB_HID USB_HUB VIRTIO_INPUT V
 printf 'CONFIG_%s=y\n' "${for_the_lab[@]}" "${for_nixos[@]}" >configs/devices/x86_64-softmmu/lab.mak
 ./configure --target-list=x86_64-softmmu --without-default-features --without-default-devices \
   --with-devices-x86_64=lab --enable-tcg --enable-kvm --enable-virtfs --enable-attr \
-  --enable-slirp --enable-vde --enable-vhost-user \
+  --enable-slirp --enable-vde --enable-vhost-user --enable-lto --disable-stack-protector \
   --disable-download --disable-install-blobs --disable-debug-info --disable-qom-cast-debug --disable-werror
 make -j"$(nproc)" qemu-system-x86_64
 install -s build/qemu-system-x86_64 "$out"

@@ -1,26 +1,13 @@
 # shellcheck shell=bash
-# Progress output, privileges, and the cache of things that are slow to build.
-
-cache=${BROOD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/brood}
-mkdir -p "$cache"
-
-say() { printf '[%3dm%02ds] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*" >&2; }
-
-die() {
-  printf 'dev: %s\n' "$*" >&2
-  exit 125
-}
-
-as_root() {
-  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
-}
+# The cache of things that are slow to build. Each need_* function in this folder prints the path of one, and
+# builds it first if it is missing.
 
 # digest WORD|FILE|FOLDER...: a short hash of the words and of the contents of the rest.
 digest() {
   local input
   for input; do
     if [[ $input == /* && -e $input ]]; then
-      find "$input" -type f -print0 | LC_ALL=C sort -z | xargs -0 cat
+      find "$input" -type f -not -name '*.pyc' -print0 | LC_ALL=C sort -z | xargs -0 cat
     else
       printf '%s\n' "$input"
     fi
@@ -30,9 +17,9 @@ digest() {
 # cached NAME KEY WHAT BUILDER [ARG...]: prints the folder of that entry. When it is missing,
 # `BUILDER FOLDER ARG...` fills it first. An entry appears by a rename, so it is whole or absent.
 cached() {
-  local name=$1 entry=$cache/$1-$2 what=$3 builder=$4 log=$cache/$1.log
+  local name=$1 entry=$CACHE/$1-$2 what=$3 builder=$4 log=$CACHE/$1.log
   shift 4
-  (
+  [[ -d $entry ]] || (
     flock 9
     [[ -d $entry ]] && exit
     say "building $what (log: $log)"
@@ -45,6 +32,6 @@ cached() {
       die "could not build ${what%%,*}"
     }
     mv "$entry.partial" "$entry"
-  ) 9>"$cache/$name.lock"
+  ) 9>"$CACHE/$name.lock"
   echo "$entry"
 }

@@ -1,0 +1,41 @@
+# shellcheck shell=bash
+# `./dev lab` and `./dev demo`.
+
+# dev_lab WORK [--release] [--kit KIT] [OPTION-OF-BOOT_LAB...] [-- COMMAND...]
+dev_lab() {
+  local work=$1 kit='' wants_release=false arguments=()
+  shift
+  while (($#)); do
+    case $1 in
+    --release) wants_release=true ;;
+    --kit)
+      kit=${2:?$1 needs a folder}
+      shift
+      ;;
+    --share | --overlay | --disk | --machine | --tap | --tsc-khz)
+      arguments+=("$1" "${2:?$1 needs a value}")
+      shift
+      ;;
+    --icount | --numa | --no-pool) arguments+=("$1") ;;
+    --) break ;;
+    -*) die "lab has no option $1" ;;
+    *) break ;;
+    esac
+    shift
+  done
+  if [[ -z $kit ]]; then
+    kit=$work/kit
+    make_kit "$kit"
+    add_next_build "$kit"
+  fi
+  if $wants_release; then add_release "$kit"; fi
+  boot_lab "$kit" "${arguments[@]}" "$@"
+}
+
+dev_demo() {
+  local work=$1
+  say 'setting up; what is slow to build is kept for the next run'
+  make_kit "$work/kit"
+  say 'booting the lab and warming a pool, about half a minute'
+  boot_lab "$work/kit" -- /src/tests/harness/lab/guest/demo.sh </dev/null
+}
