@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 REPO = Path(__file__).resolve().parents[2]
-SOURCE = (REPO / "pkgs/brood/crates/daemon/src/metrics.rs").read_text()
+SOURCE = (REPO / "pkgs/brood/crates/core/src/host/metrics.rs").read_text()
 FILES = ["pkgs/brood/prometheus/alerts.yml", "pkgs/brood/prometheus/dashboard.json", "tests/alerts/rules.yml"]
 COMMON_LABELS = ("host", "instance", "template")
 

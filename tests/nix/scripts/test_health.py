@@ -129,7 +129,7 @@ def test_there_is_no_verdict_while_the_host_has_no_room(check, tmp_path, hindere
 
 
 def test_the_daemon_refuses_in_the_words_that_the_check_looks_for():
-    source = (Path(__file__).parents[3] / "pkgs/brood/crates/daemon/src/capacity.rs").read_text()
+    source = (Path(__file__).parents[3] / "pkgs/brood/crates/core/src/host/capacity.rs").read_text()
     assert OUT_OF_MEMORY in source and AT_ITS_LIMIT in source
 
 

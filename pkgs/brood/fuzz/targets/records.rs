@@ -2,15 +2,20 @@
 
 #![no_main]
 
-#[path = "../../crates/daemon/src"]
+// The core's own files, without the database and all else that they do not need.
+#[path = "../../crates/core/src/error.rs"]
 #[allow(dead_code)]
-mod daemon {
+mod error;
+
+#[path = "../../crates/core/src/state"]
+#[allow(dead_code)]
+mod state {
     pub mod defaults;
-    pub mod error;
     pub mod fuzz;
     pub mod label;
+    pub mod record;
 }
 
-use daemon::{defaults, error, fuzz, label};
+use state::fuzz;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| brood_tape::fuzz(data, &[fuzz::label, fuzz::row]));

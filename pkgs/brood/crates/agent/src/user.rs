@@ -1,5 +1,6 @@
 //! Docker's rules for `USER`, read from the sandbox's own passwd and group files.
 
+use brood_wire::command::UNKNOWN_USER;
 use std::collections::BTreeMap;
 use std::io::Read;
 
@@ -57,7 +58,7 @@ pub fn resolve(spec: &str, passwd: &str, group: &str) -> Result<User, String> {
             User { name: Some(name.into()), uid, gid, groups: Vec::new(), home }
         }
         (None, Some(uid)) => User { name: None, uid, gid: 0, groups: Vec::new(), home: "/".into() },
-        _ => return Err(format!("the sandbox's /etc/passwd has no user {who:?}")),
+        _ => return Err(format!("the sandbox's {UNKNOWN_USER} {who:?}")),
     };
     if wanted_group.is_empty() {
         let name = user.name.as_deref();

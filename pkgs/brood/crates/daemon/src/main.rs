@@ -1,78 +1,15 @@
-//! The daemon: the API, templates, pools and leases. It is not root and does not link the VMM.
-//!
-//! To follow a request, read down: [`api`], [`create`], [`ladder`], [`pools`], [`launcher`],
-//! [`worker`], [`zygote`]. All tasks share one thread, so a hand-out wakes no other; whatever can block on the
-//! disk goes to tokio's blocking threads.
+//! The program `brood-daemon`: its arguments, its log and its signals.
 
-mod api;
-mod build;
-mod capacity;
-mod checks;
-mod commands;
-mod connections;
-mod create;
-mod daemon;
-mod db;
-mod declared;
-mod defaults;
-mod disks;
-mod dockerfile;
-mod e2b;
-mod error;
-mod events;
-mod fleet;
-#[cfg(test)]
-mod fuzz;
-mod gate;
-mod guest;
-mod images;
-mod kept;
-mod keys;
-mod label;
-mod ladder;
-mod launcher;
-mod ledger;
-mod lifecycle;
-mod metrics;
-mod network;
-mod owners;
-mod placement;
-mod pools;
-mod previews;
-mod progress;
-mod published;
-mod pulls;
-mod recovery;
-#[cfg(test)]
-mod released;
-mod sandboxes;
-mod saved;
-mod server;
-mod service;
-mod settings;
-mod shortage;
-mod snapshots;
-mod space;
-mod stamps;
-mod startup;
-mod store;
-mod tar_end;
-mod tasks;
-mod template;
-mod templates;
-mod transfer;
-mod uploads;
-mod volumes;
-mod worker;
-mod zygote;
-
+use anyhow::Result;
 use brood_api::BuildTemplate;
+use brood_core::templates::build::import_offline;
+use brood_core::vm::System;
+use brood_daemon::server::{self, Daemon};
 use clap::{Parser, Subcommand};
-use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use sd_notify::NotifyState;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use tokio::io::{Interest, unix::AsyncFd};
+use tokio::signal::unix::{SignalKind, signal};
 use tracing_journald::{Priority, PriorityMappings};
 use tracing_subscriber::{filter::LevelFilter, prelude::*};
 
@@ -109,41 +46,54 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn run(arguments: Arguments) -> anyhow::Result<()> {
+fn run(arguments: Arguments) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match arguments.action {
-        Action::Serve => runtime.block_on(daemon::serve(&arguments.config)),
+        Action::Serve => runtime.block_on(serve(&arguments.config)),
         Action::Import { state_dir, name, image } => {
             let request = BuildTemplate { name: Some(name), image, ..BuildTemplate::default() };
-            runtime.block_on(build::import_offline(&state_dir, request))
+            Ok(runtime.block_on(import_offline(&state_dir, request))?)
         }
         Action::Openapi => {
-            println!("{}", api::description().to_pretty_json()?);
+            println!("{}", brood_daemon::description().to_pretty_json()?);
             Ok(())
         }
     }
 }
 
-/// A task that panics leaves our maps whole, so the others carry on.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// Returns only if it cannot start.
+async fn serve(config: &Path) -> Result<()> {
+    let listeners = server::take_listeners()?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hang_up = signal(SignalKind::hangup())?;
+    raise_descriptor_limit()?;
+    let daemon = match Daemon::start(config, System::platform).await {
+        Ok(daemon) => daemon,
+        Err(error) => {
+            server::refuse_briefly(listeners, format!("the daemon cannot start: {error}")).await;
+            return Err(error.into());
+        }
+    };
+    sd_notify::notify(&[NotifyState::Ready])?;
+    let serving = tokio::spawn(server::serve(listeners, daemon.clone()));
+    loop {
+        tokio::select! {
+            _ = terminate.recv() => break,
+            _ = hang_up.recv() => {
+                let _ = NotifyState::monotonic_usec_now().and_then(|now| sd_notify::notify(&[NotifyState::Reloading, now]));
+                daemon.reload().await;
+                let _ = sd_notify::notify(&[NotifyState::Ready]);
+            }
+        }
+    }
+    daemon.stop(serving).await;
+    // Not by returning: dropping a worker's handle kills it, and these are to outlive us.
+    std::process::exit(0)
 }
 
-/// Lower-case hex digits from the kernel's generator.
-fn random_hex<const BYTES: usize>() -> String {
-    let mut bytes = [0; BYTES];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        .expect("a few bytes never fail");
-    hex::encode(bytes)
-}
-
-/// This long from now, as the API writes times.
-fn timestamp(ahead: std::time::Duration) -> String {
-    humantime::format_rfc3339_millis(std::time::SystemTime::now() + ahead).to_string()
-}
-
-/// Lets tokio wait until `fd` is readable.
-fn watch_readable(fd: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: an `OwnedFd` stays open, and the same, for as long as its owner has it.
-    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+/// Each worker takes two descriptors, and each client one.
+fn raise_descriptor_limit() -> Result<()> {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }

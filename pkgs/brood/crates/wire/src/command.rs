@@ -124,3 +124,7 @@ impl End {
         }
     }
 }
+
+/// Part of the reason in [`End::NotStarted`] when the guest lacks the user. Paused guests hold released agents, which
+/// have no [`Obstacle`] for that, so these words are part of the protocol.
+pub const UNKNOWN_USER: &str = "/etc/passwd has no user";

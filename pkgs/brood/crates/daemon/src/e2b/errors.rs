@@ -1,9 +1,9 @@
 //! Refusals, and the form that the protocol gives them.
 
-use crate::error::coded;
 use axum::http::header::CONTENT_LENGTH;
 use axum::response::Response;
-use brood_api::{Error, ErrorCode};
+use brood_api::ErrorCode;
+use brood_core::error::Error;
 use serde::Serialize;
 
 /// The body of a failed answer, other than that of a Connect call.
@@ -14,14 +14,14 @@ pub struct ErrorBody {
     pub message: String,
 }
 
-pub fn unsupported(feature: impl std::fmt::Display) -> anyhow::Error {
-    coded(ErrorCode::Unsupported, format!("brood does not support {feature}"))
+pub fn unsupported(feature: impl std::fmt::Display) -> Error {
+    Error::new(ErrorCode::Unsupported, format!("brood does not support {feature}"))
 }
 
 /// Gives a failed answer the protocol's body. Any other answer passes unchanged.
 pub fn restate(answer: Response) -> Response {
-    let Some(Error { message, .. }) = answer.extensions().get() else { return answer };
-    let body = ErrorBody { code: answer.status().as_u16(), message: message.clone() };
+    let Some(error) = answer.extensions().get::<Error>() else { return answer };
+    let body = ErrorBody { code: answer.status().as_u16(), message: error.to_string() };
     with_body(answer, &body)
 }
 
@@ -36,7 +36,7 @@ pub fn with_body(mut answer: Response, body: &impl Serialize) -> Response {
 async fn a_failure_has_its_status_as_its_code() {
     use axum::response::IntoResponse;
 
-    let answer = restate(crate::api::Failure::from(unsupported("secrets")).into_response());
+    let answer = restate(crate::http::Failure::from(unsupported("secrets")).into_response());
     assert_eq!(answer.status(), 501);
     let body = axum::body::to_bytes(answer.into_body(), 1024).await.unwrap();
     assert_eq!(body, r#"{"code":501,"message":"brood does not support secrets"}"#);

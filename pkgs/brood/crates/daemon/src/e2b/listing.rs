@@ -5,16 +5,15 @@ use super::messages::sandboxes::ListedSandbox;
 use super::names::{short_name, untagged};
 use super::paging::Paging;
 use super::sandboxes::summary;
-use crate::api::extract::Query;
-use crate::api::{Answer, Shared, Who};
-use crate::daemon::Daemon;
-use crate::error::bad_request;
-use crate::fleet::Peers;
-use crate::keys::Caller;
-use anyhow::Result;
+use crate::http::extract::Query;
+use crate::http::{Answer, Peers, Shared, Who};
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use brood_api::{Sandbox, SandboxState};
+use brood_api::SandboxState;
+use brood_core::Core;
+use brood_core::error::{Error, Result};
+use brood_core::host::keys::Caller;
+use brood_core::sandbox::{Sandbox, describe};
 use percent_encoding::percent_decode_str;
 use std::time::SystemTime;
 
@@ -34,7 +33,7 @@ impl Filter {
         let mut filter = Self::default();
         let mut paging = Paging { is_descending: true, ..Paging::default() };
         for (name, value) in parameters {
-            let wrong = || bad_request(format!("{value:?} is no value for `{name}`"));
+            let wrong = || Error::bad_request(format!("{value:?} is no value for `{name}`"));
             match (&*name, &*value) {
                 (_, "") => {}
                 ("metadata", _) => filter.metadata.extend(parse_metadata(&value)),
@@ -60,12 +59,13 @@ impl Filter {
     }
 
     fn passes(&self, caller: &Caller, sandbox: &Sandbox) -> bool {
-        let started = || humantime::parse_rfc3339(&sandbox.created_at).ok();
-        caller.sees(sandbox.owner.as_deref())
-            && sandbox.state.is_alive()
-            && (self.states.is_empty() || self.states.contains(&sandbox.state))
-            && self.metadata.iter().all(|(name, value)| sandbox.metadata.get(name) == Some(value))
-            && self.template.as_ref().is_none_or(|name| name == short_name(caller, &sandbox.template))
+        let profile = &sandbox.profile;
+        let started = || humantime::parse_rfc3339(&profile.created_at).ok();
+        caller.sees(sandbox.owner())
+            && sandbox.is_alive()
+            && (self.states.is_empty() || self.states.contains(&sandbox.state()))
+            && self.metadata.iter().all(|(name, value)| profile.metadata.get(name) == Some(value))
+            && self.template.as_ref().is_none_or(|name| name == short_name(caller, &profile.template))
             && self.started_after.is_none_or(|time| started() >= Some(time))
     }
 }
@@ -88,13 +88,16 @@ fn parse_time(text: &str) -> Option<SystemTime> {
 }
 
 /// Returns this host's sandboxes that pass the filter. The other hosts have filtered theirs already.
-fn local(daemon: &Daemon, caller: &Caller, filter: &Filter) -> Vec<ListedSandbox> {
-    let sandboxes = daemon.sandboxes.list(|sandbox| filter.passes(caller, sandbox));
-    sandboxes.iter().map(|sandbox| ListedSandbox::Local(Box::new(summary(daemon, caller, sandbox)))).collect()
+fn local(core: &Core, caller: &Caller, filter: &Filter) -> Vec<ListedSandbox> {
+    let sandboxes = core.sandboxes.registry.list(|sandbox| filter.passes(caller, sandbox));
+    sandboxes
+        .iter()
+        .map(|sandbox| ListedSandbox::Local(Box::new(summary(core, caller, &describe(sandbox)))))
+        .collect()
 }
 
 pub async fn page(
-    daemon: Shared,
+    core: Shared,
     caller: Who,
     Query(parameters): Query<Parameters>,
     peers: Peers,
@@ -102,14 +105,14 @@ pub async fn page(
     let (filter, mut paging) = Filter::parse(parameters)?;
     paging.has_more = peers.has_more;
     let remote = peers.items.into_iter().map(ListedSandbox::Remote);
-    let sandboxes = remote.chain(local(&daemon, &caller, &filter));
+    let sandboxes = remote.chain(local(&core, &caller, &filter));
     let page = paging.answer(sandboxes.map(|sandbox| (sandbox.position(), sandbox)).collect())?;
     Ok((peers.unanswered, page).into_response())
 }
 
 /// Answers the older route, which has no pages and no paused sandboxes.
 pub async fn running(
-    daemon: Shared,
+    core: Shared,
     caller: Who,
     Query(parameters): Query<Parameters>,
     peers: Peers,
@@ -117,7 +120,7 @@ pub async fn running(
     let (mut filter, _) = Filter::parse(parameters)?;
     filter.states = vec![SandboxState::Running];
     let remote = peers.items.into_iter().map(ListedSandbox::Remote);
-    let mut sandboxes: Vec<_> = remote.chain(local(&daemon, &caller, &filter)).collect();
+    let mut sandboxes: Vec<_> = remote.chain(local(&core, &caller, &filter)).collect();
     sandboxes.sort_by_cached_key(|sandbox| std::cmp::Reverse(sandbox.position()));
     Ok((peers.unanswered, Json(sandboxes)).into_response())
 }

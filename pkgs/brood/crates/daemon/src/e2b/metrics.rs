@@ -3,13 +3,12 @@
 use super::envd::Visit;
 use super::errors::unsupported;
 use super::messages::metrics::{Range, Sample};
-use crate::api::extract::{Path, Query};
-use crate::api::{Answer, Shared};
-use crate::capacity::kibibytes;
-use crate::error::coded;
-use anyhow::Result;
+use crate::http::extract::{Path, Query};
+use crate::http::{Answer, Shared};
 use axum::Json;
 use brood_api::{ErrorCode, SandboxState};
+use brood_core::error::{Error, Result};
+use brood_core::support::kibibytes;
 use brood_wire::task::Task;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -27,11 +26,11 @@ struct Memory {
 }
 
 pub async fn measure(
-    daemon: Shared,
+    core: Shared,
     Path(id): Path<String>,
     Query(Range { start, end }): Query<Range>,
 ) -> Answer<Json<Vec<Sample>>> {
-    let sandbox = daemon.sandboxes.get(&id)?;
+    let sandbox = core.sandbox(&id)?.describe();
     let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
     let at = end.unwrap_or(now).min(now);
     if at + RECENT_SECONDS < now {
@@ -40,8 +39,8 @@ pub async fn measure(
     if sandbox.state == SandboxState::Paused || start.is_some_and(|start| start > at) {
         return Ok(Json(Vec::new()));
     }
-    let worker = daemon.sandboxes.line(&id)?;
-    let visit = Visit { daemon: daemon.0.clone(), id, user: None };
+    let worker = core.sandbox(&id)?.worker()?;
+    let visit = Visit { core: core.0.clone(), id, user: None };
     let measuring = async {
         let cpu_before = worker.usage().await?.cpu;
         let began = Instant::now();
@@ -63,7 +62,7 @@ pub async fn measure(
             disk_used,
         })
     };
-    let sample = daemon.launcher.in_time("measuring the guest", measuring).await?;
+    let sample = core.launcher.in_time("measuring the guest", measuring).await?;
     Ok(Json(vec![sample]))
 }
 
@@ -77,7 +76,7 @@ async fn read_memory(visit: &Visit) -> Result<Memory> {
     }
     let field = |name| match kibibytes(&String::from_utf8_lossy(&text), name) {
         Ok(count) => Ok(count.saturating_mul(1024)),
-        Err(_) => Err(coded(ErrorCode::GuestFailed, format!("the guest's /proc/meminfo lacks {name}"))),
+        Err(_) => Err(Error::new(ErrorCode::GuestFailed, format!("the guest's /proc/meminfo lacks {name}"))),
     };
     Ok(Memory { total: field("MemTotal:")?, available: field("MemAvailable:")?, cached: field("Cached:")? })
 }

@@ -22,20 +22,19 @@ mod unknown_fields;
 pub use builds::UPLOADS;
 pub use errors::restate;
 pub use routing::has_route;
-pub use state::State;
 
-use crate::api::owner_only;
-use crate::daemon::Daemon;
+use crate::http::owner_only;
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::middleware::from_fn_with_state;
 use axum::routing::{any, delete, get, post, put};
 use brood_api::MAX_REQUEST;
+use brood_core::Core;
 use routing::{alive_only, no_route};
 use std::sync::Arc;
 
 /// Each request must carry its caller as an extension, except for those to [`UPLOADS`].
-pub fn router(daemon: Arc<Daemon>) -> Router {
+pub fn router(core: Arc<Core>) -> Router {
     let one_sandbox = Router::new()
         .route("/sandboxes/{id}", get(sandboxes::inspect).delete(sandboxes::kill))
         .route("/sandboxes/{id}/connect", post(lifecycle::connect))
@@ -47,8 +46,8 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
         .route("/sandboxes/{id}/snapshots", post(lifecycle::snapshot))
         .route("/sandboxes/{id}/metrics", get(metrics::measure))
         .route("/sandboxes/{id}/network", put(network::update))
-        .route_layer(from_fn_with_state(daemon.clone(), alive_only))
-        .route_layer(from_fn_with_state(daemon.clone(), owner_only));
+        .route_layer(from_fn_with_state(core.clone(), alive_only))
+        .route_layer(from_fn_with_state(core.clone(), owner_only));
     // Without a route of its own, `metrics` would be taken for a sandbox's id.
     let sandboxes = one_sandbox.route("/sandboxes/metrics", any(no_route));
     Router::new()
@@ -68,5 +67,5 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
         .fallback(no_route)
         .method_not_allowed_fallback(no_route)
         .layer(DefaultBodyLimit::max(MAX_REQUEST))
-        .with_state(daemon)
+        .with_state(state::RouterState::new(core))
 }

@@ -4,13 +4,13 @@
 //! and `deny` makes the exceptions.
 
 use super::messages::network::{Egress, Update};
-use crate::api::extract::{Path, Required};
-use crate::api::{Answer, Shared, Who};
-use crate::error::{bad_request, refuse};
-use anyhow::Result;
+use crate::http::extract::{Path, Required};
+use crate::http::{Answer, Shared, Who};
 use axum::http::StatusCode;
 use brood_api::Network;
 use brood_api::policy::{EVERYWHERE, MAX_ENTRIES, Policy};
+use brood_core::error::{Error, Result};
+use brood_core::refuse;
 use ipnet::{Ipv4Net, Ipv6Net};
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -65,7 +65,7 @@ pub fn translate(egress: Egress, allow_internet_access: Option<bool>, before: &N
     // Sandboxes have no IPv6 to deny.
     deny.retain(|entry| !is_ipv6(entry));
     let given = Network { enabled: true, allow: allow.clone(), deny: deny.clone(), ..before.clone() };
-    Policy::parse(&given).map_err(bad_request)?;
+    Policy::parse(&given).map_err(Error::bad_request)?;
 
     if allow_internet_access == Some(false) || deny.iter().any(|entry| is_everywhere(entry)) {
         return Ok(Network { enabled: !allow.is_empty(), deny: Vec::new(), ..given });
@@ -98,15 +98,15 @@ pub fn describe(network: &Network) -> Egress {
 }
 
 pub async fn update(
-    daemon: Shared,
+    core: Shared,
     caller: Who,
     Path(id): Path<String>,
     Required(request): Required<Update>,
 ) -> Answer<StatusCode> {
     request.unknown.check()?;
-    let before = daemon.sandboxes.get(&id)?.network;
+    let before = core.sandbox(&id)?.describe().network;
     let network = translate(request.egress, request.allow_internet_access, &before)?;
-    tokio::spawn(daemon.0.set_network(caller.0, id, network)).await??;
+    core.sandbox(&id)?.set_network(&caller, network).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -1,9 +1,9 @@
 //! Cutting a listing into pages.
 
-use crate::api::Answer;
-use crate::error::refuse;
+use crate::http::Answer;
 use axum::Json;
 use axum::response::{IntoResponse, Response};
+use brood_core::refuse;
 use serde::Serialize;
 
 const DEFAULT_PAGE: usize = 100;

@@ -1,12 +1,14 @@
 //! Which requests belong to the protocol, and the refusals that come before any handler.
 
 use super::errors::unsupported;
-use crate::api::{Answer, Failure, Shared, extract::Path};
-use crate::error::refuse;
+use crate::http::extract::Path;
+use crate::http::{Answer, Failure, Shared};
 use axum::extract::Request;
 use axum::http::{Method, Uri};
 use axum::middleware::Next;
 use axum::response::Response;
+use brood_core::refuse;
+use brood_core::sandbox::Status;
 
 /// The first part of each of the protocol's paths.
 const ROOTS: [&str; 9] = [
@@ -40,13 +42,13 @@ pub fn has_route(path: &str) -> bool {
 
 /// Refuses a request for a sandbox that has ended, because in the protocol such a sandbox does not exist.
 pub async fn alive_only(
-    daemon: Shared,
+    core: Shared,
     Path(id): Path<String>,
     request: Request,
     next: Next,
 ) -> Answer<Response> {
-    if let Some(reason) = daemon.sandboxes.look(&id, |it| it.end_reason.clone())? {
-        refuse!(NotFound, "the sandbox {id} has ended: {reason}");
+    if let Status::Ended(ended) = core.sandbox(&id)?.sandbox().status {
+        refuse!(NotFound, "the sandbox {id} has ended: {}", ended.reason);
     }
     Ok(next.run(request).await)
 }

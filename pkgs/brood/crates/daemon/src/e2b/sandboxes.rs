@@ -6,18 +6,20 @@ use super::messages::sandboxes::{
 };
 use super::names::{short_name, untagged};
 use super::{envd, network};
-use crate::api::extract::{Body, KeyHeader, Path};
-use crate::api::{Answer, Shared, Who};
-use crate::create::Created;
-use crate::daemon::Daemon;
-use crate::error::refuse;
-use crate::keys::Caller;
-use crate::label::Purpose;
-use crate::previews::{Scope, Secret};
-use anyhow::Result;
+use crate::http::extract::{Body, KeyHeader, Path};
+use crate::http::gateway;
+use crate::http::{Answer, Shared, Who};
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
 use brood_api::{CreateSandbox, Mount, OnTimeout, Sandbox, SandboxState};
+use brood_core::Core;
+use brood_core::error::Result;
+use brood_core::host::keys::Caller;
+use brood_core::host::policy;
+use brood_core::host::tokens::Scope;
+use brood_core::refuse;
+use brood_core::sandbox::create::{self, Created};
+use brood_core::state::record::Purpose;
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
 /// The protocol has no way to say that a sandbox has no timeout.
@@ -29,7 +31,7 @@ pub fn timeout_ms(seconds: Option<u64>) -> u64 {
 }
 
 pub async fn create(
-    daemon: Shared,
+    core: Shared,
     caller: Who,
     headers: HeaderMap,
     Body(new, arrival): Body<NewSandbox>,
@@ -38,7 +40,7 @@ pub async fn create(
     let new_network = new.network.unwrap_or_default();
     new.unknown.check_allowing(&[("autoPauseMemory", true.into())])?;
     new_network.unknown.check_allowing(&[("exposeLocalhostPorts", true.into())])?;
-    let may_be_public = daemon.launcher.settings.now().config.e2b_public_traffic;
+    let may_be_public = core.host.settings.now().config.e2b_public_traffic;
     if new_network.allow_public_traffic == Some(true) && !may_be_public {
         refuse!(
             Forbidden,
@@ -58,31 +60,33 @@ pub async fn create(
         wake: new.auto_resume.is_some_and(|it| it.enabled),
         ..CreateSandbox::default()
     };
-    crate::fleet::check_create(&daemon, &caller, &headers, &request, idempotency_key.as_ref())?;
-    let mut order = daemon.order(&caller, request, Purpose::Kept, idempotency_key, arrival).await?;
+    gateway::check_create(&core, &caller, &headers, &request, idempotency_key.as_ref())?;
+    let mut order =
+        create::order(&core.sandboxes, &caller, request, Purpose::Kept, idempotency_key, arrival).await?;
     if !new_network.egress.is_empty() || new.allow_internet_access == Some(false) {
         let granted = &order.template.spec.network;
         let wanted = network::translate(new_network.egress, new.allow_internet_access, granted)?;
-        crate::network::check(&wanted, granted, caller.is_admin())?;
+        policy::check(&wanted, granted, caller.is_admin())?;
         order.request.network = Some(wanted);
     }
     order.is_public = new_network.allow_public_traffic.unwrap_or(may_be_public);
-    let (Created::New(sandbox, _) | Created::Before(sandbox)) = daemon.create(order).await?;
-    Ok((StatusCode::CREATED, Json(details(&daemon, &caller, &sandbox).await?)))
+    let (Created::New(sandbox, _) | Created::Before(sandbox)) =
+        create::create(&core.sandboxes, order).await?;
+    Ok((StatusCode::CREATED, Json(details(&core, &caller, &sandbox.describe()).await?)))
 }
 
-pub async fn inspect(daemon: Shared, caller: Who, Path(id): Path<String>) -> Answer<Json<SandboxDetails>> {
-    let sandbox = daemon.sandboxes.get(&id)?;
-    Ok(Json(details(&daemon, &caller, &sandbox).await?))
+pub async fn inspect(core: Shared, caller: Who, Path(id): Path<String>) -> Answer<Json<SandboxDetails>> {
+    let sandbox = core.sandbox(&id)?.describe();
+    Ok(Json(details(&core, &caller, &sandbox).await?))
 }
 
-pub async fn kill(daemon: Shared, Path(id): Path<String>) -> Answer<StatusCode> {
-    tokio::spawn(async move { daemon.sandboxes.remove(&id).await }).await??;
+pub async fn kill(core: Shared, Path(id): Path<String>) -> Answer<StatusCode> {
+    core.sandbox(&id)?.remove().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Describes a sandbox for a listing, which carries no tokens.
-pub fn summary(daemon: &Daemon, caller: &Caller, sandbox: &Sandbox) -> SandboxSummary {
+pub fn summary(core: &Core, caller: &Caller, sandbox: &Sandbox) -> SandboxSummary {
     let describe_mount = |mount: &Mount| VolumeMount {
         name: short_name(caller, &mount.volume).into(),
         path: mount.path.clone(),
@@ -91,7 +95,7 @@ pub fn summary(daemon: &Daemon, caller: &Caller, sandbox: &Sandbox) -> SandboxSu
     let end_at = sandbox.expires_at.as_deref().or(sandbox.paused_at.as_deref()).unwrap_or(NEVER);
     SandboxSummary {
         id: sandbox.id.clone(),
-        host_id: daemon.host_id.clone(),
+        host_id: core.host.id.clone(),
         template: template.into(),
         alias: template.into(),
         state: if sandbox.state == SandboxState::Paused { RunState::Paused } else { RunState::Running },
@@ -110,20 +114,21 @@ pub fn summary(daemon: &Daemon, caller: &Caller, sandbox: &Sandbox) -> SandboxSu
 }
 
 /// Describes a sandbox with its settings and all that a client needs to reach it.
-pub async fn details(daemon: &Daemon, caller: &Caller, sandbox: &Sandbox) -> Result<SandboxDetails> {
+pub async fn details(core: &Core, caller: &Caller, sandbox: &Sandbox) -> Result<SandboxDetails> {
     let id = &sandbox.id;
-    let config = &daemon.launcher.settings.now().config;
-    let is_public = daemon.sandboxes.is_public(id) && config.e2b_public_traffic;
-    let secret = Secret::of(daemon, id).await?;
+    let config = &core.host.settings.now().config;
+    let is_public =
+        core.sandbox(id).is_ok_and(|sandbox| sandbox.profile().is_public) && config.e2b_public_traffic;
+    let signer = core.signer_for(id).await?;
     let on_timeout = match sandbox.on_timeout {
         OnTimeout::End => TimeoutAction::Kill,
         OnTimeout::Pause => TimeoutAction::Pause,
     };
     Ok(SandboxDetails {
-        summary: summary(daemon, caller, sandbox),
+        summary: summary(core, caller, sandbox),
         domain: config.preview_url.split_once("://").map(|(_, domain)| domain.into()),
-        envd_access_token: secret.token(Scope::Envd, id),
-        traffic_access_token: (!is_public).then(|| secret.token(Scope::Traffic, id)),
+        envd_access_token: signer.token(Scope::Envd, id),
+        traffic_access_token: (!is_public).then(|| signer.token(Scope::Traffic, id)),
         allow_internet_access: sandbox.network.enabled,
         network: NetworkDetails {
             allow_public_traffic: is_public,

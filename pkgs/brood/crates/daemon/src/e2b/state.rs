@@ -1,11 +1,35 @@
-//! What the adapter keeps in memory. None of it outlives the daemon.
+//! What the adapter's routes share. None of it outlives the daemon.
 
 use super::builds::Builds;
-use super::envd::{Searches, Watchers};
+use axum::extract::FromRef;
+use brood_core::Core;
+use brood_core::support::lock;
+use std::sync::Arc;
 
-#[derive(Default)]
-pub struct State {
-    pub builds: Builds,
-    pub(super) watchers: Watchers,
-    pub(super) searches: Searches,
+/// A handler takes whichever of these it needs.
+#[derive(Clone)]
+pub struct RouterState {
+    core: Arc<Core>,
+    builds: Arc<Builds>,
+}
+
+impl RouterState {
+    pub fn new(core: Arc<Core>) -> Self {
+        let builds = Arc::new(Builds::default());
+        let to_forget = builds.clone();
+        lock(&core.key_forgetters).push(Box::new(move |name| to_forget.forget_key(name)));
+        Self { core, builds }
+    }
+}
+
+impl FromRef<RouterState> for Arc<Core> {
+    fn from_ref(state: &RouterState) -> Self {
+        state.core.clone()
+    }
+}
+
+impl FromRef<RouterState> for Arc<Builds> {
+    fn from_ref(state: &RouterState) -> Self {
+        state.builds.clone()
+    }
 }

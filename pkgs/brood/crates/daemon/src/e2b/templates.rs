@@ -3,21 +3,18 @@
 use super::messages::templates::{FoundTemplate, SnapshotFilter, SnapshotInfo};
 use super::names::{short_name, untagged};
 use super::paging::Paging;
-use crate::api::extract::{Path, Query};
-use crate::api::{Answer, Shared, Who};
-use crate::keys::owner_of;
+use crate::http::extract::{Path, Query};
+use crate::http::{Answer, Shared, Who};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
+use brood_core::state::names::owner_of;
+use brood_core::templates::requests;
 
-pub async fn snapshots(
-    daemon: Shared,
-    caller: Who,
-    Query(filter): Query<SnapshotFilter>,
-) -> Answer<Response> {
+pub async fn snapshots(core: Shared, caller: Who, Query(filter): Query<SnapshotFilter>) -> Answer<Response> {
     let wanted_name = filter.name.as_deref().map(untagged).transpose()?;
     let mut snapshots = Vec::new();
-    for entry in daemon.templates.all() {
+    for entry in core.catalog.all() {
         let template = entry.template;
         let name = short_name(&caller, &template.name);
         let sandbox = template.origin.strip_prefix("sandbox:");
@@ -33,13 +30,13 @@ pub async fn snapshots(
     paging.answer(snapshots)
 }
 
-pub async fn find(daemon: Shared, caller: Who, Path(name): Path<String>) -> Answer<Json<FoundTemplate>> {
-    let name = daemon.templates.name_for(&caller, untagged(&name)?)?;
-    daemon.templates.get(&name)?;
+pub async fn find(core: Shared, caller: Who, Path(name): Path<String>) -> Answer<Json<FoundTemplate>> {
+    let name = core.catalog.name_for(&caller, untagged(&name)?)?;
+    core.catalog.get(&name)?;
     Ok(Json(FoundTemplate { name: short_name(&caller, &name).into(), public: owner_of(&name).is_none() }))
 }
 
-pub async fn remove(daemon: Shared, caller: Who, Path(name): Path<String>) -> Answer<StatusCode> {
-    tokio::spawn(async move { daemon.templates.remove_for(&caller, untagged(&name)?).await }).await??;
+pub async fn remove(core: Shared, caller: Who, Path(name): Path<String>) -> Answer<StatusCode> {
+    requests::remove(&core.templates, &caller, untagged(&name)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }

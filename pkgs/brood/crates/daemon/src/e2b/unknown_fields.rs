@@ -1,6 +1,7 @@
 //! The fields of a request that brood does not know. They are refused, so that no option is silently ignored.
 
 use super::errors::unsupported;
+use brood_core::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -11,12 +12,12 @@ pub struct UnknownFields(BTreeMap<String, Value>);
 
 impl UnknownFields {
     /// Refuses the first field that asks for something.
-    pub fn check(&self) -> anyhow::Result<()> {
+    pub fn check(&self) -> Result<()> {
         self.check_allowing(&[])
     }
 
     /// Also lets a field pass with the given value, which describes what brood does anyway.
-    pub fn check_allowing(&self, allowed: &[(&str, Value)]) -> anyhow::Result<()> {
+    pub fn check_allowing(&self, allowed: &[(&str, Value)]) -> Result<()> {
         for (name, value) in &self.0 {
             let is_allowed = allowed.iter().any(|(known, usual)| known == name && usual == value);
             if is_allowed || is_empty(value) {

@@ -1,16 +1,13 @@
 //! Putting a listing's request to the other hosts too, with its client's own key.
 
-use super::{Identity, is_for_any_host};
-use crate::api::Failure;
-use crate::daemon::Daemon;
+use super::tls::Identity;
+use crate::http::{OtherHosts, Peers};
 use anyhow::{Context, Result, anyhow, ensure};
-use axum::extract::FromRequestParts;
 use axum::http::header::{AUTHORIZATION, HOST};
 use axum::http::{HeaderMap, Request, request::Parts};
-use axum::response::{IntoResponseParts, ResponseParts};
-use brood_api::UNANSWERED_HEADER;
+use brood_core::Core;
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
@@ -20,41 +17,37 @@ use tokio::sync::Semaphore;
 
 /// Of one host's answer.
 const MAX_BYTES: usize = 64 << 20;
-/// The header names this many, and counts the rest.
-const MAX_NAMED: usize = 100;
 /// Further listings wait their turn, since each holds a connection to every host, and all their answers.
 static LISTINGS: Semaphore = Semaphore::const_new(8);
 
-/// What the others answered. They are asked only if the request is for any host.
-#[derive(Default)]
-pub struct Peers {
-    /// As they are, since a host of a later release may have fields that we do not know.
-    pub items: Vec<Value>,
-    /// Whether any has another page.
-    pub has_more: bool,
-    pub unanswered: Unanswered,
+struct Fleet {
+    core: Arc<Core>,
+    identity: Arc<Identity>,
 }
 
-/// The names of hosts, for an answer's header.
-#[derive(Default)]
-pub struct Unanswered(Vec<String>);
+/// A request for any host gets this as an extension.
+pub fn other_hosts(core: Arc<Core>, identity: Arc<Identity>) -> Arc<dyn OtherHosts> {
+    Arc::new(Fleet { core, identity })
+}
 
-impl FromRequestParts<Arc<Daemon>> for Peers {
-    type Rejection = Failure;
+impl OtherHosts for Fleet {
+    fn ask<'a>(&'a self, request: &'a Parts) -> BoxFuture<'a, Peers> {
+        Box::pin(self.ask_all(request))
+    }
+}
 
-    async fn from_request_parts(request: &mut Parts, daemon: &Arc<Daemon>) -> Result<Self, Failure> {
-        let (settings, request, mut peers) = (daemon.launcher.settings.now(), &*request, Self::default());
-        let (Some(fleet), Some(identity), true) =
-            (&settings.config.fleet, &settings.identity, is_for_any_host(&request.headers))
-        else {
-            return Ok(peers);
-        };
-        let _turn = LISTINGS.acquire().await?;
-        let others = || fleet.hosts.iter().filter(|(name, _)| **name != fleet.name);
-        let asks = others().map(|(name, host)| {
-            tokio::time::timeout(fleet.timeout, ask(identity, name, &host.address, request))
-        });
-        for ((name, _), answer) in others().zip(join_all(asks.collect::<Vec<_>>()).await) {
+impl Fleet {
+    async fn ask_all(&self, request: &Parts) -> Peers {
+        let settings = self.core.host.settings.now();
+        let mut peers = Peers::default();
+        let Some(fleet) = &settings.config.fleet else { return peers };
+        let _turn = LISTINGS.acquire().await;
+        let others: Vec<_> = fleet.hosts.iter().filter(|(name, _)| **name != fleet.name).collect();
+        let mut asks = Vec::new();
+        for (name, host) in &others {
+            asks.push(tokio::time::timeout(fleet.timeout, ask(&self.identity, name, &host.address, request)));
+        }
+        for ((name, _), answer) in others.into_iter().zip(join_all(asks).await) {
             match answer.context("it took too long").flatten() {
                 Ok((items, headers)) => {
                     peers.items.extend(items);
@@ -66,7 +59,7 @@ impl FromRequestParts<Arc<Daemon>> for Peers {
                 }
             }
         }
-        Ok(peers)
+        peers
     }
 }
 
@@ -92,19 +85,4 @@ async fn ask(
         Ok((serde_json::from_slice(&bytes.to_bytes())?, head.headers))
     };
     tokio::join!(exchange, connection).0
-}
-
-impl IntoResponseParts for Unanswered {
-    type Error = Failure;
-
-    fn into_response_parts(mut self, mut answer: ResponseParts) -> Result<ResponseParts, Failure> {
-        if self.0.len() > MAX_NAMED {
-            let more = self.0.drain(MAX_NAMED..).len();
-            self.0.push(format!("{more} more"));
-        }
-        if !self.0.is_empty() {
-            answer.headers_mut().insert(UNANSWERED_HEADER, self.0.join(", ").parse()?);
-        }
-        Ok(answer)
-    }
 }

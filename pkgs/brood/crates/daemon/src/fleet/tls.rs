@@ -1,6 +1,6 @@
 //! Mutual TLS: the fleet's authority vouches for both ends.
 
-use crate::settings::{provider, read_certificates, read_key};
+use crate::http::pem::{provider, read_certificates, read_key};
 use anyhow::{Context, Result};
 use brood_config::fleet::Fleet;
 use rustls::server::WebPkiClientVerifier;

@@ -1,10 +1,13 @@
 //! One connection on TCP: its TLS, its version of HTTP, and its end when a key that it has used is revoked.
 
-use super::{FLUSH, Request, Stopping, converse};
+use super::gate::Gate;
+use super::http1::{FLUSH, Request, converse};
 use crate::fleet::WEIGHT_PROTOCOL;
-use crate::gate::{Door, Gate, Visitor};
+use crate::http::{Door, Visitor};
 use axum::body::Body;
 use axum::response::Response;
+use brood_core::host::stopping::Stopping;
+use brood_core::upkeep::readiness;
 use futures_util::{FutureExt, TryFutureExt};
 use http_body_util::BodyExt;
 use hyper::service::service_fn;
@@ -36,31 +39,32 @@ pub async fn serve(socket: OwnedFd, door: Door, gate: Arc<Gate>) -> Option<()> {
         .ok()?;
     let stream = TcpStream::from_std(socket.into()).ok()?;
     stream.set_nodelay(true).ok()?;
-    let (visitor, daemon) = (Arc::new(Visitor::new(door)), &gate.daemon);
+    let visitor = Arc::new(Visitor::new(door));
+    let core = &gate.daemon.core;
+    let stopping = &core.host.stopping;
     let answer = |request: Request| gate.clone().admit(request.map(Body::new), visitor.clone()).map(Ok);
     let conversation = async {
-        let settings = daemon.launcher.settings.now();
         let (acceptor, name, needs) = match door {
             Door::Plain => {
-                drop(settings);
-                converse(stream, answer, Some(HEAD_TIME), &daemon.stopping).await;
+                converse(stream, answer, Some(HEAD_TIME), stopping).await;
                 return Some(());
             }
-            Door::Tls => (settings.tls.clone(), "tls", "tls_certificate and tls_key"),
-            Door::Fleet => (settings.identity.as_ref().map(|it| it.acceptor.clone()), "fleet", "[fleet]"),
+            Door::Tls => (gate.daemon.certificates().api.clone(), "tls", "tls_certificate and tls_key"),
+            Door::Fleet => {
+                (gate.daemon.certificates().fleet.as_ref().map(|it| it.acceptor.clone()), "fleet", "[fleet]")
+            }
         };
-        drop(settings);
         let Some(acceptor) = acceptor else {
             tracing::warn!("closed a connection to the socket named {name}: the configuration lacks {needs}");
             return None;
         };
         let stream = timeout(HEAD_TIME, acceptor.accept(stream)).await.ok()?.ok()?;
         match stream.get_ref().1.alpn_protocol() {
-            Some(b"h2") => multiplex(stream, answer, &visitor, &daemon.stopping).await,
+            Some(b"h2") => multiplex(stream, answer, &visitor, stopping).await,
             Some(WEIGHT_PROTOCOL) => {
-                _ = timeout(FLUSH, tell_weight(stream, daemon.weight().unwrap_or(0))).await
+                _ = timeout(FLUSH, tell_weight(stream, readiness::weight(core).unwrap_or(0))).await
             }
-            _ => converse(stream, answer, Some(HEAD_TIME), &daemon.stopping).await,
+            _ => converse(stream, answer, Some(HEAD_TIME), stopping).await,
         }
         Some(())
     };

@@ -34,7 +34,6 @@ fn assert_none(faults: &[String]) {
 fn imports_within_each_crate_run_one_way() {
     let mut faults = Vec::new();
     let names = crate_names().into_iter();
-    let names = names.filter(|name| name != "daemon"); // TEMPORARY: delete this line once the daemon passes.
     for name in names {
         let sources = crates_folder().join(&name).join("src");
         for root in parse::roots(&sources) {

@@ -1,11 +1,11 @@
 //! The archives that builds copy from, and the tokens by which clients may send them.
 
-use crate::error::refuse;
-use crate::keys::Caller;
-use crate::lock;
-use crate::previews::is_same;
-use crate::uploads::Archive;
-use anyhow::Result;
+use brood_core::error::Result;
+use brood_core::host::keys::Caller;
+use brood_core::host::tokens::is_same;
+use brood_core::refuse;
+use brood_core::support::lock;
+use brood_core::templates::uploads::Archive;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 

@@ -3,20 +3,25 @@
 use super::messages::{AcceptedBuild, BuildStatus, LogWindow, NewBuild, Phase, Registry, Start};
 use super::steps;
 use super::table::Build;
-use crate::api::extract::{Body, Path, Query};
-use crate::api::{Answer, Shared, Who};
-use crate::daemon::Daemon;
-use crate::dockerfile::{Foundation, Recipe};
+use super::table::Builds;
 use crate::e2b::errors::unsupported;
 use crate::e2b::names::untagged;
-use crate::error::{bad_request, refuse};
-use crate::keys::{Caller, check_name};
-use crate::progress::Progress;
-use anyhow::Result;
+use crate::http::extract::{Body, Path, Query};
+use crate::http::{Answer, Shared, Who};
 use axum::Json;
+use axum::extract::State;
 use axum::http::StatusCode;
 use brood_api::name::Name;
 use brood_api::{BuildTemplate, Credential, Dockerfile, Pull};
+use brood_core::Core;
+use brood_core::error::{Error, Result};
+use brood_core::host::keys::Caller;
+use brood_core::refuse;
+use brood_core::state::names::check_name;
+use brood_core::templates::progress::Progress;
+use brood_core::templates::recipe::{Foundation, Recipe};
+use brood_core::templates::requests;
+use std::sync::Arc;
 
 // A template gets the CPUs and the memory that it would get from E2B.
 const DEFAULT_VCPUS: u8 = 2;
@@ -24,7 +29,7 @@ const DEFAULT_MEMORY_MIB: u32 = 1024;
 const MIN_DISK_MIB: u32 = 8192;
 
 pub async fn create(
-    daemon: Shared,
+    State(builds): State<Arc<Builds>>,
     caller: Who,
     Body(new, _): Body<NewBuild>,
 ) -> Answer<(StatusCode, Json<AcceptedBuild>)> {
@@ -45,62 +50,66 @@ pub async fn create(
         disk_mib: Some(disk_mib),
         ..BuildTemplate::default()
     };
-    crate::build::shape_of(&request).check().map_err(bad_request)?;
-    brood_api::limits::disk(disk_mib).map_err(bad_request)?;
+    brood_core::templates::build::shape_of(&request).check().map_err(Error::bad_request)?;
+    brood_api::limits::disk(disk_mib).map_err(Error::bad_request)?;
 
-    let id = crate::random_hex::<16>();
-    let count = daemon.e2b.builds.add(id.clone(), Build::new(caller.owner(), name.into(), request))?;
+    let id = brood_core::support::random_hex::<16>();
+    let count = builds.add(id.clone(), Build::new(caller.owner(), name.into(), request))?;
     // The task that expires builds ends with the last of them, so the first one starts it again.
     if count == 1 {
-        tokio::spawn(async move { daemon.e2b.builds.expire().await });
+        tokio::spawn(async move { builds.expire().await });
     }
     Ok((StatusCode::ACCEPTED, Json(AcceptedBuild::new(name, id))))
 }
 
 pub async fn start(
-    daemon: Shared,
+    core: Shared,
+    State(builds): State<Arc<Builds>>,
     caller: Who,
     Path([template, id]): Path<[String; 2]>,
     Body(start, _): Body<Start>,
 ) -> Answer<StatusCode> {
-    let builds = &daemon.e2b.builds;
     let Some(mut request) = builds.with(&caller, &template, &id, |build| build.request.take())? else {
         refuse!(Conflict, "the build has been started already");
     };
-    let recipe = prepare(&daemon, &caller, &mut request, start);
+    let recipe = prepare(&core, &builds, &caller, &mut request, start);
     builds.drop_unwanted_archives(&caller.owner());
     let recipe = recipe.inspect_err(|_| builds.remove(&id))?;
     tokio::spawn(async move {
-        let builds = &daemon.e2b.builds;
         let (progress, mut events) = Progress::followed();
-        let building =
-            tokio::spawn(daemon.0.clone().build(caller.0.clone(), request, Some(recipe), progress));
+        let building = requests::build(&core.templates, caller.0.clone(), request, Some(recipe), progress);
         // A build is forgotten when its key is removed, and then nobody is left to read its log.
         while let Some(event) = events.recv().await {
             let _ = builds.with(&caller, &template, &id, |build| build.log.note(event));
         }
-        let outcome = building.await.map_err(Into::into).flatten();
+        let outcome = building.await;
         let _ = builds.with(&caller, &template, &id, |build| build.log.end(outcome.err()));
     });
     Ok(StatusCode::ACCEPTED)
 }
 
 /// Returns the build's recipe, and adds to `request` what the client says only at the start.
-fn prepare(daemon: &Daemon, caller: &Caller, request: &mut BuildTemplate, start: Start) -> Result<Recipe> {
+fn prepare(
+    core: &Core,
+    builds: &Builds,
+    caller: &Caller,
+    request: &mut BuildTemplate,
+    start: Start,
+) -> Result<Recipe> {
     start.unknown.check()?;
     let memory_mib = request.memory_mib.max(Some(Dockerfile::MEMORY_MIB));
     let mut options = Dockerfile { vcpus: request.vcpus, memory_mib, ..Dockerfile::default() };
     let foundation = match (start.from_image, start.from_template) {
         (Some(image), None) => {
-            let name: Name = image.parse().map_err(bad_request)?;
+            let name: Name = image.parse().map_err(Error::bad_request)?;
             if let Some(registry) = start.from_image_registry {
                 options.credentials.insert(name.registry, credential(registry)?);
             }
             Foundation::Image(image)
         }
         (None, Some(name)) => {
-            let name = daemon.templates.name_for(caller, untagged(&name)?)?;
-            let template = daemon.templates.get(&name)?.template;
+            let name = core.catalog.name_for(caller, untagged(&name)?)?;
+            let template = core.catalog.get(&name)?.template;
             let spec = template.spec.clone();
             if spec.saved.is_some() {
                 return Err(unsupported("building on a snapshot of a sandbox"));
@@ -120,7 +129,7 @@ fn prepare(daemon: &Daemon, caller: &Caller, request: &mut BuildTemplate, start:
     }
     request.pull = if start.force { Pull::Always } else { Pull::Missing };
     request.dockerfile = Some(options);
-    let archives = daemon.e2b.builds.archives.open(&caller.owner(), steps::hashes(&start.steps))?;
+    let archives = builds.archives.open(&caller.owner(), steps::hashes(&start.steps))?;
     steps::recipe(foundation, start.steps, archives, start.force)
 }
 
@@ -132,12 +141,12 @@ fn credential(Registry { kind, username, password }: Registry) -> Result<Credent
 }
 
 pub async fn status(
-    daemon: Shared,
+    State(builds): State<Arc<Builds>>,
     caller: Who,
     Path([template, id]): Path<[String; 2]>,
     Query(window): Query<LogWindow>,
 ) -> Answer<Json<BuildStatus>> {
-    let status = daemon.e2b.builds.with(&caller, &template, &id, |build| {
+    let status = builds.with(&caller, &template, &id, |build| {
         let log_entries = build.log.page(window.logs_offset, window.limit);
         BuildStatus {
             template: template.clone(),

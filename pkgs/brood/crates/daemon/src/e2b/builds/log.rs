@@ -1,8 +1,8 @@
 //! What a build has said, in lines, and how it ended.
 
 use super::messages::{FailureReason, Level, LogEntry, Phase};
-use crate::error::flatten;
 use brood_api::{BuildEvent, ErrorCode};
+use brood_core::Error;
 use std::collections::VecDeque;
 use std::time::Duration;
 use tokio::time::Instant;
@@ -30,7 +30,7 @@ struct Ending {
 }
 
 fn entry(level: Level, message: String) -> LogEntry {
-    LogEntry { timestamp: crate::timestamp(Duration::ZERO), level, message }
+    LogEntry { timestamp: brood_core::clock::timestamp(Duration::ZERO), level, message }
 }
 
 impl Log {
@@ -75,9 +75,9 @@ impl Log {
         }
     }
 
-    pub fn end(&mut self, failure: Option<anyhow::Error>) {
+    pub fn end(&mut self, failure: Option<Error>) {
         self.finish_line();
-        let phase = match failure.as_ref().map(flatten) {
+        let phase = match failure.map(brood_api::Error::from) {
             None => Phase::Ready,
             Some(error) => {
                 let step = match self.step {
@@ -114,7 +114,7 @@ impl Log {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::coded;
+    use brood_core::error::Error;
     use serde_json::json;
 
     fn texts(page: Vec<LogEntry>) -> Vec<String> {
@@ -146,7 +146,7 @@ mod tests {
         ];
         for (step, code, name) in cases {
             let mut log = Log { step, ..Log::default() };
-            log.end(Some(coded(code, "no")));
+            log.end(Some(Error::new(code, "no")));
             assert_eq!(
                 json!(log.phase()),
                 json!({"status": "error", "reason": {"message": "no", "step": name}})

@@ -1,14 +1,14 @@
 //! Translates E2B's steps into those of our builder. They look like a Dockerfile's, but run as `user`, in its home.
 
 use super::messages::GivenStep;
-use crate::defaults::check_env;
-use crate::dockerfile::{Foundation, Recipe};
 use crate::e2b::errors::unsupported;
-use crate::error::{bad_request, refuse};
-use crate::tasks::checked;
-use crate::uploads::Archive;
-use anyhow::{Context, Result};
 use brood_api::{Env, Startup};
+use brood_core::error::{Context, Error, Result};
+use brood_core::refuse;
+use brood_core::state::defaults::check_env;
+use brood_core::templates::recipe::{Foundation, Recipe};
+use brood_core::templates::uploads::Archive;
+use brood_core::vm::tasks::checked;
 use brood_dockerfile::{Action, Base, Config, Copy, Run, Step, Substituter, clip};
 use brood_image::CONTEXT_FOLDER;
 use brood_wire::command::{DEFAULT_PATH, LOGIN_USER};
@@ -162,7 +162,7 @@ impl Planner {
     /// Expands a path. A relative one starts at the working folder, or at `default_folder` if none is set.
     fn absolute(&mut self, path: &str, default_folder: &str) -> Result<String> {
         let variables = self.variables();
-        let path = self.substituter.expand(path, &variables).map_err(bad_request)?;
+        let path = self.substituter.expand(path, &variables).map_err(Error::bad_request)?;
         let folder = if self.workdir.is_empty() { default_folder } else { &self.workdir };
         checked(if path.starts_with('/') { path } else { format!("{}/{path}", folder.trim_end_matches('/')) })
     }
@@ -209,7 +209,7 @@ impl Planner {
         let (pairs, []) = step.args.as_chunks() else { refuse!(BadRequest, "a name lacks its value") };
         let before = self.variables();
         for [name, value] in pairs {
-            let value = self.substituter.expand(value, &before).map_err(bad_request)?;
+            let value = self.substituter.expand(value, &before).map_err(Error::bad_request)?;
             self.env.insert(name.clone(), value);
         }
         check_env(&self.env)?;
@@ -248,7 +248,7 @@ fn argument(step: &GivenStep, index: usize) -> Option<&str> {
 }
 
 fn first_argument(step: &GivenStep) -> Result<&str> {
-    argument(step, 0).ok_or_else(|| bad_request("it has no argument".into()))
+    argument(step, 0).ok_or_else(|| Error::bad_request("it has no argument"))
 }
 
 fn parse_mode(text: &str) -> Result<u32> {

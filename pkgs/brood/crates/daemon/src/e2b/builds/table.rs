@@ -2,11 +2,11 @@
 
 use super::archives::Archives;
 use super::log::Log;
-use crate::error::refuse;
-use crate::keys::Caller;
-use crate::lock;
-use anyhow::Result;
 use brood_api::BuildTemplate;
+use brood_core::error::Result;
+use brood_core::host::keys::Caller;
+use brood_core::refuse;
+use brood_core::support::lock;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;

@@ -1,19 +1,21 @@
 //! Receiving the archives that builds copy from. A client sends each with no API key, to a URL that it was just given.
 
 use super::messages::UploadLink;
-use crate::api::extract::{Path, chunks};
-use crate::api::{Answer, Shared, Who};
-use crate::error::refuse;
-use crate::gate::{Door, Visitor};
+use super::table::Builds;
+use crate::http::extract::{Path, chunks};
+use crate::http::{Answer, Door, Shared, Visitor, Who};
+use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header::HOST};
 use axum::{Extension, Json};
+use brood_core::refuse;
 use std::sync::Arc;
 
 pub const UPLOADS: &str = "/template-files/";
 const MAX_HASH: usize = 128;
 
 pub async fn upload_link(
-    daemon: Shared,
+    core: Shared,
+    State(builds): State<Arc<Builds>>,
     caller: Who,
     visitor: Extension<Arc<Visitor>>,
     Path([_template, hash]): Path<[String; 2]>,
@@ -23,12 +25,11 @@ pub async fn upload_link(
     let Some(host) = header(HOST.as_str()).filter(|_| hash.len() <= MAX_HASH) else {
         refuse!(BadRequest, "the request names no host, or the hash is over {MAX_HASH} bytes");
     };
-    let builds = &daemon.e2b.builds;
     if !builds.has_waiting_build(&caller.owner()) {
         refuse!(NotFound, "the key has no build that waits for files");
     }
     // The token starts with the host's id, so that a gateway can tell where to send the upload.
-    let new_token = format!("{}{}", daemon.host_id, crate::random_hex::<20>());
+    let new_token = format!("{}{}", core.host.id, brood_core::support::random_hex::<20>());
     let (token, present) = builds.archives.reserve(caller.0, hash, new_token)?;
     let is_encrypted = visitor.door == Door::Tls || header("x-forwarded-proto") == Some("https");
     let scheme = if is_encrypted { "https" } else { "http" };
@@ -36,8 +37,13 @@ pub async fn upload_link(
     Ok((StatusCode::CREATED, Json(UploadLink { present, url })))
 }
 
-pub async fn upload(daemon: Shared, Path(token): Path<String>, body: axum::body::Body) -> Answer<StatusCode> {
-    let archives = &daemon.e2b.builds.archives;
+pub async fn upload(
+    core: Shared,
+    State(builds): State<Arc<Builds>>,
+    Path(token): Path<String>,
+    body: axum::body::Body,
+) -> Answer<StatusCode> {
+    let archives = &builds.archives;
     let Some(slot) = archives.slot_for(&token) else {
         refuse!(Unauthorized, "no build is waiting for files at this URL");
     };
@@ -45,7 +51,7 @@ pub async fn upload(daemon: Shared, Path(token): Path<String>, body: axum::body:
     let archive = tokio::select! {
         biased;
         () = slot.caller.revoked() => refuse!(Unauthorized, "the build's key was revoked"),
-        received = daemon.uploads.store(chunks(body), &daemon, slot.caller.tenant()) => received?,
+        received = core.templates.uploads.store(chunks(body), slot.caller.tenant()) => received?,
     };
     archives.fill(&slot, archive)?;
     Ok(StatusCode::OK)

@@ -3,14 +3,14 @@
 use super::messages::transfer::SignedQuery;
 use super::protocol::{FILES, HEALTH};
 use super::visit::Visit;
-use crate::daemon::Daemon;
-use crate::error::{bad_request, refuse};
-use crate::lock;
-use crate::previews::{Scope, Secret, is_same};
-use anyhow::Result;
 use axum::extract::Query;
 use axum::http::{Method, header::AUTHORIZATION, request::Parts};
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
+use brood_core::Core;
+use brood_core::error::{Error, Result};
+use brood_core::host::tokens::{Scope, is_same};
+use brood_core::refuse;
+use brood_core::support::lock;
 use sha2::{Digest, Sha256};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -60,12 +60,17 @@ fn signature_checker(query: &SignedQuery, method: &Method) -> impl Fn(&str) -> b
 
 impl Visit {
     /// Lets a request in, or refuses it. Without an `id`, only a signature can tell the sandbox.
-    pub async fn admit(daemon: &Arc<Daemon>, id: Option<String>, head: &Parts) -> Result<Self> {
+    pub async fn admit(
+        core: &Arc<Core>,
+        searches: &Searches,
+        id: Option<String>,
+        head: &Parts,
+    ) -> Result<Self> {
         if head.uri.query().is_some_and(|query| query.len() > MAX_QUERY_BYTES) {
             refuse!(TooLarge, "the query is over the limit of {MAX_QUERY_BYTES} bytes");
         }
         let Query(query) =
-            Query::<SignedQuery>::try_from_uri(&head.uri).map_err(|it| bad_request(it.body_text()))?;
+            Query::<SignedQuery>::try_from_uri(&head.uri).map_err(|it| Error::bad_request(it.body_text()))?;
         let is_signed = head.uri.path() == FILES && query.signature.is_some();
         if is_signed && query.signature_expiration.is_some_and(|time| time < now()) {
             refuse!(Unauthorized, "the signature has expired");
@@ -73,15 +78,15 @@ impl Visit {
         let is_signed_with = signature_checker(&query, &head.method);
         let id = match id {
             Some(id) => {
-                daemon.sandboxes.look(&id, |_| ())?;
-                let secret = Secret::of(daemon, &id).await?;
+                core.sandbox(&id)?;
+                let signer = core.signer_for(&id).await?;
                 let token = head.headers.get("x-access-token");
                 let may_pass = head.uri.path() == HEALTH
-                    || token.is_some_and(|token| secret.accepts(Scope::Envd, &id, token))
-                    || (is_signed && is_signed_with(&secret.token(Scope::Envd, &id)));
+                    || token.is_some_and(|token| signer.accepts(Scope::Envd, &id, token.as_bytes()))
+                    || (is_signed && is_signed_with(&signer.token(Scope::Envd, &id)));
                 may_pass.then_some(id)
             }
-            None if is_signed => search(daemon, is_signed_with).await?,
+            None if is_signed => search(core, searches, is_signed_with).await?,
             None => None,
         };
         let Some(id) = id else {
@@ -92,7 +97,7 @@ impl Visit {
         };
         // A transfer takes its user from the query, because a header could change the user that was signed for.
         let user = if head.uri.path() == FILES { Some(query.username) } else { basic_user(head) };
-        Ok(Self { daemon: daemon.clone(), id, user })
+        Ok(Self { core: core.clone(), id, user })
     }
 }
 
@@ -104,24 +109,27 @@ fn basic_user(head: &Parts) -> Option<String> {
 }
 
 /// Finds the sandbox whose access token made a signature.
-async fn search(daemon: &Daemon, is_signed_with: impl Fn(&str) -> bool) -> Result<Option<String>> {
-    let searches = &daemon.e2b.searches;
+async fn search(
+    core: &Core,
+    searches: &Searches,
+    is_signed_with: impl Fn(&str) -> bool,
+) -> Result<Option<String>> {
     if searches.count(0) > MAX_TRIES {
         refuse!(AtCapacity, "too many signed URLs have arrived in this second");
     }
     let mut by_owner = BTreeMap::<_, Vec<_>>::new();
     let mut seen = 0;
-    daemon.sandboxes.each(|it| {
+    core.sandboxes.registry.each(|it| {
         seen += 1;
-        if it.state.is_alive() {
-            by_owner.entry(it.owner.clone()).or_default().push(it.id.clone());
+        if it.is_alive() {
+            by_owner.entry(it.profile.owner.clone()).or_default().push(it.id().to_owned());
         }
     });
     searches.count(seen);
     for (owner, ids) in by_owner {
-        let api_key = owner.and_then(|name| daemon.keys.named(&name));
-        let secret = Secret::of_key(daemon, api_key.as_deref()).await?;
-        if let Some(id) = ids.into_iter().find(|id| is_signed_with(&secret.token(Scope::Envd, id))) {
+        let api_key = owner.and_then(|name| core.host.keys.named(&name));
+        let signer = core.host.tokens.signer(api_key.as_deref()).await?;
+        if let Some(id) = ids.into_iter().find(|id| is_signed_with(&signer.token(Scope::Envd, id))) {
             return Ok(Some(id));
         }
     }

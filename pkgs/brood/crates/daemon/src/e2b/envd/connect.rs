@@ -6,17 +6,17 @@
 use super::fault::Fault;
 use super::messages::connect::{Empty, EndOfStream};
 use super::visit::Visit;
-use crate::api::Failure;
-use crate::api::extract::chunks;
 use crate::e2b::errors::unsupported;
-use crate::error::{bad_request, coded, refuse};
-use crate::keys::Key;
-use anyhow::Result;
+use crate::http::Failure;
+use crate::http::extract::chunks;
 use axum::extract::{FromRequest, Request};
 use axum::http::HeaderMap;
 use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use brood_api::ErrorCode;
+use brood_core::error::{Error, Result};
+use brood_core::host::keys::Key;
+use brood_core::refuse;
 use bytes::{Buf, Bytes, BytesMut};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt};
@@ -75,7 +75,7 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Message<T> {
             refuse!(TooLarge, "the message is over the limit of {MAX_MESSAGE} bytes");
         }
         let message = if has_envelope { messages.next().await? } else { Some(parse(&messages.buffer)?) };
-        Ok(Self(message.ok_or_else(|| bad_request("the request has no message".into()))?))
+        Ok(Self(message.ok_or_else(|| Error::bad_request("the request has no message"))?))
     }
 }
 
@@ -84,7 +84,8 @@ pub fn is_stream(headers: &HeaderMap) -> bool {
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    serde_json::from_slice(bytes).map_err(|error| bad_request(format!("the message is invalid: {error}")))
+    serde_json::from_slice(bytes)
+        .map_err(|error| Error::bad_request(format!("the message is invalid: {error}")))
 }
 
 impl Messages {
@@ -101,7 +102,7 @@ impl Messages {
                 let room =
                     api_key.unread_room.clone().try_acquire_many_owned((MAX_MESSAGE >> 10).try_into()?);
                 let why = "too many of the key's large messages and answers are on their way";
-                self._room = Some(room.map_err(|_| coded(ErrorCode::OverQuota, why))?);
+                self._room = Some(room.map_err(|_| Error::new(ErrorCode::OverQuota, why))?);
             }
         }
         Ok(true)
@@ -163,9 +164,9 @@ impl<M> Outgoing<M> {
         let deadline = sleep_until(self.deadline.unwrap_or_else(Instant::now));
         tokio::select! {
             biased;
-            () = self.visit.daemon.stopping.grace_is_over() => {
+            () = self.visit.core.host.stopping.grace_is_over() => {
                 let why = "the host's daemon is restarting; a command runs on, and can be connected to again";
-                Some(Err(self.visit.fault(&coded(ErrorCode::Restarting, why))))
+                Some(Err(self.visit.fault(&Error::new(ErrorCode::Restarting, why))))
             }
             () = deadline, if self.deadline.is_some() => Some(Err(Fault::timed_out())),
             next = self.messages.next() => next,
@@ -219,7 +220,7 @@ async fn messages_survive_any_chunking_and_a_broken_stream_is_refused() {
         while let Some(message) = messages.next().await? {
             all.push(message);
         }
-        anyhow::Ok(all)
+        Ok::<_, Error>(all)
     };
     let sent = [json!({"a": "é"}), json!({})];
     let bytes = sent.iter().flat_map(|message| envelope(0, message)).collect::<Vec<_>>();

@@ -1,10 +1,10 @@
 //! A failure as envd would report it. The SDKs choose an exception by its code, and at times by its words.
 
 use super::messages::connect::{ConnectCode, ConnectError};
-use crate::daemon::Daemon;
-use crate::error::flatten;
 use axum::http::StatusCode;
-use brood_api::{Error, ErrorCode};
+use brood_api::ErrorCode;
+use brood_core::Core;
+use brood_core::{Detail, Error};
 
 pub struct Fault {
     pub status: StatusCode,
@@ -19,10 +19,15 @@ impl Fault {
     }
 
     /// Translates an error. If the sandbox `id` no longer runs, the SDKs are told so in place of most errors.
-    pub fn of(daemon: &Daemon, id: Option<&str>, error: &anyhow::Error) -> Self {
-        let Error { code, mut message } = flatten(error);
-        let is_gone = |id| !daemon.sandboxes.line(id).is_ok_and(|worker| worker.ending().is_none());
-        let (code, status) = match code {
+    pub fn of(core: &Core, id: Option<&str>, error: &Error) -> Self {
+        let mut message = error.to_string();
+        let is_gone = |id| {
+            !core
+                .sandbox(id)
+                .and_then(|sandbox| sandbox.worker())
+                .is_ok_and(|worker| worker.ending().is_none())
+        };
+        let (code, status) = match error.code {
             ErrorCode::Unauthorized => (ConnectCode::Unauthenticated, StatusCode::UNAUTHORIZED),
             ErrorCode::OverQuota | ErrorCode::AtCapacity => {
                 (ConnectCode::ResourceExhausted, StatusCode::TOO_MANY_REQUESTS)
@@ -32,10 +37,10 @@ impl Fault {
                 message = format!("the sandbox was not found: {message}");
                 (ConnectCode::Unavailable, StatusCode::BAD_GATEWAY)
             }
-            ErrorCode::BadRequest if message.contains("/etc/passwd has no user") => {
+            _ if error.detail == Some(Detail::UnknownUser) => {
                 (ConnectCode::Unauthenticated, StatusCode::UNAUTHORIZED)
             }
-            ErrorCode::FileRefused if message.ends_with(&rustix::io::Errno::NOSPC.to_string()) => {
+            _ if error.detail == Some(Detail::GuestDiskFull) => {
                 (ConnectCode::Internal, StatusCode::INSUFFICIENT_STORAGE)
             }
             ErrorCode::BadRequest | ErrorCode::TooLarge | ErrorCode::FileRefused => {

@@ -4,10 +4,10 @@ use super::connect::Message;
 use super::messages::connect::Empty;
 use super::messages::filesystem::{Entry, EntryKind, Listing, Move, OneEntry, PathRequest};
 use super::visit::{Visit, from_home};
-use crate::api::Answer;
-use crate::error::{code_of, refuse};
+use crate::http::Answer;
 use axum::{Extension, Json};
 use brood_api::ErrorCode;
+use brood_core::refuse;
 use brood_wire::task::{FileInfo, FileKind, MAX_LISTED, Surveyed, Task};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -82,7 +82,7 @@ pub async fn make_folder(
 ) -> Answer<Json<OneEntry>> {
     match visit.examine(&path).await {
         Ok(entry) if is_folder(&entry) => refuse!(Conflict, "the folder {path:?} exists already"),
-        Err(error) if code_of(&error) != ErrorCode::NotFound => return Err(error.into()),
+        Err(error) if error.code != ErrorCode::NotFound => return Err(error.into()),
         _ => visit.perform(Task::MakeFolder(from_home(&path)?)).await?,
     }
     entry_at(&visit, &path).await
@@ -95,7 +95,7 @@ pub async fn rename(visit: Extension<Visit>, Message(request): Message<Move>) ->
     let task = Task::Move { from, to: to.clone() };
     if let Err(error) = visit.perform(task.clone()).await {
         let folder = match Path::new(&to).parent().and_then(Path::to_str) {
-            Some(folder) if code_of(&error) == ErrorCode::NotFound => folder,
+            Some(folder) if error.code == ErrorCode::NotFound => folder,
             _ => return Err(error.into()),
         };
         // The source may be what is missing, and then no folder must be left behind.
@@ -116,7 +116,7 @@ pub async fn remove(
     }
     let mut removal = visit.start(Task::Remove { path: from_home(&path)?, recursive: true }).await?;
     match removal.finish().await {
-        Err(error) if code_of(&error) != ErrorCode::NotFound => Err(error.into()),
+        Err(error) if error.code != ErrorCode::NotFound => Err(error.into()),
         _ => Ok(Json(Empty {})),
     }
 }

@@ -2,12 +2,12 @@
 
 use super::connect::{self, STREAM_TYPE};
 use super::fault::Fault;
-use crate::daemon::Daemon;
 use crate::e2b::errors::{ErrorBody, with_body};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
-use brood_api::Error;
+use brood_core::Core;
+use brood_core::Error;
 
 #[derive(Clone, Copy)]
 pub enum Form {
@@ -32,9 +32,9 @@ impl Form {
     }
 
     /// Gives a failed answer this form. Any other answer passes unchanged.
-    pub fn restate(self, daemon: &Daemon, id: Option<&str>, mut answer: Response) -> Response {
+    pub fn restate(self, core: &Core, id: Option<&str>, mut answer: Response) -> Response {
         let Some(error) = answer.extensions().get::<Error>() else { return answer };
-        let fault = Fault::of(daemon, id, &error.clone().into());
+        let fault = Fault::of(core, id, error);
         *answer.status_mut() = fault.status;
         match self {
             Self::Http => {

@@ -19,14 +19,14 @@ pub use browsers::for_browsers;
 pub use form::Form;
 pub use protocol::{FILES, PORT, VERSION, target};
 pub use visit::Visit;
-pub use watch::Watchers;
 
 use super::errors::unsupported;
-use crate::api::Failure;
+use crate::http::Failure;
 use axum::Router;
 use axum::http::{Method, Uri};
 use axum::routing::{get, post};
 use protocol::HEALTH;
+use std::sync::Arc;
 
 /// Each request must carry two extensions: its [`Visit`], and the sandbox's API key as an `Option`.
 pub fn router() -> Router {
@@ -54,4 +54,5 @@ pub fn router() -> Router {
         .route("/filesystem.Filesystem/RemoveWatcher", post(watch::remove))
         .fallback(no_route)
         .method_not_allowed_fallback(no_route)
+        .with_state(Arc::<watch::Watchers>::default())
 }

@@ -8,15 +8,16 @@ use super::messages::process::{
     Resize, Selected, Selector, SendInput, Signal, SignalName, Start,
 };
 use super::visit::{Visit, from_home};
-use crate::api::Answer;
-use crate::error::{bad_request, coded, refuse};
-use crate::worker::{Following, Line, Progress};
-use anyhow::Result;
+use crate::http::Answer;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use axum::{Extension, Json};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use brood_api::{Command, Env, ErrorCode, TerminalSize};
+use brood_api::{Command, Env, TerminalSize};
+use brood_core::error::{Error, Result};
+use brood_core::refuse;
+use brood_core::vm::tasks::not_started;
+use brood_core::vm::{Following, Progress, WorkerClient};
 use brood_wire::command::{End, Input, Spec, Stream};
 use brood_wire::worker::Summary;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -60,8 +61,8 @@ fn terminal_size(Pty { size }: Pty) -> TerminalSize {
 }
 
 /// Finds the latest command that matches, because a guest reuses pids. This can resume the sandbox.
-async fn find(visit: &Visit, selector: &Selector) -> Result<(Line, Summary)> {
-    let worker = visit.daemon.awake(&visit.id).await?;
+async fn find(visit: &Visit, selector: &Selector) -> Result<(WorkerClient, Summary)> {
+    let worker = visit.core.sandbox(&visit.id)?.awake().await?;
     let found = worker.commands().await?.into_iter().rfind(|command| match selector {
         Selector::Pid(pid) => command.pid == Some(*pid),
         Selector::Tag(tag) => Note::of(command).tag.as_ref() == Some(tag),
@@ -96,11 +97,10 @@ pub async fn start(
         tty: request.pty.map(terminal_size),
         ..Command::default()
     };
-    let worker = visit.daemon.awake(&visit.id).await?;
-    let defaults = visit.daemon.sandboxes.defaults(&visit.id).await?;
+    let worker = visit.core.sandbox(&visit.id)?.awake().await?;
+    let defaults = visit.core.sandbox(&visit.id)?.defaults().await?;
     let mut spec = Spec { login: true, ..defaults.resolve(&command, false)? };
-    let template =
-        visit.daemon.sandboxes.look(&visit.id, |it| it.template.split('@').next().map(String::from))?;
+    let template = visit.core.sandbox(&visit.id)?.profile().template.split('@').next().map(String::from);
     let e2b_variables = [
         ("E2B_SANDBOX".into(), "true".into()),
         ("E2B_SANDBOX_ID".into(), visit.id.clone()),
@@ -166,12 +166,12 @@ fn describe_end(visit: &Visit, end: End) -> Result<Exit, Fault> {
         End::Signalled(number) => Ok(Exit::by_signal(number)),
         End::OutOfMemory => Ok(Exit::by_signal("killed, for lack of memory")),
         End::TimedOut => Err(Fault::timed_out()),
-        End::NotStarted(_, why) => Err(visit.fault(&coded(ErrorCode::BadRequest, why))),
+        End::NotStarted(_, why) => Err(visit.fault(&not_started(why))),
     }
 }
 
 pub async fn list(visit: Extension<Visit>, _: Message<IgnoredAny>) -> Answer<Json<ProcessList>> {
-    let worker = visit.daemon.awake(&visit.id).await?;
+    let worker = visit.core.sandbox(&visit.id)?.awake().await?;
     let commands = worker.commands().await?;
     let running = commands.iter().filter(|command| command.end.is_none());
     Ok(Json(ProcessList { processes: running.filter_map(describe).collect() }))
@@ -205,12 +205,13 @@ pub async fn close_stdin(
     steer(&visit, &request.process, Input::CloseStdin).await
 }
 
-async fn feed(worker: &Line, command: &Summary, input: Data) -> Result<()> {
+async fn feed(worker: &WorkerClient, command: &Summary, input: Data) -> Result<()> {
     if !command.stdin {
         refuse!(BadRequest, "the command was started without standard input; set `stdin`");
     }
-    let bytes =
-        BASE64_STANDARD.decode(input.base64).map_err(|error| bad_request(format!("the input: {error}")))?;
+    let bytes = BASE64_STANDARD
+        .decode(input.base64)
+        .map_err(|error| Error::bad_request(format!("the input: {error}")))?;
     worker.write_stdin(command.command, None, &bytes).await
 }
 

@@ -1,6 +1,6 @@
 //! Where a client finds envd, and the version that it is told.
 
-use crate::previews::Target;
+use crate::http::Target;
 use axum::http::HeaderMap;
 
 /// The SDKs tell from the version what they may ask for. Their next feature, in 0.6.2, is metadata on files.

@@ -2,16 +2,16 @@
 
 use super::messages::transfer::{FileQuery, WrittenFile};
 use super::visit::{Visit, from_home};
-use crate::api::Answer;
-use crate::api::extract::{Query, chunks};
 use crate::e2b::errors::unsupported;
-use crate::error::{bad_request, refuse};
-use anyhow::{Result, anyhow};
+use crate::http::Answer;
+use crate::http::extract::{Query, chunks};
 use async_compression::tokio::bufread::GzipDecoder;
 use axum::http::HeaderMap;
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_ENCODING, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use brood_core::error::{Error, Result};
+use brood_core::refuse;
 use brood_wire::command::CHUNK;
 use brood_wire::task::Task;
 use bytes::Bytes;
@@ -42,7 +42,7 @@ pub async fn download(
         (X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
         (CONTENT_DISPOSITION, format!("attachment; filename*=UTF-8''{name}")),
     ];
-    Ok((headers, reading.into_body().await?).into_response())
+    Ok((headers, axum::body::Body::from_stream(reading.into_stream().await?)).into_response())
 }
 
 /// The body is one file, or a form whose parts named `file` have their paths as file names.
@@ -75,7 +75,9 @@ fn decode(headers: &HeaderMap, body: axum::body::Body) -> Result<BoxStream<'stat
                 GzipDecoder::new(StreamReader::new(chunks(body).map_err(std::io::Error::other)));
             decoder.multiple_members(true);
             let plain = ReaderStream::with_capacity(decoder, CHUNK);
-            Ok(plain.map_err(|error| bad_request(format!("cannot decompress the upload: {error}"))).boxed())
+            Ok(plain
+                .map_err(|error| Error::bad_request(format!("cannot decompress the upload: {error}")))
+                .boxed())
         }
         Some(_) => Err(unsupported("any content encoding but gzip")),
     }
@@ -105,7 +107,9 @@ impl Backlog {
                 });
             }
             if self.refusals.fetch_add(1, Relaxed) > 16 {
-                return Poll::Ready(Some(Err(anyhow!("it has over {MAX_BACKLOG} bytes outside its files"))));
+                return Poll::Ready(Some(Err(Error::internal(format!(
+                    "it has over {MAX_BACKLOG} bytes outside its files"
+                )))));
             }
             context.waker().wake_by_ref();
             Poll::Pending
@@ -127,8 +131,8 @@ async fn write_form(
     let backlog = Arc::new(Backlog::default());
     let bounded = backlog.clone().limit(body);
     let invalid = |error| match error {
-        multer::Error::StreamReadFailed(error) => bad_request(format!("the form is invalid: {error}")),
-        error => bad_request(format!("the form is invalid: {error}")),
+        multer::Error::StreamReadFailed(error) => Error::bad_request(format!("the form is invalid: {error}")),
+        error => Error::bad_request(format!("the form is invalid: {error}")),
     };
     let mut form = multer::Multipart::new(bounded, boundary);
     let mut written = Vec::new();

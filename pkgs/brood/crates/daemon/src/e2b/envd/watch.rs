@@ -5,21 +5,22 @@ use super::filesystem::is_folder;
 use super::messages::connect::Empty;
 use super::messages::watch::{Change, ChangeKind, NamedWatcher, PolledChanges, Watch, WatchEvent};
 use super::visit::{Visit, from_home};
-use crate::api::Answer;
 use crate::e2b::errors::unsupported;
-use crate::error::{flatten, refuse};
-use crate::lock;
-use anyhow::Result;
+use crate::http::Answer;
+use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use axum::{Extension, Json};
-use brood_api::Error;
+use brood_core::Error;
+use brood_core::error::Result;
+use brood_core::refuse;
+use brood_core::support::lock;
 use brood_wire::task::{FileChange, FileEvent, Task};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use tokio::task::AbortHandle;
 
 const MAX_WATCHERS: usize = 32;
@@ -88,7 +89,7 @@ impl Watcher {
     /// Keeps a change or a failure for the next poll, and says whether the watch goes on.
     fn note(&mut self, change: Result<Change>) -> bool {
         if let Err(error) = change.and_then(|change| self.keep(change)) {
-            self.failure = Some(flatten(&error));
+            self.failure = Some(error);
         }
         self.failure.is_none()
     }
@@ -140,38 +141,43 @@ impl Watchers {
     }
 }
 
-pub async fn create(visit: Extension<Visit>, Message(watch): Message<Watch>) -> Answer<Json<NamedWatcher>> {
+pub async fn create(
+    State(watchers): State<Arc<Watchers>>,
+    visit: Extension<Visit>,
+    Message(watch): Message<Watch>,
+) -> Answer<Json<NamedWatcher>> {
     let changes = watch_folder(&visit, watch).await?;
-    let worker = visit.daemon.sandboxes.line(&visit.id)?;
-    let mut watchers = lock(&visit.daemon.e2b.watchers.0);
+    let worker = visit.core.sandbox(&visit.id)?.worker()?;
+    let mut by_name = lock(&watchers.0);
     let first_name = WatcherName::new(&visit, String::new());
-    let of_sandbox = watchers.range(first_name..).take_while(|(name, _)| name.sandbox == visit.id);
+    let of_sandbox = by_name.range(first_name..).take_while(|(name, _)| name.sandbox == visit.id);
     if of_sandbox.count() >= MAX_WATCHERS {
         refuse!(AtCapacity, "the sandbox has its limit of {MAX_WATCHERS} watchers; stop one");
     }
-    let name = WatcherName::new(&visit, crate::random_hex::<8>());
+    let name = WatcherName::new(&visit, brood_core::support::random_hex::<8>());
     let collecting = {
-        let daemon = visit.daemon.clone();
+        let watchers = watchers.clone();
         let name = name.clone();
         async move {
-            daemon.e2b.watchers.collect(&name, changes).await;
+            watchers.collect(&name, changes).await;
             // A watcher that has stopped stays for as long as the worker, so that its client can learn why.
             worker.ended().await;
-            lock(&daemon.e2b.watchers.0).remove(&name);
+            lock(&watchers.0).remove(&name);
         }
     };
     let collector = tokio::spawn(collecting).abort_handle();
-    watchers.insert(name.clone(), Watcher { waiting: Vec::new(), bytes: 0, failure: None, collector });
+    by_name.insert(name.clone(), Watcher { waiting: Vec::new(), bytes: 0, failure: None, collector });
     Ok(Json(NamedWatcher { watcher_id: name.id }))
 }
 
 /// A failure is reported only after the changes that preceded it have been polled.
 pub async fn poll(
+    State(watchers): State<Arc<Watchers>>,
     visit: Extension<Visit>,
     Message(request): Message<NamedWatcher>,
 ) -> Answer<Json<PolledChanges>> {
     let name = WatcherName::new(&visit, request.watcher_id);
-    match lock(&visit.daemon.e2b.watchers.0).get_mut(&name) {
+    match lock(&watchers.0).get_mut(&name) {
         None => refuse!(NotFound, "{UNKNOWN}"),
         Some(Watcher { waiting, failure: Some(failure), .. }) if waiting.is_empty() => {
             Err(failure.clone().into())
@@ -183,9 +189,13 @@ pub async fn poll(
     }
 }
 
-pub async fn remove(visit: Extension<Visit>, Message(request): Message<NamedWatcher>) -> Answer<Json<Empty>> {
+pub async fn remove(
+    State(watchers): State<Arc<Watchers>>,
+    visit: Extension<Visit>,
+    Message(request): Message<NamedWatcher>,
+) -> Answer<Json<Empty>> {
     let name = WatcherName::new(&visit, request.watcher_id);
-    match lock(&visit.daemon.e2b.watchers.0).remove(&name) {
+    match lock(&watchers.0).remove(&name) {
         None => refuse!(NotFound, "{UNKNOWN}"),
         Some(_) => Ok(Json(Empty {})),
     }

@@ -1,0 +1,18 @@
+//! The host's settings, and the shares of it that keys and sandboxes get.
+
+pub mod boot_files;
+pub mod capacity;
+pub mod disk_share;
+pub mod events;
+pub mod keys;
+pub mod metrics;
+mod parts;
+mod placement;
+pub mod policy;
+pub mod quotas;
+pub mod service;
+pub mod settings;
+pub mod stopping;
+pub mod tokens;
+
+pub use parts::Host;

@@ -1,0 +1,52 @@
+//! What every layer above needs of the host, in one place.
+
+use super::capacity::Capacity;
+use super::events::Events;
+use super::keys::Keys;
+use super::settings::Live;
+use super::stopping::Stopping;
+use super::tokens::Tokens;
+use crate::error::Result;
+use crate::state::db::Db;
+use crate::state::kept::Keeper;
+use crate::state::store::Store;
+use crate::state::volumes::VolumeFiles;
+use std::sync::Arc;
+
+pub struct Host {
+    /// It starts the id of each sandbox, which is how a gateway finds the host.
+    pub id: String,
+    pub settings: Live,
+    pub db: Db,
+    pub store: Arc<Store>,
+    pub keeper: Keeper,
+    pub volumes: VolumeFiles,
+    pub capacity: Arc<Capacity>,
+    pub keys: Keys,
+    pub tokens: Tokens,
+    pub events: Arc<Events>,
+    pub stopping: Stopping,
+}
+
+impl Host {
+    /// Opens the state folder, which only one daemon can have at a time.
+    pub async fn open(settings: Live) -> Result<Self> {
+        let config = &settings.now().config;
+        let store = Store::open(&config.state_dir)?;
+        let db = Db::open(&config.state_dir)?;
+        let own_id = db.host_id().await?;
+        Ok(Self {
+            id: config.fleet.as_ref().map_or(own_id, |fleet| fleet.own_id().into()),
+            keeper: Keeper::new(store.clone(), db.clone()),
+            volumes: VolumeFiles::new(store.clone()),
+            capacity: Capacity::new(settings.clone())?,
+            keys: Keys::new(db.clone()),
+            tokens: Tokens::new(db.clone()),
+            events: Events::start(),
+            stopping: Stopping::default(),
+            settings,
+            db,
+            store,
+        })
+    }
+}

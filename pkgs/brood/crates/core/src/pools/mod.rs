@@ -1,0 +1,6 @@
+//! The warm pools, and the ladder by which a create gets a VM from them or makes one.
+
+mod driver;
+pub mod ladder;
+
+pub use driver::Pools;

@@ -1,0 +1,47 @@
+//! A sandbox's life, as a pure state machine. Events and a clock go in, and actions come out.
+//!
+//! ```text
+//!            ┌──────── failed ────────┐              ┌────────── failed ─────────┐
+//!            v                        │              v                           │
+//! create ─> Running ──── pause ───> Saving ──────> Paused ──── resume ────> Resuming ──> Running
+//!            │  │                                    ^
+//!            │  └─── its VM crashed, and it has a last pause to go back to
+//!            │
+//!            └─── its VM ended ───> Closing ───> Ended
+//!
+//! Running, Paused or Ended ─── remove ───> Gone      (by way of WritingOut, if it writes to volumes)
+//! Running ─── a new timeout or network ───> Amending ───> Running
+//! Running or Paused ─── a change to its records alone ───> Recording ───> the same again
+//! ```
+//!
+//! `Running`, `Paused` and `Ended` are the states that clients see and that are stored. In each of the others, the
+//! machine waits for the outcome of exactly one [`Step`].
+//!
+//! Requests take turns, in the order of their arrival. A removal goes before them all, and cuts short a step that
+//! a guest could hold up.
+//!
+//! The database decides whether a sandbox is paused. The guest stands still from before it is saved until its row says
+//! paused, and from when it is loaded until its row says running. So whenever a daemon dies, the next one finds either
+//! files that are current, or a worker to let go on.
+
+mod adoption;
+mod amending;
+mod ending;
+mod lifecycle;
+mod messages;
+mod pausing;
+mod resuming;
+#[cfg(test)]
+mod samples;
+#[cfg(test)]
+mod simulation;
+mod state;
+#[cfg(test)]
+mod tests;
+mod transition;
+
+pub use adoption::{Found, FoundWorker};
+pub use lifecycle::Machine;
+pub use messages::{
+    Action, Activity, Amendment, Announcement, Chore, Event, Outcome, Pauser, Request, Resumer, Step, Ticket,
+};

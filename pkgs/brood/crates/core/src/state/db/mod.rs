@@ -1,0 +1,17 @@
+//! The state database. It has a thread of its own, so that no sync to disk holds up a request.
+
+mod host;
+mod keys;
+mod rows;
+mod sandboxes;
+mod schema;
+mod templates;
+#[cfg(test)]
+mod tests;
+mod thread;
+
+pub use host::Mark;
+pub use keys::Holder;
+pub use rows::Rows;
+pub use templates::TemplateRow;
+pub use thread::{Db, Receipt};

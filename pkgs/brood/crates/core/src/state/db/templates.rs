@@ -1,0 +1,92 @@
+//! The rows of templates.
+
+use super::rows::Rows;
+use super::thread::Db;
+use crate::error::Result;
+use crate::state::spec::Spec;
+use brood_api::SetPool;
+use brood_api::lenient::{self, Unknown};
+use brood_wire::zygote::Shape;
+use rusqlite::{Connection, OptionalExtension, Row, params};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TemplateRow {
+    pub name: String,
+    pub image: String,
+    pub spec: Spec,
+    pub pool: Option<SetPool>,
+    pub declared: bool,
+    pub pool_declared: bool,
+    /// The other sizes whose snapshots are kept, oldest first.
+    pub sizes: Vec<Shape>,
+}
+
+impl TemplateRow {
+    /// Makes the row of a template from the API, with no pool.
+    pub fn new(name: String, image: String, spec: Spec) -> Self {
+        Self { name, image, spec, pool: None, declared: false, pool_declared: false, sizes: Vec::new() }
+    }
+}
+
+impl Db {
+    pub async fn templates(&self) -> Result<Rows<TemplateRow>> {
+        self.run(|db| {
+            let mut query =
+                db.prepare("SELECT name, image, spec, pool, declared, pool_declared, sizes FROM templates")?;
+            let rows = query.query_map([], |row| Ok((row.get(0)?, read(row)?)))?;
+            Ok(Rows::sort("template", rows.collect::<Result<_, _>>()?))
+        })
+        .await
+    }
+
+    pub async fn put_template(&self, row: TemplateRow) -> Result<()> {
+        self.run(move |db| {
+            let unknown = unknown_of_pool(db, &row.name)?;
+            let values = params![
+                row.name,
+                row.image,
+                row.spec.unknown.join(&row.spec)?,
+                row.pool.map(|pool| unknown.join(&pool)).transpose()?,
+                row.declared,
+                row.pool_declared,
+                serde_json::to_string(&row.sizes)?
+            ];
+            let upsert = "INSERT INTO templates (name, image, spec, pool, declared, pool_declared, sizes)
+                VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT (name)
+                DO UPDATE SET image = ?2, spec = ?3, pool = ?4, declared = ?5, pool_declared = ?6, sizes = ?7";
+            Ok(db.execute(upsert, values).map(drop)?)
+        })
+        .await
+    }
+
+    pub async fn delete_template(&self, name: String) -> Result<()> {
+        self.run(move |db| Ok(db.execute("DELETE FROM templates WHERE name = ?", [name]).map(drop)?)).await
+    }
+}
+
+fn read(row: &Row) -> rusqlite::Result<serde_json::Result<TemplateRow>> {
+    let (name, image, spec, pool, declared, pool_declared, sizes): (
+        _,
+        _,
+        String,
+        Option<String>,
+        _,
+        _,
+        String,
+    ) = row.try_into()?;
+    let parse = || {
+        let (spec, unknown) = Unknown::split(spec.as_bytes())?;
+        let pool = pool.map(|pool| lenient::from_slice(pool.as_bytes())).transpose()?;
+        let sizes = lenient::from_slice(sizes.as_bytes())?;
+        Ok(TemplateRow { name, image, spec: Spec { unknown, ..spec }, pool, declared, pool_declared, sizes })
+    };
+    Ok(parse())
+}
+
+fn unknown_of_pool(db: &Connection, template: &str) -> Result<Unknown> {
+    let query = "SELECT pool FROM templates WHERE name = ? AND pool IS NOT NULL";
+    let stored: Option<String> = db.query_row(query, [template], |row| row.get(0)).optional()?;
+    let split = stored.and_then(|pool| Unknown::split::<SetPool>(pool.as_bytes()).ok());
+    Ok(split.map(|(_, unknown)| unknown).unwrap_or_default())
+}

@@ -1,0 +1,140 @@
+//! What a command inherits from its image, template and sandbox, and the checks on a request for one.
+
+use crate::error::{Error, Result};
+use crate::refuse;
+use brood_api::limits;
+use brood_api::{Command, Env, ErrorCode, Network};
+use brood_image::Config;
+use brood_wire::command::Spec;
+use brood_wire::task::Task;
+use serde::{Deserialize, Serialize};
+
+const MAX_ARGV_BYTES: usize = 1 << 20;
+const MAX_NAME_BYTES: usize = 4096;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Defaults {
+    env: Env,
+    user: String,
+    workdir: String,
+    #[serde(default)]
+    pub origin: Origin,
+    /// What a later release has added.
+    #[serde(flatten)]
+    unknown: serde_json::Map<String, serde_json::Value>,
+}
+
+/// What its template said, which may be gone by the time that a sandbox is saved or given another policy.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Origin {
+    pub config: Config,
+    pub env: Env,
+    pub network: Network,
+    pub kernel: Option<String>,
+}
+
+pub fn check_env(env: &Env) -> Result<()> {
+    let code = if limits::env_bytes(env) > limits::MAX_ENV_BYTES {
+        ErrorCode::TooLarge
+    } else {
+        ErrorCode::BadRequest
+    };
+    limits::env(env).map_err(|why| Error::new(code, why))
+}
+
+impl Defaults {
+    pub fn of_template(origin: Origin) -> Self {
+        let (image, env) = (&origin.config, origin.env.clone());
+        let pairs = image.env.iter().filter_map(|entry| entry.split_once('='));
+        let workdir = format!("/{}", image.working_dir.trim_start_matches('/'));
+        let from_image = pairs.map(|(name, value)| (name.into(), value.into())).collect();
+        Self { env: from_image, user: image.user.clone(), workdir, origin, unknown: Default::default() }
+            .with_env(&env)
+    }
+
+    pub fn with_env(&self, env: &Env) -> Self {
+        let mut merged = self.clone();
+        merged.env.extend(env.clone());
+        merged
+    }
+
+    pub fn check(&self) -> Result<()> {
+        check_names(&self.user, &self.workdir)?;
+        check_env(&self.env)
+    }
+
+    /// As in Docker, `run` creates whichever working directory it is given, and `exec` only the image's.
+    pub fn resolve(&self, command: &Command, is_run: bool) -> Result<Spec> {
+        if command.argv.is_empty() {
+            refuse!(BadRequest, "no command was given, and the image supplies none");
+        }
+        if command.argv.iter().any(|argument| argument.contains('\0')) {
+            refuse!(BadRequest, "an argument has a NUL in it");
+        }
+        if command.argv.iter().map(|argument| argument.len() + 1).sum::<usize>() > MAX_ARGV_BYTES {
+            refuse!(TooLarge, "the arguments are over the limit of {MAX_ARGV_BYTES} bytes");
+        }
+        if command.timeout_ms == Some(0) {
+            refuse!(BadRequest, "the timeout is 0; leave it out for no timeout");
+        }
+        if command.tty.is_some_and(|size| size.rows == 0 || size.columns == 0) {
+            refuse!(BadRequest, "a terminal has at least one row and one column");
+        }
+        check_env(&command.env)?;
+        let user = command.user.as_ref().filter(|user| !user.is_empty()).unwrap_or(&self.user).clone();
+        let workdir = command.workdir.as_ref().unwrap_or(&self.workdir).clone();
+        check_names(&user, &workdir)?;
+        Ok(Spec {
+            argv: command.argv.clone(),
+            env: self
+                .env
+                .iter()
+                .chain(&command.env)
+                .map(|(name, value)| (name.clone(), value.clone()))
+                .collect(),
+            create_workdir: workdir != "/" && (is_run || command.workdir.is_none()),
+            user,
+            workdir,
+            stdin: command.stdin || command.input.is_some(),
+            timeout_ms: command.timeout_ms,
+            tty: command.tty.map(Into::into),
+            ..Spec::default()
+        })
+    }
+
+    /// As for a command, but a connection depends on no user or folder.
+    pub fn task(&self, task: Task, user: Option<String>) -> Result<Spec> {
+        let (user, workdir) = match task {
+            Task::Connect(_) => (String::new(), "/".into()),
+            _ => (
+                user.filter(|user| !user.is_empty()).unwrap_or_else(|| self.user.clone()),
+                self.workdir.clone(),
+            ),
+        };
+        check_names(&user, &workdir)?;
+        let (stdin, create_workdir) = (task.takes_input(), workdir != "/");
+        Ok(Spec { user, workdir, create_workdir, stdin, task: Some(task), ..Spec::default() })
+    }
+}
+
+fn check_names(user: &str, workdir: &str) -> Result<()> {
+    if [user, workdir].iter().any(|name| name.len() > MAX_NAME_BYTES || name.contains('\0')) {
+        refuse!(BadRequest, "the user or working directory has a NUL, or is over {MAX_NAME_BYTES} bytes");
+    }
+    if !workdir.starts_with('/') {
+        refuse!(BadRequest, "the working directory {workdir:?} is not an absolute path");
+    }
+    Ok(())
+}
+
+/// Docker's rule for what `run` starts.
+pub fn run_argv(image: &Config, entrypoint: Option<Vec<String>>, argv: Vec<String>) -> Vec<String> {
+    let argv = if argv.is_empty() && entrypoint.as_ref().is_none_or(Vec::is_empty) {
+        image.cmd.clone()
+    } else {
+        argv
+    };
+    let entrypoint = entrypoint.unwrap_or_else(|| image.entrypoint.clone());
+    // `ENTRYPOINT [""]` is how an image drops its parent's.
+    if entrypoint == [""] { argv } else { [entrypoint, argv].concat() }
+}

@@ -1,0 +1,173 @@
+//! Making, replacing and dropping entries while the daemon serves.
+
+use super::entry::{self, Thing};
+use crate::error::{Context, Result};
+use crate::refuse;
+use crate::state::db::Db;
+use crate::state::stamps;
+use crate::state::store::Artifact;
+use crate::state::store::{Kind, Store};
+use crate::support::{NamedLocks, random_hex};
+use crate::support::{blocking, lock};
+use brood_api::Unclaimed;
+use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use tempfile::TempDir;
+use tokio::sync::OwnedMutexGuard;
+
+const FOLDER: &str = "kept";
+
+/// The entry that a sandbox or template has now.
+#[derive(Clone)]
+pub struct Current {
+    pub name: String,
+    /// Empty for a template.
+    pub paused_at: String,
+    owner: Option<String>,
+    bytes: u64,
+}
+
+pub struct Keeper {
+    pub(super) store: Arc<Store>,
+    pub(super) db: Db,
+    /// Changes to one subject's entry take turns.
+    subject_locks: NamedLocks,
+    /// By subject.
+    current: Mutex<HashMap<String, Current>>,
+    pub(super) unclaimed: Mutex<BTreeSet<String>>,
+    /// Entries that are gone, and that the database still lists.
+    pub(super) dropped: Mutex<BTreeSet<String>>,
+}
+
+impl Keeper {
+    pub fn new(store: Arc<Store>, db: Db) -> Self {
+        Self {
+            store,
+            db,
+            subject_locks: NamedLocks::default(),
+            current: Mutex::default(),
+            unclaimed: Mutex::default(),
+            dropped: Mutex::default(),
+        }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.store.root().join(FOLDER).join(name)
+    }
+
+    pub fn current(&self, subject: &str) -> Option<Current> {
+        lock(&self.current).get(subject).cloned()
+    }
+
+    /// The room that a key's paused sandboxes and templates really take.
+    pub fn bytes_of(&self, owner: &str) -> u64 {
+        lock(&self.current).values().filter(|it| it.owner.as_deref() == Some(owner)).map(|it| it.bytes).sum()
+    }
+
+    /// Before saved files get their name, so that what a crash leaves half-done is not taken for a user's.
+    pub async fn announce(&self, name: &str) -> Result<()> {
+        lock(&self.dropped).remove(name);
+        let gone = lock(&self.dropped).extract_if(.., |name| !self.has_files(name)).collect();
+        self.db.change_known_files(Some(name.into()), gone).await
+    }
+
+    pub(super) fn has_files(&self, name: &str) -> bool {
+        self.path(name).exists() || self.store.folder(Kind::Saved).join(name).exists()
+    }
+
+    /// Makes the saved files of the sandbox `id` last, under a new name. Returns that, and their handle.
+    pub async fn publish(&self, staging: TempDir, id: &str) -> Result<(String, Arc<Artifact>)> {
+        let name = format!("{id}-{}", random_hex::<4>());
+        let artifact = self.store.hold(Kind::Saved, &name);
+        self.announce(&name).await?;
+        artifact.publish(staging.path().into(), staging).await?;
+        Ok((name, artifact))
+    }
+
+    /// Keeps the subject's entry as it is, until the result is dropped.
+    pub async fn hold_still(&self, subject: &str) -> OwnedMutexGuard<()> {
+        self.subject_locks.lock(subject).await
+    }
+
+    /// Makes or updates the entry of a thing whose row is stored. Its earlier entry goes.
+    pub async fn keep(&self, thing: Thing) -> Result<()> {
+        let subject = thing.subject();
+        let _still = self.hold_still(&subject).await;
+        let name = thing.entry_name();
+        if self.current(&subject).is_none_or(|current| current.name != name) {
+            self.announce(&name).await?;
+        }
+        let path = self.path(&name);
+        let store = self.store.clone();
+        let written = blocking(move || {
+            if let Thing::Sandbox(record) = &thing
+                && !path.exists()
+            {
+                stamps::note(record, &store)?;
+            }
+            thing.write(&path, &store).map(|()| thing)
+        });
+        let thing = written.await.with_context(|| format!("cannot keep the files of the {subject}"))?;
+        self.claim(&thing);
+        Ok(())
+    }
+
+    /// For a thing whose entry exists.
+    pub(super) fn claim(&self, thing: &Thing) {
+        let name = thing.entry_name();
+        lock(&self.unclaimed).remove(&name);
+        let current = Current {
+            paused_at: thing.paused_at().unwrap_or_default().into(),
+            owner: thing.owner().map(Into::into),
+            // Saved memory may run on a root that all keys share.
+            bytes: entry::bytes_of(&self.path(&name), thing.saved().is_none()),
+            name: name.clone(),
+        };
+        let earlier = lock(&self.current).insert(thing.subject(), current);
+        earlier.into_iter().filter(|it| it.name != name).for_each(|it| self.drop_entry(it.name));
+    }
+
+    /// For a thing whose row is deleted.
+    pub async fn forget(&self, subject: &str) {
+        let _still = self.hold_still(subject).await;
+        let current = lock(&self.current).remove(subject);
+        current.into_iter().for_each(|it| self.drop_entry(it.name));
+    }
+
+    pub(super) fn drop_entry(&self, name: String) {
+        // The next daemon tries again.
+        if let Err(error) = self.store.delete(&self.path(&name)) {
+            tracing::warn!("cannot remove {}: {error}", self.path(&name).display());
+        }
+        lock(&self.dropped).insert(name);
+    }
+
+    pub fn unclaimed(&self) -> Vec<Unclaimed> {
+        let describe = |name: String| {
+            let path = self.path(&name);
+            let thing = Thing::read(&path).ok();
+            Unclaimed {
+                name,
+                subject: thing.as_ref().map(Thing::subject),
+                owner: thing.as_ref().and_then(Thing::owner).map(Into::into),
+                bytes: entry::bytes_of(&path, true),
+            }
+        };
+        let names = lock(&self.unclaimed).clone();
+        names.into_iter().map(describe).collect()
+    }
+
+    pub fn unclaimed_path(&self, name: &str) -> Result<PathBuf> {
+        if !lock(&self.unclaimed).contains(name) {
+            refuse!(NotFound, "there is no unclaimed {name:?}; `brood unclaimed ls` lists them");
+        }
+        Ok(self.path(name))
+    }
+
+    pub fn discard(&self, name: &str) -> Result<()> {
+        self.store.delete(&self.unclaimed_path(name)?)?;
+        lock(&self.unclaimed).remove(name);
+        Ok(())
+    }
+}

@@ -1,0 +1,134 @@
+//! Matching the entries with the database's rows, before the store deletes anything.
+
+use super::entry::{Thing, sandbox_subject};
+use super::entry::{link_saved_files, make_folder, put_root_back};
+use super::keeper::Keeper;
+use crate::error::Result;
+use crate::state::db::TemplateRow;
+use crate::state::record::Record;
+use crate::state::saved::ROOT_LINK;
+use crate::state::store::is_same_file;
+use crate::state::store::{Kind, link_or_clone, names_in};
+use crate::support::lock;
+use brood_api::{EndCause, SandboxState};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+/// Starts the name of an entry that is only a root disk.
+const BARE_ROOT: &str = "root-";
+
+impl Keeper {
+    /// Gives each sandbox and template its entry, and the store the files that it lacks. `unreadable` has the subjects
+    /// whose rows cannot be read.
+    pub async fn match_rows(
+        &self,
+        sandboxes: &[Record],
+        templates: &[TemplateRow],
+        unreadable: &BTreeSet<String>,
+    ) -> Result<()> {
+        let known = self.db.known_files().await?;
+        let mut entries = BTreeMap::new();
+        for name in names_in(&self.path(""))? {
+            entries.insert(name.clone(), Thing::read(&self.path(&name)).ok());
+        }
+        let last_pauses = last_pauses(&entries);
+
+        let mut things = Vec::from_iter(templates.iter().map(|row| Thing::Template(row.clone().into())));
+        for record in sandboxes {
+            let last_pause = last_pauses.get(&sandbox_subject(&record.sandbox.id));
+            match record.sandbox.state {
+                SandboxState::Paused => things.push(Thing::Sandbox(record.clone().into())),
+                SandboxState::Running => things.extend(last_pause.cloned()),
+                // An earlier release saw it crash, and knew of no pause to go back to.
+                _ if record.sandbox.end_cause.is_some_and(EndCause::is_crash) => {
+                    things.extend(last_pause.filter(|it| known.contains(&it.entry_name())).cloned());
+                }
+                _ => {}
+            }
+        }
+        let mut broken = BTreeSet::new();
+        for thing in &things {
+            let has_entry = entries.remove(&thing.entry_name()).is_some();
+            if has_entry {
+                self.claim(thing);
+            }
+            let bare_root = format!("{BARE_ROOT}{}", thing.image_id());
+            match self.put_back(thing, &bare_root, has_entry) {
+                Ok(()) => {
+                    entries.remove(&bare_root).into_iter().for_each(|_| self.drop_entry(bare_root.clone()))
+                }
+                Err(error) => {
+                    tracing::warn!("cannot put the files of the {} back: {error}", thing.subject())
+                }
+            }
+            if !has_entry && thing.saved().is_some_and(|name| !self.has_files(name)) {
+                broken.insert(thing.subject());
+            }
+        }
+
+        let outlived_a_crash = self.db.files_that_outlived_a_crash().await?;
+        for (name, thing) in entries {
+            match thing {
+                Some(thing) if unreadable.contains(&thing.subject()) => {}
+                // Its row may have fallen out of an earlier release's history, with nobody asking for that.
+                Some(Thing::Sandbox(_)) if outlived_a_crash.contains(&name) => {
+                    lock(&self.unclaimed).insert(name);
+                }
+                Some(thing) if known.contains(&name) && !broken.contains(&thing.subject()) => {
+                    self.drop_entry(name)
+                }
+                _ => _ = lock(&self.unclaimed).insert(name),
+            }
+        }
+        lock(&self.dropped).extend(known.into_iter().filter(|name| !self.has_files(name)));
+        Ok(())
+    }
+
+    fn put_back(&self, thing: &Thing, bare_root: &str, has_entry: bool) -> Result<()> {
+        put_root_back(&self.path(bare_root).join(ROOT_LINK), thing.image_id(), &self.store)?;
+        if has_entry { thing.put_back(&self.path(&thing.entry_name()), &self.store) } else { Ok(()) }
+    }
+
+    /// Gives an entry to files that no row needs and that have none, as when an earlier release stored them and the
+    /// database is lost. Every template and sandbox holds its artifacts by now.
+    pub async fn rescue_strays(&self, is_database_new: bool) -> Result<()> {
+        let known = self.db.known_files().await?;
+        let mut strays = self.store.unheld(Kind::Saved)?;
+        strays.retain(|name| !known.contains(name) && !self.path(name).exists());
+        let has_no_entries = !self.path("").exists();
+        // There is no telling which roots they need, or which templates there were.
+        if !strays.is_empty() || (is_database_new && has_no_entries) {
+            self.rescue_roots()?;
+        }
+        for name in strays {
+            let saved = self.store.folder(Kind::Saved).join(&name);
+            make_folder(&self.path(&name), &self.store, |draft| match saved.is_dir() {
+                true => link_saved_files(&saved, draft),
+                false => link_or_clone(&saved, &draft.join(&name)),
+            })?;
+            lock(&self.unclaimed).insert(name);
+        }
+        Ok(())
+    }
+
+    fn rescue_roots(&self) -> Result<()> {
+        let links = Vec::from_iter(lock(&self.unclaimed).iter().map(|name| self.path(name).join(ROOT_LINK)));
+        for file in self.store.unheld(Kind::Image)? {
+            let root = self.store.folder(Kind::Image).join(&file);
+            let name = format!("{BARE_ROOT}{}", file.trim_end_matches(".erofs"));
+            if !self.path(&name).exists() && !links.iter().any(|link| is_same_file(link, &root)) {
+                make_folder(&self.path(&name), &self.store, |draft| {
+                    link_or_clone(&root, &draft.join(ROOT_LINK))
+                })?;
+                lock(&self.unclaimed).insert(name);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// By subject. A crash can leave a sandbox with two entries.
+fn last_pauses(entries: &BTreeMap<String, Option<Thing>>) -> HashMap<String, Thing> {
+    let mut pauses = Vec::from_iter(entries.values().flatten().filter(|it| it.paused_at().is_some()));
+    pauses.sort_by_key(|it| it.paused_at());
+    pauses.into_iter().map(|it| (it.subject(), it.clone())).collect()
+}

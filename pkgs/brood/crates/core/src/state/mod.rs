@@ -1,0 +1,18 @@
+//! What lasts: the database, the files in the state folder, and the records in both.
+
+pub mod db;
+pub mod defaults;
+pub mod disks;
+#[cfg(test)]
+mod fuzz;
+pub mod kept;
+pub mod label;
+pub mod names;
+pub mod record;
+#[cfg(test)]
+pub(crate) mod released;
+pub mod saved;
+pub mod spec;
+pub mod stamps;
+pub mod store;
+pub mod volumes;

@@ -1,0 +1,80 @@
+//! Keeping saved memory from running over a volume that has changed since.
+//!
+//! The guest's kernel holds parts of a mounted volume in its memory, and would write them over what is there now. So a
+//! paused sandbox's `volumes.json` has a stamp for each of its volumes: a hash of the superblock. That changes with
+//! each mount for writing, and survives a copy of the file.
+
+use crate::error::Result;
+use crate::refuse;
+use crate::state::record::Record;
+use crate::state::saved;
+use crate::state::store::{Kind, Store};
+use sha2::{Digest, Sha256};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+const FILE: &str = "volumes.json";
+const SUPERBLOCK_OFFSET: u64 = 1024;
+
+/// `None` if the volume is gone.
+pub fn of_volume(path: &Path) -> Result<Option<String>> {
+    let volume = match File::open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        volume => volume?,
+    };
+    let mut superblock = [0; 1024];
+    volume.read_exact_at(&mut superblock, SUPERBLOCK_OFFSET)?;
+    Ok(Some(hex::encode(Sha256::digest(superblock))))
+}
+
+fn of_record(record: &Record, store: &Store) -> Result<BTreeMap<String, Option<String>>> {
+    let stamp = |name: &String| Ok((name.clone(), of_volume(&super::volumes::path_in(store.root(), name))?));
+    record.sandbox.volumes.iter().map(|mount| stamp(&mount.volume)).collect()
+}
+
+/// For a sandbox that is paused, and has held its volumes ever since.
+pub fn note(record: &Record, store: &Store) -> Result<()> {
+    let Some(name) = record.saved.as_ref().filter(|_| !record.sandbox.volumes.is_empty()) else {
+        return Ok(());
+    };
+    let path = store.folder(Kind::Saved).join(name).join(FILE);
+    if !path.exists() {
+        let mut draft = tempfile::NamedTempFile::new_in(store.scratch())?;
+        draft.write_all(&serde_json::to_vec(&of_record(record, store)?)?)?;
+        draft.as_file().sync_all()?;
+        draft.persist(path)?;
+    }
+    Ok(())
+}
+
+/// Leaves a paused sandbox only its disk if a volume has changed. Then no release can restore its memory.
+pub fn spoil_memory_if_stale(record: &Record, store: &Store) -> Result<()> {
+    let Some(name) = record.saved.as_ref().filter(|_| !record.sandbox.volumes.is_empty()) else {
+        return Ok(());
+    };
+    let folder = store.folder(Kind::Saved).join(name);
+    let has_changed = match fs::read(folder.join(FILE)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => false,
+        noted => serde_json::from_slice(&noted?).ok() != Some(of_record(record, store)?),
+    };
+    let has_written_since = record.sandbox.interrupted && record.writes_to_volumes();
+    if has_changed || has_written_since {
+        saved::spoil_memory(&folder)?;
+    }
+    Ok(())
+}
+
+/// Refuses the saved memory of a paused sandbox if one of its volumes has changed.
+pub fn check_memory(record: &Record, store: &Store) -> Result<()> {
+    spoil_memory_if_stale(record, store)?;
+    let Some(name) = record.saved.as_ref().filter(|_| !record.sandbox.volumes.is_empty()) else {
+        return Ok(());
+    };
+    if saved::is_memory_spoilt(&store.folder(Kind::Saved).join(name)) {
+        refuse!(BadSnapshot, "a volume of it has changed since it was paused");
+    }
+    Ok(())
+}

@@ -1,0 +1,24 @@
+//! Templates: from a request to an image, its disks and its snapshot, and the catalog that pools subscribe to.
+
+pub mod build;
+mod catalog;
+mod changes;
+mod declared;
+mod dockerfile;
+pub mod images;
+mod job;
+pub mod launch;
+pub mod progress;
+pub mod pulls;
+pub mod recipe;
+pub mod requests;
+mod snapshots;
+pub mod startup;
+mod template;
+pub mod uploads;
+
+pub use catalog::{Catalog, Entry};
+pub use changes::Templates;
+pub use declared::Declared;
+pub use snapshots::Snapshots;
+pub use template::Template;

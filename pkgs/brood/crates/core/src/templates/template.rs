@@ -1,0 +1,86 @@
+//! One template: its spec, the id that follows from it, and its files.
+
+use crate::host::boot_files::BootFiles;
+use crate::state::defaults::Defaults;
+use crate::state::names::owner_of;
+use crate::state::spec::Spec;
+use crate::state::store::{Artifact, Kind, Store};
+use crate::support::lock;
+use brood_wire::zygote::Shape;
+use std::sync::Arc;
+
+pub struct Template {
+    pub name: String,
+    /// The reference that it was built from.
+    pub origin: String,
+    pub id: String,
+    pub spec: Spec,
+    /// Unlike the id, it stays the same under a new kernel or agent.
+    pub spec_hash: String,
+    pub boot_files: Arc<BootFiles>,
+    pub defaults: Defaults,
+    pub image: Arc<Artifact>,
+    pub empty_disk: Arc<Artifact>,
+    pub snapshot: Arc<Artifact>,
+}
+
+impl Template {
+    pub fn new(
+        name: String,
+        origin: String,
+        spec: Spec,
+        boot_files: Arc<BootFiles>,
+        store: &Arc<Store>,
+    ) -> Self {
+        let id = match spec.saved {
+            // It has its kernel and agent inside.
+            Some(_) => spec.hash("saved"),
+            None => {
+                // If its kernel has gone, the next boot says so.
+                let guest = boot_files.digest(spec.kernel.as_deref()).unwrap_or_else(|_| "no kernel".into());
+                // A snapshot holds whatever secrets its start-up made, so no two keys may share one.
+                spec.hash(&owner_of(&name).map_or(guest.clone(), |owner| format!("{guest} of {owner}")))
+            }
+        };
+        let snapshot = spec.saved.as_ref().map_or((Kind::Snapshot, &id), |name| (Kind::Saved, name));
+        Self {
+            spec_hash: spec.hash(""),
+            defaults: spec.defaults(),
+            image: store.image(&spec.image_id),
+            empty_disk: store.empty_disk(spec.disk_mib),
+            snapshot: store.hold(snapshot.0, snapshot.1),
+            name,
+            origin,
+            id,
+            spec,
+            boot_files,
+        }
+    }
+
+    /// The same with other vCPUs and memory, and so with a snapshot of its own.
+    pub fn resized(&self, shape: Shape, store: &Arc<Store>) -> Self {
+        let spec = Spec { shape, ..self.spec.clone() };
+        Self::new(self.name.clone(), self.origin.clone(), spec, self.boot_files.clone(), store)
+    }
+
+    pub fn describe(&self) -> brood_api::Template {
+        brood_api::Template {
+            name: self.name.clone(),
+            id: self.id.clone(),
+            image: self.origin.clone(),
+            image_id: format!("sha256:{}", self.spec.digest()),
+            vcpus: self.spec.shape.vcpus,
+            memory_mib: self.spec.shape.memory_mib,
+            disk_mib: self.spec.disk_mib,
+            declared: false,
+            snapshot: self.snapshot.exists(),
+            last_error: lock(&self.snapshot.last_error).clone(),
+            network: self.spec.network.clone(),
+            saved: self.spec.saved.is_some(),
+            sizes: Vec::new(),
+            kernel: self.spec.kernel.clone(),
+            startup: self.spec.startup.clone(),
+            notes: self.spec.notes.clone(),
+        }
+    }
+}

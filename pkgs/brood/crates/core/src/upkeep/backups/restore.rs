@@ -1,0 +1,233 @@
+//! Putting a backup onto a host.
+//!
+//! All of it is received and checked before any of it is added, and nothing that the host has is ever replaced. What
+//! the host has already just as the backup does is passed over, so a restore that was cut off can be run again.
+
+use super::archive::{self, ENTRIES, Manifest, ROOTS, VOLUMES, is_plain_name};
+use crate::error::{Context, Error, Result};
+use crate::parts::Core;
+use crate::refuse;
+use crate::sandbox::Sandbox;
+use crate::sandbox::transfer::format::have_same_bytes;
+use crate::sandbox::transfer::{export, take_in};
+use crate::state::db::Holder;
+use crate::state::kept::Thing;
+use crate::state::names::{check_name, owner_of};
+use crate::state::store::names_in;
+use crate::support::blocking;
+use crate::support::to_completion;
+use crate::upkeep::owners::{clear_name, first_belonging, note_keys};
+use brood_api::limits;
+use brood_api::{ApiKey, Restored, SandboxState};
+use brood_wire::zygote::is_worker_id;
+use bytes::Bytes;
+use futures_util::Stream;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+/// Makes a paused sandbox from an export.
+pub async fn import(
+    core: &Arc<Core>,
+    body: impl Stream<Item = Result<Bytes>> + Unpin + Send + 'static,
+) -> Result<Sandbox> {
+    let core = core.clone();
+    to_completion(async move {
+        let sandbox = export::import(&core.sandboxes, body).await?.sandbox();
+        // Its owner may be a key that this host has never had, whose name is now taken.
+        let _keys_stay = core.host.keys.writing.lock().await;
+        note_keys(&core).await;
+        Ok(sandbox)
+    })
+    .await
+}
+
+/// Adds all that a backup has to the host, unless one of its names is taken.
+pub async fn restore(
+    core: &Arc<Core>,
+    body: impl Stream<Item = Result<Bytes>> + Unpin + Send + 'static,
+) -> Result<Restored> {
+    let core = core.clone();
+    to_completion(async move { restore_now(&core, body).await }).await
+}
+
+async fn restore_now(
+    core: &Core,
+    body: impl Stream<Item = Result<Bytes>> + Unpin + Send + 'static,
+) -> Result<Restored> {
+    let staging = core.host.store.staging()?;
+    let capacity = core.host.capacity.clone();
+    let received = core.sandboxes.transfer_room.take_place()?.receive(body, move |source| {
+        let manifest = archive::read(source, staging.path(), || capacity.check_disk())?;
+        Ok((manifest, read_things(staging.path())?, staging))
+    });
+    let (manifest, things, staging) = received.await.context("cannot read the backup")?;
+    let tree = staging.path();
+    let volumes = names_in(&tree.join(VOLUMES))?;
+    let restored = summarise(&manifest, &things, &volumes);
+
+    let _keys_stay = core.host.keys.writing.lock().await;
+    let owners = things.iter().filter_map(Thing::owner).chain(volumes.iter().filter_map(|it| owner_of(it)));
+    let new_keys = new_keys(core, &manifest, owners.collect())?;
+    let new_holders = new_holders(core, &manifest).await?;
+    let new_volumes = new_volumes(core, volumes, tree).await?;
+    let new_things = new_things(core, things)?;
+
+    for (hash, about) in new_keys {
+        clear_name(core, &about.name).await?;
+        core.host.keys.add(hash, about).await?;
+    }
+    core.host.db.put_key_holders(new_holders).await?;
+    for name in new_volumes {
+        core.host.volumes.add(&name, tree.join(VOLUMES).join(&name)).await?;
+    }
+    for thing in new_things {
+        let entry = tree.join(ENTRIES).join(thing.entry_name());
+        let root = tree.join(ROOTS).join(thing.image_id());
+        take_in::take_in(&core.sandboxes, thing, entry, root).await?;
+    }
+    note_keys(core).await;
+    Ok(restored)
+}
+
+/// So that a key that the backup's host declared gets its things once this host declares it too.
+async fn new_holders(core: &Core, manifest: &Manifest) -> Result<BTreeMap<String, Holder>> {
+    let ours = core.host.db.key_holders().await?;
+    let mut new = BTreeMap::new();
+    for (hash, key) in &manifest.keys {
+        if !key.declared || core.host.keys.named(&key.name).is_some() {
+            continue;
+        }
+        if ours.get(&key.name).is_none_or(|last| last.hash != *hash) {
+            check_nothing_is_inherited(core, &key.name)?;
+        }
+        new.insert(key.name.clone(), Holder { hash: hash.clone(), was_declared: true, is_declared: false });
+    }
+    Ok(new)
+}
+
+fn check_nothing_is_inherited(core: &Core, key: &str) -> Result<()> {
+    if let Some(belonging) = first_belonging(core, key)? {
+        refuse!(Conflict, "nothing was restored: the backup's key {key} would get {belonging}");
+    }
+    Ok(())
+}
+
+/// No key may get what another of its name had, on either side.
+fn new_keys(core: &Core, manifest: &Manifest, owners: BTreeSet<&str>) -> Result<Vec<(String, ApiKey)>> {
+    let stored = manifest.keys.iter().filter(|(_, about)| !about.declared);
+    let ours = core.host.keys.with_hashes();
+    for (hash, key) in &ours {
+        let theirs = manifest.keys.iter().find(|(_, about)| about.name == key.name);
+        let is_same = theirs.is_some_and(|(other, about)| other == hash || (about.declared && key.declared));
+        let is_in_backup = owners.contains(&*key.name) || theirs.is_some_and(|(_, about)| !about.declared);
+        if is_in_backup && !is_same {
+            return Err(taken(format!("key {}", key.name)));
+        }
+    }
+    let new: Vec<_> =
+        stored.filter(|(hash, _)| ours.iter().all(|(other, _)| other != hash)).cloned().collect();
+    for (_, about) in &new {
+        core.host.keys.check_free(&about.name)?;
+        check_nothing_is_inherited(core, &about.name)?;
+    }
+    Ok(new)
+}
+
+async fn new_volumes(core: &Core, names: Vec<String>, tree: &Path) -> Result<Vec<String>> {
+    let mut new = Vec::new();
+    for name in names {
+        let ours = core.host.volumes.path(&name)?;
+        let theirs = tree.join(VOLUMES).join(&name);
+        if !ours.exists() {
+            new.push(name);
+        } else if !blocking(move || have_same_bytes(&File::open(ours)?, &File::open(theirs)?)).await? {
+            return Err(taken(format!("volume {name}")));
+        }
+    }
+    Ok(new)
+}
+
+fn new_things(core: &Core, things: Vec<Thing>) -> Result<Vec<Thing>> {
+    let mut new = Vec::new();
+    for thing in things {
+        let is_name_taken = match &thing {
+            Thing::Sandbox(record) => core
+                .sandboxes
+                .registry
+                .get(&record.sandbox.id)
+                .is_ok_and(|other| other.look(Sandbox::is_alive)),
+            Thing::Template(row) => {
+                core.templates.check_free(&row.name)?;
+                core.catalog.get(&row.name).is_ok()
+            }
+        };
+        if !is_name_taken {
+            new.push(thing);
+        } else if core.host.keeper.current(&thing.subject()).is_none_or(|it| it.name != thing.entry_name()) {
+            return Err(taken(thing.subject()));
+        }
+    }
+    Ok(new)
+}
+
+fn taken(subject: String) -> Error {
+    let message =
+        format!("nothing was restored: this host has another {subject}; remove it, or use an empty host");
+    Error::new(brood_api::ErrorCode::Conflict, message)
+}
+
+fn read_things(tree: &Path) -> Result<Vec<Thing>> {
+    let read = |name: String| {
+        let thing = Thing::read(&tree.join(ENTRIES).join(&name));
+        let checked = thing.and_then(|thing| check(&thing, &name, tree).map(|()| thing));
+        checked.map_err(|error| Error::bad_request(format!("its entry {name}: {error}")))
+    };
+    names_in(&tree.join(ENTRIES))?.into_iter().map(read).collect()
+}
+
+/// Its record comes from outside, and the names in it become paths.
+fn check(thing: &Thing, entry_name: &str, tree: &Path) -> Result<()> {
+    if !(thing.entry_name() == entry_name) {
+        refuse!(Internal, "its record is another's");
+    }
+    if !(is_plain_name(thing.image_id())) {
+        refuse!(Internal, "it names no root disk");
+    }
+    brood_image::check_disk(&File::open(tree.join(ROOTS).join(thing.image_id()))?)
+        .context("its root disk")?;
+    match thing {
+        Thing::Sandbox(record) => {
+            let sandbox = &record.sandbox;
+            if !(is_worker_id(&sandbox.id)) {
+                refuse!(Internal, "its id is malformed");
+            }
+            if !(sandbox.state == SandboxState::Paused) {
+                refuse!(Internal, "it is not paused");
+            }
+            record.shape().check().and(limits::disk(sandbox.disk_mib)).map_err(Error::bad_request)?;
+            sandbox.volumes.iter().try_for_each(|mount| check_name("volume", &mount.volume))
+        }
+        Thing::Template(row) => {
+            row.spec.shape.check().and(limits::disk(row.spec.disk_mib)).map_err(Error::bad_request)?;
+            row.pool.as_ref().map_or(Ok(()), limits::pool).map_err(Error::bad_request)?;
+            check_name("template", &row.name)
+        }
+    }
+}
+
+fn summarise(manifest: &Manifest, things: &[Thing], volumes: &[String]) -> Restored {
+    let stored = manifest.keys.iter().filter(|(_, about)| !about.declared);
+    let keys = stored.map(|(_, about)| about.name.clone()).collect();
+    let mut restored = Restored { keys, volumes: volumes.into(), ..Restored::default() };
+    for thing in things {
+        match thing {
+            Thing::Sandbox(record) => restored.sandboxes.push(record.sandbox.id.clone()),
+            Thing::Template(row) => restored.templates.push(row.name.clone()),
+        }
+    }
+    let Restored { keys, volumes, templates, sandboxes } = &mut restored;
+    [keys, volumes, templates, sandboxes].into_iter().for_each(|names| names.sort());
+    restored
+}

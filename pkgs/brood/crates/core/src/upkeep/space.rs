@@ -1,0 +1,180 @@
+//! What takes room in the state folder, what holds it, and the removal of what nothing does.
+//!
+//! The store deletes its own files as soon as nothing needs them. That leaves pulled blobs, cached steps and a damaged
+//! snapshot.
+
+use crate::error::Result;
+use crate::host::keys::Caller;
+use crate::parts::Core;
+use crate::sandbox::{Handle, Sandbox};
+use crate::state::saved::ROOT_LINK;
+use crate::state::store::Kind;
+use crate::support::blocking;
+use crate::support::to_completion;
+use crate::templates::requests;
+use brood_api::{Collect, Collected, DiskItem, DiskKind};
+use brood_registry::Blob;
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+const WORK: &str = "work in progress";
+/// Holds the roots that cached steps lie on.
+const STEPS: &str = "cached steps";
+
+/// A snapshot's link to its root disk counts as that disk.
+fn bytes_at(path: &Path) -> u64 {
+    let Ok(about) = path.symlink_metadata() else { return 0 };
+    let children = about.is_dir().then(|| fs::read_dir(path)).into_iter().flatten().flatten().flatten();
+    about.blocks() * 512
+        + children.filter(|it| it.file_name() != ROOT_LINK).map(|it| bytes_at(&it.path())).sum::<u64>()
+}
+
+fn item(kind: DiskKind, path: &Path, holders: Vec<String>) -> DiskItem {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().into();
+    DiskItem { kind, name, bytes: bytes_at(path), holders }
+}
+
+fn held_by_template(name: &str) -> String {
+    format!("template {name}")
+}
+
+pub async fn disk_usage(core: &Arc<Core>) -> Result<Vec<DiskItem>> {
+    let shared = core.clone();
+    let mut items = blocking(move || {
+        let mut items = files(&shared)?;
+        items.extend(blobs(&shared)?.into_iter().map(|(_, item)| item));
+        Ok(items)
+    })
+    .await?;
+    let running = core.sandboxes.registry.handles(Sandbox::is_running);
+    let measurements: Vec<_> = running.iter().map(|sandbox| running_disk(core, sandbox)).collect();
+    items.extend(futures_util::future::join_all(measurements).await.into_iter().flatten());
+    items.sort_by(|a, b| (a.kind, &a.name).cmp(&(b.kind, &b.name)));
+    Ok(items)
+}
+
+/// `None` if it has just ended, or does not answer.
+async fn running_disk(core: &Core, sandbox: &Handle) -> Option<DiskItem> {
+    let id = sandbox.id();
+    let worker = sandbox.worker().ok()?;
+    let measured = core.launcher.in_probe_time(worker.disk_bytes()).await;
+    let bytes =
+        measured.inspect_err(|error| tracing::warn!(id, "cannot measure the disk of {id}: {error}")).ok()?;
+    Some(DiskItem { kind: DiskKind::Sandbox, name: id.into(), bytes, holders: vec![format!("sandbox {id}")] })
+}
+
+fn holders_by_path(core: &Core) -> BTreeMap<PathBuf, Vec<String>> {
+    let mut holders = BTreeMap::<_, Vec<_>>::new();
+    for entry in core.catalog.all() {
+        let template = &entry.template;
+        for artifact in
+            entry.each_size().map(|it| &it.snapshot).chain([&template.image, &template.empty_disk])
+        {
+            holders.entry(artifact.path.clone()).or_default().push(held_by_template(&template.name));
+        }
+    }
+    let store = &core.host.store;
+    for sandbox in core.sandboxes.registry.list(Sandbox::is_alive) {
+        let root = store.path_of_image(&sandbox.profile.image_id);
+        let saved = sandbox.pause().map(|pause| store.folder(Kind::Saved).join(&pause.files));
+        for path in [root].into_iter().chain(saved) {
+            holders.entry(path).or_default().push(format!("sandbox {}", sandbox.id()));
+        }
+    }
+    for ([disk, root], in_use) in core.templates.steps.list() {
+        holders.entry(disk.path.clone()).or_default().extend(in_use.then(|| WORK.into()));
+        let (holders, holder) =
+            (holders.entry(root.path.clone()).or_default(), if in_use { WORK } else { STEPS });
+        holders.extend(holders.iter().all(|it| it != holder).then(|| holder.into()));
+    }
+    holders
+}
+
+fn files(core: &Core) -> Result<Vec<DiskItem>> {
+    let (store, mut holders, mut items) = (&core.host.store, holders_by_path(core), Vec::new());
+    for (kind, shown) in [
+        (Kind::Image, DiskKind::Root),
+        (Kind::Disk, DiskKind::EmptyDisk),
+        (Kind::Snapshot, DiskKind::Snapshot),
+        (Kind::Saved, DiskKind::Saved),
+        (Kind::Step, DiskKind::Step),
+    ] {
+        for entry in fs::read_dir(store.folder(kind))? {
+            let path = entry?.path();
+            items.push(item(shown, &path, holders.remove(&path).unwrap_or_else(|| vec![WORK.into()])));
+        }
+    }
+    for volume in core.host.volumes.list()? {
+        let holders = vec![format!("volume {}", volume.name)];
+        items.push(DiskItem { kind: DiskKind::Volume, name: volume.name, bytes: volume.used_bytes, holders });
+    }
+    for unclaimed in core.host.keeper.unclaimed() {
+        let holders = vec![unclaimed.subject.unwrap_or_else(|| "another database".into())];
+        items.push(DiskItem {
+            kind: DiskKind::Unclaimed,
+            name: unclaimed.name,
+            bytes: unclaimed.bytes,
+            holders,
+        });
+    }
+    items.extend(store.damaged().exists().then(|| item(DiskKind::Damaged, &store.damaged(), Vec::new())));
+    items.push(item(DiskKind::Other, &store.scratch(), vec![WORK.into()]));
+    let database = ["state.db", "state.db-wal"].map(|name| store.root().join(name));
+    items.extend(database.iter().map(|path| item(DiskKind::Other, path, vec!["the daemon".into()])));
+    Ok(items)
+}
+
+fn blobs(core: &Core) -> Result<Vec<(Blob, DiskItem)>> {
+    let templates = core.catalog.all();
+    let describe = |blob: Blob| {
+        let needing =
+            templates.iter().filter(|it| blob.image_ids.iter().any(|id| id == it.template.spec.digest()));
+        let holders =
+            needing.map(|it| held_by_template(&it.template.name)).chain(blob.in_use.then(|| WORK.into()));
+        let item = DiskItem {
+            kind: DiskKind::Blob,
+            name: blob.name.clone(),
+            bytes: blob.bytes,
+            holders: holders.collect(),
+        };
+        (blob, item)
+    };
+    Ok(core.templates.pulls.list()?.into_iter().map(describe).collect())
+}
+
+/// Removes what nothing holds.
+pub async fn collect(core: &Arc<Core>, request: Collect) -> Result<Collected> {
+    to_completion(collect_now(core.clone(), request)).await
+}
+
+async fn collect_now(core: Arc<Core>, Collect { unnamed }: Collect) -> Result<Collected> {
+    let shared = core.clone();
+    let (mut removed, mut templates) = (blocking(move || files(&shared)).await?, Vec::new());
+    for entry in core.catalog.all().into_iter().filter(|it| unnamed && it.pool.is_none() && !it.declared) {
+        let name = &entry.template.name;
+        let is_used =
+            !core.sandboxes.registry.list(|it| it.is_alive() && it.profile.template == *name).is_empty();
+        if !is_used && name.split('@').next() == Some(&entry.template.spec.default_name()) {
+            requests::remove(&core.templates, &Caller::Local, name).await?;
+            templates.push(name.clone());
+        }
+    }
+    core.templates.steps.clear();
+    let gone: Vec<_> = templates.iter().map(|name| held_by_template(name)).chain([STEPS.into()]).collect();
+    removed.retain(|item| item.holders.iter().all(|holder| gone.contains(holder)));
+    if removed.iter().any(|item| item.kind == DiskKind::Damaged) {
+        core.host.store.delete(&core.host.store.damaged())?;
+    }
+    blocking(move || {
+        for (blob, item) in blobs(&core)? {
+            if item.holders.is_empty() && core.templates.pulls.remove(&blob)? {
+                removed.push(item);
+            }
+        }
+        Ok(Collected { templates, removed })
+    })
+    .await
+}

@@ -1,0 +1,147 @@
+//! Calls to a worker, for anybody who has to talk to it without owning it.
+
+use super::connection::{Outgoing, Shared};
+use super::ending::Ending;
+use crate::error::{Error, Result};
+use crate::refuse;
+use crate::support::lock;
+use brood_api::{EndCause, ErrorCode};
+use brood_wire::frame;
+use brood_wire::worker::{Call, Hello, Phases, Refusal, Reply, ToWorker, Usage};
+use std::fs::File;
+use std::sync::Arc;
+use tokio::sync::{mpsc, oneshot};
+
+#[derive(Clone)]
+pub struct WorkerClient {
+    outbox: mpsc::UnboundedSender<Outgoing>,
+    pub(super) shared: Arc<Shared>,
+    /// It stands for the request that this client serves.
+    _visit: Option<Visit>,
+}
+
+/// Each copy stands for a request that is at work in a sandbox.
+pub type Visit = Arc<()>;
+
+impl WorkerClient {
+    pub(super) fn new(outbox: mpsc::UnboundedSender<Outgoing>) -> Self {
+        Self { outbox, shared: Arc::default(), _visit: None }
+    }
+
+    pub fn kill(&self, why: &str) {
+        self.shared.end(Ending::new(EndCause::Deleted, why));
+    }
+
+    /// Kills it at once, for a reason that those who wait on it hear.
+    pub fn end(&self, ending: Ending) {
+        self.shared.end(ending);
+    }
+
+    /// The visit lasts for as long as this client or a copy of it.
+    pub fn during(self, visit: Visit) -> Self {
+        Self { _visit: Some(visit), ..self }
+    }
+
+    /// Says whether it was sent. A worker of the first release would hang up on a call that it does not know.
+    pub fn tell_if_known(&self, call: Call) -> bool {
+        let is_known = self.shared.version.get().is_some_and(|version| *version >= call.version());
+        if is_known {
+            self.tell(call, Vec::new());
+        }
+        is_known
+    }
+
+    /// `None` if so many are taken. Dropping it gives it back.
+    pub fn take_seat(&self, most: usize) -> Option<Arc<()>> {
+        (Arc::strong_count(&self.shared.seats) <= most).then(|| self.shared.seats.clone())
+    }
+
+    pub async fn ended(&self) -> &Ending {
+        self.shared.ending.wait().await
+    }
+
+    pub fn ending(&self) -> Option<&Ending> {
+        self.shared.ending.get()
+    }
+
+    /// Waits until the process is gone, which is some tens of milliseconds after it has ended.
+    pub async fn exited(&self) {
+        self.shared.exited.wait().await;
+    }
+
+    pub(super) async fn failure(&self) -> Error {
+        let Ending { reason, code, .. } = self.ended().await;
+        let kvm_refused = !self.shared.hello.initialized() && reason.starts_with("KVM");
+        Error::new(if kvm_refused { ErrorCode::KvmUnusable } else { *code }, reason)
+    }
+
+    /// The worker greets us once it is jailed and has made its KVM objects.
+    pub async fn hello(&self) -> Result<&Hello> {
+        tokio::select! {
+            biased;
+            error = self.failure() => Err(error),
+            hello = self.shared.hello.wait() => Ok(hello),
+        }
+    }
+
+    pub(super) fn send(&self, message: &ToWorker, files: Vec<File>) {
+        let _ = self.outbox.send((frame::encode(message), files));
+    }
+
+    /// A call whose answer nobody needs.
+    pub fn tell(&self, call: Call, files: Vec<File>) {
+        self.send(&ToWorker::Call(u64::MAX, call), files);
+    }
+
+    pub async fn call(&self, call: Call, files: Vec<File>) -> Result<Reply> {
+        let (done, reply) = oneshot::channel();
+        if !self.shared.ending.initialized() {
+            let mut routes = lock(&self.shared.routes);
+            let number = routes.next_call;
+            routes.next_call += 1;
+            routes.calls.insert(number, done);
+            self.send(&ToWorker::Call(number, call), files);
+        } else {
+            drop(done);
+        }
+        match reply.await {
+            Ok(Ok(reply)) => Ok(reply),
+            Ok(Err(Refusal::BadSnapshot(why))) => refuse!(BadSnapshot, "{why}"),
+            Ok(Err(Refusal::NoCommand(why))) => refuse!(NotFound, "{why}"),
+            Ok(Err(Refusal::BadRequest(why))) => refuse!(BadRequest, "{why}"),
+            Ok(Err(Refusal::Full(why))) => refuse!(AtCapacity, "{why}"),
+            Ok(Err(Refusal::Other(why))) => refuse!(Internal, "{why}"),
+            Err(_) => Err(self.failure().await),
+        }
+    }
+
+    /// For the calls that are answered when the guest is ready.
+    pub async fn call_until_ready(&self, call: Call, files: Vec<File>) -> Result<Phases> {
+        match self.call(call, files).await? {
+            Reply::Ready(phases) => Ok(phases),
+            Reply::Loaded { vmm_setup, .. } => Ok(Phases { vmm_setup, ..Phases::default() }),
+            other => refuse!(Internal, "the worker answered {other:?}"),
+        }
+    }
+
+    pub async fn console(&self) -> Result<Vec<u8>> {
+        match self.call(Call::Console, Vec::new()).await? {
+            Reply::Console(console) => Ok(console),
+            other => refuse!(Internal, "the worker answered {other:?}"),
+        }
+    }
+
+    pub async fn disk_bytes(&self) -> Result<u64> {
+        match self.call(Call::DiskBytes, Vec::new()).await? {
+            Reply::Bytes(bytes) => Ok(bytes),
+            other => refuse!(Internal, "the worker answered {other:?}"),
+        }
+    }
+
+    pub async fn usage(&self) -> Result<Usage> {
+        match self.call(Call::Usage, Vec::new()).await? {
+            Reply::Usage(usage) => Ok(usage),
+            other => refuse!(Internal, "the worker answered {other:?}"),
+        }
+    }
+}

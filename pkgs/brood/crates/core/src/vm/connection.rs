@@ -1,0 +1,185 @@
+//! The task that owns a worker's control connection, and routes what arrives to whoever waits.
+
+use super::claim::Claim;
+use super::ending::Ending;
+use crate::error::Error;
+use crate::error::Result;
+use crate::refuse;
+use crate::support::lock;
+use brood_wire::command::{CHUNK, CommandId, Event, WINDOW};
+use brood_wire::fds;
+use brood_wire::frame::Decoder;
+use brood_wire::worker::{FromWorker, Hello, Refusal, Reply, VERSION};
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use tokio::io::{AsyncReadExt, Interest, unix::AsyncFd};
+use tokio::net::{UnixStream, unix::ReadHalf};
+use tokio::sync::{Semaphore, SetOnce, mpsc, oneshot};
+
+/// A frame and the files that go with it.
+pub type Outgoing = (Vec<u8>, Vec<File>);
+
+pub struct CommandRoute {
+    pub events: mpsc::UnboundedSender<Event>,
+    /// The room left in the stdin window. Closed when the command ends.
+    pub stdin_room: Arc<Semaphore>,
+    /// How many bytes of stdin the worker has been sent, by any daemon.
+    pub stdin_offset: u64,
+}
+
+impl Drop for CommandRoute {
+    fn drop(&mut self) {
+        self.stdin_room.close();
+    }
+}
+
+#[derive(Default)]
+pub struct Routes {
+    pub calls: HashMap<u64, oneshot::Sender<Result<Reply, Refusal>>>,
+    pub commands: HashMap<CommandId, CommandRoute>,
+    pub next_call: u64,
+    pub next_command: CommandId,
+}
+
+#[derive(Default)]
+pub struct Shared {
+    pub routes: Mutex<Routes>,
+    /// The newest version of the protocol that the worker speaks.
+    pub version: SetOnce<u32>,
+    pub hello: SetOnce<Hello>,
+    pub ending: SetOnce<Ending>,
+    /// Set once the process is gone.
+    pub exited: SetOnce<()>,
+    /// Each copy is a visitor of its previews.
+    pub seats: Arc<()>,
+}
+
+impl Shared {
+    /// The first ending counts. Everybody who waits on the worker hears it.
+    pub fn end(&self, ending: Ending) {
+        let _ = self.ending.set(ending);
+        let mut routes = lock(&self.routes);
+        routes.calls.clear();
+        routes.commands.clear();
+    }
+
+    fn hear(&self, body: &[u8]) -> Result<()> {
+        match FromWorker::decode(body) {
+            Ok(message) => self.route(message),
+            Err(_) if self.version.get().is_some_and(|version| *version > VERSION) => {
+                FromWorker::refusal_in_place_of(body).map_or(Ok(()), |refusal| self.route(refusal))
+            }
+            Err(error) => Err(Error::internal(error)),
+        }
+    }
+
+    fn route(&self, message: FromWorker) -> Result<()> {
+        let mut routes = lock(&self.routes);
+        match message {
+            FromWorker::Version(version) => _ = self.version.set(version),
+            FromWorker::Hello(hello) => {
+                routes.next_command = routes.next_command.max(hello.next_command);
+                let _ = self.hello.set(hello);
+            }
+            FromWorker::Reply(number, reply) => {
+                if let Ok(Reply::Loaded { next_command, .. }) = reply {
+                    routes.next_command = next_command;
+                }
+                _ = routes.calls.remove(&number).map(|caller| caller.send(reply))
+            }
+            FromWorker::Command(id, event) => match (event, routes.commands.get(&id)) {
+                (_, None) | (Event::Started(_), _) => {}
+                (Event::StdinTaken(cost), Some(route)) => {
+                    if !(route.stdin_room.available_permits() + cost as usize <= WINDOW as usize) {
+                        refuse!(Internal, "it took too much stdin");
+                    }
+                    route.stdin_room.add_permits(cost as usize);
+                }
+                (event @ Event::Output(..), Some(route)) => _ = route.events.send(event),
+                (event @ Event::Ended(_), Some(_)) => {
+                    _ = routes.commands.remove(&id).map(|route| route.events.send(event))
+                }
+            },
+        }
+        Ok(())
+    }
+}
+
+/// Runs until the worker ends or is given an ending, and then sees it off.
+pub async fn run(
+    claim: Arc<Claim>,
+    mut stream: UnixStream,
+    exit: AsyncFd<OwnedFd>,
+    outbox: mpsc::UnboundedReceiver<Outgoing>,
+    shared: Arc<Shared>,
+) {
+    let (reader, writer) = stream.split();
+    tokio::select! {
+        // What it said last comes before its death.
+        biased;
+        _ = shared.ending.wait() => {}
+        () = send(writer.as_ref(), outbox) => {}
+        outcome = receive(reader, &shared) => shared.end(match outcome {
+            Ok(()) => claim.ending(),
+            Err(error) => Ending::failed(format!("its worker broke the protocol: {error}")), }),
+        _ = exit.readable() => shared.end(claim.ending()),
+    }
+    let platform = claim.platform.clone();
+    let id = claim.id.clone();
+    // The last hold on a claim kills.
+    if Arc::into_inner(claim).is_none() {
+        platform.kill(&id);
+    }
+    // A kill is lost if the zygote is out of reach for long.
+    while tokio::time::timeout(Duration::from_secs(2), exit.readable()).await.is_err() {
+        platform.kill(&id);
+    }
+    let _ = shared.exited.set(());
+}
+
+async fn receive(mut reader: ReadHalf<'_>, shared: &Shared) -> Result<()> {
+    // Small until output flows, as most workers sit idle.
+    let (mut buffer, mut decoder) = (vec![0; 1024], Decoder::default());
+    while let Ok(length @ 1..) = reader.read(&mut buffer).await {
+        decoder.push(&buffer[..length]);
+        if length == buffer.len() {
+            buffer.resize(2 * CHUNK, 0);
+        }
+        while let Some(body) = decoder.pop_body()? {
+            shared.hear(body)?;
+        }
+    }
+    Ok(())
+}
+
+async fn send(stream: &UnixStream, mut outbox: mpsc::UnboundedReceiver<Outgoing>) {
+    while let Some((frame, files)) = outbox.recv().await {
+        // If the worker is gone, `receive` finds out why.
+        let _ = write_frame(stream, &frame, files).await;
+    }
+}
+
+async fn write_frame(stream: &UnixStream, mut frame: &[u8], mut files: Vec<File>) -> Result<()> {
+    while !frame.is_empty() {
+        let send = || fds::send(stream, frame, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+        frame = &frame[stream.async_io(Interest::WRITABLE, send).await?..];
+        files.clear();
+    }
+    Ok(())
+}
+
+#[test]
+fn a_worker_of_a_later_version_is_served_and_its_unknown_messages_do_no_harm() {
+    let unknown_message = [200, 1];
+    let later = Shared::default();
+    later.hear(&[0, 2, 99]).unwrap();
+    assert_eq!(later.version.get(), Some(&99));
+    later.hear(&unknown_message).unwrap();
+
+    let released = Shared::default();
+    released.hear(&[0, 2]).unwrap();
+    assert!(released.hear(&unknown_message).is_err());
+}

@@ -1,0 +1,27 @@
+//! VMs as the daemon sees them: how it gets a worker, brings a guest up in it, and talks to both.
+
+mod builds;
+mod claim;
+mod client;
+mod connection;
+mod ending;
+pub mod execution;
+mod launcher;
+mod network;
+mod output;
+mod platform;
+pub mod saving;
+mod system;
+pub mod tasks;
+mod worker;
+mod workers;
+
+pub use builds::MeasuredVm;
+pub use claim::Claim;
+pub use client::{Visit, WorkerClient};
+pub use ending::Ending;
+pub use launcher::{Equipment, Launcher, OpenedVolume, Start};
+pub use output::{Following, OwnedCommand, Progress};
+pub use platform::{Platform, Urgency};
+pub use system::System;
+pub use worker::Worker;

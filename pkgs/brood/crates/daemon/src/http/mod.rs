@@ -1,0 +1,19 @@
+//! What the adapters share.
+
+mod access;
+pub mod extract;
+mod failure;
+pub mod gateway;
+mod peers;
+pub mod pem;
+mod target;
+mod undelivered;
+mod visitor;
+
+pub use access::{admins_only, owner_only};
+pub use extract::{Shared, Who};
+pub use failure::{Answer, Failure};
+pub use peers::{OtherHosts, Peers};
+pub use target::Target;
+pub use undelivered::Undelivered;
+pub use visitor::{Door, Visitor};

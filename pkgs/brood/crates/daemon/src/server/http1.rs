@@ -1,0 +1,65 @@
+//! One connection of HTTP/1, and how it ends when the daemon stops.
+
+use crate::http::Undelivered;
+use axum::response::Response;
+use brood_core::host::stopping::Stopping;
+use brood_core::support::lock;
+use futures_util::TryFutureExt;
+use hyper::body::Body as _;
+use hyper::header::{CONNECTION, HeaderValue};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use std::convert::Infallible;
+use std::sync::Mutex;
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{SetOnce, watch};
+use tokio::time::sleep;
+
+/// How long a late answer gets to go out.
+pub const FLUSH: Duration = Duration::from_secs(2);
+
+pub type Request = hyper::Request<hyper::body::Incoming>;
+
+pub async fn converse<F: Future<Output = Result<Response, Infallible>>>(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    answer: impl Fn(Request) -> F,
+    head_time: Option<Duration>,
+    stopping: &Stopping,
+) {
+    let (asked, thinking, undelivered) = (SetOnce::new(), watch::Sender::new(false), Mutex::new(None));
+    let service = service_fn(|request: Request| {
+        let _ = asked.set(());
+        thinking.send_replace(true);
+        let (has_body, thinking, undelivered) = (!request.body().is_end_stream(), &thinking, &undelivered);
+        answer(request).map_ok(move |mut answer| {
+            thinking.send_replace(false);
+            *lock(undelivered) = answer.extensions().get::<Undelivered>().cloned();
+            // hyper closes a connection whose body was left unread, and a client's pool must know that.
+            if has_body && answer.status().as_u16() >= 400 {
+                answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            answer
+        })
+    });
+    let mut builder = hyper::server::conn::http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(head_time);
+    let mut connection =
+        std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
+    tokio::select! {
+        _ = &mut connection => return,
+        () = stopping.begun() => {}
+    }
+    // hyper would close a connection that has yet to send its first request.
+    tokio::select! {
+        _ = &mut connection => return,
+        _ = asked.wait() => {}
+        () = stopping.grace_is_over() => {}
+    }
+    connection.as_mut().graceful_shutdown();
+    // A client that has stopped reading can resume later, and must not hold up the next daemon.
+    tokio::select! {
+        _ = connection => {}
+        () = async { stopping.grace_is_over().await; _ = thinking.subscribe().wait_for(|thinking| !thinking).await; sleep(FLUSH).await } => std::mem::forget(lock(&undelivered).take()),
+    }
+}

@@ -1,0 +1,92 @@
+//! A client's hold on a command.
+
+use brood_core::pools::ladder::AfterReply;
+use brood_core::sandbox::{RunGuard, Sandbox, describe};
+use brood_core::vm::Ending;
+use brood_core::vm::execution::{Execution, Step};
+use brood_core::{Context, Core, Result};
+use std::sync::Arc;
+
+/// Dropping it kills a command that it owns, and the sandbox of a `run`.
+pub struct Attachment {
+    pub core: Arc<Core>,
+    /// As it was when the request began.
+    sandbox: Sandbox,
+    execution: Execution,
+    /// Where in the output this request began.
+    pub output_offset: u64,
+    /// How much stdin the command had had by then.
+    pub stdin_offset: u64,
+    pub run: Option<RunGuard>,
+    pub after_reply: Option<AfterReply>,
+}
+
+impl Attachment {
+    pub fn new(core: Arc<Core>, sandbox: Sandbox, execution: Execution) -> Self {
+        Self { core, sandbox, execution, output_offset: 0, stdin_offset: 0, run: None, after_reply: None }
+    }
+
+    /// Returns the sandbox's id and the command's number.
+    pub fn name(&self) -> (String, u64) {
+        (self.sandbox.id().into(), self.execution.id())
+    }
+
+    pub fn describe_sandbox(&self) -> brood_api::Sandbox {
+        describe(&self.sandbox)
+    }
+
+    /// It does not if it only follows a background command.
+    pub fn owns_command(&self) -> bool {
+        self.execution.owned().is_some()
+    }
+
+    /// Has the worker keep the command's output, until [`Self::rewind`].
+    pub async fn detach(&self) -> Result<()> {
+        self.execution.owned().context("it is not ours")?.detach().await
+    }
+
+    /// Goes on from this place in the output, for a client that has come back.
+    pub async fn rewind(&mut self, output_offset: u64) -> Result<()> {
+        self.stdin_offset = self.execution.rewind(output_offset).await?;
+        self.output_offset = output_offset;
+        Ok(())
+    }
+
+    /// Lets go of the command and its sandbox without killing them. The daemon is about to exit.
+    pub fn leave_to_next_daemon(self) {
+        std::mem::forget(self);
+    }
+
+    /// `None` once `time_to_leave` has come, when the command is to be left to the next daemon.
+    pub async fn next(&mut self, time_to_leave: impl Future<Output = ()>) -> Option<Result<Step>> {
+        let step = tokio::select! {
+            biased;
+            () = time_to_leave => None,
+            step = self.execution.next() => Some(step),
+        };
+        let mut step = match step {
+            // The rest of its `input` is in our memory only, so we stay for as long as we can.
+            None if self.execution.is_feeding() => self.execution.next().await,
+            step => step?,
+        };
+        if let Some(run) = &mut self.run {
+            if matches!(step, Ok(Step::Ended(_))) {
+                step = run.write_out_volumes(&self.core.launcher).await.and(step);
+            }
+            run.outcome = ending_after(&step);
+        }
+        Some(step)
+    }
+}
+
+/// Says how the sandbox of a `run` ends, if this step was its command's last.
+fn ending_after(step: &Result<Step>) -> Option<Ending> {
+    match step {
+        Ok(Step::Output(..)) => None,
+        Ok(Step::Ended(end)) => {
+            let (cause, reason) = end.of_sandbox();
+            Some(Ending::new(cause.into(), reason))
+        }
+        Err(error) => Some(Ending::failed(error)),
+    }
+}
