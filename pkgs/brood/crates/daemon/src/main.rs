@@ -61,7 +61,7 @@ fn run(arguments: Arguments) -> Result<()> {
     }
 }
 
-/// Returns only if it cannot start.
+/// Returns only if it fails before it has touched a worker.
 async fn serve(config: &Path) -> Result<()> {
     let listeners = server::take_listeners()?;
     let mut terminate = signal(SignalKind::terminate())?;
@@ -71,7 +71,9 @@ async fn serve(config: &Path) -> Result<()> {
         Ok(daemon) => daemon,
         Err(error) => {
             server::refuse_briefly(listeners, format!("the daemon cannot start: {error}")).await;
-            return Err(error.into());
+            eprintln!("brood-daemon: {error}");
+            // It may have adopted workers by now, which must outlive it just as below.
+            std::process::exit(1)
         }
     };
     sd_notify::notify(&[NotifyState::Ready])?;

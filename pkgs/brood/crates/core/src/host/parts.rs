@@ -12,6 +12,7 @@ use crate::state::kept::Keeper;
 use crate::state::store::Store;
 use crate::state::volumes::VolumeFiles;
 use std::sync::Arc;
+use tokio::sync::SetOnce;
 
 pub struct Host {
     /// It starts the id of each sandbox, which is how a gateway finds the host.
@@ -25,6 +26,8 @@ pub struct Host {
     pub keys: Keys,
     pub tokens: Tokens,
     pub events: Arc<Events>,
+    /// It is set once all sandboxes are adopted and all keys are in force. Until then, none may pause or wake itself.
+    pub has_started: Arc<SetOnce<()>>,
     pub stopping: Stopping,
 }
 
@@ -43,6 +46,7 @@ impl Host {
             keys: Keys::new(db.clone()),
             tokens: Tokens::new(db.clone()),
             events: Events::start(),
+            has_started: Arc::default(),
             stopping: Stopping::default(),
             settings,
             db,

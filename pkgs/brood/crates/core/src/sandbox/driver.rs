@@ -6,7 +6,7 @@ use super::machine::{Action, Event, Machine, Request, Ticket};
 use super::model::Sandbox;
 use crate::clock::{Now, monotonic_now};
 use crate::error::Result;
-use crate::host::stopping::Stopping;
+use crate::host::Host;
 use crate::state::db::Receipt;
 use crate::vm::{Launcher, Visit, WorkerClient};
 use std::collections::{HashMap, VecDeque};
@@ -22,7 +22,7 @@ pub struct Driver {
     /// It is there from when the row of an ended sandbox is queued, until that is on disk.
     end_record: Option<Receipt>,
     visit: Weak<()>,
-    stopping: Stopping,
+    host: Arc<Host>,
 }
 
 /// The half of the driver that goes on taking messages while slow work is under way.
@@ -57,7 +57,7 @@ impl Driver {
             inbox,
             end_record: None,
             visit: Arc::downgrade(&visit),
-            stopping: launcher.host.stopping.clone(),
+            host: launcher.host.clone(),
             effects,
         };
         let handle = Handle::new(sender, driver.effects.views(), visit, launcher);
@@ -119,7 +119,7 @@ impl Driver {
 
     async fn wait_for_event(&mut self) {
         // The next daemon pauses a sandbox whose time comes while this one stops.
-        let tick = self.decider.machine.next_tick().filter(|_| !self.stopping.has_begun());
+        let tick = self.decider.machine.next_tick().filter(|_| !self.host.stopping.has_begun());
         tokio::select! {
             biased;
             () = ended(self.decider.watched.as_ref()) => self.decider.report_ending(),
@@ -128,8 +128,8 @@ impl Driver {
                 self.end_record = None;
                 self.decider.tell(Event::EndRecorded);
             }
-            () = reached(tick) => {
-                if !self.stopping.has_begun() {
+            () = reached(tick, &self.host) => {
+                if !self.host.stopping.has_begun() {
                     // One copy is the handle's own.
                     self.decider.tell(Event::Tick { is_in_use: self.visit.strong_count() > 1 });
                 }
@@ -194,6 +194,11 @@ impl Decider {
         for action in self.machine.handle(event, Now::read()) {
             match action {
                 Action::Interrupt => self.watched.iter().for_each(|worker| worker.kill("it was deleted")),
+                // Each message ends in one of these, so they would pile up behind a slow step.
+                Action::Show(..) => {
+                    self.actions.pop_back_if(|last| matches!(last, Action::Show(..)));
+                    self.actions.push_back(action);
+                }
                 action => self.actions.push_back(action),
             }
         }
@@ -214,10 +219,9 @@ async fn stored(receipt: Option<&mut Receipt>) {
     }
 }
 
-/// Waits until this time on the monotonic clock.
-async fn reached(time: Option<Duration>) {
-    match time {
-        Some(time) => tokio::time::sleep(time.saturating_sub(monotonic_now())).await,
-        None => pending().await,
-    }
+/// Waits until this time on the monotonic clock, and until the quotas that a pause must pass are in force.
+async fn reached(time: Option<Duration>, host: &Host) {
+    let Some(time) = time else { return pending().await };
+    host.has_started.wait().await;
+    tokio::time::sleep(time.saturating_sub(monotonic_now())).await;
 }

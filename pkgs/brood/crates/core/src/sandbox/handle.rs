@@ -113,7 +113,8 @@ impl Handle {
             view.activity == Activity::Idle && view.sandbox.is_running()
         };
         if !is_ready {
-            self.ask(Request::Resume(Resumer::Use)).await?;
+            let (_place, answer) = self.ask_revocably(Request::Resume(Resumer::Use));
+            answer.await?;
         }
         Ok(self.worker()?.during(visit))
     }
@@ -192,7 +193,7 @@ impl Handle {
         self.ask(Request::Remove).await.map(drop)
     }
 
-    /// Brings its entry in `kept/` up to date.
+    /// Brings its entry in `kept/` up to date. It waits for a step that is under way, but not for a turn.
     pub async fn refresh_entry(&self) -> Result<()> {
         self.ask(Request::RefreshEntry).await.map(drop)
     }
@@ -209,10 +210,7 @@ impl Handle {
 
     /// Waits until no change is under way, and keeps others from starting.
     pub async fn take_turn(&self) -> Result<Turn> {
-        let (question, answer) = self.question(Request::TakeTurn);
-        // It exists before the question is sent, so that a caller that gives up also gives the turn back.
-        let place = PlaceInQueue { handle: self.clone(), ticket: question.ticket, next: None };
-        self.send(Message::Ask(question));
+        let (place, answer) = self.ask_revocably(Request::TakeTurn);
         Ok(Turn { sandbox: answer.await?, place })
     }
 
@@ -238,6 +236,17 @@ impl Handle {
         let (question, answer) = self.question(request);
         self.send(Message::Ask(question));
         answer.await
+    }
+
+    /// Dropping the place withdraws the request, unless it has begun. It also ends a turn.
+    fn ask_revocably(
+        &self,
+        request: Request,
+    ) -> (PlaceInQueue, impl Future<Output = Result<Sandbox>> + use<>) {
+        let (question, answer) = self.question(request);
+        let place = PlaceInQueue { handle: self.clone(), ticket: question.ticket, next: None };
+        self.send(Message::Ask(question));
+        (place, answer)
     }
 
     fn question(&self, request: Request) -> (Question, impl Future<Output = Result<Sandbox>> + use<>) {

@@ -163,6 +163,8 @@ impl PortTable {
 
 async fn serve(target: Arc<Target>, listener: Weak<Listener>, port: u16) -> Option<()> {
     let id = target.sandbox.id();
+    // A connection can wake the sandbox, which must not happen while others are still being adopted.
+    target.sandbox.launcher().host.has_started.wait().await;
     loop {
         let accepted = std::future::poll_fn(|context| match listener.upgrade() {
             Some(listener) => listener.socket.poll_accept(context).map(Some),

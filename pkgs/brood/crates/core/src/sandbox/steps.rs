@@ -17,7 +17,7 @@ use crate::state::record::check_supported;
 use crate::state::store::{Artifact, Kind};
 use crate::state::{saved, stamps};
 use crate::vm::saving::{self, Hold};
-use crate::vm::{Equipment, Start, Worker};
+use crate::vm::{Equipment, Start, Worker, WorkerClient};
 use brood_api::ErrorCode;
 use brood_wire::worker::Call;
 use std::path::Path;
@@ -56,11 +56,17 @@ impl Vm {
 pub async fn take(shared: &Sandboxes, profile: &Profile, vm: &mut Option<Vm>, step: Step) -> Result<Outcome> {
     const NO_VM: &str = "the sandbox has no worker";
     match step {
-        Step::Save(sandbox, by) => return save(shared, vm.as_mut().context(NO_VM)?, &sandbox, by).await,
+        Step::Save(sandbox, by) => {
+            let vm = vm.as_mut().context(NO_VM)?;
+            return unless_ended(vm.worker.client(), save(shared, vm, &sandbox, by)).await;
+        }
         Step::Load { profile, paused, boot } => return load(shared, vm, profile, paused, boot).await,
         Step::Close(console) => return Ok(close(shared, profile, vm.as_ref(), console).await),
         Step::Continue(paused) => let_run(shared, vm.as_ref().context(NO_VM)?, &paused).await?,
-        Step::Amend(sandbox, what) => amend(shared, vm.as_ref().context(NO_VM)?, &sandbox, what).await?,
+        Step::Amend(sandbox, what) => {
+            let vm = vm.as_ref().context(NO_VM)?;
+            unless_ended(vm.worker.client(), amend(shared, vm, &sandbox, what)).await?;
+        }
         Step::WriteOutVolumes => write_out_volumes(shared, &vm.as_ref().context(NO_VM)?.worker).await?,
         Step::KeepEntry(paused) => keep_entry(shared, &paused).await?,
         Step::Commit(sandbox, console) => {
@@ -72,6 +78,15 @@ pub async fn take(shared: &Sandboxes, profile: &Profile, vm: &mut Option<Vm>, st
         }
     }
     Ok(Outcome::Done)
+}
+
+/// Gives the work up when the worker ends, so that a removal waits neither for the disk nor for `brood-net`.
+async fn unless_ended<T>(worker: WorkerClient, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        biased;
+        outcome = work => outcome,
+        ending = worker.ended() => Err(Error::new(ending.code, &ending.reason)),
+    }
 }
 
 pub async fn keep_entry(shared: &Sandboxes, paused: &Sandbox) -> Result<()> {
@@ -144,24 +159,30 @@ async fn bring_back(
     let profile = &sandbox.profile;
     let volumes = shared.volumes.open(&profile.volumes).await?;
     let root = host.store.image(&profile.image_id).open_image()?;
-    let mut equipment = Equipment {
+    let settings = host.settings.now();
+    let start = if boot {
+        Start::Boot {
+            files: &settings.boot_files,
+            kernel: defaults.origin.kernel.as_deref(),
+            disk: saved::open_disk(folder)?,
+        }
+    } else {
+        Start::Load { folder, volumes: &volumes }
+    };
+    launcher.bring_up(worker, &profile.network, root, start).await?;
+    let equipment = Equipment {
         owner: sandbox.owner(),
         private_network: profile.private_network.as_ref(),
         volumes: &[],
         cpus: profile.limits.cpus,
     };
+    launcher.equip(worker, &equipment).await?;
     if boot {
-        let files = &host.settings.now().boot_files;
-        let start =
-            Start::Boot { files, kernel: defaults.origin.kernel.as_deref(), disk: saved::open_disk(folder)? };
-        launcher.bring_up(worker, &profile.network, root, start).await?;
+        // This comes as late as it can, so that an earlier failure leaves the memory whole.
         spoil_memory_if_it_writes(profile, folder);
         // They are mounted before the row says that it runs, since no later daemon would mount them.
-        equipment.volumes = &volumes;
-    } else {
-        launcher.bring_up(worker, &profile.network, root, Start::Load { folder, volumes: &volumes }).await?;
+        launcher.equip(worker, &Equipment { volumes: &volumes, ..Equipment::default() }).await?;
     }
-    launcher.equip(worker, &equipment).await?;
     launcher.lease(worker, lease_of(sandbox, defaults)).await.map(drop)
 }
 

@@ -31,6 +31,7 @@ pub async fn start(config: Config, platform: impl FnOnce(Live) -> Arc<dyn Platfo
         }
     }
     owners::declare_keys(&core, &host.settings.now().config).await?;
+    let _ = host.has_started.set(());
 
     tokio::spawn(refresh_entries(core.clone()));
     tokio::spawn(shortage::guard_disk(core.clone()));

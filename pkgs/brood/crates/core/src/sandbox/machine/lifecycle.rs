@@ -82,6 +82,9 @@ impl Machine {
         let mut transition = self.transition(now);
         match event {
             Event::Asked(asker, Request::Remove) => self.queue_removal(&mut transition, asker),
+            Event::Asked(asker, Request::RefreshEntry) => {
+                self.queue.push_front((asker, Request::RefreshEntry))
+            }
             Event::Asked(asker, request) => self.queue.push_back((asker, request)),
             Event::CrowdedOut => self.queue_removal(&mut transition, Ticket::NOBODY),
             Event::TurnOver { turn, next } => self.take_turn_back(turn, next),
@@ -163,14 +166,15 @@ impl Machine {
             self.vm_ending.take().filter(|it| it.cause != EndCause::Deleted || self.removers.is_empty());
         // The holder of a paused sandbox's turn may be reading its files.
         let may_remove = self.turn_holder.is_none() || !matches!(status, Status::Paused(_));
+        let is_turn_free = self.turn_holder.is_none();
+        let may_begin =
+            |(_, request): &mut (Ticket, Request)| is_turn_free || matches!(request, Request::RefreshEntry);
 
         self.state = if let (Some(ending), Status::Running(running)) = (ending, &status) {
             ending::on_vm_ended(transition, running.clone(), ending)
         } else if may_remove && let Some(asker) = self.removers.pop_front() {
             ending::begin_removal(transition, status, asker)
-        } else if self.turn_holder.is_none()
-            && let Some((asker, request)) = self.queue.pop_front()
-        {
+        } else if let Some((asker, request)) = self.queue.pop_front_if(may_begin) {
             self.begin_request(transition, status, asker, request)
         } else {
             return false;

@@ -19,7 +19,7 @@ impl Ticket {
 pub enum Event {
     /// Each gets exactly one [`Action::Answer`].
     Asked(Ticket, Request),
-    /// The holder of the turn gives it back, or one that still waits for it gives up. `next` goes before all who wait.
+    /// The holder of the turn gives it back, or an asker that still waits in the queue gives up. `next` goes before all who wait.
     TurnOver { turn: Ticket, next: Option<(Ticket, Request)> },
     /// The step that the machine waits for is over.
     Finished(Result<Outcome>),
@@ -44,7 +44,7 @@ pub enum Request {
     SetNetwork(Box<Network>),
     /// Holds up all other requests until [`Event::TurnOver`], so that the asker can read the guest or its files.
     TakeTurn,
-    /// Brings its entry in `kept/` up to date, and fails if that does.
+    /// Brings its entry in `kept/` up to date, and fails if that does. It needs no turn.
     RefreshEntry,
     Remove,
 }

@@ -211,6 +211,26 @@ fn a_paused_sandbox_is_not_removed_under_the_holder_of_its_turn() {
 }
 
 #[test]
+fn a_backup_can_refresh_the_entry_during_a_turn() {
+    let mut story = Story::new(|_| {});
+    story.pause(Pauser::Owner);
+    story.ask(ANN, Request::TakeTurn);
+    assert!(story.ask(BOB, RESUME).is_empty());
+    assert_eq!(story.ask(Ticket(3), Request::RefreshEntry), ["KeepEntry"]);
+    assert_eq!(story.finish(Outcome::Done), ["Answer"]);
+}
+
+#[test]
+fn a_client_that_leaves_during_a_pause_does_not_wake_the_sandbox() {
+    let mut story = Story::new(|profile| profile.wakes_on_use = true);
+    story.ask(ANN, Request::Pause(Pauser::Owner));
+    story.ask(BOB, Request::Resume(Resumer::Use));
+    story.tell(Event::TurnOver { turn: BOB, next: None });
+    story.finish(saved());
+    assert_eq!(story.finish(Outcome::Done), ["RetireWorker", "KeepEntry", "Answer"]);
+}
+
+#[test]
 fn one_who_gives_up_waiting_for_the_turn_never_gets_it() {
     let mut story = Story::new(|_| {});
     story.ask(ANN, Request::TakeTurn);

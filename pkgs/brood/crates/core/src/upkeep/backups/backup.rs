@@ -23,6 +23,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub async fn back_up(core: &Arc<Core>) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
     let core = core.clone();
@@ -64,15 +65,7 @@ async fn gather_all(core: &Core) -> Result<impl Stream<Item = Result<Bytes>> + u
 /// writes can then be copied only by a reflink, and the backup fails where there is none.
 async fn gather_sandbox(core: &Core, handle: &Handle, tree: &Path) -> Result<()> {
     let patience = core.host.settings.now().config.ready_timeout;
-    let refresh_and_wait = async {
-        handle.refresh_entry().await?;
-        handle.take_turn().await
-    };
-    let turn = match tokio::time::timeout(patience, refresh_and_wait).await {
-        Ok(Ok(turn)) => Some(turn),
-        Ok(Err(error)) => return unless_removed(Err(error)),
-        Err(_) => None,
-    };
+    let turn = tokio::time::timeout(patience, handle.take_turn()).await.ok().and_then(Result::ok);
     let sandbox = handle.sandbox();
     // Whoever has the turn may be saving the guest, which would run on too early at the end of a hold of ours.
     let may_hold = turn.is_some() && sandbox.is_running();
@@ -81,11 +74,24 @@ async fn gather_sandbox(core: &Core, handle: &Handle, tree: &Path) -> Result<()>
         unless_removed(gather_volume(core, &mount.volume, writer, tree).await)?;
     }
     let subject = sandbox_subject(handle.id());
-    // Without the turn, its entry may not have been made. That must not pass for a sandbox with nothing to back up.
-    if handle.sandbox().pause().is_some() && core.host.keeper.current(&subject).is_none() {
-        refuse!(Conflict, "it is being changed; try again");
+    if turn.is_some() {
+        unless_removed(handle.refresh_entry().await)?;
+    } else {
+        refresh_entry_of_busy_sandbox(core, handle, patience).await?;
     }
     gather_entry(core, &subject, tree).await
+}
+
+/// A step that its guest drags out would hold up the refresh, so an entry that has the last pause is good enough.
+async fn refresh_entry_of_busy_sandbox(core: &Core, handle: &Handle, patience: Duration) -> Result<()> {
+    let kept_files = core.host.keeper.current(&sandbox_subject(handle.id())).map(|entry| entry.name);
+    if kept_files == handle.sandbox().pause().map(|pause| pause.files.clone()) {
+        return Ok(());
+    }
+    let Ok(refreshed) = tokio::time::timeout(patience, handle.refresh_entry()).await else {
+        refuse!(Conflict, "it is being changed; try again");
+    };
+    unless_removed(refreshed)
 }
 
 async fn gather_entry(core: &Core, subject: &str, tree: &Path) -> Result<()> {

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 
 /// A write to the sandbox's row that is not on disk yet. A crash loses it.
 enum QueuedRow {
-    Put(Stored),
+    Put(Box<Stored>),
     Delete,
 }
 
@@ -80,7 +80,7 @@ impl Daemon {
     /// The database's thread gets round to the queued row.
     pub fn flush(&mut self, world: &mut World, now: Now) {
         match self.queued_row.take() {
-            Some(QueuedRow::Put(row)) => world.row = Some(row),
+            Some(QueuedRow::Put(row)) => world.row = Some(*row),
             Some(QueuedRow::Delete) => world.row = None,
             None => {}
         }
@@ -132,7 +132,7 @@ impl Daemon {
     }
 
     fn queue(&mut self, sandbox: &Sandbox) {
-        self.queued_row = Some(QueuedRow::Put(Stored::of(sandbox)));
+        self.queued_row = Some(QueuedRow::Put(Stored::of(sandbox).into()));
     }
 
     /// `None` if it fails.

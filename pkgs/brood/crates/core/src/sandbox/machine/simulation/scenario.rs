@@ -240,6 +240,11 @@ impl Scenario {
             Status::Paused(paused) if paused.by == PausedBy::Crash => {
                 self.note("it went back to its last pause")
             }
+            // This is the moment at the end of a resume, before the machine has heard that the guest runs.
+            Status::Paused(_) if self.world.worker.as_ref().is_some_and(|worker| !worker.is_held) => {
+                let row = self.world.row.as_ref().expect("it has no row").read(self.now());
+                assert!(row.is_running(), "its guest runs while its row says that it is paused");
+            }
             Status::Paused(paused) => {
                 let data = self.world.files.get(&paused.pause.files);
                 assert_eq!(data, Some(&self.world.latest_data), "it is paused without its latest writes");

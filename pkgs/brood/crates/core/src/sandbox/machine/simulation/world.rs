@@ -22,15 +22,15 @@ pub struct Worker {
 
 /// A record goes through JSON, so that the simulation also finds what that loses.
 #[derive(Clone)]
-pub struct Stored(String);
+pub struct Stored(Record);
 
 impl Stored {
     pub fn of(sandbox: &Sandbox) -> Self {
-        Self(to_record(sandbox).encode())
+        Self(Record::decode(to_record(sandbox).encode().as_bytes()).unwrap())
     }
 
     pub fn read(&self, now: Now) -> Sandbox {
-        from_record(&Record::decode(self.0.as_bytes()).unwrap(), now)
+        from_record(&self.0, now)
     }
 }
 
