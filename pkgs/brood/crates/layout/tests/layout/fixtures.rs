@@ -169,6 +169,23 @@ fn an_adapter_imports_neither_another_nor_the_server() {
 }
 
 #[test]
+fn a_module_of_the_core_imports_only_from_those_below_it() {
+    let faults = rules::check_core_order(&imports_of(&[
+        ("main.rs", "mod extra; mod host; mod state; mod vm;"),
+        ("extra.rs", "use crate::state::{Db, Store};"),
+        ("host.rs", "use crate::state::Db; pub struct Keys;"),
+        ("state.rs", "use crate::vm::Worker; pub struct Db; pub struct Store;"),
+        ("vm.rs", "use crate::host::Keys; pub struct Worker;"),
+    ]));
+    assert_eq!(faults.len(), 2, "{faults:?}");
+    assert!(faults[0].starts_with("the module extra has no row"), "{faults:?}");
+    assert_eq!(
+        faults[1],
+        "state must not import vm, which is not below it:\n  state.rs:1 uses `Worker` of vm.rs"
+    );
+}
+
+#[test]
 fn a_dependency_that_goes_up_or_sideways_or_is_banned_is_named() {
     for (name, manifest, fault) in [
         ("wire", "[dependencies]\nbrood-api.workspace = true", "not in a layer below"),

@@ -42,6 +42,9 @@ fn imports_within_each_crate_run_one_way() {
             if name == "daemon" {
                 found.extend(rules::check_adapters(&imports));
             }
+            if name == "core" {
+                found.extend(rules::check_core_order(&imports));
+            }
             faults.extend(found.iter().map(|fault| format!("crates/{name}/src: {fault}")));
         }
     }

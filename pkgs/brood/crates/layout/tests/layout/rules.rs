@@ -1,4 +1,4 @@
-//! Which crate may depend on which, and which part of the daemon may import which.
+//! Which crate may depend on which, and which parts of the daemon and of the core may import which.
 
 use crate::imports::Import;
 use toml::Table;
@@ -42,6 +42,21 @@ const BANS: &[Ban] = &[
 /// The daemon's top-level modules that each translate one kind of request for the core.
 const ADAPTERS: &[&str] = &["v1", "e2b", "previews", "fleet"];
 const SERVER: &str = "server";
+/// The core's top-level modules. Each imports only from those in later rows. The table in the core's `lib.rs` gives
+/// the same order, apart from the helpers at the end.
+const CORE_ORDER: &[&[&str]] = &[
+    &["lib"],
+    &["upkeep"],
+    &["parts"],
+    &["sandbox"],
+    &["pools"],
+    &["templates"],
+    &["vm"],
+    &["host"],
+    &["state"],
+    &["clock", "support", "error_sources"],
+    &["error"],
+];
 
 /// Says what is wrong with the dependencies of the crate in the folder `name`. Those of its tests are exempt.
 pub fn check_dependencies(name: &str, manifest: &str) -> Vec<String> {
@@ -89,6 +104,32 @@ pub fn check_adapters(imports: &[Import]) -> Vec<String> {
         let to = top_level_module(&import.to);
         if ADAPTERS.contains(&from) && from != to && (ADAPTERS.contains(&to) || to == SERVER) {
             faults.push(format!("the adapter {from} must not import {to}:\n  {import}"));
+        }
+    }
+    faults
+}
+
+/// Names each of the core's imports that leads up or sideways in [`CORE_ORDER`], and each module that it lacks.
+pub fn check_core_order(imports: &[Import]) -> Vec<String> {
+    let row_of = |module: &str| CORE_ORDER.iter().position(|row| row.contains(&module));
+    let no_row =
+        |module: &str| format!("the module {module} has no row; add it to CORE_ORDER in {}", file!());
+    let mut faults = Vec::new();
+    for import in imports {
+        let from = top_level_module(&import.from);
+        let to = top_level_module(&import.to);
+        // `refuse!` is written in `error.rs`, but an exported macro is named from the crate's root.
+        if from == to || (to == "lib" && import.item == "refuse") {
+            continue;
+        }
+        let fault = match (row_of(from), row_of(to)) {
+            (None, _) => no_row(from),
+            (_, None) => no_row(to),
+            (Some(from_row), Some(to_row)) if from_row < to_row => continue,
+            _ => format!("{from} must not import {to}, which is not below it:\n  {import}"),
+        };
+        if !faults.contains(&fault) {
+            faults.push(fault);
         }
     }
     faults
