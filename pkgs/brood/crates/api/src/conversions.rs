@@ -17,7 +17,7 @@ impl From<end::EndCause> for EndCause {
             end::EndCause::Seccomp => Self::Seccomp,
             end::EndCause::Killed => Self::Killed,
             end::EndCause::HostRestarted => Self::HostRestarted,
-            end::EndCause::Failed => Self::Failed,
+            end::EndCause::Failed | end::EndCause::KvmUnusable => Self::Failed,
         }
     }
 }

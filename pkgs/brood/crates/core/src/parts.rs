@@ -2,10 +2,10 @@
 
 use crate::error::Result;
 use crate::host::Host;
-use crate::host::keys::Key;
+use crate::host::keys::ActiveKey;
 use crate::host::quotas::Ledger;
 use crate::host::service::Service;
-use crate::host::settings::{Live, Settings};
+use crate::host::settings::{LiveSettings, Settings};
 use crate::host::tokens::Signer;
 use crate::pools::Pools;
 use crate::sandbox::{Handle, Registry, Sandboxes};
@@ -41,7 +41,7 @@ impl Core {
     }
 
     /// Returns the key that a sandbox belongs to, if both exist.
-    pub fn owner_key(&self, id: &str) -> Option<Arc<Key>> {
+    pub fn owner_key(&self, id: &str) -> Option<Arc<ActiveKey>> {
         self.sandbox(id).ok()?.owner_key()
     }
 
@@ -63,7 +63,7 @@ impl Core {
         let launcher = Arc::new(Launcher::new(host.clone(), platform));
         let snapshots = Arc::new(Snapshots::new(launcher.clone()));
         let templates = Arc::new(Templates::new(catalog.clone(), snapshots.clone(), ledger.clone())?);
-        let declared = Arc::new(Declared::new(Live::clone(&host.settings), templates.clone()));
+        let declared = Arc::new(Declared::new(LiveSettings::clone(&host.settings), templates.clone()));
         let pools = Pools::new(snapshots.clone(), &catalog);
         let sandboxes =
             Arc::new(Sandboxes::new(registry, templates.clone(), declared.clone(), pools.clone()));

@@ -16,12 +16,14 @@ use std::sync::Arc;
 
 const TOKEN_HEADER: &str = "brood-preview-token";
 const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
-/// Of one sandbox. Visitors must leave some of its tasks to its owner's file requests.
+/// How many connections one sandbox's previews may have. Visitors must leave some of its tasks to its owner's file
+/// requests.
 const MAX_CONNECTIONS: usize = 192;
 
 /// Splits `NAME=VALUE` items into our tokens and the rest.
 fn sift<'a>(items: impl Iterator<Item = &'a str>) -> (Vec<String>, Vec<&'a str>) {
-    let (mut tokens, mut rest) = (Vec::new(), Vec::new());
+    let mut tokens = Vec::new();
+    let mut rest = Vec::new();
     for item in items {
         match item.split_once('=') {
             Some((TOKEN_NAME, token)) => tokens.push(token.into()),
@@ -34,14 +36,18 @@ fn sift<'a>(items: impl Iterator<Item = &'a str>) -> (Vec<String>, Vec<&'a str>)
 /// Takes every token out of the request, so that the guest sees none. Those from the query come first, and are counted.
 fn take_tokens<B>(request: &mut Request<B>) -> Result<(Vec<String>, usize)> {
     let (mut tokens, query) = sift(request.uri().query().into_iter().flat_map(|query| query.split('&')));
-    let (in_query, path) = (tokens.len(), request.uri().path());
-    *request.uri_mut() =
-        if query.is_empty() { path.parse() } else { format!("{path}?{}", query.join("&")).parse() }
-            .map_err(|error| Error::new(ErrorCode::BadRequest, error))?;
+    let in_query = tokens.len();
+    let path = request.uri().path();
+    let uri = if query.is_empty() { path.parse() } else { format!("{path}?{}", query.join("&")).parse() };
+    *request.uri_mut() = uri.map_err(Error::bad_request)?;
     let headers = request.headers_mut();
-    tokens.extend(headers.remove(TOKEN_HEADER).and_then(|token| Some(token.to_str().ok()?.into())));
+    if let Some(value) = headers.remove(TOKEN_HEADER)
+        && let Ok(token) = value.to_str()
+    {
+        tokens.push(token.into());
+    }
     let jars: Vec<_> =
-        headers.get_all(header::COOKIE).iter().map(|it| String::from_utf8_lossy(it.as_bytes())).collect();
+        headers.get_all(header::COOKIE).iter().map(|jar| String::from_utf8_lossy(jar.as_bytes())).collect();
     let (from_cookies, cookies) = sift(jars.iter().flat_map(|jar| jar.split(';')).map(str::trim));
     let cookies = HeaderValue::from_bytes(cookies.join("; ").as_bytes()).map_err(Error::internal)?;
     headers.remove(header::COOKIE);
@@ -66,7 +72,8 @@ fn next_hop(headers: &mut HeaderMap, upgrading: bool) {
 
 /// Takes the tokens out of a request that may pass. Returns the cookie to set, if it is to get one.
 async fn authorize(core: &Core, target: &Target, request: &mut Request<Body>) -> Result<Option<String>> {
-    let (signer, (tokens, in_query)) = (core.signer_for(&target.id).await?, take_tokens(request)?);
+    let signer = core.signer_for(&target.id).await?;
+    let (tokens, in_query) = take_tokens(request)?;
     let is_public = core.sandbox(&target.id).is_ok_and(|sandbox| sandbox.profile().is_public)
         && core.host.settings.now().config.e2b_public_traffic
         && core.owner_key(&target.id).is_some();
@@ -88,10 +95,13 @@ async fn authorize(core: &Core, target: &Target, request: &mut Request<Body>) ->
     let Some(left_ms) = expiry.checked_sub(epoch_ms()) else {
         refuse!(Unauthorized, "the preview's token has expired");
     };
-    // The page's own requests carry no query of ours.
-    let (token, seconds) = (&tokens[at], left_ms.div_ceil(1000));
-    Ok((at < in_query)
-        .then(|| format!("{TOKEN_NAME}={token}; Max-Age={seconds}; Path=/; HttpOnly; SameSite=Lax")))
+    if at >= in_query {
+        return Ok(None);
+    }
+    // The token came in the query, which the page's own requests will not carry.
+    let token = &tokens[at];
+    let seconds = left_ms.div_ceil(1000);
+    Ok(Some(format!("{TOKEN_NAME}={token}; Max-Age={seconds}; Path=/; HttpOnly; SameSite=Lax")))
 }
 
 pub async fn serve(core: &Arc<Core>, target: Target, mut request: Request<Body>) -> Result<Response<Body>> {
@@ -102,9 +112,8 @@ pub async fn serve(core: &Arc<Core>, target: Target, mut request: Request<Body>)
     }
     let upgrade = request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
     next_hop(request.headers_mut(), upgrade.is_some());
-    request
-        .headers_mut()
-        .insert("x-forwarded-proto", HeaderValue::from_static(if is_secure { "https" } else { "http" }));
+    let scheme = if is_secure { "https" } else { "http" };
+    request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static(scheme));
 
     let sandbox = core.sandbox(&target.id)?;
     let Some(seat) = sandbox.awake().await?.take_seat(MAX_CONNECTIONS) else {
@@ -133,13 +142,13 @@ pub async fn serve(core: &Arc<Core>, target: Target, mut request: Request<Body>)
     }
     next_hop(response.headers_mut(), upgrade.is_some());
     if let Some(client) = upgrade {
-        let (server, owner) = (
-            hyper::upgrade::on(&mut response),
-            core.owner_key(&target.id).map_or(Caller::Local, Caller::Key),
-        );
+        let server = hyper::upgrade::on(&mut response);
+        let owner = core.owner_key(&target.id).map_or(Caller::Local, Caller::Key);
         tokio::spawn(async move {
-            let (_tunnel, (client, server)) = (tunnel, tokio::try_join!(client, server).ok()?);
-            let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
+            let _tunnel = tunnel;
+            let (client, server) = tokio::try_join!(client, server).ok()?;
+            let mut client = TokioIo::new(client);
+            let mut server = TokioIo::new(server);
             tokio::select! {
                 copied = tokio::io::copy_bidirectional(&mut client, &mut server) => copied.ok(),
                 () = owner.revoked() => None,
@@ -148,9 +157,8 @@ pub async fn serve(core: &Arc<Core>, target: Target, mut request: Request<Body>)
     }
     if let Some(cookie) = cookie {
         let secure = if is_secure { "; Secure" } else { "" };
-        response
-            .headers_mut()
-            .append(header::SET_COOKIE, (cookie + secure).parse().map_err(Error::internal)?);
+        let cookie = (cookie + secure).parse().map_err(Error::internal)?;
+        response.headers_mut().append(header::SET_COOKIE, cookie);
     }
     *response.version_mut() = hyper::Version::HTTP_11;
     Ok(response.map(Body::new))

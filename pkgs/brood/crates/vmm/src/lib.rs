@@ -12,6 +12,7 @@
 mod arch;
 mod bus;
 mod config;
+mod error;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 #[cfg(any(test, feature = "fuzz"))]
@@ -29,6 +30,7 @@ mod working_set;
 
 pub use arch::check_cpu;
 pub use config::Config;
+pub use error::KvmUnusable;
 pub use snapshot::Likeness;
 pub use throttle::Traffic;
 pub use virtio::vsock::Link;

@@ -1,6 +1,7 @@
 //! Guest memory, and its image in a snapshot: the regions back to back in one sparse file.
 
 use crate::arch;
+use crate::error::KvmUnusable;
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
@@ -30,7 +31,8 @@ pub fn create(vm: &VmFd, mib: u32, logs_writes: bool) -> Result<&'static Memory>
             flags: if logs_writes { KVM_MEM_LOG_DIRTY_PAGES } else { 0 },
         };
         // SAFETY: the regions do not overlap, and being leaked they stay mapped for good.
-        unsafe { vm.set_user_memory_region(slot) }.context("KVM refused the guest's memory")?;
+        unsafe { vm.set_user_memory_region(slot) }
+            .context(KvmUnusable::new("KVM refused the guest's memory"))?;
     }
     Ok(memory)
 }

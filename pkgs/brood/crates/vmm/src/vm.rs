@@ -2,6 +2,7 @@
 
 use crate::bus::Bus;
 use crate::config::Config;
+use crate::error::KvmUnusable;
 use crate::memory::{self, Memory};
 use crate::snapshot::{Header, Likeness, Section, Sections};
 use crate::throttle::{Throttle, Traffic};
@@ -59,11 +60,13 @@ impl Vm {
     pub fn new(kvm: OwnedFd, config: &Config) -> Result<Self> {
         // SAFETY: ownership of an open descriptor passes to `Kvm`.
         let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
-        let fd: &'static VmFd = Box::leak(Box::new(arch::create_vm(&kvm).context("KVM cannot create a VM")?));
+        let fd = arch::create_vm(&kvm).context(KvmUnusable::new("KVM cannot create a VM"))?;
+        let fd: &'static VmFd = Box::leak(Box::new(fd));
         // Memory first: once an irqchip exists, changing a slot waits for a slow grace period.
         let memory = memory::create(fd, config.memory_mib, config.logs_writes)?;
         let host = arch::Host::probe(&kvm)?;
-        let vcpus = host.create_machine(fd, config.vcpus).context("KVM cannot create the vCPUs")?;
+        let vcpus =
+            host.create_machine(fd, config.vcpus).context(KvmUnusable::new("KVM cannot create the vCPUs"))?;
         let bus = Bus::new(fd, memory, config).context("cannot create the devices")?;
         let bus: &'static Bus = Box::leak(Box::new(bus));
         thread::start("io".into(), || bus.serve_queues())?;

@@ -19,6 +19,8 @@ pub enum EndCause {
     Killed,
     HostRestarted,
     Failed,
+    /// KVM would not make the blank VM, so the worker never greeted. The API shows this as `Failed`.
+    KvmUnusable,
 }
 
 impl EndCause {
@@ -35,6 +37,7 @@ impl EndCause {
             Self::Killed => "killed",
             Self::HostRestarted => "host_restarted",
             Self::Failed => "failed",
+            Self::KvmUnusable => "kvm_unusable",
         }
     }
 
@@ -50,6 +53,7 @@ impl EndCause {
             "seccomp" => Self::Seccomp,
             "killed" => Self::Killed,
             "host_restarted" => Self::HostRestarted,
+            "kvm_unusable" => Self::KvmUnusable,
             _ => Self::Failed,
         }
     }

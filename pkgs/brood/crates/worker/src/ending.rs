@@ -1,6 +1,6 @@
 //! The end record: however a worker ends, short of being killed, it first writes down why.
 
-use brood_vmm::ConsoleReader;
+use brood_vmm::{ConsoleReader, KvmUnusable};
 use brood_wire::agent::LAST_WORDS;
 use brood_wire::end::{END_RECORD_HEADER, EndCause};
 use std::ffi::{c_int, c_void};
@@ -55,7 +55,11 @@ extern "C" fn on_fatal_signal(signal: c_int, info: *const libc::siginfo_t, _: *m
 
 /// Ends a worker that could not be set up.
 pub fn fail(error: &anyhow::Error) -> ! {
-    end(EndCause::Failed, &format!("{error:#}"), &[], || {})
+    end(cause_of_failed_setup(error), &format!("{error:#}"), &[], || {})
+}
+
+fn cause_of_failed_setup(error: &anyhow::Error) -> EndCause {
+    if error.is::<KvmUnusable>() { EndCause::KvmUnusable } else { EndCause::Failed }
 }
 
 /// Writes the record, calls `farewell` and exits. It allocates nothing, for signal handlers' sake.
@@ -104,4 +108,15 @@ pub fn explain(error: &anyhow::Error, console: &[u8]) -> (EndCause, String) {
         }
         (None, _) => (EndCause::Failed, format!("{error:#}")),
     }
+}
+
+#[test]
+fn a_descriptor_that_makes_no_vm_is_blamed_on_kvm_and_a_mere_mention_of_it_is_not() {
+    let not_kvm = std::fs::File::open("/dev/null").unwrap();
+    let config =
+        brood_vmm::Config { vcpus: 1, memory_mib: 64, vsock_port: 1, mac: [0; 6], logs_writes: false };
+    let error = brood_vmm::Vm::new(not_kvm.into(), &config).err().unwrap();
+    assert!(format!("{error:#}").starts_with("KVM cannot create a VM: "), "{error:#}");
+    assert_eq!(cause_of_failed_setup(&error), EndCause::KvmUnusable);
+    assert_eq!(cause_of_failed_setup(&anyhow::anyhow!("KVM is fine")), EndCause::Failed);
 }

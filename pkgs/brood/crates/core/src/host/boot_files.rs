@@ -12,20 +12,20 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-/// Goes up when the VMM's devices change, or what is done to a guest before its snapshot.
+/// This goes up when the VMM's devices change, or what is done to a guest before its snapshot.
 const LAYOUT: u32 = 3;
 
 pub struct BootFiles {
     usual: Kernel,
     named: BTreeMap<String, Kernel>,
-    /// In memory, so that a full disk cannot keep the daemon from starting.
+    /// It is in memory, so that a full disk cannot keep the daemon from starting.
     initramfs: File,
     agent_digest: String,
 }
 
 struct Kernel {
     path: PathBuf,
-    /// Taken at its first use, so that a kernel that no template has costs nothing.
+    /// It is taken at the first use, so that a kernel that no template has costs nothing.
     digest: OnceLock<String>,
 }
 
@@ -39,8 +39,8 @@ impl Kernel {
             return Ok(digest);
         }
         let mut hash = Sha256::new();
-        (File::open(&self.path).and_then(|mut file| io::copy(&mut file, &mut hash)))
-            .with_context(|| format!("cannot read the guest kernel {}", self.path.display()))?;
+        let hashed = File::open(&self.path).and_then(|mut file| io::copy(&mut file, &mut hash));
+        hashed.with_context(|| format!("cannot read the guest kernel {}", self.path.display()))?;
         Ok(self.digest.get_or_init(|| hex::encode(hash.finalize())))
     }
 }
@@ -68,7 +68,7 @@ impl BootFiles {
         Ok(kernel)
     }
 
-    /// Stands for all that the host adds to a guest with this kernel.
+    /// Returns a text that stands for all that the host adds to a guest with this kernel.
     pub fn digest(&self, kernel: Option<&str>) -> Result<String> {
         Ok(format!("{LAYOUT} {} {}", self.kernel(kernel)?.digest()?, self.agent_digest))
     }
@@ -77,7 +77,7 @@ impl BootFiles {
         File::open(&self.kernel(name)?.path).context("cannot open the guest kernel")
     }
 
-    /// With a file offset of its own.
+    /// Opens the initramfs anew, so that the caller has a file offset of its own.
     pub fn open_initramfs(&self) -> io::Result<File> {
         File::open(format!("/proc/self/fd/{}", self.initramfs.as_raw_fd()))
     }

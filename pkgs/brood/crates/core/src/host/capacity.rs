@@ -3,7 +3,7 @@
 //! disk for that, so that a shutdown loses none.
 
 use crate::error::{Context, Result};
-use crate::host::settings::Live;
+use crate::host::settings::LiveSettings;
 use crate::refuse;
 use crate::state::record::Purpose;
 use crate::support::kibibytes;
@@ -21,7 +21,7 @@ const MEMBER_MIB: u64 = 8;
 const BOOT_MIB: u64 = 128;
 
 pub struct Capacity {
-    settings: Live,
+    settings: LiveSettings,
     meminfo: File,
     state_dir: File,
     sandboxes: AtomicU64,
@@ -48,22 +48,21 @@ impl Drop for Promise {
 }
 
 impl Capacity {
-    pub fn new(settings: Live) -> Result<Arc<Self>> {
-        let (meminfo, state_dir) =
-            (File::open("/proc/meminfo")?, File::open(&settings.now().config.state_dir)?);
-        let (sandboxes, promised_mib, pausable_mib, is_draining) = Default::default();
+    pub fn new(settings: LiveSettings) -> Result<Arc<Self>> {
+        let meminfo = File::open("/proc/meminfo")?;
+        let state_dir = File::open(&settings.now().config.state_dir)?;
         Ok(Arc::new(Self {
             settings,
             meminfo,
             state_dir,
-            sandboxes,
-            promised_mib,
-            pausable_mib,
-            is_draining,
+            sandboxes: AtomicU64::new(0),
+            promised_mib: AtomicU64::new(0),
+            pausable_mib: AtomicU64::new(0),
+            is_draining: AtomicBool::new(false),
         }))
     }
 
-    /// Running, or being created.
+    /// Counts the sandboxes that run or are being created.
     pub fn sandboxes(&self) -> u64 {
         self.sandboxes.load(Relaxed)
     }
@@ -76,7 +75,7 @@ impl Capacity {
         self.is_draining.store(is_draining, Relaxed);
     }
 
-    /// Before any new work.
+    /// Refuses new work while the host drains.
     pub fn check_open(&self) -> Result<()> {
         if self.is_draining() {
             refuse!(Draining, "this host is draining, until it reboots or `brood drain --cancel`");
@@ -85,28 +84,30 @@ impl Capacity {
     }
 
     pub fn describe(&self) -> Result<api::Capacity> {
-        let (config, mut head) = (&self.settings.now().config, [0; 128]);
+        let config = &self.settings.now().config;
+        // Both fields are among the first three lines.
+        let mut head = [0; 128];
         self.meminfo.read_exact_at(&mut head, 0)?;
         let text = String::from_utf8_lossy(&head);
-        let [total, available] =
-            ["MemTotal:", "MemAvailable:"].map(|field| kibibytes(&text, field).map(|kib| kib >> 10));
-        let (memory_reserve_mib, disk) =
-            (config.memory_reserve_mib.into(), rustix::fs::fstatvfs(&self.state_dir)?);
+        let total_mib = kibibytes(&text, "MemTotal:")? >> 10;
+        let memory_available_mib = kibibytes(&text, "MemAvailable:")? >> 10;
+        let memory_reserve_mib = config.memory_reserve_mib.into();
+        let disk = rustix::fs::fstatvfs(&self.state_dir)?;
         // A tenth stays free for the snapshots' pages, which guests share through the page cache.
-        let budget = (total? * 9 / 10).saturating_sub(memory_reserve_mib);
+        let budget = (total_mib * 9 / 10).saturating_sub(memory_reserve_mib);
         Ok(api::Capacity {
             sandboxes: self.sandboxes(),
             max_sandboxes: config.max_sandboxes.get() as u64,
             memory_promised_mib: self.promised_mib.load(Relaxed),
             memory_budget_mib: scale(budget, config.memory_overcommit),
-            memory_available_mib: available?,
+            memory_available_mib,
             memory_reserve_mib,
             disk_free_mib: (disk.f_bavail * disk.f_frsize) >> 20,
             disk_reserve_mib: u64::from(config.disk_reserve_mib) + self.mib_for_pauses(),
         })
     }
 
-    /// The part of the disk's reserve that is for a shutdown.
+    /// Returns the part of the disk's reserve that is kept for pausing sandboxes at a shutdown.
     pub fn mib_for_pauses(&self) -> u64 {
         self.room_to_pause(self.pausable_mib.load(Relaxed))
     }
@@ -116,35 +117,36 @@ impl Capacity {
         scale(memory_mib, 1.0 / self.settings.now().config.memory_overcommit.max(1.0))
     }
 
-    /// Before a running sandbox is paused, into the room that was kept for it.
+    /// Checks that the disk can take a running sandbox's pause, beyond the room that was kept for it.
     pub fn check_disk_for_pause(&self, shape: Shape) -> Result<()> {
         let mib = shape.memory_mib.into();
         self.check_disk_for(mib - self.room_to_pause(mib))
     }
 
-    /// Before anything is written that takes room.
+    /// Refuses if the disk is down to its reserve. Call it before writing anything that takes room.
     pub fn check_disk(&self) -> Result<()> {
         check_disk(&self.describe()?)
     }
 
-    /// Before up to `mib` are written in one go.
+    /// Checks that up to `mib` can be written in one go, without touching the reserve.
     pub fn check_disk_for(&self, mib: u64) -> Result<()> {
         let now = self.describe()?;
-        let check =
-            check_disk(&api::Capacity { disk_free_mib: now.disk_free_mib.saturating_sub(mib), ..now });
-        check.with_context(|| format!("after writing up to {mib} MiB"))
+        let afterwards = api::Capacity { disk_free_mib: now.disk_free_mib.saturating_sub(mib), ..now };
+        check_disk(&afterwards).with_context(|| format!("after writing up to {mib} MiB"))
     }
 
     pub fn admit_sandbox(self: &Arc<Self>, shape: Shape, purpose: Purpose) -> Result<Promise> {
         let mut now = self.describe()?;
         now.disk_reserve_mib += self.room_to_pause(pausable_mib(shape, purpose));
-        self.check_sandbox_against(&now, shape).map(|()| self.hold_sandbox(shape, purpose))
+        self.check_sandbox_against(&now, shape)?;
+        Ok(self.hold_sandbox(shape, purpose))
     }
 
-    /// Its pause has used the room that was kept for it, which is no reason to leave it paused.
+    /// Admits a sandbox that a drain paused. Its pause has used the disk's reserve, which is no reason to leave it so.
     pub fn admit_drained_sandbox(self: &Arc<Self>, shape: Shape) -> Result<Promise> {
         let now = api::Capacity { disk_reserve_mib: 0, ..self.describe()? };
-        self.check_sandbox_against(&now, shape).map(|()| self.hold_sandbox(shape, Purpose::Kept))
+        self.check_sandbox_against(&now, shape)?;
+        Ok(self.hold_sandbox(shape, Purpose::Kept))
     }
 
     pub fn check_sandbox(&self, shape: Shape) -> Result<()> {
@@ -164,13 +166,15 @@ impl Capacity {
     }
 
     pub fn admit_member(self: &Arc<Self>) -> Result<Promise> {
-        self.check(&self.describe()?, MEMBER_MIB).map(|()| self.hold_member())
+        self.check(&self.describe()?, MEMBER_MIB)?;
+        Ok(self.hold_member())
     }
 
-    /// With `untrusted`, the image's own programs may fill a guest of that shape.
+    /// Admits a guest that boots for a build. With `untrusted`, the image's own programs may fill one of that shape.
     pub fn admit_snapshot(self: &Arc<Self>, untrusted: Option<Shape>) -> Result<Promise> {
         let mib = untrusted.map_or(BOOT_MIB, |shape| shape.host_memory_mib());
-        self.check(&self.describe()?, mib).map(|()| self.hold(0, mib))
+        self.check(&self.describe()?, mib)?;
+        Ok(self.hold(0, mib))
     }
 
     fn check(&self, now: &api::Capacity, mib: u64) -> Result<()> {
@@ -192,7 +196,7 @@ impl Capacity {
         check_disk(now)
     }
 
-    /// For a VM that exists already.
+    /// Counts a sandbox without any check, as one whose VM exists already must be.
     pub fn hold_sandbox(self: &Arc<Self>, shape: Shape, purpose: Purpose) -> Promise {
         let mut promise = self.hold(1, shape.host_memory_mib());
         promise.pausable_mib = pausable_mib(shape, purpose);

@@ -11,15 +11,15 @@ use crate::refuse;
 const HEADROOM: u64 = 16;
 const SMALL: u64 = 8;
 const FIRST_BYTES: u64 = 16 << 20;
-/// For the database.
+/// No party may take these, which are for the database.
 const LAST_BYTES: u64 = 16 << 20;
 
-/// In bytes.
+/// The room on the host's disk, in bytes.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Disk {
     pub free: u64,
     pub reserve: u64,
-    /// Of the reserve.
+    /// The part of the reserve that is kept for a shutdown.
     pub for_pauses: u64,
 }
 
@@ -30,8 +30,8 @@ impl Disk {
         Ok(Self { free: now.disk_free_mib << 20, reserve: now.disk_reserve_mib << 20, for_pauses })
     }
 
-    /// The free space at which a party that holds so much now would have to stop, were it the only one to write. So it
-    /// cannot pass its share between two looks, however fast it is.
+    /// Returns the free space at which a party that holds so much now would have to stop, were it the only one to
+    /// write. So it cannot pass its share between two looks, however fast it is.
     pub fn floor(self, held: u64) -> u64 {
         let spare = self.free.saturating_sub(self.reserve);
         let with_headroom = self.reserve + (held + spare) / (HEADROOM + 1);
@@ -44,7 +44,7 @@ impl Disk {
     }
 }
 
-/// Before a key that holds so many bytes stores more.
+/// Checks that a key that holds so many bytes may store more.
 pub fn check_share(capacity: &Capacity, held: u64) -> Result<()> {
     let disk = Disk::of(capacity)?;
     if disk.floor(held) > disk.free {
@@ -93,7 +93,9 @@ mod tests {
         let mut disk = Disk { free: 180 << 20, reserve: GIB, for_pauses: 0 };
         assert_eq!(fill(&mut disk, GIB), GIB);
         assert_eq!(fill(&mut disk, 0), 20 << 20);
-        (0..100).for_each(|_| _ = fill(&mut disk, 0));
+        for _ in 0..100 {
+            fill(&mut disk, 0);
+        }
         assert_eq!(disk.free, LAST_BYTES);
     }
 }

@@ -1,5 +1,6 @@
 //! What happens on the host, told once for the event stream, the metrics and the journal.
 
+use crate::clock;
 use crate::error::Error;
 use crate::host::metrics::{Counter, Metrics};
 use brood_api::{EndCause, Event, Source, Timings};
@@ -43,7 +44,7 @@ impl Events {
         Arc::new(Self { sender, metrics: Metrics::default() })
     }
 
-    /// From now on.
+    /// Returns the events from now on.
     pub fn follow(&self) -> impl Stream<Item = Arc<Event>> + use<> {
         futures_util::stream::unfold(self.sender.subscribe(), async |mut receiver| {
             Some((next(&mut receiver).await?, receiver))
@@ -52,7 +53,8 @@ impl Events {
     }
 
     fn send(&self, kind: &str, template: &str, event: Event) {
-        let (time, template) = (crate::clock::timestamp(Duration::ZERO), Some(template.into()));
+        let time = clock::timestamp(Duration::ZERO);
+        let template = Some(template.into());
         let _ = self.sender.send(Arc::new(Event { time, kind: kind.into(), template, ..event }));
     }
 
@@ -66,14 +68,10 @@ impl Events {
         self.send(kind, sandbox.template, Event { id, owner, cause, message, ..Event::default() });
     }
 
-    /// `what` is `paused`, `resumed` or `imported`.
+    /// Tells that a sandbox was `paused`, `resumed` or `imported`, as `what` says.
     pub fn changed(&self, sandbox: Subject, what: &str) {
-        self.tell_of(
-            &format!("sandbox_{what}"),
-            sandbox,
-            None,
-            format!("{what} {} of {}", sandbox.id, sandbox.template),
-        );
+        let message = format!("{what} {} of {}", sandbox.id, sandbox.template);
+        self.tell_of(&format!("sandbox_{what}"), sandbox, None, message);
     }
 
     pub fn interrupted(&self, sandbox: Subject, cause: EndCause, reason: &str) {
@@ -99,15 +97,11 @@ impl Events {
     pub fn ended(&self, sandbox: Subject, cause: EndCause, reason: &str) {
         let Subject { id, template, .. } = sandbox;
         self.metrics.count(Counter::Ends, template, &cause.to_string());
-        self.tell_of(
-            "sandbox_ended",
-            sandbox,
-            Some(cause.to_string()),
-            format!("{id} of {template} ended: {reason}"),
-        );
+        let message = format!("{id} of {template} ended: {reason}");
+        self.tell_of("sandbox_ended", sandbox, Some(cause.to_string()), message);
     }
 
-    /// `detail` is how it died, if it did.
+    /// Tells that a pool's member went unused. `detail` is how it died, if it did.
     pub fn reaped(&self, template: &str, id: &str, why: Reap, detail: Option<&str>) {
         let cause = format!("{why:?}").to_lowercase();
         self.metrics.count(Counter::Reaps, template, &cause);
@@ -116,19 +110,15 @@ impl Events {
     }
 
     pub fn refill_failed(&self, template: &str, error: &Error) {
-        let (code, message) = (error.code.to_string(), format!("cannot refill {template}: {error}"));
+        let code = error.code.to_string();
+        let message = format!("cannot refill {template}: {error}");
         self.metrics.count(Counter::RefillFailures, template, &code);
         self.tell("refill_failed", template, None, Some(code), message);
     }
 
     pub fn snapshot_set_aside(&self, template: &str, why: &str) {
-        self.tell(
-            "snapshot_set_aside",
-            template,
-            None,
-            None,
-            format!("set the snapshot of {template} aside: {why}"),
-        );
+        let message = format!("set the snapshot of {template} aside: {why}");
+        self.tell("snapshot_set_aside", template, None, None, message);
     }
 }
 
@@ -137,7 +127,7 @@ async fn next(receiver: &mut broadcast::Receiver<Arc<Event>>) -> Option<Arc<Even
         Ok(event) => Some(event),
         Err(RecvError::Closed) => None,
         Err(RecvError::Lagged(count)) => Some(Arc::new(Event {
-            time: crate::clock::timestamp(Duration::ZERO),
+            time: clock::timestamp(Duration::ZERO),
             kind: "events_missed".into(),
             message: format!("{count} events were missed"),
             ..Event::default()
@@ -146,12 +136,15 @@ async fn next(receiver: &mut broadcast::Receiver<Arc<Event>>) -> Option<Arc<Even
 }
 
 fn log(Event { kind, template, id, cause, message, .. }: &Event) {
-    let (template, id, cause) = (template.as_deref(), id.as_deref(), cause.as_deref());
-    let is_trouble = !matches!(
-        &**kind,
+    let template = template.as_deref();
+    let id = id.as_deref();
+    let cause = cause.as_deref();
+    let is_routine = matches!(
+        kind.as_str(),
         "sandbox_created" | "sandbox_paused" | "sandbox_resumed" | "sandbox_ended" | "member_reaped"
-    ) || matches!(cause, Some("died" | "unresponsive" | "seccomp" | "killed" | "failed"));
-    if is_trouble {
+    );
+    let has_bad_cause = matches!(cause, Some("died" | "unresponsive" | "seccomp" | "killed" | "failed"));
+    if !is_routine || has_bad_cause {
         tracing::warn!(event = kind, template, id, cause, "{message}");
     } else {
         tracing::info!(event = kind, template, id, cause, "{message}");

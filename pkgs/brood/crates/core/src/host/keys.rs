@@ -2,11 +2,12 @@
 //!
 //! A key is 160 random bits, so a plain SHA-256 is as hard to reverse as the key is to guess.
 
+use crate::clock;
 use crate::error::{Error, Result};
 use crate::refuse;
 use crate::state::db::Db;
 use crate::state::names::owner_of;
-use crate::support::lock;
+use crate::support::{lock, random_hex};
 use brood_api::limits::{self, MAX_KEYS};
 use brood_api::{ApiKey, CreateKey, Quotas};
 use brood_config::Config;
@@ -16,44 +17,50 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::sync::{Semaphore, SetOnce};
 
-/// Of one key, before their answers begin.
+/// How many of one key's requests may be waiting for their answers to begin.
 pub const MAX_REQUESTS: usize = 4096;
-/// Of one key. It is half of the host's.
+/// How many connections one key may have. It is half of the host's limit.
 pub const MAX_CONNECTIONS: usize = 4096;
-/// Of the large answers that wait in memory for one key's clients to read them, and the large messages that they send.
+/// How much memory one key's clients may take with large answers that they have yet to read, and large messages.
 pub const MAX_UNREAD_KIB: usize = 256 << 10;
 
-pub struct Key {
+/// An API key that is in force, with what its requests are using.
+pub struct ActiveKey {
     pub about: ApiKey,
-    /// Differs between this and any other key of its name.
+    /// It differs between this and any other key of its name.
     pub salt: String,
     pub revoked: Arc<SetOnce<()>>,
     /// What is left of `MAX_UNREAD_KIB`.
     pub unread_room: Arc<Semaphore>,
-    /// The same for `MAX_REQUESTS`.
+    /// What is left of `MAX_REQUESTS`.
     pub requests: Arc<Semaphore>,
-    /// The same for `MAX_CONNECTIONS`.
+    /// What is left of `MAX_CONNECTIONS`.
     pub connections: Arc<Semaphore>,
 }
 
-impl Key {
+impl ActiveKey {
     fn new(about: ApiKey, hash: &str) -> Self {
-        let [unread_room, requests, connections] =
-            [MAX_UNREAD_KIB, MAX_REQUESTS, MAX_CONNECTIONS].map(|it| Semaphore::new(it).into());
         let salt = if about.declared { hash.into() } else { about.created_at.clone() };
-        Self { about, salt, revoked: Arc::default(), unread_room, requests, connections }
+        Self {
+            about,
+            salt,
+            revoked: Arc::default(),
+            unread_room: Semaphore::new(MAX_UNREAD_KIB).into(),
+            requests: Semaphore::new(MAX_REQUESTS).into(),
+            connections: Semaphore::new(MAX_CONNECTIONS).into(),
+        }
     }
 }
 
 #[derive(Clone)]
 pub enum Caller {
-    /// On a unix socket, which its mode guards.
+    /// A client on a unix socket, which the socket's mode guards.
     Local,
-    Key(Arc<Key>),
+    Key(Arc<ActiveKey>),
 }
 
 impl Caller {
-    /// The name of a key that sees only what is its own.
+    /// Returns the key's name, if it is a key that sees only what is its own.
     pub fn tenant(&self) -> Option<&str> {
         match self {
             Self::Key(key) if !key.about.admin => Some(&key.about.name),
@@ -61,7 +68,7 @@ impl Caller {
         }
     }
 
-    /// Sets a tenant apart from all others, also from earlier keys of its name.
+    /// Returns a text that sets a tenant apart from all others, also from earlier keys of its name.
     pub fn scope(&self) -> Option<String> {
         match self {
             Self::Key(key) if !key.about.admin => Some(format!("{} {}", key.about.name, key.salt)),
@@ -81,7 +88,7 @@ impl Caller {
         self.is_admin() || self.tenant() == owner
     }
 
-    /// The host's name for one of the caller's own templates or volumes.
+    /// Returns the host's name for one of the caller's own templates or volumes.
     pub fn qualify(&self, name: &str) -> String {
         match self.tenant() {
             Some(tenant) if owner_of(name) != Some(tenant) => format!("{name}@{tenant}"),
@@ -97,12 +104,12 @@ impl Caller {
     }
 }
 
-/// [`crate::upkeep::owners`] decides who may have a name, and makes changes take turns.
+/// The keys that are in force. [`crate::upkeep::owners`] decides who may have a name, and makes changes take turns.
 pub struct Keys {
-    by_hash: Mutex<HashMap<String, Arc<Key>>>,
+    by_hash: Mutex<HashMap<String, Arc<ActiveKey>>>,
     /// The names of declared keys that are not in force.
     withheld: Mutex<BTreeSet<String>>,
-    /// Keeps the map and the database in step.
+    /// Each change holds this lock, which keeps the map and the database in step.
     pub writing: tokio::sync::Mutex<()>,
     db: Db,
 }
@@ -111,33 +118,42 @@ fn hash(secret: &[u8]) -> String {
     hex::encode(Sha256::digest(secret))
 }
 
-/// Older E2B SDKs insist on this form.
+/// Makes a secret in the form that older E2B SDKs insist on.
 fn new_secret() -> String {
-    format!("e2b_{}", crate::support::random_hex::<20>())
+    format!("e2b_{}", random_hex::<20>())
 }
 
 impl Keys {
-    /// It has none until [`Self::declare`].
+    /// No key is in force until [`Self::declare`].
     pub fn new(db: Db) -> Self {
         Self { by_hash: Mutex::default(), withheld: Mutex::default(), writing: Default::default(), db }
     }
 
-    /// `wanted` are the stored keys. A declared key hides one of its name, for as long as it is in force.
+    /// Puts the configuration's keys in force, with the stored ones in `wanted`. A declared key hides a stored one of
+    /// its name, unless it is withheld.
     pub fn declare(&self, config: &Config, mut wanted: Vec<(String, ApiKey)>, withheld: BTreeSet<String>) {
         wanted.retain(|(_, about)| !config.keys.contains_key(&about.name) || withheld.contains(&about.name));
-        wanted.extend(config.keys.iter().filter(|(name, _)| !withheld.contains(*name)).map(|(name, key)| {
-            let (name, created_at) = (name.clone(), "1970-01-01T00:00:00.000Z".into());
-            let (admin, quotas) = (key.admin, key.quotas);
-            (key.sha256.clone(), ApiKey { name, admin, quotas, created_at, declared: true, secret: None })
-        }));
+        for (name, key) in config.keys.iter().filter(|(name, _)| !withheld.contains(*name)) {
+            let about = ApiKey {
+                name: name.clone(),
+                admin: key.admin,
+                quotas: key.quotas,
+                created_at: "1970-01-01T00:00:00.000Z".into(),
+                declared: true,
+                secret: None,
+            };
+            wanted.push((key.sha256.clone(), about));
+        }
         *lock(&self.withheld) = withheld;
         let by_hash = &mut *lock(&self.by_hash);
         let mut old = std::mem::take(by_hash);
         for (hash, about) in wanted {
-            let mut key = Key::new(about, &hash);
+            let mut key = ActiveKey::new(about, &hash);
             // With other quotas it is still the same key, whose connections go on.
-            let is_same = |it: &Key| (&it.about.name, it.about.admin) == (&key.about.name, key.about.admin);
-            if old.get(&hash).is_some_and(|it| is_same(it))
+            let is_same = |before: &Arc<ActiveKey>| {
+                before.about.name == key.about.name && before.about.admin == key.about.admin
+            };
+            if old.get(&hash).is_some_and(is_same)
                 && let Some(before) = old.remove(&hash)
             {
                 key.revoked = before.revoked.clone();
@@ -147,7 +163,9 @@ impl Keys {
             }
             by_hash.insert(hash, key.into());
         }
-        old.values().for_each(|key| _ = key.revoked.set(()));
+        for key in old.values() {
+            let _ = key.revoked.set(());
+        }
     }
 
     pub fn problems(&self) -> Vec<String> {
@@ -159,16 +177,16 @@ impl Keys {
         lock(&self.withheld).iter().map(problem).collect()
     }
 
-    /// Each key that is in force, after its hash.
+    /// Lists each key that is in force, after its hash.
     pub fn with_hashes(&self) -> Vec<(String, ApiKey)> {
         lock(&self.by_hash).iter().map(|(hash, key)| (hash.clone(), key.about.clone())).collect()
     }
 
-    pub fn authenticate(&self, secret: &[u8]) -> Option<Arc<Key>> {
+    pub fn authenticate(&self, secret: &[u8]) -> Option<Arc<ActiveKey>> {
         lock(&self.by_hash).get(&hash(secret)).cloned()
     }
 
-    pub fn named(&self, name: &str) -> Option<Arc<Key>> {
+    pub fn named(&self, name: &str) -> Option<Arc<ActiveKey>> {
         lock(&self.by_hash).values().find(|key| key.about.name == name).cloned()
     }
 
@@ -198,7 +216,7 @@ impl Keys {
 
     pub async fn create(&self, CreateKey { name, admin, quotas, .. }: CreateKey) -> Result<ApiKey> {
         let secret = new_secret();
-        let created_at = crate::clock::timestamp(Duration::ZERO);
+        let created_at = clock::timestamp(Duration::ZERO);
         let about = ApiKey { name, admin, quotas, created_at, declared: false, secret: None };
         self.add(hash(secret.as_bytes()), about.clone()).await?;
         Ok(ApiKey { secret: Some(secret), ..about })
@@ -207,12 +225,12 @@ impl Keys {
     pub async fn add(&self, hash: String, about: ApiKey) -> Result<()> {
         self.check_free(&about.name)?;
         self.db.put_key(hash.clone(), &about).await?;
-        let key = Key::new(about, &hash);
+        let key = ActiveKey::new(about, &hash);
         lock(&self.by_hash).insert(hash, key.into());
         Ok(())
     }
 
-    fn stored(&self, name: &str) -> Result<Arc<Key>> {
+    fn stored(&self, name: &str) -> Result<Arc<ActiveKey>> {
         let Some(key) = self.named(name) else {
             refuse!(NotFound, "there is no key {name:?}; `brood key ls` lists them");
         };
@@ -222,20 +240,20 @@ impl Keys {
         Ok(key)
     }
 
-    /// The old secret ends as a revoked one does, with its connections and tokens.
+    /// Gives a key a new secret. The old one ends as a revoked one does, with its connections and tokens.
     pub async fn rotate(&self, name: &str) -> Result<ApiKey> {
         let old = self.stored(name)?;
         let secret = new_secret();
         let hash = hash(secret.as_bytes());
-        let about = ApiKey { created_at: crate::clock::timestamp(Duration::ZERO), ..old.about.clone() };
+        let about = ApiKey { created_at: clock::timestamp(Duration::ZERO), ..old.about.clone() };
         self.db.rotate_key(name.into(), hash.clone(), about.created_at.clone()).await?;
         self.end(&old);
-        let key = Key::new(about.clone(), &hash);
+        let key = ActiveKey::new(about.clone(), &hash);
         lock(&self.by_hash).insert(hash, key.into());
         Ok(ApiKey { secret: Some(secret), ..about })
     }
 
-    /// What it made stays.
+    /// Ends a key. What it made stays.
     pub async fn revoke(&self, name: &str) -> Result<()> {
         let key = self.stored(name)?;
         self.db.delete_key(name.into()).await?;
@@ -243,7 +261,7 @@ impl Keys {
         Ok(())
     }
 
-    fn end(&self, key: &Key) {
+    fn end(&self, key: &ActiveKey) {
         lock(&self.by_hash).retain(|_, other| other.about.name != key.about.name);
         let _ = key.revoked.set(());
     }
@@ -251,6 +269,8 @@ impl Keys {
 
 #[test]
 fn a_tenant_cannot_spell_what_is_anothers() {
+    use crate::state::names::check_name;
+
     let about = ApiKey {
         name: "ann".into(),
         admin: false,
@@ -259,9 +279,9 @@ fn a_tenant_cannot_spell_what_is_anothers() {
         declared: false,
         secret: None,
     };
-    let ann = Caller::Key(Key::new(about, "").into());
+    let ann = Caller::Key(ActiveKey::new(about, "").into());
     assert_eq!(["v", "v@ann"].map(|name| ann.qualify(name)), ["v@ann"; 2]);
     for name in ["v@bob", "v@bob@ann", "v@ann@bob", "@ann", "../v", ""] {
-        assert!(crate::state::names::check_name("volume", &ann.qualify(name)).is_err(), "{name}");
+        assert!(check_name("volume", &ann.qualify(name)).is_err(), "{name}");
     }
 }

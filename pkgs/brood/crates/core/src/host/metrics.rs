@@ -52,7 +52,7 @@ const COUNTERS: [[&str; 4]; 5] = [
 ];
 
 pub struct Metrics {
-    /// By template, then by counter and label.
+    /// The counts by template, then by counter and label.
     counts: Mutex<HashMap<String, [HashMap<String, u64>; COUNTERS.len()]>>,
     latency: Family<Labels, Histogram>,
 }
@@ -60,15 +60,14 @@ pub struct Metrics {
 impl Default for Metrics {
     fn default() -> Self {
         // From 50 microseconds to 26 seconds.
-        let latency = Family::new_with_constructor(
-            (|| Histogram::new(exponential_buckets(50e-6, 2.0, 20))) as fn() -> _,
-        );
+        let new_histogram: fn() -> Histogram = || Histogram::new(exponential_buckets(50e-6, 2.0, 20));
+        let latency = Family::new_with_constructor(new_histogram);
         Self { counts: Mutex::default(), latency }
     }
 }
 
 impl Metrics {
-    /// Only these are counted, so that series go when their template does.
+    /// Counts only for these templates from now on, so that series go when their template does.
     pub fn set_templates(&self, names: Vec<String>) {
         let counts = &mut *lock(&self.counts);
         *counts =
@@ -89,24 +88,22 @@ impl Metrics {
             ("guest_ready", timings.guest_ready_ms),
             ("total", timings.total_ms),
         ] {
-            self.latency
-                .get_or_create(&vec![("source", source.to_string()), ("phase", phase.into())])
-                .observe(ms / 1000.0);
+            let labels = vec![("source", source.to_string()), ("phase", phase.into())];
+            self.latency.get_or_create(&labels).observe(ms / 1000.0);
         }
     }
 
     pub fn render(&self, pools: &[Pool], host: &Host, paused: u64) -> Result<String> {
-        let (mut registry, capacity) = (Registry::with_prefix("brood"), &host.capacity);
+        let mut registry = Registry::with_prefix("brood");
+        let capacity = &host.capacity;
         for (index, [name, help, label, values]) in COUNTERS.into_iter().enumerate() {
             let family = Family::<Labels, Total>::default();
             for (template, counts) in &*lock(&self.counts) {
                 let zeros = values.split(' ').map(|value| (value, 0));
-                for (value, count) in
-                    zeros.chain(counts[index].iter().map(|(value, count)| (&**value, *count)))
-                {
-                    family
-                        .get_or_create(&vec![("template", template.clone()), (label, value.into())])
-                        .inc_by(count);
+                let counted = counts[index].iter().map(|(value, count)| (value.as_str(), *count));
+                for (value, count) in zeros.chain(counted) {
+                    let labels = vec![("template", template.clone()), (label, value.into())];
+                    family.get_or_create(&labels).inc_by(count);
                 }
             }
             registry.register(name, help, family);
@@ -151,18 +148,16 @@ impl Metrics {
 }
 
 fn register_pools(registry: &mut Registry, pools: &[Pool]) {
-    let [ready, wanted, minimum, backoff, failures] = [
-        ("pool_ready", "Members that are ready"),
-        ("pool_wanted", "Members that the pool wants now"),
-        ("pool_minimum", "The fewest that it wants while it is in use"),
-        ("pool_backoff_seconds", "How long until a failing pool tries again"),
-        ("pool_failures", "Failures since a refill last succeeded"),
-    ]
-    .map(|(name, help)| {
+    let mut gauge = |name: &str, help: &str| {
         let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
         registry.register(name, help, family.clone());
         family
-    });
+    };
+    let ready = gauge("pool_ready", "Members that are ready");
+    let wanted = gauge("pool_wanted", "Members that the pool wants now");
+    let minimum = gauge("pool_minimum", "The fewest that it wants while it is in use");
+    let backoff = gauge("pool_backoff_seconds", "How long until a failing pool tries again");
+    let failures = gauge("pool_failures", "Failures since a refill last succeeded");
     for pool in pools {
         let template = ("template", pool.template.clone());
         backoff.get_or_create(&vec![template.clone()]).set(pool.retry_in_ms as f64 / 1000.0);

@@ -1,8 +1,8 @@
 //! The host's settings, and the shares of it that keys and sandboxes get.
 
-pub mod boot_files;
+pub(crate) mod boot_files;
 pub mod capacity;
-pub mod disk_share;
+pub(crate) mod disk_share;
 pub mod events;
 pub mod keys;
 pub mod metrics;

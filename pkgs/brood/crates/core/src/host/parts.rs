@@ -3,7 +3,7 @@
 use super::capacity::Capacity;
 use super::events::Events;
 use super::keys::Keys;
-use super::settings::Live;
+use super::settings::LiveSettings;
 use super::stopping::Stopping;
 use super::tokens::Tokens;
 use crate::error::Result;
@@ -17,7 +17,7 @@ use tokio::sync::SetOnce;
 pub struct Host {
     /// It starts the id of each sandbox, which is how a gateway finds the host.
     pub id: String,
-    pub settings: Live,
+    pub settings: LiveSettings,
     pub db: Db,
     pub store: Arc<Store>,
     pub keeper: Keeper,
@@ -33,7 +33,7 @@ pub struct Host {
 
 impl Host {
     /// Opens the state folder, which only one daemon can have at a time.
-    pub async fn open(settings: Live) -> Result<Self> {
+    pub async fn open(settings: LiveSettings) -> Result<Self> {
         let config = &settings.now().config;
         let store = Store::open(&config.state_dir)?;
         let db = Db::open(&config.state_dir)?;

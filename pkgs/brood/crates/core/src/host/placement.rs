@@ -17,9 +17,9 @@ struct Node {
 }
 
 pub struct Topology {
-    /// Empty for all.
+    /// The CPUs that workers may use. An empty list allows all.
     allowed: Vec<u16>,
-    /// Empty unless the host has several.
+    /// This is empty unless the host has several nodes.
     nodes: Vec<Node>,
     turn: AtomicUsize,
 }
@@ -32,21 +32,23 @@ impl Topology {
                 .unwrap_or_default()
         };
         let usable = allowed.is_empty() || list("cpu/online").iter().any(|cpu| allowed.contains(cpu));
-        if !(usable) {
+        if !usable {
             refuse!(Internal, "none of worker_cpus is online");
         }
         let mut nodes = Vec::new();
-        for id in Some(list("node/online")).filter(|ids| ids.len() > 1).into_iter().flatten() {
+        let online_nodes = list("node/online");
+        let ids = if online_nodes.len() > 1 { online_nodes } else { Vec::new() };
+        for id in ids {
             let mut cpus = list(&format!("node/node{id}/cpulist"));
             cpus.retain(|cpu| allowed.is_empty() || allowed.contains(cpu));
-            let memory_mib =
-                kibibytes(&read_to_string(format!("{SYSTEM}/node/node{id}/meminfo"))?, "MemTotal:")? >> 10;
+            let meminfo = read_to_string(format!("{SYSTEM}/node/node{id}/meminfo"))?;
+            let memory_mib = kibibytes(&meminfo, "MemTotal:")? >> 10;
             nodes.push(Node { id, cpus, memory_mib });
         }
         Ok(Self { allowed: allowed.into(), nodes, turn: 0.into() })
     }
 
-    /// A VM that fits in no node is left to the kernel.
+    /// Chooses the next node that the VM fits in. A VM that fits in none is left to the kernel.
     pub fn place(&self, shape: Shape) -> Placement {
         let fits = |node: &&Node| {
             node.cpus.len() >= shape.vcpus.into() && node.memory_mib >= shape.host_memory_mib()

@@ -17,15 +17,15 @@ pub struct Settings {
     pub config: Config,
     pub boot_files: Arc<BootFiles>,
     pub topology: Topology,
-    /// By template.
+    /// Each declared template's secret environment, by the template's name.
     pub secrets: BTreeMap<String, Env>,
 }
 
 /// The settings now in force.
 #[derive(Clone)]
-pub struct Live(pub watch::Receiver<Arc<Settings>>);
+pub struct LiveSettings(pub watch::Receiver<Arc<Settings>>);
 
-impl Live {
+impl LiveSettings {
     pub fn now(&self) -> Arc<Settings> {
         self.0.borrow().clone()
     }
@@ -51,10 +51,13 @@ impl Settings {
     }
 }
 
-/// A relative path is a systemd credential.
+/// Finds a file that the configuration names. A relative path is a systemd credential.
 pub fn locate(name: &Path) -> Result<PathBuf> {
-    let folder = || std::env::var_os("CREDENTIALS_DIRECTORY").context("the unit has no LoadCredential=");
-    Ok(if name.is_absolute() { name.into() } else { PathBuf::from(folder()?).join(name) })
+    if name.is_absolute() {
+        return Ok(name.into());
+    }
+    let folder = std::env::var_os("CREDENTIALS_DIRECTORY").context("the unit has no LoadCredential=")?;
+    Ok(PathBuf::from(folder).join(name))
 }
 
 /// Reads a file that the configuration names, up to `limit` bytes.
@@ -65,10 +68,12 @@ pub fn read_text(name: &Path, limit: usize) -> Result<String> {
 }
 
 fn read_secrets(credentials: &Env) -> Result<Env> {
-    let read = |name: &str| read_text(name.as_ref(), 2 * MAX_ENV_BYTES);
-    let values = credentials.iter().map(|(variable, name)| {
-        Ok((variable.clone(), read(name).with_context(|| format!("cannot read the credential {name}"))?))
-    });
-    let env = values.collect::<Result<_>>()?;
-    limits::env(&env).map(|()| env).map_err(Error::internal)
+    let mut env = Env::new();
+    for (variable, name) in credentials {
+        let value = read_text(name.as_ref(), 2 * MAX_ENV_BYTES)
+            .with_context(|| format!("cannot read the credential {name}"))?;
+        env.insert(variable.clone(), value);
+    }
+    limits::env(&env).map_err(Error::internal)?;
+    Ok(env)
 }

@@ -1,6 +1,6 @@
 //! The tokens that open one sandbox to somebody who has no API key. Each is an HMAC, so none is stored.
 
-use super::keys::Key;
+use super::keys::ActiveKey;
 use crate::error::Result;
 use crate::state::db::Db;
 use hmac::{Hmac, Mac};
@@ -31,7 +31,7 @@ impl Tokens {
         Self { db, host_secret: OnceCell::new() }
     }
 
-    pub async fn signer(&self, owner: Option<&Key>) -> Result<Signer> {
+    pub async fn signer(&self, owner: Option<&ActiveKey>) -> Result<Signer> {
         let secret = self.host_secret.get_or_try_init(|| self.db.preview_secret()).await?;
         Ok(Signer(format!("{secret}{}", owner.map_or("", |key| &key.salt))))
     }

@@ -2,53 +2,36 @@
 //!
 //! Blank workers are pools too, one for each size of VM that some template has.
 
+use super::report::{self, PoolState};
+use super::targets::{self, PoolKey, WantedPool};
+use crate::clock::monotonic_now;
 use crate::error::Result;
 use crate::host::capacity::Promise;
 use crate::state::label::{Label, Membership};
 use crate::state::names::owner_of;
 use crate::support::lock;
 use crate::templates::launch::{self, RestoreFor};
-use crate::templates::{Catalog, Snapshots};
-use crate::templates::{Entry, Template};
+use crate::templates::{Catalog, Entry, Snapshots, Template};
 use crate::vm::{Launcher, Urgency, Worker};
 use brood_api::{self as api, SetPool, Source};
-use brood_pool::{Action, Event, MemberId, Policy, Shortfall, Target, Tier, Time};
+use brood_pool::{Action, Event, MemberId, Tier};
 use brood_wire::worker::Call;
-use brood_wire::zygote::Shape;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
-/// A member loses its working set as it waits, and shares its address layout with its siblings.
-const DEFAULT_MAX_AGE: Duration = Duration::from_hours(1);
 /// A refill waits for the reply of the request that caused it, but no longer than this.
 const MAX_REFILL_DELAY: Duration = Duration::from_millis(100);
 /// By this long after its boot, a guest's first report of free memory is due.
 const FIRST_REPORT: Duration = Duration::from_millis(2100);
-/// After the reply, so that a client that shares a core with us reads it first.
+/// A refill starts this long after the reply, so that a client that shares a core with us reads that first.
 const MIN_REFILL_DELAY: Duration = Duration::from_millis(1);
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum PoolKey {
-    Blank(Shape),
-    /// With the hash of its spec, so that no member of an older one serves a rebuilt template.
-    Template {
-        name: String,
-        spec: String,
-    },
-}
-
-impl PoolKey {
-    fn of(template: &Template) -> Self {
-        Self::Template { name: template.name.clone(), spec: template.spec_hash.clone() }
-    }
-}
 
 struct Member {
     worker: Worker,
-    /// Its template's name. A blank worker has none.
+    /// Its template's name, and its share of the host. A blank worker has neither.
     holding: Option<(String, Promise)>,
 }
 
@@ -58,7 +41,7 @@ struct State {
     declared: BTreeMap<PoolKey, (Arc<Template>, String)>,
     starting: HashMap<MemberId, AbortHandle>,
     ready: HashMap<MemberId, Member>,
-    /// Creates that are starting a VM of their own.
+    /// How many creates are starting a VM of their own.
     requests: usize,
 }
 
@@ -91,37 +74,12 @@ impl Drop for Ahead<'_> {
     }
 }
 
-/// A member's age outlives the daemon.
-fn now() -> Time {
-    crate::clock::monotonic_now()
-}
-
-fn policy(config: &brood_config::Config) -> Policy {
-    Policy {
-        spawn_budget: config.spawn_budget.get(),
-        spawns_per_pool: config.spawns_per_pool.get(),
-        probe_interval: config.probe_interval,
-        probe_timeout: config.probe_timeout,
-        shrink_interval: config.shrink_interval,
-    }
-}
-
-fn target(pool: SetPool) -> Target {
-    let [hot, parked, max_hot, max_parked] =
-        [pool.hot, pool.parked, pool.max_hot, pool.max_parked].map(Option::unwrap_or_default);
-    let [max_age, idle_timeout] =
-        [pool.max_age_ms, pool.idle_timeout_ms].map(|ms| ms.map(Duration::from_millis));
-    let [max_age, idle_timeout] =
-        [max_age.or(Some(DEFAULT_MAX_AGE)), idle_timeout].map(|it| it.filter(|time| !time.is_zero()));
-    Target { hot, parked, max_hot, max_parked, max_age, idle_timeout }
-}
-
 impl Pools {
     /// The pools follow the catalog from now on. None is filled until [`Self::reconcile_forever`].
     pub fn new(snapshots: Arc<Snapshots>, catalog: &Catalog) -> Arc<Self> {
         let launcher = snapshots.launcher.clone();
-        let policy =
-            brood_pool::Pools::new(policy(&launcher.host.settings.now().config), now().subsec_nanos().into());
+        let seed = monotonic_now().subsec_nanos().into();
+        let policy = brood_pool::Pools::new(targets::policy(&launcher.host.settings.now().config), seed);
         let state = State {
             policy,
             declared: BTreeMap::new(),
@@ -131,34 +89,23 @@ impl Pools {
         };
         let pools = Arc::new(Self { state: Mutex::new(state), changed: Notify::new(), snapshots, launcher });
         let subscriber = Arc::downgrade(&pools);
-        catalog
-            .subscribe(move |entries| subscriber.upgrade().iter().for_each(|pools| pools.declare(entries)));
+        catalog.subscribe(move |entries| {
+            if let Some(pools) = subscriber.upgrade() {
+                pools.declare(entries);
+            }
+        });
         pools
     }
 
     /// Makes the pools those of `templates` and no others, under the settings now in force.
-    ///
-    /// A pool's edition is its template's id, which covers the kernel and agent, and the GC root,
-    /// which on NixOS covers the VMM too. When that changes, the pool rolls over.
     fn declare(&self, templates: &[Entry]) {
-        let (config, mut wanted) = (&self.launcher.host.settings.now().config, BTreeMap::new());
-        let release = config.gc_root.as_ref().map(|root| root.display().to_string()).unwrap_or_default();
-        for Entry { template, pool, .. } in templates.iter().cloned() {
-            // Blank workers go too, once every template of their size has scaled to zero.
-            let (pool, blank) = (pool.map(target), PoolKey::Blank(template.spec.shape));
-            let others =
-                wanted.get(&blank).map_or(Some(Duration::ZERO), |(it, ..): &(Target, _, _)| it.idle_timeout);
-            let idle_timeout = pool.and_then(|pool| Some(pool.idle_timeout?.max(others?)));
-            let blanks = Target { hot: config.blank_workers.into(), idle_timeout, ..Target::default() };
-            wanted.insert(blank, (blanks, template.clone(), release.clone()));
-            let edition = format!("{} {release}", template.id);
-            wanted.extend(pool.map(|target| (PoolKey::of(&template), (target, template, edition))));
-        }
+        let config = &self.launcher.host.settings.now().config;
+        let wanted = targets::wanted_pools(config, templates);
         let state = &mut *lock(&self.state);
-        state.policy.set_policy(policy(config));
+        state.policy.set_policy(targets::policy(config));
         state.policy.retain(|key| wanted.contains_key(key));
         let before = std::mem::take(&mut state.declared);
-        for (key, (target, template, edition)) in wanted {
+        for (key, WantedPool { target, template, edition }) in wanted {
             state.policy.configure(key.clone(), target);
             if before.get(&key).is_some_and(|(_, old)| *old != edition) {
                 state.policy.roll_over(&key);
@@ -168,10 +115,10 @@ impl Pools {
         self.changed.notify_one();
     }
 
-    /// Once for each create. Pools grow and wake by it.
+    /// Tells the pools of a create, once for each. They grow and wake by that.
     pub fn note_request(self: &Arc<Self>, template: &Template) -> Refill {
         for key in [PoolKey::of(template), PoolKey::Blank(template.spec.shape)] {
-            lock(&self.state).policy.request(&key, now());
+            lock(&self.state).policy.request(&key, monotonic_now());
         }
         Refill { pools: self.clone(), timer: self.reconcile_in(MAX_REFILL_DELAY) }
     }
@@ -190,7 +137,7 @@ impl Pools {
         Ahead(self)
     }
 
-    /// A member of the tier that serves `source`, or a blank worker for the lower rungs. It never waits.
+    /// Takes a member of the tier that serves `source`, or a blank worker for the lower rungs. It never waits.
     pub fn take(&self, template: &Template, source: Source) -> Option<Worker> {
         let (key, tier) = match source {
             Source::Hot => (PoolKey::of(template), Tier::Hot),
@@ -208,15 +155,13 @@ impl Pools {
         worker: Worker,
         Membership { template, spec, edition, parked, born }: Membership,
     ) {
-        let (mut state, tier) = (lock(&self.state), if parked { Tier::Parked } else { Tier::Hot });
+        let mut state = lock(&self.state);
+        let tier = if parked { Tier::Parked } else { Tier::Hot };
         let key = PoolKey::Template { name: template.clone(), spec };
         let outdated = state.declared.get(&key).is_some_and(|(_, current)| *current != edition);
-        if let Some(id) = state.policy.adopt(&key, tier, outdated, born, now()) {
-            self.admit(
-                &mut state,
-                id,
-                Member { worker, holding: Some((template, self.launcher.host.capacity.hold_member())) },
-            );
+        if let Some(id) = state.policy.adopt(&key, tier, outdated, born, monotonic_now()) {
+            let holding = Some((template, self.launcher.host.capacity.hold_member()));
+            self.admit(&mut state, id, Member { worker, holding });
         }
     }
 
@@ -227,38 +172,37 @@ impl Pools {
 
     pub async fn reconcile_forever(self: Arc<Self>) {
         loop {
-            match self.reconcile() {
-                Some(at) => _ = tokio::time::timeout(at.saturating_sub(now()), self.changed.notified()).await,
-                None => self.changed.notified().await,
-            }
+            let Some(wake_at) = self.reconcile() else {
+                self.changed.notified().await;
+                continue;
+            };
+            let _ =
+                tokio::time::timeout(wake_at.saturating_sub(monotonic_now()), self.changed.notified()).await;
         }
     }
 
-    /// Every action runs as a task of its own, so a hung member holds up nothing else.
+    /// Carries out what the policy asks for now, and returns when to ask it again. Every action runs as a task of its
+    /// own, so a hung member holds up nothing else.
     fn reconcile(self: &Arc<Self>) -> Option<Duration> {
         let state = &mut *lock(&self.state);
         state.policy.set_requests(state.requests);
-        for action in state.policy.reconcile(now()) {
+        for action in state.policy.reconcile(monotonic_now()) {
             match action {
                 Action::Kill(id, why) => {
                     if let Some(Member { worker, holding: Some((template, _)) }) = state.ready.remove(&id) {
-                        self.launcher.host.events.reaped(
-                            &template,
-                            &worker.id,
-                            why,
-                            worker.ending().map(|it| &*it.reason),
-                        );
+                        let detail = worker.ending().map(|ending| ending.reason.as_str());
+                        self.launcher.host.events.reaped(&template, &worker.id, why, detail);
                     }
-                    state.starting.remove(&id).inspect(|task| task.abort());
+                    if let Some(task) = state.starting.remove(&id) {
+                        task.abort();
+                    }
                 }
                 Action::Probe(id) => {
                     let Some(Member { worker, holding }) = state.ready.get(&id) else { continue };
                     // A blank worker has no agent yet, so any answer will do.
-                    let (pools, client, call) = (
-                        self.clone(),
-                        worker.client(),
-                        if holding.is_none() { Call::Console } else { Call::Probe },
-                    );
+                    let call = if holding.is_none() { Call::Console } else { Call::Probe };
+                    let client = worker.client();
+                    let pools = self.clone();
                     tokio::spawn(async move {
                         match client.call(call, Vec::new()).await {
                             Ok(_) => pools.report(Event::ProbeAnswered(id)),
@@ -270,12 +214,8 @@ impl Pools {
                 }
                 Action::Spawn(id, key, tier) => {
                     let Some((template, edition)) = state.declared.get(&key) else { continue };
-                    let fill = self.clone().fill(
-                        id,
-                        template.clone(),
-                        edition.clone(),
-                        matches!(key, PoolKey::Template { .. }).then_some(tier),
-                    );
+                    let tier = matches!(key, PoolKey::Template { .. }).then_some(tier);
+                    let fill = self.clone().fill(id, template.clone(), edition.clone(), tier);
                     state.starting.insert(id, tokio::spawn(fill).abort_handle());
                 }
             }
@@ -284,11 +224,11 @@ impl Pools {
     }
 
     fn report(&self, event: Event) {
-        lock(&self.state).policy.handle(event, now());
+        lock(&self.state).policy.handle(event, monotonic_now());
         self.changed.notify_one();
     }
 
-    /// With no tier, makes a blank worker of the template's size.
+    /// Makes a member, or with no tier a blank worker of the template's size.
     async fn fill(
         self: Arc<Self>,
         id: MemberId,
@@ -298,8 +238,7 @@ impl Pools {
     ) {
         let made = match tier {
             Some(tier) => self.make_member(&template, edition, tier).await,
-            None => (self.launcher.blank(template.spec.shape, Urgency::Refill).await)
-                .map(|(worker, _)| Member { worker, holding: None }),
+            None => self.make_blank(&template).await,
         };
         lock(&self.state).starting.remove(&id);
         match made {
@@ -317,13 +256,19 @@ impl Pools {
         }
     }
 
-    /// A parked guest would otherwise report its free memory as it wakes for its tenant. Regular probes judge its health.
+    /// Wakes a parked guest once, so that it does not report its free memory as it wakes for its tenant. The regular
+    /// probes judge its health.
     async fn let_catch_up(&self, id: MemberId) {
         tokio::time::sleep(FIRST_REPORT).await;
         let client = lock(&self.state).ready.get(&id).map(|member| member.worker.client());
         if let Some(client) = client {
             let _ = client.call(Call::Probe, Vec::new()).await;
         }
+    }
+
+    async fn make_blank(&self, template: &Template) -> Result<Member> {
+        let (worker, _) = self.launcher.blank(template.spec.shape, Urgency::Refill).await?;
+        Ok(Member { worker, holding: None })
     }
 
     async fn make_member(&self, template: &Template, edition: String, tier: Tier) -> Result<Member> {
@@ -338,19 +283,21 @@ impl Pools {
             spec: template.spec_hash.clone(),
             edition,
             parked,
-            born: now(),
+            // This clock runs on from one daemon to the next, as a member's age must.
+            born: monotonic_now(),
         };
-        for call in
-            parked.then_some(Call::Park).into_iter().chain([Call::Label(Label::Member(membership).encode())])
-        {
-            self.launcher.in_time("labelling the worker", worker.call(call, Vec::new())).await?;
+        if parked {
+            self.launcher.in_time("labelling the worker", worker.call(Call::Park, Vec::new())).await?;
         }
+        let label = Call::Label(Label::Member(membership).encode());
+        self.launcher.in_time("labelling the worker", worker.call(label, Vec::new())).await?;
         Ok(Member { worker, holding })
     }
 
-    /// From now on, its death is seen at once.
+    /// Makes a member ready. From now on, its death is seen at once.
     fn admit(self: &Arc<Self>, state: &mut State, id: MemberId, member: Member) {
-        let (pools, client) = (self.clone(), member.worker.client());
+        let pools = self.clone();
+        let client = member.worker.client();
         state.ready.insert(id, member);
         tokio::spawn(async move {
             let reason = &client.ended().await.reason;
@@ -375,45 +322,10 @@ impl Pools {
     }
 
     pub fn describe(&self, template: &Template, pool: SetPool) -> api::Pool {
-        let (key, target) = (PoolKey::of(template), target(pool));
-        let (members, status) = (self.members(&key), lock(&self.state).policy.status(&key));
-        let count = |tier| members.iter().map(|member| u32::from(member.tier == tier)).sum();
-        let milliseconds = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
-        let retry_in = status.retry_at.unwrap_or_default().saturating_sub(now());
-        let why_not_full = status.shortfall.map(|shortfall| {
-            let why = match shortfall {
-                Shortfall::Asleep => "scaled to zero until the next create".into(),
-                Shortfall::BackingOff => format!("backing off for {:.1} s", retry_in.as_secs_f64()),
-                Shortfall::Starting(_) if template.snapshot.making.try_lock().is_err() => {
-                    "making its snapshot".into()
-                }
-                Shortfall::Starting(count) => format!("starting {count}"),
-                Shortfall::BehindRequests => "waiting behind creates".into(),
-                Shortfall::OutOfBudget => "waiting for its turn of the spawn_budget".into(),
-            };
-            status
-                .last_error
-                .iter()
-                .fold(why, |why, error| format!("{why}; failure {}: {error}", status.failures))
-        });
-        api::Pool {
-            template: template.name.clone(),
-            hot: count(Source::Hot),
-            parked: count(Source::Parked),
-            target_hot: status.wanted[Tier::Hot as usize],
-            target_parked: status.wanted[Tier::Parked as usize],
-            min_hot: target.hot,
-            min_parked: target.parked,
-            max_hot: target.range(Tier::Hot).1,
-            max_parked: target.range(Tier::Parked).1,
-            max_age_ms: target.max_age.map(milliseconds),
-            idle_timeout_ms: target.idle_timeout.map(milliseconds),
-            members,
-            why_not_full,
-            last_error: status.last_error,
-            failures: status.failures,
-            retry_in_ms: milliseconds(retry_in),
-        }
+        let key = PoolKey::of(template);
+        let members = self.members(&key);
+        let status = lock(&self.state).policy.status(&key);
+        report::describe(template, PoolState { target: targets::target(pool), members, status })
     }
 
     /// Describes the pools of those entries that have one.
@@ -431,7 +343,7 @@ impl Pools {
         keys.iter().flat_map(|key| self.members(key)).collect()
     }
 
-    /// Whether the worker is a ready member that the next daemon can adopt.
+    /// Says whether the worker is a ready member that the next daemon can adopt.
     pub fn keeps(&self, worker_id: &str) -> bool {
         lock(&self.state)
             .ready

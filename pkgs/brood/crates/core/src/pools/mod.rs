@@ -2,5 +2,7 @@
 
 mod driver;
 pub mod ladder;
+mod report;
+mod targets;
 
 pub use driver::Pools;

@@ -8,7 +8,7 @@ use crate::clock::{Now, monotonic_now};
 use crate::error::Result;
 use crate::host::Host;
 use crate::state::db::Receipt;
-use crate::vm::{Launcher, Visit, WorkerClient};
+use crate::vm::{Launcher, VisitToken, WorkerClient};
 use std::collections::{HashMap, VecDeque};
 use std::future::pending;
 use std::sync::{Arc, Weak};
@@ -44,7 +44,7 @@ impl Driver {
         launcher: Arc<Launcher>,
     ) -> (Self, Handle) {
         let (sender, inbox) = mpsc::unbounded_channel();
-        let visit = Visit::default();
+        let visit = VisitToken::default();
         let decider = Decider {
             machine,
             actions: actions.into(),

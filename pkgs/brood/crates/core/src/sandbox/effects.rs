@@ -14,7 +14,7 @@ use crate::state::db::Receipt;
 use crate::state::kept::sandbox_subject;
 use crate::state::record::Purpose;
 use crate::state::stamps;
-use crate::state::store::{Artifact, Kind};
+use crate::state::store::{Artifact, ArtifactKind};
 use crate::vm::{Claim, WorkerClient};
 use brood_wire::worker::Call;
 use std::sync::Arc;
@@ -206,6 +206,6 @@ fn files_of(shared: &Sandboxes, sandbox: &Sandbox) -> Vec<Arc<Artifact>> {
         return Vec::new();
     }
     let store = &shared.host.store;
-    let saved = sandbox.pause().map(|pause| store.hold(Kind::Saved, &pause.files));
+    let saved = sandbox.pause().map(|pause| store.hold(ArtifactKind::Saved, &pause.files));
     [store.image(&sandbox.profile.image_id)].into_iter().chain(saved).collect()
 }

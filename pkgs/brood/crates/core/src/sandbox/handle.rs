@@ -8,14 +8,14 @@ use super::machine::{Activity, Pauser, Request, Resumer, Ticket};
 use super::model::{PausedBy, Profile, Sandbox, Status, unknown};
 use super::view::{Guest, View};
 use crate::error::{Context, Error, Result};
-use crate::host::keys::{Caller, Key};
+use crate::host::keys::{ActiveKey, Caller};
 use crate::host::policy;
 use crate::state::defaults::Defaults;
 use crate::state::saved;
-use crate::state::store::{Artifact, Kind};
+use crate::state::store::{Artifact, ArtifactKind};
 use crate::support::kibibytes;
 use crate::vm::tasks::GuestTask;
-use crate::vm::{Ending, Launcher, Visit, WorkerClient};
+use crate::vm::{Ending, Launcher, VisitToken, WorkerClient};
 use brood_api::{Network, ResumeSandbox, Usage, limits};
 use brood_wire::task::Task;
 use std::sync::Arc;
@@ -45,7 +45,7 @@ struct Inner {
     view: watch::Receiver<View>,
     launcher: Arc<Launcher>,
     /// Each further copy stands for a request that is at work in the guest.
-    visit: Visit,
+    visit: VisitToken,
     /// It is a `run` of an earlier daemon, whose client has yet to come back.
     is_orphan: AtomicBool,
 }
@@ -54,7 +54,7 @@ impl Handle {
     pub(super) fn new(
         inbox: mpsc::UnboundedSender<Message>,
         view: watch::Receiver<View>,
-        visit: Visit,
+        visit: VisitToken,
         launcher: Arc<Launcher>,
     ) -> Self {
         let id = view.borrow().sandbox.id().into();
@@ -83,7 +83,7 @@ impl Handle {
     }
 
     /// Returns the key that it belongs to, if that is still in force.
-    pub fn owner_key(&self) -> Option<Arc<Key>> {
+    pub fn owner_key(&self) -> Option<Arc<ActiveKey>> {
         self.0.launcher.host.keys.named(self.profile().owner.as_deref()?)
     }
 
@@ -286,7 +286,7 @@ impl Turn {
     /// `None` unless the sandbox is paused.
     fn paused_files(&self) -> Option<Arc<Artifact>> {
         let Status::Paused(paused) = &self.sandbox.status else { return None };
-        Some(self.handle().0.launcher.host.store.hold(Kind::Saved, &paused.pause.files))
+        Some(self.handle().0.launcher.host.store.hold(ArtifactKind::Saved, &paused.pause.files))
     }
 
     /// Returns the files of a paused sandbox, for a copy. It fails if the sandbox has run on since they were written.

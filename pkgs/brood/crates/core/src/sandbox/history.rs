@@ -11,12 +11,12 @@ pub struct List {
     pub is_kept: bool,
 }
 
-/// Oldest first.
+/// The ids of ended sandboxes, oldest first in each list.
 #[derive(Default)]
 pub struct History(HashMap<List, VecDeque<String>>);
 
 impl History {
-    /// Returns the ids that it crowds out.
+    /// Adds an id to a list, and returns the ids that it crowds out.
     pub fn add(&mut self, list: List, id: String, limit: usize) -> Vec<String> {
         let ids = self.0.entry(list).or_default();
         ids.push_back(id);
@@ -25,7 +25,9 @@ impl History {
 
     pub fn remove(&mut self, list: List, id: &str) {
         for list in [List { owner: None, ..list.clone() }, list] {
-            self.0.get_mut(&list).into_iter().for_each(|ids| ids.retain(|other| other != id));
+            if let Some(ids) = self.0.get_mut(&list) {
+                ids.retain(|other| other != id);
+            }
         }
     }
 

@@ -11,10 +11,10 @@ use super::stored::from_record;
 use crate::clock::Now;
 use crate::error::Result;
 use crate::state::db::{Rows, TemplateRow};
-use crate::state::kept::{Thing, sandbox_subject, template_subject};
+use crate::state::kept::{KeptItem, sandbox_subject, template_subject};
 use crate::state::label::Label;
 use crate::state::record::{Purpose, Record};
-use crate::state::store::Kind;
+use crate::state::store::ArtifactKind;
 use crate::vm::{Claim, Ending, Worker, WorkerClient};
 use brood_api::{EndCause, SandboxState};
 use brood_wire::worker::Call;
@@ -37,7 +37,7 @@ pub async fn recover(shared: &Arc<Sandboxes>, templates: &Rows<TemplateRow>) -> 
     let unreadable: BTreeSet<_> = unreadable_sandboxes.chain(unreadable_templates).collect();
     if !unreadable.is_empty() {
         // There is no telling which files they need.
-        for kind in [Kind::Saved, Kind::Image, Kind::Disk] {
+        for kind in [ArtifactKind::Saved, ArtifactKind::Image, ArtifactKind::Disk] {
             host.store.keep_all(kind)?;
         }
     }
@@ -81,11 +81,11 @@ fn resumed_since(shared: &Sandboxes, row: &Record) -> Option<Record> {
         running.sandbox.state = SandboxState::Running;
         running
     };
-    match Thing::read(&host.keeper.path(saved)) {
+    match KeptItem::read(&host.keeper.path(saved)) {
         // Its entry is marked like this from the resume on.
-        Ok(Thing::Sandbox(kept)) if kept.sandbox.interrupted => Some(lease().unwrap_or_else(as_running)),
+        Ok(KeptItem::Sandbox(kept)) if kept.sandbox.interrupted => Some(lease().unwrap_or_else(as_running)),
         // A later pause has replaced its files.
-        Err(_) if !host.store.folder(Kind::Saved).join(saved).exists() => lease(),
+        Err(_) if !host.store.folder(ArtifactKind::Saved).join(saved).exists() => lease(),
         _ => None,
     }
 }

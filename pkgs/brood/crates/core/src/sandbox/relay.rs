@@ -25,20 +25,21 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
+/// Waits until a client has had its time to hang up, counting from `after`.
 pub async fn linger(after: &SetOnce<()>) {
     after.wait().await;
     sleep(LINGER).await;
 }
 
-/// Unlike `copy_bidirectional`, it delivers the answer of a server that closes before it has read everything, and does
-/// not wait for ever on a client that never hangs up.
+/// Copies both ways. Unlike `copy_bidirectional`, it delivers the answer of a server that closes before it has read
+/// everything, and does not wait for ever on a client that never hangs up.
 pub async fn relay(mut client: TcpStream, server: DuplexStream) -> io::Result<()> {
     client.set_nodelay(true)?;
     // A client that vanishes in silence would otherwise keep its place for ever.
     sockopt::set_socket_keepalive(&client, true)?;
     sockopt::set_tcp_keepidle(&client, Duration::from_mins(1))?;
-    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
-        (client.split(), tokio::io::split(server));
+    let (mut from_client, mut to_client) = client.split();
+    let (mut from_server, mut to_server) = tokio::io::split(server);
     let answered = SetOnce::new();
     let up = async {
         match copy(&mut from_client, &mut to_server).await {
@@ -66,7 +67,7 @@ mod tests {
     use super::*;
     use tokio::io::AsyncReadExt;
 
-    /// The client's end and the server's, with a relay between them.
+    /// Returns the client's end and the server's, with a relay between them.
     async fn connected(listener: &TcpListener) -> (TcpStream, DuplexStream) {
         let client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         let (ours, server) = tokio::io::duplex(1024);
@@ -103,7 +104,8 @@ mod tests {
     #[tokio::test]
     async fn a_port_is_free_once_its_listener_has_gone_whatever_its_connections_do() {
         let listener = listen(([127, 0, 0, 1], 0).into()).unwrap();
-        let (address, _open) = (listener.local_addr().unwrap(), connected(&listener).await);
+        let address = listener.local_addr().unwrap();
+        let _open = connected(&listener).await;
         assert_eq!(listen(address).unwrap_err().kind(), ErrorKind::AddrInUse);
         drop(listener);
         listen(address).unwrap();

@@ -12,9 +12,9 @@ use crate::host::capacity::Promise;
 use crate::host::policy;
 use crate::host::quotas::{Amounts, Intent, Reservation};
 use crate::state::defaults::Defaults;
-use crate::state::kept::Thing;
+use crate::state::kept::KeptItem;
 use crate::state::record::check_supported;
-use crate::state::store::{Artifact, Kind};
+use crate::state::store::{Artifact, ArtifactKind};
 use crate::state::{saved, stamps};
 use crate::vm::saving::{self, Hold};
 use crate::vm::{Equipment, Start, Worker, WorkerClient};
@@ -90,7 +90,7 @@ async fn unless_ended<T>(worker: WorkerClient, work: impl Future<Output = Result
 }
 
 pub async fn keep_entry(shared: &Sandboxes, paused: &Sandbox) -> Result<()> {
-    shared.host.keeper.keep(Thing::Sandbox(to_record(paused).into())).await
+    shared.host.keeper.keep(KeptItem::Sandbox(to_record(paused).into())).await
 }
 
 async fn save(shared: &Sandboxes, vm: &mut Vm, sandbox: &Sandbox, by: Pauser) -> Result<Outcome> {
@@ -128,7 +128,7 @@ async fn load(
         PausedBy::Drain => host.capacity.admit_drained_sandbox(profile.shape)?,
         PausedBy::Owner | PausedBy::Crash => host.capacity.admit_sandbox(profile.shape, profile.purpose)?,
     };
-    let files = host.store.hold(Kind::Saved, &paused.pause.files);
+    let files = host.store.hold(ArtifactKind::Saved, &paused.pause.files);
     if !boot {
         let record = to_record(&Sandbox { profile: profile.clone(), status: Status::Paused(paused) });
         stamps::check_memory(&record, &host.store).map_err(|error| advise_to_boot(id, error))?;
@@ -189,7 +189,10 @@ async fn bring_back(
 async fn let_run(shared: &Sandboxes, vm: &Vm, paused: &Sandbox) -> Result<()> {
     let Err(error) = shared.launcher.let_run(&vm.worker).await else { return Ok(()) };
     if let Some(pause) = paused.pause() {
-        spoil_memory_if_it_writes(&paused.profile, &shared.host.store.folder(Kind::Saved).join(&pause.files));
+        spoil_memory_if_it_writes(
+            &paused.profile,
+            &shared.host.store.folder(ArtifactKind::Saved).join(&pause.files),
+        );
     }
     Err(advise_to_boot(paused.id(), error))
 }

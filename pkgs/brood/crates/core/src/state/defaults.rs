@@ -2,8 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::refuse;
-use brood_api::limits;
-use brood_api::{Command, Env, ErrorCode, Network};
+use brood_api::{Command, Env, ErrorCode, Network, limits};
 use brood_image::Config;
 use brood_wire::command::Spec;
 use brood_wire::task::Task;
@@ -19,12 +18,12 @@ pub struct Defaults {
     workdir: String,
     #[serde(default)]
     pub origin: Origin,
-    /// What a later release has added.
+    /// Fields that a later release has added, which are written back as they came.
     #[serde(flatten)]
     unknown: serde_json::Map<String, serde_json::Value>,
 }
 
-/// What its template said, which may be gone by the time that a sandbox is saved or given another policy.
+/// What a sandbox's template said. The template may be gone when the sandbox is saved or given another policy.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Origin {
     pub config: Config,
@@ -44,12 +43,12 @@ pub fn check_env(env: &Env) -> Result<()> {
 
 impl Defaults {
     pub fn of_template(origin: Origin) -> Self {
-        let (image, env) = (&origin.config, origin.env.clone());
+        let image = &origin.config;
         let pairs = image.env.iter().filter_map(|entry| entry.split_once('='));
+        let mut env: Env = pairs.map(|(name, value)| (name.into(), value.into())).collect();
+        env.extend(origin.env.clone());
         let workdir = format!("/{}", image.working_dir.trim_start_matches('/'));
-        let from_image = pairs.map(|(name, value)| (name.into(), value.into())).collect();
-        Self { env: from_image, user: image.user.clone(), workdir, origin, unknown: Default::default() }
-            .with_env(&env)
+        Self { env, user: image.user.clone(), workdir, origin, unknown: Default::default() }
     }
 
     pub fn with_env(&self, env: &Env) -> Self {
@@ -63,6 +62,8 @@ impl Defaults {
         check_env(&self.env)
     }
 
+    /// Checks a command, and fills in what it leaves out.
+    ///
     /// As in Docker, `run` creates whichever working directory it is given, and `exec` only the image's.
     pub fn resolve(&self, command: &Command, is_run: bool) -> Result<Spec> {
         if command.argv.is_empty() {
@@ -84,14 +85,10 @@ impl Defaults {
         let user = command.user.as_ref().filter(|user| !user.is_empty()).unwrap_or(&self.user).clone();
         let workdir = command.workdir.as_ref().unwrap_or(&self.workdir).clone();
         check_names(&user, &workdir)?;
+        let env = self.env.iter().chain(&command.env);
         Ok(Spec {
             argv: command.argv.clone(),
-            env: self
-                .env
-                .iter()
-                .chain(&command.env)
-                .map(|(name, value)| (name.clone(), value.clone()))
-                .collect(),
+            env: env.map(|(name, value)| (name.clone(), value.clone())).collect(),
             create_workdir: workdir != "/" && (is_run || command.workdir.is_none()),
             user,
             workdir,
@@ -102,17 +99,18 @@ impl Defaults {
         })
     }
 
-    /// As for a command, but a connection depends on no user or folder.
+    /// Makes the spec that has the agent carry out a task. A connection depends on no user or folder.
     pub fn task(&self, task: Task, user: Option<String>) -> Result<Spec> {
-        let (user, workdir) = match task {
-            Task::Connect(_) => (String::new(), "/".into()),
-            _ => (
-                user.filter(|user| !user.is_empty()).unwrap_or_else(|| self.user.clone()),
-                self.workdir.clone(),
-            ),
+        let is_connection = matches!(task, Task::Connect(_));
+        let user = match user {
+            _ if is_connection => String::new(),
+            Some(user) if !user.is_empty() => user,
+            _ => self.user.clone(),
         };
+        let workdir = if is_connection { "/".into() } else { self.workdir.clone() };
         check_names(&user, &workdir)?;
-        let (stdin, create_workdir) = (task.takes_input(), workdir != "/");
+        let stdin = task.takes_input();
+        let create_workdir = workdir != "/";
         Ok(Spec { user, workdir, create_workdir, stdin, task: Some(task), ..Spec::default() })
     }
 }
@@ -127,7 +125,7 @@ fn check_names(user: &str, workdir: &str) -> Result<()> {
     Ok(())
 }
 
-/// Docker's rule for what `run` starts.
+/// Works out what `run` starts, by Docker's rule.
 pub fn run_argv(image: &Config, entrypoint: Option<Vec<String>>, argv: Vec<String>) -> Vec<String> {
     let argv = if argv.is_empty() && entrypoint.as_ref().is_none_or(Vec::is_empty) {
         image.cmd.clone()

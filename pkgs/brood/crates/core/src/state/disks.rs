@@ -19,7 +19,7 @@ pub fn format(path: &Path, mib: u32, journal: bool) -> Result<()> {
         .arg(path)
         .output()
         .context("cannot run mkfs.ext4, from e2fsprogs")?;
-    if !(output.status.success()) {
+    if !output.status.success() {
         refuse!(Internal, "mkfs.ext4 failed: {}", String::from_utf8_lossy(&output.stderr).trim());
     }
     Ok(())

@@ -8,12 +8,16 @@ use brood_tape::{JSON_WORDS, Tape};
 use brood_wire::worker::Hello;
 use serde::{Serialize, de::DeserializeOwned};
 
-/// JSON columns of the first release's database: a template's spec, its pool, and a sandbox's record.
-fn column(index: usize) -> &'static str {
-    let start = [r#"{"image_id""#, r#"{"hot""#, r#"{"sandbox""#][index];
+// Each starts a JSON column of the first release's database.
+const SPEC: &str = r#"{"image_id""#;
+const POOL: &str = r#"{"hot""#;
+const RECORD: &str = r#"{"sandbox""#;
+
+fn column(start: &str) -> &'static str {
     include_str!("../../released/state.sql").split('\'').find(|text| text.starts_with(start)).unwrap()
 }
 
+/// Damages the sample, and returns whether it could still be read. If so, it must survive being written and read again.
 fn survives<T: Serialize>(tape: &mut Tape, sample: &str, read: impl Fn(&[u8]) -> Option<T>) -> bool {
     let bytes = tape.damage(sample, JSON_WORDS);
     let Some(value) = read(&bytes) else {
@@ -33,19 +37,19 @@ fn json<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
 pub fn label(tape: &mut Tape) -> bool {
     let member = r#"{"Member": {"template": "base", "spec": "5f70", "edition": "1", "parked": true,
         "born": {"secs": 7, "nanos": 999999999}}}"#;
-    let lease =
-        format!(r#"{{"Lease": [{}, {{"env": {{"A": "1"}}, "user": "ann", "workdir": "/"}}]}}"#, column(2));
+    let record = column(RECORD);
+    let lease = format!(r#"{{"Lease": [{record}, {{"env": {{"A": "1"}}, "user": "ann", "workdir": "/"}}]}}"#);
     let sample = tape.pick(&[member, &lease]);
     survives(tape, sample, |bytes| {
         Label::of(&Hello { label: Some(str::from_utf8(bytes).ok()?.into()), ..Hello::default() })
     })
 }
 
-/// A pool's row, or a sandbox's, whose record a lease file holds too.
+/// Checks a pool's row, or a sandbox's, whose record a lease file holds too.
 pub fn row(tape: &mut Tape) -> bool {
     match tape.below(4) {
-        0 => survives(tape, column(1), json::<SetPool>),
-        _ => survives(tape, column(2), |bytes| Record::decode(bytes).ok()),
+        0 => survives(tape, column(POOL), json::<SetPool>),
+        _ => survives(tape, column(RECORD), |bytes| Record::decode(bytes).ok()),
     }
 }
 
@@ -59,14 +63,15 @@ fn a_row_is_refused_or_survives_being_rewritten() {
     brood_tape::property(1000, row);
 }
 
-/// It has no fuzz target, since its module cannot be built without much of the daemon.
+/// A spec has no fuzz target, so this test alone covers it.
 #[test]
 fn a_spec_is_refused_or_survives_being_rewritten() {
-    brood_tape::property(1000, |tape| survives(tape, column(0), json::<crate::state::spec::Spec>));
+    use crate::state::spec::Spec;
+    brood_tape::property(1000, |tape| survives(tape, column(SPEC), json::<Spec>));
 }
 
 #[test]
 fn a_timing_is_read_back_to_its_last_digit() {
-    let stored = column(2).replace(r#""start_ms":0.0"#, r#""start_ms":0.11844674407370955"#);
+    let stored = column(RECORD).replace(r#""start_ms":0.0"#, r#""start_ms":0.11844674407370955"#);
     assert!(json::<Record>(stored.as_bytes()).unwrap().encode().contains("0.11844674407370955"));
 }

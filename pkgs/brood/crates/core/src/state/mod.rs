@@ -2,17 +2,17 @@
 
 pub mod db;
 pub mod defaults;
-pub mod disks;
+pub(crate) mod disks;
 #[cfg(test)]
 mod fuzz;
-pub mod kept;
+pub(crate) mod kept;
 pub mod label;
 pub mod names;
 pub mod record;
 #[cfg(test)]
 pub(crate) mod released;
-pub mod saved;
+pub(crate) mod saved;
 pub mod spec;
-pub mod stamps;
+pub(crate) mod stamps;
 pub mod store;
 pub mod volumes;

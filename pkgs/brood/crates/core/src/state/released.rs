@@ -5,21 +5,22 @@
 use crate::state::defaults::Defaults;
 use crate::state::label::Label;
 use crate::state::record::Record;
-use brood_api::EndCause;
-use brood_api::lenient;
+use brood_api::{EndCause, lenient};
 use brood_wire::end::parse_end_record;
 use brood_wire::frame::Decoder;
 use brood_wire::worker::{FromWorker, Hello};
 use serde_json::Value;
 
-/// Whatever the release wrote is still there, so it can read the record again after a rollback.
+/// Asserts that whatever the release wrote is still there, so that it can read the record again after a rollback.
 #[track_caller]
 pub fn assert_has_all_of(written: &str, released: &[u8]) {
     fn has_all_of(written: &Value, released: &Value) -> bool {
         match (written, released) {
-            (_, Value::Object(fields)) => fields.iter().all(|(name, it)| has_all_of(&written[name], it)),
+            (_, Value::Object(fields)) => {
+                fields.iter().all(|(name, field)| has_all_of(&written[name], field))
+            }
             (Value::Array(ours), Value::Array(items)) => {
-                ours.len() == items.len() && ours.iter().zip(items).all(|(ours, it)| has_all_of(ours, it))
+                ours.len() == items.len() && ours.iter().zip(items).all(|(ours, item)| has_all_of(ours, item))
             }
             _ => written == released,
         }

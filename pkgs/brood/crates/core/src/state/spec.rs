@@ -61,12 +61,12 @@ impl Spec {
         }
     }
 
-    /// What Docker shows as the image id.
+    /// Returns what Docker shows as the image id.
     pub fn digest(&self) -> &str {
         self.digest.as_ref().unwrap_or(&self.image_id)
     }
 
-    /// The same, on the root disk of that name.
+    /// Returns the same spec, on the root disk of that name.
     pub fn on_root(self, root_id: String) -> Self {
         let digest = Some(self.digest().to_owned()).filter(|digest| *digest != root_id);
         Self { image_id: root_id, digest, ..self }
@@ -77,7 +77,7 @@ impl Spec {
         hex::encode(Sha256::digest(canonical))
     }
 
-    /// For a template that was given none.
+    /// Makes a name for a template that was given none. It is the same for every key.
     pub fn default_name(&self) -> String {
         let for_any_key = self.clone().on_root(self.digest().into());
         format!("image-{}", &for_any_key.hash("")[..12])

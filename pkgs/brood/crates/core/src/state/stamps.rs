@@ -7,20 +7,20 @@
 use crate::error::Result;
 use crate::refuse;
 use crate::state::record::Record;
-use crate::state::saved;
-use crate::state::store::{Kind, Store};
+use crate::state::store::{ArtifactKind, Store};
+use crate::state::{saved, volumes};
 use sha2::{Digest, Sha256};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const FILE: &str = "volumes.json";
 const SUPERBLOCK_OFFSET: u64 = 1024;
 
-/// `None` if the volume is gone.
-pub fn of_volume(path: &Path) -> Result<Option<String>> {
+/// Returns a volume's stamp, or `None` if the volume is gone.
+fn of_volume(path: &Path) -> Result<Option<String>> {
     let volume = match File::open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         volume => volume?,
@@ -31,16 +31,27 @@ pub fn of_volume(path: &Path) -> Result<Option<String>> {
 }
 
 fn of_record(record: &Record, store: &Store) -> Result<BTreeMap<String, Option<String>>> {
-    let stamp = |name: &String| Ok((name.clone(), of_volume(&super::volumes::path_in(store.root(), name))?));
-    record.sandbox.volumes.iter().map(|mount| stamp(&mount.volume)).collect()
+    let mut stamps = BTreeMap::new();
+    for mount in &record.sandbox.volumes {
+        let path = volumes::path_in(store.root(), &mount.volume);
+        stamps.insert(mount.volume.clone(), of_volume(&path)?);
+    }
+    Ok(stamps)
 }
 
-/// For a sandbox that is paused, and has held its volumes ever since.
+/// Returns the folder of a sandbox's saved files, unless it has none or has no volumes.
+fn folder_to_stamp(record: &Record, store: &Store) -> Option<PathBuf> {
+    if record.sandbox.volumes.is_empty() {
+        return None;
+    }
+    let name = record.saved.as_ref()?;
+    Some(store.folder(ArtifactKind::Saved).join(name))
+}
+
+/// Writes the stamps of a sandbox that is paused, and has held its volumes ever since.
 pub fn note(record: &Record, store: &Store) -> Result<()> {
-    let Some(name) = record.saved.as_ref().filter(|_| !record.sandbox.volumes.is_empty()) else {
-        return Ok(());
-    };
-    let path = store.folder(Kind::Saved).join(name).join(FILE);
+    let Some(folder) = folder_to_stamp(record, store) else { return Ok(()) };
+    let path = folder.join(FILE);
     if !path.exists() {
         let mut draft = tempfile::NamedTempFile::new_in(store.scratch())?;
         draft.write_all(&serde_json::to_vec(&of_record(record, store)?)?)?;
@@ -52,10 +63,7 @@ pub fn note(record: &Record, store: &Store) -> Result<()> {
 
 /// Leaves a paused sandbox only its disk if a volume has changed. Then no release can restore its memory.
 pub fn spoil_memory_if_stale(record: &Record, store: &Store) -> Result<()> {
-    let Some(name) = record.saved.as_ref().filter(|_| !record.sandbox.volumes.is_empty()) else {
-        return Ok(());
-    };
-    let folder = store.folder(Kind::Saved).join(name);
+    let Some(folder) = folder_to_stamp(record, store) else { return Ok(()) };
     let has_changed = match fs::read(folder.join(FILE)) {
         Err(error) if error.kind() == ErrorKind::NotFound => false,
         noted => serde_json::from_slice(&noted?).ok() != Some(of_record(record, store)?),
@@ -70,10 +78,8 @@ pub fn spoil_memory_if_stale(record: &Record, store: &Store) -> Result<()> {
 /// Refuses the saved memory of a paused sandbox if one of its volumes has changed.
 pub fn check_memory(record: &Record, store: &Store) -> Result<()> {
     spoil_memory_if_stale(record, store)?;
-    let Some(name) = record.saved.as_ref().filter(|_| !record.sandbox.volumes.is_empty()) else {
-        return Ok(());
-    };
-    if saved::is_memory_spoilt(&store.folder(Kind::Saved).join(name)) {
+    let Some(folder) = folder_to_stamp(record, store) else { return Ok(()) };
+    if saved::is_memory_spoilt(&folder) {
         refuse!(BadSnapshot, "a volume of it has changed since it was paused");
     }
     Ok(())

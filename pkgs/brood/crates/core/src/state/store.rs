@@ -2,10 +2,11 @@
 //!
 //! An artifact appears by a rename, so it is whole or absent. It stays for as long as somebody holds
 //! its handle, so a failed build or a removed template leaves nothing behind. VMs hold descriptors,
-//! and do not mind their files being deleted. Users' data has a second name in [`crate::state::kept`], which outlasts this one.
+//! and do not mind their files being deleted. Users' data has a second name in [`crate::state::kept`], which outlasts
+//! this one.
 
 use crate::error::{Context, Error, Result};
-use crate::support::{blocking, lock};
+use crate::support::{blocking, lock, random_hex};
 use brood_api::ErrorCode;
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -17,14 +18,14 @@ use tempfile::TempDir;
 use tokio::sync::Notify;
 
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum ArtifactKind {
     /// A read-only root.
     Image,
     /// An empty writable disk.
     Disk,
     /// A folder of `state`, `memory` and `disk`.
     Snapshot,
-    /// The same of a sandbox at work, which cannot be made again.
+    /// The same folder for a sandbox that was at work, which cannot be made again.
     Saved,
     /// The writable disk that a step of a Dockerfile left.
     Step,
@@ -32,6 +33,7 @@ pub enum Kind {
 
 const FOLDERS: [&str; 5] = ["images", "disks", "snapshots", "saved", "steps"];
 
+/// The state folder, which one daemon at a time has locked.
 pub struct Store {
     root: PathBuf,
     held: Mutex<HashMap<PathBuf, Weak<Artifact>>>,
@@ -39,12 +41,13 @@ pub struct Store {
     _exclusive: File,
 }
 
+/// The handle of a file or folder in the store. The store deletes that once the last handle is dropped.
 pub struct Artifact {
     pub path: PathBuf,
-    /// Held by whoever is making it.
+    /// Whoever is making the artifact holds this lock.
     pub making: tokio::sync::Mutex<()>,
     pub last_error: Mutex<Option<String>>,
-    /// Uses in a row that failed without saying why.
+    /// How many uses in a row have failed without saying why.
     pub strikes: AtomicU32,
     generation: AtomicU64,
     store: Arc<Store>,
@@ -73,7 +76,7 @@ impl Store {
         open().with_context(|| format!("cannot open the state folder {}", root.display()))
     }
 
-    /// On the artifacts' file system, and emptied at start-up.
+    /// Returns a folder that is on the artifacts' file system, and is emptied at start-up.
     pub fn scratch(&self) -> PathBuf {
         self.root.join("tmp")
     }
@@ -82,11 +85,11 @@ impl Store {
         &self.root
     }
 
-    pub fn folder(&self, kind: Kind) -> PathBuf {
+    pub fn folder(&self, kind: ArtifactKind) -> PathBuf {
         self.root.join(FOLDERS[kind as usize])
     }
 
-    /// Where the last artifact that was set aside lies.
+    /// Returns where the last artifact that was set aside lies.
     pub fn damaged(&self) -> PathBuf {
         self.root.join("damaged")
     }
@@ -95,34 +98,36 @@ impl Store {
         Ok(tempfile::tempdir_in(self.scratch())?)
     }
 
-    /// The handle of an artifact, which need not exist yet.
-    pub fn hold(self: &Arc<Self>, kind: Kind, name: &str) -> Arc<Artifact> {
-        let (path, mut held) = (self.folder(kind).join(name), lock(&self.held));
-        held.get(&path).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let artifact = Arc::new(Artifact {
-                path: path.clone(),
-                making: tokio::sync::Mutex::default(),
-                last_error: Mutex::default(),
-                strikes: AtomicU32::new(0),
-                generation: AtomicU64::new(0),
-                store: self.clone(),
-            });
-            held.insert(path, Arc::downgrade(&artifact));
-            artifact
-        })
+    /// Returns the handle of an artifact, which need not exist yet.
+    pub fn hold(self: &Arc<Self>, kind: ArtifactKind, name: &str) -> Arc<Artifact> {
+        let path = self.folder(kind).join(name);
+        let mut held = lock(&self.held);
+        if let Some(artifact) = held.get(&path).and_then(Weak::upgrade) {
+            return artifact;
+        }
+        let artifact = Arc::new(Artifact {
+            path: path.clone(),
+            making: tokio::sync::Mutex::default(),
+            last_error: Mutex::default(),
+            strikes: AtomicU32::new(0),
+            generation: AtomicU64::new(0),
+            store: self.clone(),
+        });
+        held.insert(path, Arc::downgrade(&artifact));
+        artifact
     }
 
-    /// The names of those that exist and that nobody holds.
-    pub fn unheld(&self, kind: Kind) -> Result<Vec<String>> {
+    /// Lists the names of the artifacts that exist and that nobody holds.
+    pub fn unheld(&self, kind: ArtifactKind) -> Result<Vec<String>> {
         let folder = self.folder(kind);
         let mut names = names_in(&folder)?;
         let held = lock(&self.held);
-        names.retain(|name| held.get(&folder.join(name)).is_none_or(|it| it.strong_count() == 0));
+        names.retain(|name| held.get(&folder.join(name)).is_none_or(|handle| handle.strong_count() == 0));
         Ok(names)
     }
 
-    /// For when we cannot tell which are in use: all that exist stay for as long as this daemon runs.
-    pub fn keep_all(self: &Arc<Self>, kind: Kind) -> Result<()> {
+    /// Keeps all artifacts of a kind for as long as this daemon runs, for when it cannot tell which are in use.
+    pub fn keep_all(self: &Arc<Self>, kind: ArtifactKind) -> Result<()> {
         for entry in fs::read_dir(self.folder(kind))? {
             std::mem::forget(self.hold(kind, &entry?.file_name().to_string_lossy()));
         }
@@ -130,19 +135,19 @@ impl Store {
     }
 
     pub fn image(self: &Arc<Self>, id: &str) -> Arc<Artifact> {
-        self.hold(Kind::Image, &image_name(id))
+        self.hold(ArtifactKind::Image, &image_name(id))
     }
 
-    /// It does not hold the file.
+    /// Returns where a root disk lies, without holding it.
     pub fn path_of_image(&self, id: &str) -> PathBuf {
-        self.folder(Kind::Image).join(image_name(id))
+        self.folder(ArtifactKind::Image).join(image_name(id))
     }
 
     pub fn empty_disk(self: &Arc<Self>, mib: u32) -> Arc<Artifact> {
-        self.hold(Kind::Disk, &format!("{mib}.ext4"))
+        self.hold(ArtifactKind::Disk, &format!("{mib}.ext4"))
     }
 
-    /// Start it only once every template and sandbox holds its artifacts.
+    /// Deletes artifacts as they are released. Start it only once every template and sandbox holds its own.
     pub async fn collect_forever(self: Arc<Self>) {
         loop {
             if let Err(error) = self.collect() {
@@ -166,9 +171,9 @@ impl Store {
         Ok(())
     }
 
-    /// The name is free at once, and the blocks soon after. It needs no free space.
+    /// Frees the name at once, and the blocks soon after. It works on a full disk too.
     pub fn delete(&self, path: &Path) -> Result<()> {
-        let doomed = self.scratch().join(crate::support::random_hex::<8>());
+        let doomed = self.scratch().join(random_hex::<8>());
         fs::rename(path, &doomed)?;
         tokio::task::spawn_blocking(move || remove(&doomed));
         Ok(())
@@ -179,7 +184,7 @@ fn image_name(id: &str) -> String {
     format!("{id}.erofs")
 }
 
-/// For files that never change, and so can be shared.
+/// Gives a file a second name, or copies it where that fails. The file must never change, since it may be shared.
 pub fn link_or_clone(from: &Path, to: &Path) -> Result<()> {
     if fs::hard_link(from, to).is_err() {
         let source = File::open(from).with_context(|| format!("cannot read {}", from.display()))?;
@@ -195,7 +200,7 @@ pub fn is_same_file(a: &Path, b: &Path) -> bool {
     inode(a).is_some() && inode(a) == inode(b)
 }
 
-/// The names in a folder. One that is missing has none.
+/// Lists the names in a folder. A missing folder has none.
 pub fn names_in(folder: &Path) -> Result<Vec<String>> {
     let entries = match fs::read_dir(folder) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -213,7 +218,7 @@ impl Artifact {
         self.path.exists()
     }
 
-    /// For a root disk.
+    /// Opens the artifact as a root disk, and checks that it is whole.
     pub fn open_image(&self) -> Result<File> {
         let checked = File::open(&self.path).map_err(Error::from).and_then(|image| {
             brood_image::check_disk(&image)?;
@@ -227,11 +232,13 @@ impl Artifact {
         })
     }
 
-    /// Syncs a finished file or folder in `staging`, and gives it this artifact's name. Once begun, it is not cancelled.
+    /// Syncs a finished file or folder in `staging`, and gives it this artifact's name. Once begun, it is not
+    /// cancelled.
     pub async fn publish(self: &Arc<Self>, staged: PathBuf, staging: TempDir) -> Result<()> {
         let artifact = self.clone();
         blocking(move || {
-            let (path, _staging) = (&artifact.path, staging);
+            let _staging = staging;
+            let path = &artifact.path;
             for entry in fs::read_dir(&staged).into_iter().flatten() {
                 File::open(entry?.path())?.sync_all()?;
             }
@@ -242,7 +249,7 @@ impl Artifact {
         .await
     }
 
-    /// Changes whenever the artifact is discarded or set aside.
+    /// Returns a number that changes whenever the artifact is discarded or set aside.
     pub fn generation(&self) -> u64 {
         self.generation.load(Relaxed)
     }
@@ -256,14 +263,15 @@ impl Artifact {
     /// Moves a damaged artifact to `damaged`, for the operator to examine, in place of the last one. It
     /// says no if the one that the caller saw has gone already.
     pub fn set_aside(&self, generation: u64, why: String) -> bool {
-        let (is_current, aside) = (self.generation() == generation && self.exists(), self.store.damaged());
-        if is_current {
-            *lock(&self.last_error) = Some(why);
-            let _ = self.store.delete(&aside);
-            let _ = fs::rename(&self.path, aside);
-            self.discard();
+        if self.generation() != generation || !self.exists() {
+            return false;
         }
-        is_current
+        *lock(&self.last_error) = Some(why);
+        let aside = self.store.damaged();
+        let _ = self.store.delete(&aside);
+        let _ = fs::rename(&self.path, aside);
+        self.discard();
+        true
     }
 }
 

@@ -31,7 +31,8 @@ pub async fn import_offline(state_dir: &Path, request: BuildTemplate) -> Result<
     db.checkpoint().await
 }
 
-/// Makes a template of an image with no files, for guests in which only the agent runs. Its files go when it is dropped.
+/// Makes a template of an image with no files, for guests in which only the agent runs. Its files go when it is
+/// dropped.
 pub async fn bare_template(host: &Host, name: &str) -> Result<Template> {
     let request = BuildTemplate { memory_mib: Some(64), disk_mib: Some(16), ..BuildTemplate::default() };
     let image = Image::empty();
@@ -50,17 +51,21 @@ fn disk_mib(request: &BuildTemplate) -> u32 {
     request.disk_mib.unwrap_or(1024)
 }
 
-/// The spec that a request asks for, given what its image says.
+/// Makes the spec that a request asks for, given what its image says.
 pub fn spec_for(
     request: &BuildTemplate,
     image_id: &str,
     config: &Config,
     notes: &ImageNotes,
 ) -> Result<Spec> {
-    let (shape, disk_mib) = (shape_of(request), disk_mib(request));
-    shape.check().and(limits::disk(disk_mib)).map_err(Error::bad_request)?;
+    let shape = shape_of(request);
+    let disk_mib = disk_mib(request);
+    shape.check().map_err(Error::bad_request)?;
+    limits::disk(disk_mib).map_err(Error::bad_request)?;
     Policy::parse(&request.network).map_err(Error::bad_request)?;
-    request.startup.as_ref().map_or(Ok(()), limits::startup).map_err(Error::bad_request)?;
+    if let Some(startup) = &request.startup {
+        limits::startup(startup).map_err(Error::bad_request)?;
+    }
     let spec = Spec {
         env: request.env.clone(),
         network: request.network.clone(),
@@ -69,7 +74,8 @@ pub fn spec_for(
         notes: notes.clone(),
         ..Spec::new(image_id.into(), config.clone(), shape, disk_mib)
     };
-    spec.defaults().check().map(|()| spec)
+    spec.defaults().check()?;
+    Ok(spec)
 }
 
 fn spec_of(request: &BuildTemplate, image: &Image) -> Result<Spec> {
@@ -77,8 +83,9 @@ fn spec_of(request: &BuildTemplate, image: &Image) -> Result<Spec> {
 }
 
 fn name_for(request: &BuildTemplate, spec: &Spec) -> Result<String> {
-    request.name.as_deref().map_or(Ok(()), |name| check_name("template", name))?;
-    Ok(request.name.clone().unwrap_or_else(|| spec.default_name()))
+    let Some(name) = &request.name else { return Ok(spec.default_name()) };
+    check_name("template", name)?;
+    Ok(name.clone())
 }
 
 /// Finds or builds the job's image and makes its disks, and says whether any was missing. `accept` is given the name
@@ -88,12 +95,13 @@ pub async fn prepare<T>(
     steps: &Steps,
     accept: impl FnOnce(String, Spec) -> Result<T>,
 ) -> Result<(T, bool)> {
-    let (BuildJob { request, caller, .. }, launcher) = (finder.job, finder.launcher);
+    let BuildJob { request, caller, .. } = finder.job;
+    let launcher = finder.launcher;
     // What is wrong whatever the image holds is refused before a registry is asked.
-    spec_of(request, &Image::empty()).and_then(|spec| name_for(request, &spec))?;
+    name_for(request, &spec_of(request, &Image::empty())?)?;
     launcher.host.settings.now().boot_files.digest(request.kernel.as_deref())?;
     let accept = |spec: Spec| accept(caller.qualify(&name_for(request, &spec)?), spec);
-    let (holder, made) = match &request.dockerfile {
+    let (holder, made_root) = match &request.dockerfile {
         Some(options) => {
             let built = dockerfile::build(finder, steps, options).await?;
             let spec = spec_for(request, &built.digest, &built.config, &built.notes)?
@@ -106,10 +114,12 @@ pub async fn prepare<T>(
             (holder, finder.make_root(found).await?)
         }
     };
-    Ok((holder, images::make_empty_disk(disk_mib(request), &launcher.host.store).await? || made))
+    let made_disk = images::make_empty_disk(disk_mib(request), &launcher.host.store).await?;
+    Ok((holder, made_root || made_disk))
 }
 
 async fn make_disks(image: Image, spec: &Spec, store: &Arc<Store>) -> Result<()> {
     images::convert(image, &spec.image_id, store).await?;
-    images::make_empty_disk(spec.disk_mib, store).await.map(drop)
+    images::make_empty_disk(spec.disk_mib, store).await?;
+    Ok(())
 }

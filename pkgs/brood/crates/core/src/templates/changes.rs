@@ -5,7 +5,7 @@ use super::catalog::{Catalog, Entry};
 use super::dockerfile::Steps;
 use super::images::Finder;
 use super::job::BuildJob;
-use super::progress::Progress;
+use super::progress::BuildProgress;
 use super::pulls;
 use super::snapshots::Snapshots;
 use super::template::Template;
@@ -16,7 +16,7 @@ use crate::host::keys::Caller;
 use crate::host::quotas::{Amounts, Intent, Ledger, Reservation};
 use crate::refuse;
 use crate::state::db::TemplateRow;
-use crate::state::kept::{Thing, template_subject};
+use crate::state::kept::{KeptItem, template_subject};
 use crate::state::names::owner_of;
 use crate::state::spec::Spec;
 use crate::support::blocking;
@@ -209,7 +209,7 @@ impl Templates {
                 self.snapshots.ensure(&old.template).await.map(drop)
             }
             None => {
-                let job = BuildJob::new(request, &Caller::Local, Progress::default(), &self.ledger);
+                let job = BuildJob::new(request, &Caller::Local, BuildProgress::default(), &self.ledger);
                 self.build(job, Author::Configuration).await?;
                 self.put_pool(name, wanted.pool(), Author::Configuration).await
             }
@@ -287,7 +287,7 @@ impl Templates {
     /// Makes the template's entry in `kept/` follow its row. A declared one has none, since it can be made again.
     async fn keep(&self, name: &str) -> Result<()> {
         match self.catalog.get(name).ok().filter(|entry| !entry.declared) {
-            Some(entry) => self.host.keeper.keep(Thing::Template(entry.row().into())).await,
+            Some(entry) => self.host.keeper.keep(KeptItem::Template(entry.row().into())).await,
             None => {
                 self.host.keeper.forget(&template_subject(name)).await;
                 Ok(())

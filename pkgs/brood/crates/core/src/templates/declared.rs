@@ -3,12 +3,10 @@
 
 use super::changes::{Author, Templates};
 use super::template::Template;
-use crate::error::Error;
-use crate::error::{Context, Result};
-use crate::host::settings::{Live, Settings};
+use crate::error::{Context, Error, Result};
+use crate::host::settings::{LiveSettings, Settings};
 use crate::refuse;
 use crate::support::lock;
-
 use brood_api::CreateSandbox;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -19,19 +17,24 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_mins(10);
 
 pub struct Declared {
-    settings: Live,
+    settings: LiveSettings,
     templates: Arc<Templates>,
     /// Each template's last failure. Watchers also hear of each success.
     failures: watch::Sender<BTreeMap<String, Error>>,
     refused_reload: Mutex<Option<String>>,
-    /// Those whose templates have each been tried.
+    /// The last settings whose templates have each been tried.
     applied: Mutex<Weak<Settings>>,
 }
 
 impl Declared {
-    pub fn new(settings: Live, templates: Arc<Templates>) -> Self {
-        let (failures, refused_reload, applied) = Default::default();
-        Self { settings, templates, failures, refused_reload, applied }
+    pub fn new(settings: LiveSettings, templates: Arc<Templates>) -> Self {
+        Self {
+            settings,
+            templates,
+            failures: watch::Sender::default(),
+            refused_reload: Mutex::default(),
+            applied: Mutex::default(),
+        }
     }
 
     pub fn is_applying(&self) -> bool {
@@ -39,16 +42,17 @@ impl Declared {
     }
 
     pub async fn reconcile_forever(self: Arc<Self>) {
-        let (mut reloads, mut retry) = (self.settings.0.clone(), FIRST_RETRY);
+        let mut reloads = self.settings.0.clone();
+        let mut retry = FIRST_RETRY;
         loop {
             let settings = reloads.borrow_and_update().clone();
             let mut names: Vec<_> = settings.config.templates.keys().cloned().collect();
-            let stored = self.templates.catalog.all().into_iter().filter(|entry| entry.declared);
-            names.extend(
-                stored
-                    .map(|entry| entry.template.name.clone())
-                    .filter(|name| !settings.secrets.contains_key(name)),
-            );
+            for entry in self.templates.catalog.all() {
+                let name = &entry.template.name;
+                if entry.declared && !settings.config.templates.contains_key(name) {
+                    names.push(name.clone());
+                }
+            }
             self.failures.send_modify(|failures| failures.retain(|name, _| names.contains(name)));
             let steps = names.into_iter().map(async |name| {
                 let outcome = match settings.config.templates.get(&name) {
@@ -79,7 +83,7 @@ impl Declared {
         });
     }
 
-    /// `refusal` says why the old configuration is still in force, if it is.
+    /// Notes the outcome of a reload. `refusal` says why the old configuration is still in force, if it is.
     pub fn note_reload(&self, refusal: Option<String>) {
         if refusal.is_none() {
             self.failures.send_replace(BTreeMap::new());
@@ -91,26 +95,30 @@ impl Declared {
         self.failures.borrow().get(name).map(|error| error.to_string())
     }
 
-    /// Each way in which the host differs from its configuration file, builds in progress aside.
+    /// Lists each way in which the host differs from its configuration file, builds in progress aside.
     pub fn problems(&self) -> Vec<String> {
-        let reload =
-            lock(&self.refused_reload).as_ref().map(|why| format!("the last reload was refused: {why}"));
-        let failures = self.failures.borrow();
-        reload
-            .into_iter()
-            .chain(failures.iter().map(|(name, error)| format!("the template {name}: {error}")))
-            .collect()
+        let mut problems = Vec::new();
+        if let Some(why) = &*lock(&self.refused_reload) {
+            problems.push(format!("the last reload was refused: {why}"));
+        }
+        for (name, error) in &*self.failures.borrow() {
+            problems.push(format!("the template {name}: {error}"));
+        }
+        problems
     }
 
-    /// A create's template, whose secrets and limits it adds to the request. If the template is declared and has never
-    /// been built, this waits for the build.
+    /// Finds a create's template, and adds its secrets and limits to the request. If the template is declared and has
+    /// never been built, this waits for the build.
     pub async fn complete(&self, request: &mut CreateSandbox) -> Result<Arc<Template>> {
-        let (name, mut attempts) = (&request.template, self.failures.subscribe());
+        let name = &request.template;
+        let mut attempts = self.failures.subscribe();
         loop {
             let settings = self.settings.now();
             match (self.templates.catalog.get(name), settings.config.templates.get(name)) {
                 (Ok(entry), wanted) => {
-                    if let Some(wanted) = wanted.filter(|_| entry.declared) {
+                    if entry.declared
+                        && let Some(wanted) = wanted
+                    {
                         request.limits = request.limits.or(wanted.limits);
                         let own = std::mem::take(&mut request.env);
                         request.env = settings.secrets[name].clone().into_iter().chain(own).collect();

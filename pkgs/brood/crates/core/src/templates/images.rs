@@ -1,8 +1,7 @@
 //! Finding a build's images, and making the disks that guests boot from.
 
 use super::uploads::Uploaded;
-use crate::error::Detail;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Detail, Error, Result};
 use crate::host::disk_share;
 use crate::host::settings::Settings;
 use crate::refuse;
@@ -27,6 +26,7 @@ use tokio::sync::Semaphore;
 /// Further builds wait their turn to convert an image.
 static CONVERSIONS: Semaphore = Semaphore::const_new(2);
 
+/// Finds the images of one build, and makes their root disks.
 pub struct Finder<'a> {
     pub job: &'a BuildJob<'a>,
     pub launcher: &'a Launcher,
@@ -36,10 +36,10 @@ pub struct Finder<'a> {
     make_room: Box<dyn Fn(u64) -> anyhow::Result<()> + Send + Sync + 'a>,
 }
 
-/// No layer of it has been read yet.
+/// An image of which no layer has been read yet.
 pub struct Found<'a> {
     pub image: Image,
-    /// With the name that it was given by.
+    /// An image from a registry has its pull here, with the name that it was given by.
     pulled: Option<(Resolved<'a>, String)>,
 }
 
@@ -53,9 +53,10 @@ impl<'a> Finder<'a> {
         Self { job, launcher, cache, settings: launcher.host.settings.now(), report, make_room }
     }
 
-    /// The request's `image`.
+    /// Finds the request's `image`.
     pub async fn requested(&self) -> Result<Found<'_>> {
-        let (BuildJob { request, caller, upload, .. }, store) = (self.job, &self.launcher.host.store);
+        let BuildJob { request, caller, upload, .. } = self.job;
+        let store = &self.launcher.host.store;
         let image = match (upload, request.image.parse()) {
             (Some(Uploaded { file, tag }), _) => self.unpack(file.try_clone()?, tag.clone()).await?,
             (None, Err(why)) => return Err(Error::bad_request(why)),
@@ -70,7 +71,8 @@ impl<'a> Finder<'a> {
         Ok(image.into())
     }
 
-    /// A compressed archive can grow two hundredfold, so it stops at its share of the disk, or when it is cancelled.
+    /// Opens an uploaded archive. A compressed one can grow two hundredfold, so this stops at its share of the disk,
+    /// or when the build is cancelled.
     async fn unpack(&self, archive: File, tag: Option<String>) -> Result<Image> {
         let scratch = self.launcher.host.store.scratch();
         let capacity = self.launcher.host.capacity.clone();
@@ -86,7 +88,8 @@ impl<'a> Finder<'a> {
             ErrorCode::AtCapacity => error,
             _ => blame_image(error),
         })?;
-        self.job.charge(waiting.load(Relaxed)).map(|()| image)
+        self.job.charge(waiting.load(Relaxed))?;
+        Ok(image)
     }
 
     pub async fn in_registry(
@@ -95,7 +98,8 @@ impl<'a> Finder<'a> {
         given: &str,
         credential: Option<Credential>,
     ) -> Result<Found<'_>> {
-        let (BuildJob { request, caller, .. }, config) = (self.job, &self.settings.config);
+        let BuildJob { request, caller, .. } = self.job;
+        let config = &self.settings.config;
         let credentials = pulls::credentials(name, credential, caller.is_admin(), &self.settings);
         let access = Access {
             registries: &config.registries,
@@ -107,14 +111,15 @@ impl<'a> Finder<'a> {
             make_room: &*self.make_room,
         };
         let pulled = self.cache.resolve(name, access).await.with_context(|| cannot_pull(given))?;
-        let (folder, digest) = (pulled.folder().to_owned(), pulled.manifest().to_owned());
+        let folder = pulled.folder().to_owned();
+        let digest = pulled.manifest().to_owned();
         let image =
             blocking(move || Ok(Image::open_manifest(&folder, &digest)?)).await.map_err(blame_image)?;
         Ok(Found { image, pulled: Some((pulled, given.into())) })
     }
 
-    /// The name of the image's root disk. An image's id takes only its configuration to know, so a key that is not
-    /// an admin's has root disks of its own, made from layers that it brought itself.
+    /// Returns the name of the image's root disk. An image's id takes only its configuration to know, so a key that is
+    /// not an admin's has root disks of its own, made from layers that it brought itself.
     pub fn root_id(&self, image: &Image) -> String {
         root_id(self.job.caller.scope().as_deref(), image.id())
     }
@@ -130,10 +135,9 @@ impl<'a> Finder<'a> {
             self.job.progress.status("making the root disk");
         }
         let made = convert(image, &root_id, store).await;
-        if let Some((pulled, _)) =
-            pulled.filter(|_| made.as_ref().is_err_and(|it| it.code == ErrorCode::BadImage))
-        {
-            // They may have rotted in the cache.
+        let is_bad_image = made.as_ref().is_err_and(|error| error.code == ErrorCode::BadImage);
+        if is_bad_image && let Some((pulled, _)) = pulled {
+            // The layers may have rotted in the cache.
             pulled.forget_layers();
         }
         made
@@ -146,9 +150,12 @@ impl From<Image> for Found<'_> {
     }
 }
 
-/// What is hashed is no JSON, so the result is the id of no image.
+/// Names an image's root disk for a key's scope. What is hashed is no JSON, so the result is the id of no image.
 pub fn root_id(scope: Option<&str>, image_id: &str) -> String {
-    scope.map_or(image_id.into(), |scope| hex::encode(Sha256::digest(format!("root {image_id} of {scope}"))))
+    match scope {
+        Some(scope) => hex::encode(Sha256::digest(format!("root {image_id} of {scope}"))),
+        None => image_id.into(),
+    }
 }
 
 fn cannot_pull(name: &str) -> String {
@@ -179,25 +186,31 @@ pub fn blame(code: ErrorCode, error: Error) -> Error {
 
 /// Makes the image's root disk if that is missing or damaged, and says whether it was.
 pub async fn convert(image: Image, root_id: &str, store: &Arc<Store>) -> Result<bool> {
-    let write = move |it: Target| {
-        image.write_disk(it.disk, it.scratch, it.wanted).map_err(|error| blame_image(error.into()))
+    let write = move |target: Target| {
+        image
+            .write_disk(target.disk, target.scratch, target.wanted)
+            .map_err(|error| blame_image(error.into()))
     };
     Ok(write_root(root_id, store, write).await?.is_some())
 }
 
-/// `None` if the root disk of that id is whole already.
+/// Makes the root disk of that id with `write`. Returns `None` if the disk is whole already.
 pub async fn write_root<T: Send + 'static>(
     id: &str,
     store: &Arc<Store>,
     write: impl FnOnce(Target) -> Result<T> + Send + 'static,
 ) -> Result<Option<T>> {
-    let (root, id, scratch, waiting) = (store.image(id), id.to_owned(), store.scratch(), Arc::new(()));
+    let root = store.image(id);
+    let id = id.to_owned();
+    let scratch = store.scratch();
+    // The thread that writes stops once this is dropped.
+    let waiting = Arc::new(());
     let wanted = Arc::downgrade(&waiting);
     let write = move |disk: &Path| write(Target { id: &id, disk, scratch: &scratch, wanted: &wanted });
     make(&root, store, |disk| brood_image::check_disk(disk).is_ok(), write).await
 }
 
-/// Says whether it was missing or damaged.
+/// Makes the empty disk of that size if it is missing or damaged, and says whether it was.
 pub async fn make_empty_disk(mib: u32, store: &Arc<Store>) -> Result<bool> {
     let is_whole = |disk: &File| disk.metadata().is_ok_and(|about| about.len() == u64::from(mib) << 20);
     let made =
@@ -216,13 +229,13 @@ async fn make<T: Send + 'static>(
         return Ok(None);
     }
     let staging = store.staging()?;
-    // The thread has it, since it may outlive a build that is cancelled.
+    // The thread owns the folder, since it may outlive a build that is cancelled.
     let (written, staging) = in_turn(move || Ok((write(&staging.path().join("disk"))?, staging))).await?;
     artifact.publish(staging.path().join("disk"), staging).await?;
     Ok(Some(written))
 }
 
-/// For work that takes a core and much memory.
+/// Runs work that takes a core and much memory, once it has its turn.
 pub async fn in_turn<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let turn = CONVERSIONS.acquire().await?;
     blocking(move || {

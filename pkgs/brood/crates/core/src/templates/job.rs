@@ -1,6 +1,6 @@
 //! One request for a template, with who waits for it and what it has been charged.
 
-use super::progress::Progress;
+use super::progress::BuildProgress;
 use super::recipe::Recipe;
 use super::uploads::Uploaded;
 use crate::error::Result;
@@ -17,14 +17,19 @@ pub struct BuildJob<'a> {
     /// It stands in place of the Dockerfile's text and context.
     pub recipe: Option<Recipe>,
     pub caller: &'a Caller,
-    pub progress: Progress,
+    pub progress: BuildProgress,
     ledger: &'a Ledger,
     /// They count against the caller's quotas until the template's true size is known.
     estimates: Mutex<Vec<Reservation>>,
 }
 
 impl<'a> BuildJob<'a> {
-    pub fn new(request: BuildTemplate, caller: &'a Caller, progress: Progress, ledger: &'a Ledger) -> Self {
+    pub fn new(
+        request: BuildTemplate,
+        caller: &'a Caller,
+        progress: BuildProgress,
+        ledger: &'a Ledger,
+    ) -> Self {
         Self { request, upload: None, recipe: None, caller, progress, ledger, estimates: Mutex::default() }
     }
 

@@ -5,7 +5,7 @@ use crate::error::{Context, Error, Result};
 use crate::refuse;
 use crate::state::saved::{self, FILES, ROOT_LINK};
 use crate::state::store::is_same_file;
-use crate::vm::{Launcher, Progress, Start, Worker, WorkerClient};
+use crate::vm::{CommandEvent, Launcher, Start, Worker, WorkerClient};
 use brood_api::{Command, EndCause, ErrorCode, Network};
 use brood_wire::command::{INTERPRETERS, REHEARSAL};
 use brood_wire::worker::{Phases, SEALED};
@@ -158,6 +158,6 @@ async fn run_and_ignore_output(
         ..Command::default()
     };
     let mut running = worker.start(template.defaults.resolve(&command, false)?).await?;
-    while let Progress::Output(..) = running.next().await? {}
+    while let CommandEvent::Output(..) = running.next().await? {}
     Ok(())
 }

@@ -7,24 +7,26 @@ use tokio::sync::mpsc;
 
 /// A client that is further behind misses reports. The outcome does not come this way.
 const BACKLOG: usize = 256;
-/// Of one event, which bounds what the backlog holds.
+/// How much text one event may have, which bounds what the backlog holds.
 const MAX_LOG_BYTES: usize = 4096;
 
 #[derive(Default)]
-pub struct Progress(Option<mpsc::Sender<BuildEvent>>);
+pub struct BuildProgress(Option<mpsc::Sender<BuildEvent>>);
 
-impl Progress {
-    /// Dropping the receiver cancels the build.
+impl BuildProgress {
+    /// Makes the progress of a build that a client follows. Dropping the receiver cancels the build.
     pub fn followed() -> (Self, mpsc::Receiver<BuildEvent>) {
         let (sender, events) = mpsc::channel(BACKLOG);
         (Self(Some(sender)), events)
     }
 
     pub fn report(&self, event: BuildEvent) {
-        let _ = self.0.as_ref().map(|client| client.try_send(event));
+        if let Some(client) = &self.0 {
+            let _ = client.try_send(event);
+        }
     }
 
-    /// For what must not be missed. A slow client holds the build up.
+    /// Reports an event that must not be missed. A slow client holds the build up.
     pub async fn deliver(&self, event: BuildEvent) {
         if let Some(client) = &self.0 {
             let _ = client.send(event).await;
@@ -43,7 +45,7 @@ impl Progress {
         self.report(BuildEvent::Status { text: text.into() });
     }
 
-    /// For work that leaves nothing behind when it is dropped.
+    /// Drops `work` if the client leaves, so it must be work that then leaves nothing behind.
     pub async fn unless_cancelled<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let Some(client) = &self.0 else { return work.await };
         tokio::select! {

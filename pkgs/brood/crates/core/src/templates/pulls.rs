@@ -2,6 +2,7 @@
 
 use crate::error::{Context, Result};
 use crate::host::settings::{Settings, locate};
+use crate::state::names::owner_of;
 use crate::support::blocking;
 use brood_api::Credential;
 use brood_api::name::Name;
@@ -11,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 /// The cache's folder, in the state folder.
 pub const FOLDER: &str = "pulls";
 
-/// For the registry and its mirrors. A key that is not an admin's has only what it gave.
+/// Finds the credentials for a registry and its mirrors. A key that is not an admin's has only what it gave.
 pub async fn credentials(
     name: &Name,
     given: Option<Credential>,
@@ -26,8 +27,9 @@ pub async fn credentials(
     let file = locate(file).context("cannot find the docker_config")?;
     blocking(move || {
         for host in hosts {
-            found
-                .extend(brood_config::docker::credential(&file, &host)?.map(|credential| (host, credential)));
+            if let Some(credential) = brood_config::docker::credential(&file, &host)? {
+                found.insert(host, credential);
+            }
         }
         Ok(found)
     })
@@ -37,7 +39,7 @@ pub async fn credentials(
 /// Removes all that a key has pulled. Says whether none of it was in use.
 pub fn forget_key(cache: &Cache, key: &str) -> Result<bool> {
     let mut is_all_gone = true;
-    for blob in cache.list()?.iter().filter(|blob| crate::state::names::owner_of(&blob.name) == Some(key)) {
+    for blob in cache.list()?.iter().filter(|blob| owner_of(&blob.name) == Some(key)) {
         is_all_gone &= cache.remove(blob)?;
     }
     Ok(is_all_gone)

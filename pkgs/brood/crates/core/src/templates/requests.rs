@@ -4,7 +4,7 @@ use super::build::shape_of;
 use super::changes::{Author, Templates};
 use super::dockerfile;
 use super::job::BuildJob;
-use super::progress::Progress;
+use super::progress::BuildProgress;
 use super::recipe::Recipe;
 use super::template::Template;
 use crate::error::Result;
@@ -23,7 +23,7 @@ pub fn build(
     caller: Caller,
     request: BuildTemplate,
     recipe: Option<Recipe>,
-    progress: Progress,
+    progress: BuildProgress,
 ) -> impl Future<Output = Result<Built>> + use<> {
     let task = tokio::spawn(check_and_build(templates.clone(), caller, request, recipe, progress));
     async move { task.await? }
@@ -34,7 +34,7 @@ async fn check_and_build(
     caller: Caller,
     mut request: BuildTemplate,
     recipe: Option<Recipe>,
-    progress: Progress,
+    progress: BuildProgress,
 ) -> Result<Built> {
     templates.host.capacity.check_open()?;
     policy::check(&request.network, &Network::default(), caller.is_admin())?;

@@ -1,13 +1,13 @@
 //! A template's start command, and the wait until a guest is ready.
 
 use super::launch;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::refuse;
 use crate::state::names::owner_of;
 use crate::templates::Template;
 use crate::vm::execution::exit;
-use crate::vm::{Launcher, Progress, Urgency, WorkerClient};
-use brood_api::{Command, ErrorCode, Startup};
+use crate::vm::{CommandEvent, Launcher, Urgency, WorkerClient};
+use brood_api::{Command, Startup};
 use brood_wire::command::{CommandId, End, Spec};
 use std::path::Path;
 use std::time::Duration;
@@ -17,7 +17,7 @@ const INTERVAL: Duration = Duration::from_millis(100);
 /// How much of the end of a command's output an error quotes.
 const TAIL: usize = 1024;
 
-/// For a guest that has just booted. It returns once that is ready, at once if the template has no start-up.
+/// Runs the template's start-up, if it has one, in a guest that has just booted. It returns once the guest is ready.
 pub async fn run(launcher: &Launcher, guest: &WorkerClient, template: &Template) -> Result<()> {
     let Some(startup) = &template.spec.startup else { return Ok(()) };
     let mut started = None;
@@ -31,7 +31,8 @@ pub async fn run(launcher: &Launcher, guest: &WorkerClient, template: &Template)
     refuse!(StartupFailed, "{error}{}", quote("; the start command wrote", &output))
 }
 
-/// A server can be ready in the guest that started it, and not in a clone, which has another address.
+/// Checks that a clone of the snapshot gets ready too. A server can be ready in the guest that started it, and not in
+/// a clone, which has another address.
 pub async fn try_clone(launcher: &Launcher, template: &Template, snapshot: &Path) -> Result<()> {
     let Some(startup) = &template.spec.startup else { return Ok(()) };
     let trial = async {
@@ -55,9 +56,10 @@ async fn wait(
     started: Option<CommandId>,
 ) -> Result<()> {
     let timeout = Duration::from_millis(startup.timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS));
-    let mut complaint = match startup.ready.is_empty() {
-        true => "the start command has not ended, and there is no readiness check".to_owned(),
-        false => "the readiness check has not ended".to_owned(),
+    let mut complaint = if startup.ready.is_empty() {
+        "the start command has not ended, and there is no readiness check".to_owned()
+    } else {
+        "the readiness check has not ended".to_owned()
     };
     let poll = async {
         loop {
@@ -73,13 +75,13 @@ async fn wait(
             tokio::time::sleep(INTERVAL).await;
         }
     };
-    let outcome = tokio::time::timeout(timeout, poll).await;
-    outcome.map_err(|_| {
-        Error::new(ErrorCode::StartupFailed, format!("it was not ready within {timeout:?}: {complaint}"))
-    })?
+    match tokio::time::timeout(timeout, poll).await {
+        Ok(outcome) => outcome,
+        Err(_) => refuse!(StartupFailed, "it was not ready within {timeout:?}: {complaint}"),
+    }
 }
 
-/// It fails if the start command has.
+/// Says whether the start command still runs, and fails if that has failed.
 async fn is_running(guest: &WorkerClient, started: Option<CommandId>) -> Result<bool> {
     let Some(command) = started else { return Ok(false) };
     match guest.read(command, u64::MAX, None).await?.end {
@@ -89,22 +91,20 @@ async fn is_running(guest: &WorkerClient, started: Option<CommandId>) -> Result<
     }
 }
 
-/// Why the guest is not ready, if it is not.
+/// Runs the readiness check once, and returns why the guest is not ready, if it is not.
 async fn check(guest: &WorkerClient, spec: Spec) -> Result<Option<String>> {
-    let (mut running, mut output) = (guest.start(spec).await?, Vec::new());
+    let mut running = guest.start(spec).await?;
+    let mut output = Vec::new();
     loop {
         match running.next().await? {
-            Progress::Output(_, chunk) => {
+            CommandEvent::Output(_, chunk) => {
                 output.extend(chunk);
                 output.drain(..output.len().saturating_sub(TAIL));
             }
-            Progress::Ended(End::Exited(0)) => return Ok(None),
-            Progress::Ended(end) => {
-                return Ok(Some(format!(
-                    "the readiness check {}{}",
-                    describe(end),
-                    quote(" and wrote", &output)
-                )));
+            CommandEvent::Ended(End::Exited(0)) => return Ok(None),
+            CommandEvent::Ended(end) => {
+                let wrote = quote(" and wrote", &output);
+                return Ok(Some(format!("the readiness check {}{wrote}", describe(end))));
             }
         }
     }
@@ -112,11 +112,8 @@ async fn check(guest: &WorkerClient, spec: Spec) -> Result<Option<String>> {
 
 fn describe(end: End) -> String {
     let exit = exit(end);
-    format!(
-        "ended with status {}{}",
-        exit.code,
-        exit.message.map(|why| format!(" ({why})")).unwrap_or_default()
-    )
+    let why = exit.message.map(|why| format!(" ({why})")).unwrap_or_default();
+    format!("ended with status {}{why}", exit.code)
 }
 
 fn quote(lead: &str, output: &[u8]) -> String {

@@ -4,7 +4,7 @@ use crate::host::boot_files::BootFiles;
 use crate::state::defaults::Defaults;
 use crate::state::names::owner_of;
 use crate::state::spec::Spec;
-use crate::state::store::{Artifact, Kind, Store};
+use crate::state::store::{Artifact, ArtifactKind, Store};
 use crate::support::lock;
 use brood_wire::zygote::Shape;
 use std::sync::Arc;
@@ -33,22 +33,28 @@ impl Template {
         store: &Arc<Store>,
     ) -> Self {
         let id = match spec.saved {
-            // It has its kernel and agent inside.
+            // A saved guest has its kernel and agent inside.
             Some(_) => spec.hash("saved"),
             None => {
                 // If its kernel has gone, the next boot says so.
                 let guest = boot_files.digest(spec.kernel.as_deref()).unwrap_or_else(|_| "no kernel".into());
                 // A snapshot holds whatever secrets its start-up made, so no two keys may share one.
-                spec.hash(&owner_of(&name).map_or(guest.clone(), |owner| format!("{guest} of {owner}")))
+                match owner_of(&name) {
+                    Some(owner) => spec.hash(&format!("{guest} of {owner}")),
+                    None => spec.hash(&guest),
+                }
             }
         };
-        let snapshot = spec.saved.as_ref().map_or((Kind::Snapshot, &id), |name| (Kind::Saved, name));
+        let snapshot = match &spec.saved {
+            Some(saved) => store.hold(ArtifactKind::Saved, saved),
+            None => store.hold(ArtifactKind::Snapshot, &id),
+        };
         Self {
             spec_hash: spec.hash(""),
             defaults: spec.defaults(),
             image: store.image(&spec.image_id),
             empty_disk: store.empty_disk(spec.disk_mib),
-            snapshot: store.hold(snapshot.0, snapshot.1),
+            snapshot,
             name,
             origin,
             id,
@@ -57,7 +63,7 @@ impl Template {
         }
     }
 
-    /// The same with other vCPUs and memory, and so with a snapshot of its own.
+    /// Returns the same template with other vCPUs and memory, and so with a snapshot of its own.
     pub fn resized(&self, shape: Shape, store: &Arc<Store>) -> Self {
         let spec = Spec { shape, ..self.spec.clone() };
         Self::new(self.name.clone(), self.origin.clone(), spec, self.boot_files.clone(), store)

@@ -2,10 +2,9 @@
 
 use crate::error::{Context, Result};
 use crate::host::Host;
-use crate::host::quotas::{Amounts, Ledger};
-use crate::host::quotas::{Intent, Reservation};
+use crate::host::quotas::{Amounts, Intent, Ledger, Reservation};
 use crate::refuse;
-use crate::support::lock;
+use crate::support::{lock, random_hex};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use std::collections::HashMap;
@@ -17,14 +16,14 @@ use tokio::io::AsyncWriteExt;
 const PREFIX: &str = "upload:";
 const MAX_BYTES: u64 = 32 << 30;
 const MAX_WAITING: usize = 64;
-/// Of those, for one key that is not an admin's.
+/// How many of the waiting uploads may be of one key that is not an admin's.
 const MAX_OF_A_KEY: usize = 4;
-/// Of a whole upload, and of a silence in one.
+/// How long an upload waits for its build, and how long its body may stay silent.
 const LIFETIME: Duration = Duration::from_mins(10);
 /// A key's quota is charged in such steps.
 const STEP_MIB: u64 = 16;
 
-/// It counts against its key's quota until its last copy is dropped.
+/// A stored upload. It counts against its key's quota until its last copy is dropped.
 #[derive(Clone)]
 pub struct Archive {
     pub file: Arc<File>,
@@ -38,7 +37,7 @@ pub struct Uploaded {
     pub tag: Option<String>,
 }
 
-/// With its place.
+/// An archive that no build has taken yet, with its place.
 type Waiting = (Archive, Arc<Option<String>>);
 
 pub struct Uploads {
@@ -56,29 +55,30 @@ impl Uploads {
     }
 
     fn take_place(&self, tenant: Option<&str>) -> Result<Arc<Option<String>>> {
-        let (mut places, place) = (lock(&self.places), Arc::new(tenant.map(String::from)));
+        let mut places = lock(&self.places);
+        let place = Arc::new(tenant.map(String::from));
         places.retain(|other| other.strong_count() > 0);
         if places.len() >= MAX_WAITING {
             refuse!(AtCapacity, "{MAX_WAITING} uploads are waiting for their builds");
         }
-        if tenant.is_some()
-            && places.iter().filter_map(Weak::upgrade).filter(|it| *it == place).count() >= MAX_OF_A_KEY
-        {
+        let of_this_key = places.iter().filter_map(Weak::upgrade).filter(|other| *other == place).count();
+        if tenant.is_some() && of_this_key >= MAX_OF_A_KEY {
             refuse!(OverQuota, "{MAX_OF_A_KEY} of the key's uploads are waiting for their builds");
         }
         places.push(Arc::downgrade(&place));
         Ok(place)
     }
 
-    /// Returns the reference by which a build names it.
+    /// Stores an upload for a later build, and returns the reference by which that names it.
     pub async fn receive(
         &self,
         body: impl Stream<Item = Result<Bytes>> + Unpin,
         tenant: Option<&str>,
     ) -> Result<String> {
         let place = self.take_place(tenant)?;
-        let (archive, waiting) = (self.store(body, tenant).await?, self.waiting.clone());
-        let id = crate::support::random_hex::<16>();
+        let archive = self.store(body, tenant).await?;
+        let waiting = self.waiting.clone();
+        let id = random_hex::<16>();
         lock(&waiting).insert(id.clone(), (archive, place));
         let reference = format!("{PREFIX}{id}");
         tokio::spawn(async move {
@@ -88,14 +88,14 @@ impl Uploads {
         Ok(reference)
     }
 
-    /// The caller limits how many it keeps.
+    /// Stores a body in a file with no name. The caller limits how many it keeps.
     pub async fn store(
         &self,
         mut body: impl Stream<Item = Result<Bytes>> + Unpin,
         tenant: Option<&str>,
     ) -> Result<Archive> {
-        let (mut file, mut length) =
-            (tokio::fs::File::from_std(tempfile::tempfile_in(self.host.store.scratch())?), 0);
+        let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(self.host.store.scratch())?);
+        let mut length = 0;
         let mut charged = Vec::new();
         let charge = |mib| {
             self.ledger.reserve(Intent { is_written: true, ..Intent::new(tenant, Amounts::storage(mib)) })
@@ -120,10 +120,13 @@ impl Uploads {
         Ok(Archive { file: file.into_std().await.into(), _charged: charged })
     }
 
-    /// `None` if the reference is of another kind.
+    /// Takes the upload that a reference names. Returns `None` if the reference is of another kind.
     pub fn take(&self, reference: &str) -> Result<Option<Uploaded>> {
         let Some(rest) = reference.strip_prefix(PREFIX) else { return Ok(None) };
-        let (id, tag) = rest.split_once(':').map_or((rest, None), |(id, tag)| (id, Some(tag.into())));
+        let (id, tag) = match rest.split_once(':') {
+            Some((id, tag)) => (id, Some(tag.into())),
+            None => (rest, None),
+        };
         let Some((archive, _)) = lock(&self.waiting).remove(id) else {
             refuse!(NotFound, "there is no upload {id:?}; each serves one build, within ten minutes");
         };

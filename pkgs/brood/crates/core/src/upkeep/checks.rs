@@ -1,12 +1,12 @@
 //! The part of `brood doctor` that only the daemon can do.
 
+use super::readiness;
 use crate::error::{Context, Result};
 use crate::parts::Core;
 use crate::support::blocking;
 use crate::templates::build::bare_template;
 use crate::templates::launch::{self, RestoreFor};
 use crate::vm::Urgency;
-
 use brood_api::{Capacity, Check, ErrorCode};
 use std::io::Write;
 use std::path::Path;
@@ -23,28 +23,32 @@ pub async fn run(core: &Core) -> Vec<Check> {
             Check::failed("kvm", error, "see `journalctl -u 'brood*'`, and the settings kernel and agent")
         }
     };
-    let problems = super::readiness::config_errors(core);
-    let config = match problems.is_empty() {
-        true => Check::passed("config", "all of it is in force"),
-        false => Check::failed(
-            "config",
-            problems.join("; "),
-            "mend the configuration, then `systemctl reload brood`",
-        ),
+    let problems = readiness::config_errors(core);
+    let config = if problems.is_empty() {
+        Check::passed("config", "all of it is in force")
+    } else {
+        Check::failed("config", problems.join("; "), "mend the configuration, then `systemctl reload brood`")
     };
-    let (capacity, scratch) = (core.host.capacity.describe(), core.host.store.scratch());
-    let disk = blocking(move || Ok(vec![room(&capacity?), reflinks(&scratch)?])).await;
-    let disk = disk.unwrap_or_else(|error| {
-        vec![Check::failed("disk", error, "make room on the state folder's disk, or repair it")]
-    });
-    [vec![guest, config], disk, Vec::from_iter(unclaimed(core))].concat()
+    let mut checks = vec![guest, config];
+    let capacity = core.host.capacity.describe();
+    let scratch = core.host.store.scratch();
+    match blocking(move || Ok([room(&capacity?), reflinks(&scratch)?])).await {
+        Ok(disk) => checks.extend(disk),
+        Err(error) => {
+            checks.push(Check::failed("disk", error, "make room on the state folder's disk, or repair it"))
+        }
+    }
+    checks.extend(unclaimed(core));
+    checks
 }
 
 fn unclaimed(core: &Core) -> Option<Check> {
     let count = core.host.keeper.unclaimed().len();
+    if count == 0 {
+        return None;
+    }
     let found = format!("the database does not know {count} stored things");
-    (count > 0)
-        .then(|| Check::warning("unclaimed", found, "see `brood unclaimed ls`, and recover or remove each"))
+    Some(Check::warning("unclaimed", found, "see `brood unclaimed ls`, and recover or remove each"))
 }
 
 async fn try_a_guest(core: &Core) -> Result<()> {
@@ -57,14 +61,16 @@ async fn try_a_guest(core: &Core) -> Result<()> {
 
 fn room(Capacity { disk_free_mib: free, disk_reserve_mib: reserve, .. }: &Capacity) -> Check {
     let found = format!("the state folder has {free} MiB free, and a reserve of {reserve}");
-    match free < reserve {
-        true => Check::failed("disk", found, "remove templates or sandboxes, or give it a larger disk"),
-        false => Check::passed("disk", found),
+    if free < reserve {
+        Check::failed("disk", found, "remove templates or sandboxes, or give it a larger disk")
+    } else {
+        Check::passed("disk", found)
     }
 }
 
 fn reflinks(scratch: &Path) -> Result<Check> {
-    let (mut source, target) = (tempfile::tempfile_in(scratch)?, tempfile::tempfile_in(scratch)?);
+    let mut source = tempfile::tempfile_in(scratch)?;
+    let target = tempfile::tempfile_in(scratch)?;
     source.write_all(&[1; 4096]).context("cannot write to the state folder")?;
     Ok(match rustix::fs::ioctl_ficlone(target, source) {
         Ok(()) => Check::passed("reflinks", "a sandbox's disk is cloned without a copy"),

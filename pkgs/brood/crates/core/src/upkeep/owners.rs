@@ -6,17 +6,16 @@
 use crate::error::Result;
 use crate::parts::Core;
 use crate::refuse;
-use crate::state::db::Holder;
+use crate::state::db::KeyHolder;
 use crate::state::names::owner_of;
-use crate::support::blocking;
-use crate::support::{lock, to_completion};
+use crate::support::{blocking, lock, to_completion};
 use crate::templates::pulls;
 use brood_api::{ApiKey, CreateKey};
 use brood_config::Config;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-/// The answer has the key's secret.
+/// Makes a key, and returns it with its secret.
 pub async fn create_key(core: &Arc<Core>, request: CreateKey) -> Result<ApiKey> {
     let core = core.clone();
     to_completion(async move {
@@ -55,7 +54,8 @@ pub async fn revoke_key(core: &Arc<Core>, name: String) -> Result<()> {
     .await
 }
 
-/// A new hash for a key that is declared is a rotation. Any other new key on an old name is withheld.
+/// Puts the configuration's keys in force. A new hash for a key that is declared is a rotation. Any other new key on
+/// an old name is withheld.
 pub(super) async fn declare_keys(core: &Core, config: &Config) -> Result<()> {
     let _writing = core.host.keys.writing.lock().await;
     let holders = core.host.db.key_holders().await?;
@@ -101,7 +101,9 @@ pub(super) async fn clear_name(core: &Core, name: &str) -> Result<()> {
         // It fails only if the history has dropped it meanwhile.
         let _ = ended.remove().await;
     }
-    lock(&core.key_forgetters).iter().for_each(|forget| forget(name));
+    for forget in &*lock(&core.key_forgetters) {
+        forget(name);
+    }
     let cache = core.templates.pulls.clone();
     let key = name.to_owned();
     if !blocking(move || pulls::forget_key(&cache, &key)).await? {
@@ -115,22 +117,35 @@ pub(super) fn first_belonging(core: &Core, name: &str) -> Result<Option<String>>
     Ok(belongings(core)?.remove(name).or(at_work))
 }
 
-/// One for each name that has any.
+/// Names one belonging for each key's name that has any.
 fn belongings(core: &Core) -> Result<BTreeMap<String, String>> {
     let mut belongings = BTreeMap::new();
     let mut note = |owner: Option<&str>, kind: &str, name: &str| {
-        belongings.extend(owner.map(|owner| (owner.to_owned(), format!("the {kind} {name}"))));
+        if let Some(owner) = owner {
+            belongings.insert(owner.to_owned(), format!("the {kind} {name}"));
+        }
     };
-    core.host.keeper.unclaimed().iter().for_each(|it| note(it.owner.as_deref(), "unclaimed", &it.name));
-    core.host.volumes.list()?.iter().for_each(|it| note(owner_of(&it.name), "volume", &it.name));
-    core.catalog.all().iter().for_each(|it| note(owner_of(&it.template.name), "template", &it.template.name));
-    core.sandboxes.registry.each(|it| note(it.owner().filter(|_| it.is_alive()), "sandbox", it.id()));
+    for unclaimed in core.host.keeper.unclaimed() {
+        note(unclaimed.owner.as_deref(), "unclaimed", &unclaimed.name);
+    }
+    for volume in core.host.volumes.list()? {
+        note(owner_of(&volume.name), "volume", &volume.name);
+    }
+    for entry in core.catalog.all() {
+        note(owner_of(&entry.template.name), "template", &entry.template.name);
+    }
+    core.sandboxes.registry.each(|sandbox| {
+        if sandbox.is_alive() {
+            note(sandbox.owner(), "sandbox", sandbox.id());
+        }
+    });
     Ok(belongings)
 }
 
-/// After any change to the keys. A full disk is no reason to undo that.
+/// Records which key has which name, after any change to the keys. It only warns if that fails, since a full disk is
+/// no reason to undo the change.
 pub(super) async fn note_keys(core: &Core) {
-    let holder = |hash, is_declared| Holder { hash, was_declared: is_declared, is_declared };
+    let holder = |hash, is_declared| KeyHolder { hash, was_declared: is_declared, is_declared };
     let keys = core.host.keys.with_hashes().into_iter();
     let now: BTreeMap<_, _> = keys.map(|(hash, key)| (key.name, holder(hash, key.declared))).collect();
     core.sandboxes.registry.retire_history(|owner| !now.contains_key(owner));
@@ -139,16 +154,20 @@ pub(super) async fn note_keys(core: &Core) {
     }
 }
 
-async fn store_holders(core: &Core, mut now: BTreeMap<String, Holder>) -> Result<()> {
+async fn store_holders(core: &Core, mut now: BTreeMap<String, KeyHolder>) -> Result<()> {
     let before = core.host.db.key_holders().await?;
     for (name, holder) in &before {
-        now.entry(name.clone()).or_insert_with(|| Holder { is_declared: false, ..holder.clone() });
+        now.entry(name.clone()).or_insert_with(|| KeyHolder { is_declared: false, ..holder.clone() });
     }
-    // Their keys ended unseen: under the first release, with a lost database, or on another host.
+    // Some owners' keys ended unseen: under the first release, with a lost database, or on another host.
     let mut owners = BTreeSet::from_iter(belongings(core)?.into_keys());
-    core.sandboxes.registry.each(|it| owners.extend(it.profile.owner.clone()));
+    core.sandboxes.registry.each(|sandbox| owners.extend(sandbox.profile.owner.clone()));
     for owner in owners {
-        now.entry(owner).or_insert(Holder { hash: String::new(), was_declared: false, is_declared: false });
+        now.entry(owner).or_insert(KeyHolder {
+            hash: String::new(),
+            was_declared: false,
+            is_declared: false,
+        });
     }
     now.retain(|name, holder| before.get(name) != Some(holder));
     if now.is_empty() { Ok(()) } else { core.host.db.put_key_holders(now).await }

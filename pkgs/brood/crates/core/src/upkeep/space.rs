@@ -8,9 +8,8 @@ use crate::host::keys::Caller;
 use crate::parts::Core;
 use crate::sandbox::{Handle, Sandbox};
 use crate::state::saved::ROOT_LINK;
-use crate::state::store::Kind;
-use crate::support::blocking;
-use crate::support::to_completion;
+use crate::state::store::ArtifactKind;
+use crate::support::{blocking, to_completion};
 use crate::templates::requests;
 use brood_api::{Collect, Collected, DiskItem, DiskKind};
 use brood_registry::Blob;
@@ -21,15 +20,21 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 const WORK: &str = "work in progress";
-/// Holds the roots that cached steps lie on.
+/// This is shown as the holder of the roots that cached steps lie on.
 const STEPS: &str = "cached steps";
 
-/// A snapshot's link to its root disk counts as that disk.
+/// Measures a file or a folder. A snapshot's link to its root disk counts as that disk, and not here.
 fn bytes_at(path: &Path) -> u64 {
     let Ok(about) = path.symlink_metadata() else { return 0 };
-    let children = about.is_dir().then(|| fs::read_dir(path)).into_iter().flatten().flatten().flatten();
-    about.blocks() * 512
-        + children.filter(|it| it.file_name() != ROOT_LINK).map(|it| bytes_at(&it.path())).sum::<u64>()
+    let mut bytes = about.blocks() * 512;
+    if about.is_dir()
+        && let Ok(children) = fs::read_dir(path)
+    {
+        for child in children.flatten().filter(|child| child.file_name() != ROOT_LINK) {
+            bytes += bytes_at(&child.path());
+        }
+    }
+    bytes
 }
 
 fn item(kind: DiskKind, path: &Path, holders: Vec<String>) -> DiskItem {
@@ -56,7 +61,7 @@ pub async fn disk_usage(core: &Arc<Core>) -> Result<Vec<DiskItem>> {
     Ok(items)
 }
 
-/// `None` if it has just ended, or does not answer.
+/// Measures a running sandbox's disk. Returns `None` if the sandbox has just ended, or does not answer.
 async fn running_disk(core: &Core, sandbox: &Handle) -> Option<DiskItem> {
     let id = sandbox.id();
     let worker = sandbox.worker().ok()?;
@@ -70,37 +75,43 @@ fn holders_by_path(core: &Core) -> BTreeMap<PathBuf, Vec<String>> {
     let mut holders = BTreeMap::<_, Vec<_>>::new();
     for entry in core.catalog.all() {
         let template = &entry.template;
-        for artifact in
-            entry.each_size().map(|it| &it.snapshot).chain([&template.image, &template.empty_disk])
-        {
+        let snapshots = entry.each_size().map(|size| &size.snapshot);
+        for artifact in snapshots.chain([&template.image, &template.empty_disk]) {
             holders.entry(artifact.path.clone()).or_default().push(held_by_template(&template.name));
         }
     }
     let store = &core.host.store;
     for sandbox in core.sandboxes.registry.list(Sandbox::is_alive) {
         let root = store.path_of_image(&sandbox.profile.image_id);
-        let saved = sandbox.pause().map(|pause| store.folder(Kind::Saved).join(&pause.files));
+        let saved = sandbox.pause().map(|pause| store.folder(ArtifactKind::Saved).join(&pause.files));
         for path in [root].into_iter().chain(saved) {
             holders.entry(path).or_default().push(format!("sandbox {}", sandbox.id()));
         }
     }
     for ([disk, root], in_use) in core.templates.steps.list() {
-        holders.entry(disk.path.clone()).or_default().extend(in_use.then(|| WORK.into()));
-        let (holders, holder) =
-            (holders.entry(root.path.clone()).or_default(), if in_use { WORK } else { STEPS });
-        holders.extend(holders.iter().all(|it| it != holder).then(|| holder.into()));
+        let of_disk = holders.entry(disk.path.clone()).or_default();
+        if in_use {
+            of_disk.push(WORK.into());
+        }
+        let holder = if in_use { WORK } else { STEPS };
+        let of_root = holders.entry(root.path.clone()).or_default();
+        if !of_root.iter().any(|other| other == holder) {
+            of_root.push(holder.into());
+        }
     }
     holders
 }
 
 fn files(core: &Core) -> Result<Vec<DiskItem>> {
-    let (store, mut holders, mut items) = (&core.host.store, holders_by_path(core), Vec::new());
+    let store = &core.host.store;
+    let mut holders = holders_by_path(core);
+    let mut items = Vec::new();
     for (kind, shown) in [
-        (Kind::Image, DiskKind::Root),
-        (Kind::Disk, DiskKind::EmptyDisk),
-        (Kind::Snapshot, DiskKind::Snapshot),
-        (Kind::Saved, DiskKind::Saved),
-        (Kind::Step, DiskKind::Step),
+        (ArtifactKind::Image, DiskKind::Root),
+        (ArtifactKind::Disk, DiskKind::EmptyDisk),
+        (ArtifactKind::Snapshot, DiskKind::Snapshot),
+        (ArtifactKind::Saved, DiskKind::Saved),
+        (ArtifactKind::Step, DiskKind::Step),
     ] {
         for entry in fs::read_dir(store.folder(kind))? {
             let path = entry?.path();
@@ -120,7 +131,9 @@ fn files(core: &Core) -> Result<Vec<DiskItem>> {
             holders,
         });
     }
-    items.extend(store.damaged().exists().then(|| item(DiskKind::Damaged, &store.damaged(), Vec::new())));
+    if store.damaged().exists() {
+        items.push(item(DiskKind::Damaged, &store.damaged(), Vec::new()));
+    }
     items.push(item(DiskKind::Other, &store.scratch(), vec![WORK.into()]));
     let database = ["state.db", "state.db-wal"].map(|name| store.root().join(name));
     items.extend(database.iter().map(|path| item(DiskKind::Other, path, vec!["the daemon".into()])));
@@ -130,16 +143,14 @@ fn files(core: &Core) -> Result<Vec<DiskItem>> {
 fn blobs(core: &Core) -> Result<Vec<(Blob, DiskItem)>> {
     let templates = core.catalog.all();
     let describe = |blob: Blob| {
-        let needing =
-            templates.iter().filter(|it| blob.image_ids.iter().any(|id| id == it.template.spec.digest()));
-        let holders =
-            needing.map(|it| held_by_template(&it.template.name)).chain(blob.in_use.then(|| WORK.into()));
-        let item = DiskItem {
-            kind: DiskKind::Blob,
-            name: blob.name.clone(),
-            bytes: blob.bytes,
-            holders: holders.collect(),
-        };
+        let needing = templates
+            .iter()
+            .filter(|entry| blob.image_ids.iter().any(|id| id == entry.template.spec.digest()));
+        let mut holders: Vec<_> = needing.map(|entry| held_by_template(&entry.template.name)).collect();
+        if blob.in_use {
+            holders.push(WORK.into());
+        }
+        let item = DiskItem { kind: DiskKind::Blob, name: blob.name.clone(), bytes: blob.bytes, holders };
         (blob, item)
     };
     Ok(core.templates.pulls.list()?.into_iter().map(describe).collect())
@@ -152,11 +163,15 @@ pub async fn collect(core: &Arc<Core>, request: Collect) -> Result<Collected> {
 
 async fn collect_now(core: Arc<Core>, Collect { unnamed }: Collect) -> Result<Collected> {
     let shared = core.clone();
-    let (mut removed, mut templates) = (blocking(move || files(&shared)).await?, Vec::new());
-    for entry in core.catalog.all().into_iter().filter(|it| unnamed && it.pool.is_none() && !it.declared) {
+    let mut removed = blocking(move || files(&shared)).await?;
+    let mut templates = Vec::new();
+    for entry in core.catalog.all() {
+        if !unnamed || entry.pool.is_some() || entry.declared {
+            continue;
+        }
         let name = &entry.template.name;
-        let is_used =
-            !core.sandboxes.registry.list(|it| it.is_alive() && it.profile.template == *name).is_empty();
+        let uses_it = |sandbox: &Sandbox| sandbox.is_alive() && sandbox.profile.template == *name;
+        let is_used = !core.sandboxes.registry.list(uses_it).is_empty();
         if !is_used && name.split('@').next() == Some(&entry.template.spec.default_name()) {
             requests::remove(&core.templates, &Caller::Local, name).await?;
             templates.push(name.clone());

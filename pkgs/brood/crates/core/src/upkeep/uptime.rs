@@ -3,7 +3,7 @@
 use super::{owners, readiness, shortage};
 use crate::error::{Context, Result};
 use crate::host::Host;
-use crate::host::settings::{Live, Settings};
+use crate::host::settings::{LiveSettings, Settings};
 use crate::parts::Core;
 use crate::refuse;
 use crate::sandbox::recovery;
@@ -14,9 +14,12 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 /// Opens the state folder, takes over what the last daemon left, and starts the tasks that run for ever.
-pub async fn start(config: Config, platform: impl FnOnce(Live) -> Arc<dyn Platform>) -> Result<Arc<Core>> {
+pub async fn start(
+    config: Config,
+    platform: impl FnOnce(LiveSettings) -> Arc<dyn Platform>,
+) -> Result<Arc<Core>> {
     let (new_settings, settings) = watch::channel(Settings::load(config).await?);
-    let host = Arc::new(Host::open(Live(settings)).await?);
+    let host = Arc::new(Host::open(LiveSettings(settings)).await?);
     let template_rows = host.db.templates().await?;
     let platform = platform(host.settings.clone());
     let core =

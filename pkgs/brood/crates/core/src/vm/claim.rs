@@ -8,7 +8,6 @@ use super::platform::Platform;
 use brood_api::EndCause;
 use brood_api::limits::MAX_CONSOLE_KIB;
 use brood_config::Config;
-use brood_wire::end::parse_end_record;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::PathBuf;
@@ -53,12 +52,7 @@ impl Claim {
             // Only a restart of the host takes the file away.
             return Ending::new(EndCause::HostRestarted, "the host restarted");
         }
-        match parse_end_record(&bytes) {
-            Some((cause, reason, console)) => {
-                Ending { console: console.into(), ..Ending::new(cause.into(), reason) }
-            }
-            None => Ending::new(EndCause::Killed, "its worker was killed"),
-        }
+        Ending::from_record(&bytes)
     }
 }
 

@@ -1,11 +1,11 @@
 //! Calls to a worker, for anybody who has to talk to it without owning it.
 
-use super::connection::{Outgoing, Shared};
+use super::connection::{ConnectionState, Outgoing};
 use super::ending::Ending;
 use crate::error::{Error, Result};
 use crate::refuse;
 use crate::support::lock;
-use brood_api::{EndCause, ErrorCode};
+use brood_api::EndCause;
 use brood_wire::frame;
 use brood_wire::worker::{Call, Hello, Phases, Refusal, Reply, ToWorker, Usage};
 use std::fs::File;
@@ -15,13 +15,13 @@ use tokio::sync::{mpsc, oneshot};
 #[derive(Clone)]
 pub struct WorkerClient {
     outbox: mpsc::UnboundedSender<Outgoing>,
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<ConnectionState>,
     /// It stands for the request that this client serves.
-    _visit: Option<Visit>,
+    _visit: Option<VisitToken>,
 }
 
 /// Each copy stands for a request that is at work in a sandbox.
-pub type Visit = Arc<()>;
+pub type VisitToken = Arc<()>;
 
 impl WorkerClient {
     pub(super) fn new(outbox: mpsc::UnboundedSender<Outgoing>) -> Self {
@@ -37,12 +37,12 @@ impl WorkerClient {
         self.shared.end(ending);
     }
 
-    /// The visit lasts for as long as this client or a copy of it.
-    pub fn during(self, visit: Visit) -> Self {
+    /// Ties a visit to this client. The visit lasts for as long as the client or a copy of it.
+    pub fn during(self, visit: VisitToken) -> Self {
         Self { _visit: Some(visit), ..self }
     }
 
-    /// Says whether it was sent. A worker of the first release would hang up on a call that it does not know.
+    /// Sends a call only if the worker knows it, and says whether it did. A worker of the first release would hang up.
     pub fn tell_if_known(&self, call: Call) -> bool {
         let is_known = self.shared.version.get().is_some_and(|version| *version >= call.version());
         if is_known {
@@ -51,7 +51,7 @@ impl WorkerClient {
         is_known
     }
 
-    /// `None` if so many are taken. Dropping it gives it back.
+    /// Takes a seat for a visitor of a preview, unless `most` are taken. Dropping the seat gives it back.
     pub fn take_seat(&self, most: usize) -> Option<Arc<()>> {
         (Arc::strong_count(&self.shared.seats) <= most).then(|| self.shared.seats.clone())
     }
@@ -71,11 +71,10 @@ impl WorkerClient {
 
     pub(super) async fn failure(&self) -> Error {
         let Ending { reason, code, .. } = self.ended().await;
-        let kvm_refused = !self.shared.hello.initialized() && reason.starts_with("KVM");
-        Error::new(if kvm_refused { ErrorCode::KvmUnusable } else { *code }, reason)
+        Error::new(*code, reason)
     }
 
-    /// The worker greets us once it is jailed and has made its KVM objects.
+    /// Waits for the greeting, which the worker sends once it is jailed and has made its KVM objects.
     pub async fn hello(&self) -> Result<&Hello> {
         tokio::select! {
             biased;
@@ -88,21 +87,21 @@ impl WorkerClient {
         let _ = self.outbox.send((frame::encode(message), files));
     }
 
-    /// A call whose answer nobody needs.
+    /// Sends a call whose answer nobody needs.
     pub fn tell(&self, call: Call, files: Vec<File>) {
         self.send(&ToWorker::Call(u64::MAX, call), files);
     }
 
     pub async fn call(&self, call: Call, files: Vec<File>) -> Result<Reply> {
         let (done, reply) = oneshot::channel();
-        if !self.shared.ending.initialized() {
+        if self.shared.ending.initialized() {
+            drop(done);
+        } else {
             let mut routes = lock(&self.shared.routes);
             let number = routes.next_call;
             routes.next_call += 1;
             routes.calls.insert(number, done);
             self.send(&ToWorker::Call(number, call), files);
-        } else {
-            drop(done);
         }
         match reply.await {
             Ok(Ok(reply)) => Ok(reply),
@@ -115,7 +114,7 @@ impl WorkerClient {
         }
     }
 
-    /// For the calls that are answered when the guest is ready.
+    /// Makes one of the calls that are answered when the guest is ready.
     pub async fn call_until_ready(&self, call: Call, files: Vec<File>) -> Result<Phases> {
         match self.call(call, files).await? {
             Reply::Ready(phases) => Ok(phases),

@@ -2,8 +2,7 @@
 
 use super::claim::Claim;
 use super::ending::Ending;
-use crate::error::Error;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::refuse;
 use crate::support::lock;
 use brood_wire::command::{CHUNK, CommandId, Event, WINDOW};
@@ -24,7 +23,7 @@ pub type Outgoing = (Vec<u8>, Vec<File>);
 
 pub struct CommandRoute {
     pub events: mpsc::UnboundedSender<Event>,
-    /// The room left in the stdin window. Closed when the command ends.
+    /// The room left in the stdin window. It is closed when the command ends.
     pub stdin_room: Arc<Semaphore>,
     /// How many bytes of stdin the worker has been sent, by any daemon.
     pub stdin_offset: u64,
@@ -44,21 +43,22 @@ pub struct Routes {
     pub next_command: CommandId,
 }
 
+/// What a connection's task shares with the worker's clients.
 #[derive(Default)]
-pub struct Shared {
+pub struct ConnectionState {
     pub routes: Mutex<Routes>,
     /// The newest version of the protocol that the worker speaks.
     pub version: SetOnce<u32>,
     pub hello: SetOnce<Hello>,
     pub ending: SetOnce<Ending>,
-    /// Set once the process is gone.
+    /// This is set once the process is gone.
     pub exited: SetOnce<()>,
     /// Each copy is a visitor of its previews.
     pub seats: Arc<()>,
 }
 
-impl Shared {
-    /// The first ending counts. Everybody who waits on the worker hears it.
+impl ConnectionState {
+    /// Gives the worker its ending, unless it has one. Everybody who waits on the worker hears it.
     pub fn end(&self, ending: Ending) {
         let _ = self.ending.set(ending);
         let mut routes = lock(&self.routes);
@@ -70,7 +70,10 @@ impl Shared {
         match FromWorker::decode(body) {
             Ok(message) => self.route(message),
             Err(_) if self.version.get().is_some_and(|version| *version > VERSION) => {
-                FromWorker::refusal_in_place_of(body).map_or(Ok(()), |refusal| self.route(refusal))
+                match FromWorker::refusal_in_place_of(body) {
+                    Some(refusal) => self.route(refusal),
+                    None => Ok(()),
+                }
             }
             Err(error) => Err(Error::internal(error)),
         }
@@ -88,19 +91,23 @@ impl Shared {
                 if let Ok(Reply::Loaded { next_command, .. }) = reply {
                     routes.next_command = next_command;
                 }
-                _ = routes.calls.remove(&number).map(|caller| caller.send(reply))
+                if let Some(caller) = routes.calls.remove(&number) {
+                    let _ = caller.send(reply);
+                }
             }
             FromWorker::Command(id, event) => match (event, routes.commands.get(&id)) {
                 (_, None) | (Event::Started(_), _) => {}
                 (Event::StdinTaken(cost), Some(route)) => {
-                    if !(route.stdin_room.available_permits() + cost as usize <= WINDOW as usize) {
+                    if route.stdin_room.available_permits() + cost as usize > WINDOW as usize {
                         refuse!(Internal, "it took too much stdin");
                     }
                     route.stdin_room.add_permits(cost as usize);
                 }
                 (event @ Event::Output(..), Some(route)) => _ = route.events.send(event),
                 (event @ Event::Ended(_), Some(_)) => {
-                    _ = routes.commands.remove(&id).map(|route| route.events.send(event))
+                    if let Some(route) = routes.commands.remove(&id) {
+                        let _ = route.events.send(event);
+                    }
                 }
             },
         }
@@ -114,7 +121,7 @@ pub async fn run(
     mut stream: UnixStream,
     exit: AsyncFd<OwnedFd>,
     outbox: mpsc::UnboundedReceiver<Outgoing>,
-    shared: Arc<Shared>,
+    shared: Arc<ConnectionState>,
 ) {
     let (reader, writer) = stream.split();
     tokio::select! {
@@ -122,9 +129,10 @@ pub async fn run(
         biased;
         _ = shared.ending.wait() => {}
         () = send(writer.as_ref(), outbox) => {}
-        outcome = receive(reader, &shared) => shared.end(match outcome {
-            Ok(()) => claim.ending(),
-            Err(error) => Ending::failed(format!("its worker broke the protocol: {error}")), }),
+        outcome = receive(reader, &shared) => match outcome {
+            Ok(()) => shared.end(claim.ending()),
+            Err(error) => shared.end(Ending::failed(format!("its worker broke the protocol: {error}"))),
+        },
         _ = exit.readable() => shared.end(claim.ending()),
     }
     let platform = claim.platform.clone();
@@ -140,9 +148,10 @@ pub async fn run(
     let _ = shared.exited.set(());
 }
 
-async fn receive(mut reader: ReadHalf<'_>, shared: &Shared) -> Result<()> {
-    // Small until output flows, as most workers sit idle.
-    let (mut buffer, mut decoder) = (vec![0; 1024], Decoder::default());
+async fn receive(mut reader: ReadHalf<'_>, shared: &ConnectionState) -> Result<()> {
+    // The buffer is small until output flows, as most workers sit idle.
+    let mut buffer = vec![0; 1024];
+    let mut decoder = Decoder::default();
     while let Ok(length @ 1..) = reader.read(&mut buffer).await {
         decoder.push(&buffer[..length]);
         if length == buffer.len() {
@@ -174,12 +183,12 @@ async fn write_frame(stream: &UnixStream, mut frame: &[u8], mut files: Vec<File>
 #[test]
 fn a_worker_of_a_later_version_is_served_and_its_unknown_messages_do_no_harm() {
     let unknown_message = [200, 1];
-    let later = Shared::default();
+    let later = ConnectionState::default();
     later.hear(&[0, 2, 99]).unwrap();
     assert_eq!(later.version.get(), Some(&99));
     later.hear(&unknown_message).unwrap();
 
-    let released = Shared::default();
+    let released = ConnectionState::default();
     released.hear(&[0, 2]).unwrap();
     assert!(released.hear(&unknown_message).is_err());
 }

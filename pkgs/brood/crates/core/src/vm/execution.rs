@@ -1,12 +1,12 @@
 //! A command as a client sees it: output, then an exit status.
 
 use super::client::WorkerClient;
-use super::output::{Following, OwnedCommand, Progress};
+use super::output::{CommandEvent, Following, OwnedCommand};
 use crate::error::{Error, Result};
 use crate::refuse;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use brood_api::{Command, Encoding, ErrorCode, Exit, ExitReason};
-use brood_wire::command::{End, Input, Obstacle, Spec, Stream};
+use brood_wire::command::{End, Input, Obstacle, Spec};
 use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
@@ -21,7 +21,7 @@ enum Reader {
 }
 
 impl Reader {
-    async fn next(&mut self) -> Result<Progress> {
+    async fn next(&mut self) -> Result<CommandEvent> {
         match self {
             Self::Owner(running) => running.next().await,
             Self::Follower(following) => following.next().await,
@@ -36,12 +36,7 @@ pub struct Execution {
     feeder: Option<JoinHandle<Result<()>>>,
 }
 
-pub enum Step {
-    Output(Stream, Vec<u8>),
-    Ended(End),
-}
-
-/// The request's `input`, if it has one.
+/// Decodes the request's `input`, if it has one.
 pub fn decode_input(command: &Command) -> Result<Option<Vec<u8>>> {
     let Some(input) = &command.input else { return Ok(None) };
     if command.stdin {
@@ -49,9 +44,11 @@ pub fn decode_input(command: &Command) -> Result<Option<Vec<u8>>> {
     }
     match command.encoding {
         Encoding::Utf8 => Ok(Some(input.as_bytes().into())),
-        Encoding::Base64 => BASE64_STANDARD.decode(input).map(Some),
+        Encoding::Base64 => match BASE64_STANDARD.decode(input) {
+            Ok(bytes) => Ok(Some(bytes)),
+            Err(error) => refuse!(BadRequest, "`input` is not base64: {error}"),
+        },
     }
-    .map_err(|error| Error::new(ErrorCode::BadRequest, format!("`input` is not base64: {error}")))
 }
 
 pub fn encode_output(bytes: &[u8], encoding: Encoding) -> String {
@@ -69,14 +66,15 @@ impl Execution {
         Ok(Self { running: Reader::Owner(running), deadline, grace: GRACE, feeder })
     }
 
-    /// Also says how much stdin the command has had. Its timeout is now the agent's alone to enforce.
+    /// Takes over a command of an earlier daemon, and says how much stdin it has had. Its timeout is now the agent's
+    /// alone to enforce.
     pub async fn resume(
         worker: WorkerClient,
         id: u64,
         offset: u64,
         input: Option<Vec<u8>>,
     ) -> Result<(Self, u64)> {
-        // A task, so that a client that leaves half-way takes the command along like any other.
+        // This runs as a task, so that a client that leaves half-way takes the command along like any other.
         let theirs = worker.clone();
         let (running, stdin_offset) = tokio::spawn(async move { theirs.attach(id, offset).await }).await??;
         let feeder = input.map(|input| feed(worker, id, input));
@@ -87,7 +85,7 @@ impl Execution {
         Self { running: Reader::Follower(following), deadline: None, grace: GRACE, feeder: None }
     }
 
-    /// `None` if it only follows a background command.
+    /// Returns the command, unless this only follows a background one.
     pub fn owned(&self) -> Option<&OwnedCommand> {
         match &self.running {
             Reader::Owner(running) => Some(running),
@@ -95,7 +93,7 @@ impl Execution {
         }
     }
 
-    /// As [`OwnedCommand::rewind`].
+    /// Goes on from `offset` in the output, as [`OwnedCommand::rewind`] does.
     pub async fn rewind(&mut self, offset: u64) -> Result<u64> {
         let Reader::Owner(running) = &mut self.running else {
             refuse!(Internal, "a follower cannot go back")
@@ -103,7 +101,7 @@ impl Execution {
         running.rewind(offset).await
     }
 
-    /// Whether `input` is still being fed, which no other daemon could take over.
+    /// Says whether `input` is still being fed, which no other daemon could take over.
     pub fn is_feeding(&self) -> bool {
         self.feeder.as_ref().is_some_and(|task| !task.is_finished())
     }
@@ -115,17 +113,20 @@ impl Execution {
         }
     }
 
-    pub async fn next(&mut self) -> Result<Step> {
-        let progress = match self.deadline {
+    pub async fn next(&mut self) -> Result<CommandEvent> {
+        let event = match self.deadline {
             None => self.running.next().await,
             Some(deadline) => {
                 let from = deadline.max(Instant::now());
-                let progress = tokio::time::timeout_at(from + self.grace, self.running.next()).await;
+                let waited = tokio::time::timeout_at(from + self.grace, self.running.next()).await;
                 self.grace = self.grace.saturating_sub(from.elapsed());
-                let (Ok(progress), false) = (progress, self.grace.is_zero()) else {
-                    refuse!(GuestFailed, "the command's timeout has passed, and the guest does not answer");
-                };
-                progress
+                match waited {
+                    Ok(event) if !self.grace.is_zero() => event,
+                    _ => refuse!(
+                        GuestFailed,
+                        "the command's timeout has passed, and the guest does not answer"
+                    ),
+                }
             }
         };
         let explain = |error: Error| match error.code {
@@ -135,17 +136,15 @@ impl Execution {
             ErrorCode::GuestFailed => error.context("the sandbox ended during the command"),
             _ => error,
         };
-        Ok(match progress.map_err(explain)? {
-            Progress::Output(stream, chunk) => Step::Output(stream, chunk),
-            Progress::Ended(end) => Step::Ended(end),
-        })
+        event.map_err(explain)
     }
 }
 
-/// It fails only if the command ends before it has read everything.
+/// Writes `input` to a command, and closes its stdin. That fails only if the command ends before it has read it all.
 fn feed(worker: WorkerClient, id: u64, input: Vec<u8>) -> JoinHandle<Result<()>> {
     tokio::spawn(async move {
-        worker.write_stdin(id, Some(0), &input).await.and_then(|()| worker.input(id, Input::CloseStdin))
+        worker.write_stdin(id, Some(0), &input).await?;
+        worker.input(id, Input::CloseStdin)
     })
 }
 

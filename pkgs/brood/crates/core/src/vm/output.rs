@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use tokio::sync::{Semaphore, mpsc};
 
 impl WorkerClient {
-    /// The number that the next command will get.
+    /// Returns the number that the next command will get.
     pub fn next_command(&self) -> CommandId {
         lock(&self.shared.routes).next_command
     }
@@ -27,9 +27,9 @@ impl WorkerClient {
 
     /// Gives the worker a client's connection, for a command that it then sees through by itself.
     pub async fn serve(&self, spec: Spec, connection: OwnedFd) -> Result<()> {
-        self.call(Call::Serve(self.number_command().await?, spec.into()), vec![connection.into()])
-            .await
-            .map(drop)
+        let id = self.number_command().await?;
+        self.call(Call::Serve(id, spec.into()), vec![connection.into()]).await?;
+        Ok(())
     }
 
     pub async fn start(&self, spec: Spec) -> Result<OwnedCommand> {
@@ -41,7 +41,8 @@ impl WorkerClient {
 
     pub async fn start_in_background(&self, spec: Spec) -> Result<CommandId> {
         let id = self.number_command().await?;
-        self.call(Call::Background(id, spec.into()), Vec::new()).await.map(|_| id)
+        self.call(Call::Background(id, spec.into()), Vec::new()).await?;
+        Ok(id)
     }
 
     pub async fn commands(&self) -> Result<Vec<Summary>> {
@@ -51,7 +52,7 @@ impl WorkerClient {
         }
     }
 
-    /// Of a background command. A `reader` waits for output.
+    /// Reads a background command's output from `offset` on. With a `reader`, it waits until there is some.
     pub async fn read(&self, command: CommandId, offset: u64, reader: Option<u64>) -> Result<Buffered> {
         match self.call(Call::Read { command, offset, reader }, Vec::new()).await? {
             Reply::Output(output) => Ok(output),
@@ -59,7 +60,7 @@ impl WorkerClient {
         }
     }
 
-    /// For any command that runs.
+    /// Sends input to any command that runs, whoever started it.
     pub async fn steer(&self, id: CommandId, input: Input) -> Result<()> {
         self.call(Call::Steer(id, input), Vec::new()).await.map(drop)
     }
@@ -74,8 +75,8 @@ impl WorkerClient {
     }
 
     fn listen(&self, id: CommandId, stdin_room: u32) -> Result<mpsc::UnboundedReceiver<Event>> {
-        let ((sender, events), commands) =
-            (mpsc::unbounded_channel(), &mut lock(&self.shared.routes).commands);
+        let (sender, events) = mpsc::unbounded_channel();
+        let commands = &mut lock(&self.shared.routes).commands;
         if commands.contains_key(&id) {
             refuse!(NotFound, "the command {id} is not waiting for a client");
         }
@@ -114,7 +115,10 @@ impl WorkerClient {
             at = at.map(|at| at.saturating_add(chunk.len() as u64));
             let fresh = &chunk[chunk.len().min(usize::try_from(seen)?)..];
             if !fresh.is_empty() {
-                permit?.split(cost(fresh) as usize).into_iter().for_each(|spent| spent.forget());
+                if let Some(spent) = permit?.split(cost(fresh) as usize) {
+                    // The room comes back when the agent says that it has taken the bytes.
+                    spent.forget();
+                }
                 self.with_route(id, |route| route.stdin_offset += fresh.len() as u64)?;
                 self.input(id, Input::Stdin(fresh.into()))?;
             }
@@ -137,7 +141,8 @@ pub struct OwnedCommand {
     owned: bool,
 }
 
-pub enum Progress {
+/// What a command does next.
+pub enum CommandEvent {
     Output(Stream, Vec<u8>),
     Ended(End),
 }
@@ -167,21 +172,22 @@ impl OwnedCommand {
     /// After [`Self::detach`], goes on from `offset` in the output. Returns how much stdin it has had.
     pub async fn rewind(&mut self, offset: u64) -> Result<u64> {
         lock(&self.worker.shared.routes).commands.remove(&self.id);
-        (self.events, self.untold) = (self.worker.listen(self.id, 0)?, 0);
+        self.events = self.worker.listen(self.id, 0)?;
+        self.untold = 0;
         self.attach(offset).await
     }
 
-    pub async fn next(&mut self) -> Result<Progress> {
-        // In batches, so that a command with little output costs its guest no wake-up.
+    pub async fn next(&mut self) -> Result<CommandEvent> {
+        // The agent is told in batches, so that a command with little output costs its guest no wake-up.
         if self.untold >= WINDOW / 4 {
             let _ = self.worker.input(self.id, Input::OutputTaken(std::mem::take(&mut self.untold)));
         }
         match self.events.recv().await {
             Some(Event::Output(stream, chunk)) => {
                 self.untold += cost(&chunk);
-                Ok(Progress::Output(stream, chunk))
+                Ok(CommandEvent::Output(stream, chunk))
             }
-            Some(Event::Ended(end)) => Ok(Progress::Ended(end)),
+            Some(Event::Ended(end)) => Ok(CommandEvent::Ended(end)),
             Some(Event::StdinTaken(_) | Event::Started(_)) | None => Err(self.worker.failure().await),
         }
     }
@@ -201,7 +207,7 @@ pub struct Following {
     pub id: CommandId,
     worker: WorkerClient,
     reader: u64,
-    /// Of what follows the chunks in hand.
+    /// Where in the output the chunks in hand end.
     offset: u64,
     chunks: VecDeque<(Stream, Vec<u8>)>,
     end: Option<End>,
@@ -223,7 +229,7 @@ impl Following {
         }
     }
 
-    /// Also returns where it begins, which is past `offset` if the worker no longer has that.
+    /// Follows a command from `offset`. Also returns where it begins, which is later if the worker no longer has that.
     pub async fn begin(worker: WorkerClient, command: &Summary, offset: u64) -> Result<(Self, u64)> {
         if offset > command.output.end {
             refuse!(
@@ -246,16 +252,16 @@ impl Following {
         Ok(offset)
     }
 
-    pub async fn next(&mut self) -> Result<Progress> {
+    pub async fn next(&mut self) -> Result<CommandEvent> {
         loop {
             if let Some((stream, chunk)) = self.chunks.pop_front() {
-                return Ok(Progress::Output(stream, chunk));
+                return Ok(CommandEvent::Output(stream, chunk));
             }
             if let Some(end) = self.end.take() {
-                return Ok(Progress::Ended(end));
+                return Ok(CommandEvent::Ended(end));
             }
             let expected = self.offset;
-            if !(self.fetch().await? == expected) {
+            if self.fetch().await? != expected {
                 refuse!(Internal, "its output from byte {expected} on was overwritten");
             }
         }

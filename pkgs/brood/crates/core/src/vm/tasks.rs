@@ -1,9 +1,8 @@
 //! Having the agent work on a file or connect to a port. All that comes back is the guest's word, and is bounded here.
 
 use super::client::WorkerClient;
-use super::output::{OwnedCommand, Progress};
-use crate::error::Detail;
-use crate::error::{Context, Error, Result};
+use super::output::{CommandEvent, OwnedCommand};
+use crate::error::{Context, Detail, Error, Result};
 use crate::refuse;
 use brood_api::ErrorCode;
 use brood_wire::command::{CHUNK, End, Input, Obstacle, Spec, Stream, UNKNOWN_USER};
@@ -18,12 +17,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::SetOnce;
 
 const MAX_COMPLAINT: usize = 4096;
-/// For all the records of one answer.
+/// How large all the records of one answer may be together.
 const MAX_RECORDS_BYTES: usize = 32 << 20;
 /// How long a server may stay silent once its client has closed its side.
 const HALF_OPEN: Duration = Duration::from_mins(5);
 
-/// Dropping it ends the task.
+/// A task that the agent is carrying out. Dropping this ends it.
 pub struct GuestTask {
     worker: WorkerClient,
     running: OwnedCommand,
@@ -42,7 +41,7 @@ pub fn checked(path: String) -> Result<String> {
     Ok(path)
 }
 
-/// The error for a command or a task that the agent could not start as it was asked to.
+/// Makes the error for a command or a task that the agent could not start as it was asked to.
 pub fn not_started(why: String) -> Error {
     let error = Error::bad_request(&why);
     if why.contains(UNKNOWN_USER) { error.with_detail(Detail::UnknownUser) } else { error }
@@ -68,7 +67,8 @@ fn describe(task: &Task) -> String {
 impl GuestTask {
     pub async fn start(worker: WorkerClient, spec: Spec) -> Result<Self> {
         let task = spec.task.as_ref().context("it is no task")?;
-        let (what, is_connection) = (describe(task), matches!(task, Task::Connect(_)));
+        let what = describe(task);
+        let is_connection = matches!(task, Task::Connect(_));
         let running = worker.start(spec).await?;
         Ok(Self {
             worker,
@@ -81,7 +81,7 @@ impl GuestTask {
         })
     }
 
-    /// For a task that streams: waits until it has opened what it was given.
+    /// Waits until a task that streams has opened what it was given, which it tells with its first byte.
     pub async fn opened(mut self) -> Result<Self> {
         let first = self.next().await?.filter(|chunk| !chunk.is_empty());
         let first = first.ok_or_else(|| Error::new(ErrorCode::GuestFailed, "the agent sent nothing"))?;
@@ -89,19 +89,19 @@ impl GuestTask {
         Ok(self)
     }
 
-    /// `None` once it has succeeded.
+    /// Returns the next chunk of the task's output, or `None` once it has succeeded.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
         if let Some(first) = self.first.take() {
             return Ok(Some(first));
         }
         loop {
             match self.running.next().await.with_context(|| format!("cannot {}", self.what))? {
-                Progress::Output(Stream::Stdout, chunk) => return Ok(Some(chunk)),
-                Progress::Output(Stream::Stderr, chunk) => {
+                CommandEvent::Output(Stream::Stdout, chunk) => return Ok(Some(chunk)),
+                CommandEvent::Output(Stream::Stderr, chunk) => {
                     self.complaint.extend(chunk.into_iter().take(MAX_COMPLAINT - self.complaint.len()));
                 }
-                Progress::Ended(End::Exited(0)) => return Ok(None),
-                Progress::Ended(end) => return Err(self.failure(end)),
+                CommandEvent::Ended(End::Exited(0)) => return Ok(None),
+                CommandEvent::Ended(end) => return Err(self.failure(end)),
             }
         }
     }
@@ -129,7 +129,7 @@ impl GuestTask {
         error.context(format!("cannot {}", self.what))
     }
 
-    /// For a task that streams. A later failure breaks the stream off.
+    /// Returns the output of a task that streams, once that has begun. A later failure breaks the stream off.
     pub async fn into_stream(self) -> Result<impl futures_util::Stream<Item = Result<Vec<u8>>> + use<>> {
         let next = async |mut task: Self| Ok(task.next().await?.map(|chunk| (chunk, task)));
         Ok(futures_util::stream::try_unfold(self.opened().await?, next))
@@ -140,7 +140,7 @@ impl GuestTask {
         Ok(())
     }
 
-    /// Adds to `spent` the bytes that it had to take from the guest.
+    /// Reads the next record, and adds to `spent` the bytes that it had to take from the guest.
     pub async fn next_record<T: DeserializeOwned>(&mut self, spent: &mut usize) -> Result<Option<T>> {
         loop {
             if let Some(record) =
@@ -155,7 +155,8 @@ impl GuestTask {
     }
 
     pub async fn records<T: DeserializeOwned>(mut self, most: usize) -> Result<Vec<T>> {
-        let (mut records, mut spent) = (Vec::new(), 0);
+        let mut records = Vec::new();
+        let mut spent = 0;
         while let Some(record) = self.next_record(&mut spent).await? {
             if spent > MAX_RECORDS_BYTES || records.len() == most {
                 refuse!(
@@ -169,12 +170,13 @@ impl GuestTask {
         Ok(records)
     }
 
-    /// The task learns of the end of its input only if all of it arrived.
+    /// Gives the task its input, and waits for its end. The task learns that the input is over only if all arrived.
     pub async fn feed(
         mut self,
         mut input: impl futures_util::Stream<Item = Result<Bytes>> + Unpin,
     ) -> Result<()> {
-        let (worker, id) = (self.worker.clone(), self.running.id);
+        let worker = self.worker.clone();
+        let id = self.running.id;
         let feeding = async {
             while let Some(chunk) = input.next().await.transpose()? {
                 worker.write_stdin(id, None, &chunk).await?;
@@ -185,24 +187,29 @@ impl GuestTask {
         tokio::select! {
             outcome = &mut finished => outcome,
             fed = feeding => match fed {
-                // It has ended, and is about to say why.
-                Err(error) if error.code != ErrorCode::NotFound => Err(error),
-                _ => finished.await,
+                // The task has ended, and is about to say why.
+                Err(error) if error.code == ErrorCode::NotFound => finished.await,
+                Err(error) => Err(error),
+                Ok(()) => finished.await,
             },
         }
     }
 
-    /// For a connection to a port: copies both ways between it and `ours`, until either side is done.
+    /// Copies both ways between a connection to a guest's port and `ours`, until either side is done.
     pub async fn relay(mut self, ours: DuplexStream) {
-        let ((mut from_client, mut to_client), worker, id) =
-            (tokio::io::split(ours), self.worker.clone(), self.running.id);
+        let (mut from_client, mut to_client) = tokio::io::split(ours);
+        let worker = self.worker.clone();
+        let id = self.running.id;
         let closed = SetOnce::new();
         let up = async {
             let mut buffer = vec![0; CHUNK];
-            while let Ok(length @ 1..) = from_client.read(&mut buffer).await
-                && worker.write_stdin(id, None, &buffer[..length]).await.is_ok()
-            {}
-            let _ = (worker.input(id, Input::CloseStdin), closed.set(()));
+            while let Ok(length @ 1..) = from_client.read(&mut buffer).await {
+                if worker.write_stdin(id, None, &buffer[..length]).await.is_err() {
+                    break;
+                }
+            }
+            let _ = worker.input(id, Input::CloseStdin);
+            let _ = closed.set(());
             std::future::pending().await
         };
         let down = async {

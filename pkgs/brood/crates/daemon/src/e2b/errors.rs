@@ -3,7 +3,7 @@
 use axum::http::header::CONTENT_LENGTH;
 use axum::response::Response;
 use brood_api::ErrorCode;
-use brood_core::error::Error;
+use brood_core::Error;
 use serde::Serialize;
 
 /// The body of a failed answer, other than that of a Connect call.
@@ -34,9 +34,10 @@ pub fn with_body(mut answer: Response, body: &impl Serialize) -> Response {
 
 #[tokio::test]
 async fn a_failure_has_its_status_as_its_code() {
+    use crate::http::Failure;
     use axum::response::IntoResponse;
 
-    let answer = restate(crate::http::Failure::from(unsupported("secrets")).into_response());
+    let answer = restate(Failure::from(unsupported("secrets")).into_response());
     assert_eq!(answer.status(), 501);
     let body = axum::body::to_bytes(answer.into_body(), 1024).await.unwrap();
     assert_eq!(body, r#"{"code":501,"message":"brood does not support secrets"}"#);

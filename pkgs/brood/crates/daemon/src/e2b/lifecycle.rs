@@ -7,18 +7,18 @@ use super::names::{short_name, untagged};
 use super::sandboxes::{details, timeout_ms};
 use super::unknown_fields::UnknownFields;
 use crate::http::extract::{Body, Path};
-use crate::http::{Answer, Shared, Who};
+use crate::http::{Answer, SharedCore, Who};
 use axum::Json;
 use axum::http::StatusCode;
 use brood_api::{ErrorCode, ForkSandbox, ResumeSandbox, SandboxState};
 use brood_core::clock::Now;
-use brood_core::error::Error;
-use brood_core::refuse;
 use brood_core::sandbox::{PausedBy, copies, describe};
+use brood_core::support::random_hex;
+use brood_core::{Error, refuse};
 use std::time::Duration;
 
 /// Says whether the sandbox would end before `ms` milliseconds have passed.
-fn ends_within(core: &Shared, id: &str, ms: u64) -> Answer<bool> {
+fn ends_within(core: &SharedCore, id: &str, ms: u64) -> Answer<bool> {
     brood_api::limits::timeout(ms).map_err(Error::bad_request)?;
     Ok(core
         .sandbox(id)?
@@ -29,7 +29,7 @@ fn ends_within(core: &Shared, id: &str, ms: u64) -> Answer<bool> {
 
 /// Resumes a paused sandbox. It never shortens the life of one that runs.
 pub async fn connect(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     Path(id): Path<String>,
     Body(request, _): Body<Connect>,
@@ -50,7 +50,7 @@ pub async fn connect(
 }
 
 pub async fn set_timeout(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Body(Timeout { seconds }, _): Body<Timeout>,
 ) -> Answer<StatusCode> {
@@ -63,7 +63,7 @@ pub async fn set_timeout(
 
 /// Lengthens the life of a sandbox that runs, and never shortens it.
 pub async fn refresh(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Body(Refresh { seconds }, _): Body<Refresh>,
 ) -> Answer<StatusCode> {
@@ -77,7 +77,7 @@ pub async fn refresh(
 }
 
 pub async fn pause(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Body(options, _): Body<UnknownFields>,
 ) -> Answer<StatusCode> {
@@ -97,7 +97,7 @@ pub async fn pause(
 }
 
 pub async fn fork(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     Path(id): Path<String>,
     Body(request, arrival): Body<Fork>,
@@ -117,13 +117,13 @@ pub async fn fork(
 }
 
 pub async fn snapshot(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     Path(id): Path<String>,
     Body(request, _): Body<Snapshot>,
 ) -> Answer<(StatusCode, Json<SnapshotInfo>)> {
     request.unknown.check_allowing(&[("memory", true.into())])?;
-    let name = request.name.unwrap_or_else(|| format!("snapshot-{}", brood_core::support::random_hex::<8>()));
+    let name = request.name.unwrap_or_else(|| format!("snapshot-{}", random_hex::<8>()));
     let original = core.sandbox(&id)?;
     let saved =
         copies::save_as_template(&core.sandboxes, caller.0.clone(), original, untagged(&name)?).await?;

@@ -6,14 +6,13 @@ use super::names::{short_name, untagged};
 use super::paging::Paging;
 use super::sandboxes::summary;
 use crate::http::extract::Query;
-use crate::http::{Answer, Peers, Shared, Who};
+use crate::http::{Answer, Peers, SharedCore, Who};
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use brood_api::SandboxState;
-use brood_core::Core;
-use brood_core::error::{Error, Result};
 use brood_core::host::keys::Caller;
 use brood_core::sandbox::{Sandbox, describe};
+use brood_core::{Core, Error, Result};
 use percent_encoding::percent_decode_str;
 use std::time::SystemTime;
 
@@ -97,7 +96,7 @@ fn local(core: &Core, caller: &Caller, filter: &Filter) -> Vec<ListedSandbox> {
 }
 
 pub async fn page(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     Query(parameters): Query<Parameters>,
     peers: Peers,
@@ -112,7 +111,7 @@ pub async fn page(
 
 /// Answers the older route, which has no pages and no paused sandboxes.
 pub async fn running(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     Query(parameters): Query<Parameters>,
     peers: Peers,

@@ -4,11 +4,11 @@ use super::envd::Visit;
 use super::errors::unsupported;
 use super::messages::metrics::{Range, Sample};
 use crate::http::extract::{Path, Query};
-use crate::http::{Answer, Shared};
+use crate::http::{Answer, SharedCore};
 use axum::Json;
 use brood_api::{ErrorCode, SandboxState};
-use brood_core::error::{Error, Result};
 use brood_core::support::kibibytes;
+use brood_core::{Error, Result};
 use brood_wire::task::Task;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -26,7 +26,7 @@ struct Memory {
 }
 
 pub async fn measure(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Query(Range { start, end }): Query<Range>,
 ) -> Answer<Json<Vec<Sample>>> {

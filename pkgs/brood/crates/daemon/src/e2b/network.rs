@@ -5,12 +5,11 @@
 
 use super::messages::network::{Egress, Update};
 use crate::http::extract::{Path, Required};
-use crate::http::{Answer, Shared, Who};
+use crate::http::{Answer, SharedCore, Who};
 use axum::http::StatusCode;
 use brood_api::Network;
 use brood_api::policy::{EVERYWHERE, MAX_ENTRIES, Policy};
-use brood_core::error::{Error, Result};
-use brood_core::refuse;
+use brood_core::{Error, Result, refuse};
 use ipnet::{Ipv4Net, Ipv6Net};
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -98,7 +97,7 @@ pub fn describe(network: &Network) -> Egress {
 }
 
 pub async fn update(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     Path(id): Path<String>,
     Required(request): Required<Update>,

@@ -2,7 +2,7 @@
 
 use super::errors::unsupported;
 use crate::http::extract::Path;
-use crate::http::{Answer, Failure, Shared};
+use crate::http::{Answer, Failure, SharedCore};
 use axum::extract::Request;
 use axum::http::{Method, Uri};
 use axum::middleware::Next;
@@ -42,7 +42,7 @@ pub fn has_route(path: &str) -> bool {
 
 /// Refuses a request for a sandbox that has ended, because in the protocol such a sandbox does not exist.
 pub async fn alive_only(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     request: Request,
     next: Next,

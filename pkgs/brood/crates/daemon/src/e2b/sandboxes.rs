@@ -7,19 +7,16 @@ use super::messages::sandboxes::{
 use super::names::{short_name, untagged};
 use super::{envd, network};
 use crate::http::extract::{Body, KeyHeader, Path};
-use crate::http::gateway;
-use crate::http::{Answer, Shared, Who};
+use crate::http::{Answer, SharedCore, Who, gateway};
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
 use brood_api::{CreateSandbox, Mount, OnTimeout, Sandbox, SandboxState};
-use brood_core::Core;
-use brood_core::error::Result;
 use brood_core::host::keys::Caller;
 use brood_core::host::policy;
 use brood_core::host::tokens::Scope;
-use brood_core::refuse;
 use brood_core::sandbox::create::{self, Created};
 use brood_core::state::record::Purpose;
+use brood_core::{Core, Result, refuse};
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
 /// The protocol has no way to say that a sandbox has no timeout.
@@ -31,7 +28,7 @@ pub fn timeout_ms(seconds: Option<u64>) -> u64 {
 }
 
 pub async fn create(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     headers: HeaderMap,
     Body(new, arrival): Body<NewSandbox>,
@@ -75,12 +72,12 @@ pub async fn create(
     Ok((StatusCode::CREATED, Json(details(&core, &caller, &sandbox.describe()).await?)))
 }
 
-pub async fn inspect(core: Shared, caller: Who, Path(id): Path<String>) -> Answer<Json<SandboxDetails>> {
+pub async fn inspect(core: SharedCore, caller: Who, Path(id): Path<String>) -> Answer<Json<SandboxDetails>> {
     let sandbox = core.sandbox(&id)?.describe();
     Ok(Json(details(&core, &caller, &sandbox).await?))
 }
 
-pub async fn kill(core: Shared, Path(id): Path<String>) -> Answer<StatusCode> {
+pub async fn kill(core: SharedCore, Path(id): Path<String>) -> Answer<StatusCode> {
     core.sandbox(&id)?.remove().await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -4,14 +4,18 @@ use super::messages::templates::{FoundTemplate, SnapshotFilter, SnapshotInfo};
 use super::names::{short_name, untagged};
 use super::paging::Paging;
 use crate::http::extract::{Path, Query};
-use crate::http::{Answer, Shared, Who};
+use crate::http::{Answer, SharedCore, Who};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
 use brood_core::state::names::owner_of;
 use brood_core::templates::requests;
 
-pub async fn snapshots(core: Shared, caller: Who, Query(filter): Query<SnapshotFilter>) -> Answer<Response> {
+pub async fn snapshots(
+    core: SharedCore,
+    caller: Who,
+    Query(filter): Query<SnapshotFilter>,
+) -> Answer<Response> {
     let wanted_name = filter.name.as_deref().map(untagged).transpose()?;
     let mut snapshots = Vec::new();
     for entry in core.catalog.all() {
@@ -30,13 +34,13 @@ pub async fn snapshots(core: Shared, caller: Who, Query(filter): Query<SnapshotF
     paging.answer(snapshots)
 }
 
-pub async fn find(core: Shared, caller: Who, Path(name): Path<String>) -> Answer<Json<FoundTemplate>> {
+pub async fn find(core: SharedCore, caller: Who, Path(name): Path<String>) -> Answer<Json<FoundTemplate>> {
     let name = core.catalog.name_for(&caller, untagged(&name)?)?;
     core.catalog.get(&name)?;
     Ok(Json(FoundTemplate { name: short_name(&caller, &name).into(), public: owner_of(&name).is_none() }))
 }
 
-pub async fn remove(core: Shared, caller: Who, Path(name): Path<String>) -> Answer<StatusCode> {
+pub async fn remove(core: SharedCore, caller: Who, Path(name): Path<String>) -> Answer<StatusCode> {
     requests::remove(&core.templates, &caller, untagged(&name)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }

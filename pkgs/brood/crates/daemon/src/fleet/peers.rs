@@ -2,10 +2,10 @@
 
 use super::tls::Identity;
 use crate::http::{OtherHosts, Peers};
-use anyhow::{Context, Result, anyhow, ensure};
+use axum::BoxError;
 use axum::http::header::{AUTHORIZATION, HOST};
 use axum::http::{HeaderMap, Request, request::Parts};
-use brood_core::Core;
+use brood_core::{Context, Core, Error, Result, refuse};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
 use http_body_util::{BodyExt, Empty, Limited};
@@ -15,7 +15,7 @@ use std::sync::Arc;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 
-/// Of one host's answer.
+/// How large one host's answer may be.
 const MAX_BYTES: usize = 64 << 20;
 /// Further listings wait their turn, since each holds a connection to every host, and all their answers.
 static LISTINGS: Semaphore = Semaphore::const_new(8);
@@ -25,7 +25,7 @@ struct Fleet {
     identity: Arc<Identity>,
 }
 
-/// A request for any host gets this as an extension.
+/// Makes the extension that a request for any host gets.
 pub fn other_hosts(core: Arc<Core>, identity: Arc<Identity>) -> Arc<dyn OtherHosts> {
     Arc::new(Fleet { core, identity })
 }
@@ -54,7 +54,7 @@ impl Fleet {
                     peers.has_more |= headers.contains_key("x-next-token");
                 }
                 Err(error) => {
-                    tracing::warn!(host = name, "a listing lacks the sandboxes of {name}: {error:#}");
+                    tracing::warn!(host = name, "a listing lacks the sandboxes of {name}: {error}");
                     peers.unanswered.0.push(name.clone());
                 }
             }
@@ -71,18 +71,32 @@ async fn ask(
 ) -> Result<(Vec<Value>, HeaderMap)> {
     let stream = TcpStream::connect(address).await?;
     stream.set_nodelay(true)?;
-    let stream = identity.connector.connect(name.to_owned().try_into()?, stream).await?;
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    let mut request =
-        Request::get(ours.uri.path_and_query().map_or("/", |it| it.as_str())).header(HOST, name);
+    let server_name = name.to_owned().try_into().map_err(with_causes)?;
+    let stream = identity.connector.connect(server_name, stream).await?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(with_causes)?;
+    let path = ours.uri.path_and_query().map_or("/", |path| path.as_str());
+    let mut request = Request::get(path).header(HOST, name);
     for header in [AUTHORIZATION.as_str(), "x-api-key"] {
-        request = ours.headers.get(header).into_iter().fold(request, |it, value| it.header(header, value));
+        if let Some(value) = ours.headers.get(header) {
+            request = request.header(header, value);
+        }
     }
     let exchange = async move {
-        let (head, body) = sender.send_request(request.body(Empty::<Bytes>::new())?).await?.into_parts();
-        ensure!(head.status.is_success(), "it answered {}", head.status);
-        let bytes = Limited::new(body, MAX_BYTES).collect().await.map_err(|error| anyhow!(error))?;
+        let request = request.body(Empty::<Bytes>::new()).map_err(with_causes)?;
+        let (head, body) = sender.send_request(request).await.map_err(with_causes)?.into_parts();
+        if !head.status.is_success() {
+            refuse!(Internal, "it answered {}", head.status);
+        }
+        let bytes = Limited::new(body, MAX_BYTES).collect().await.map_err(with_causes)?;
         Ok((serde_json::from_slice(&bytes.to_bytes())?, head.headers))
     };
-    tokio::join!(exchange, connection).0
+    // The connection does nothing unless it is polled, and ends with the exchange.
+    let (answer, _) = tokio::join!(exchange, connection);
+    answer
+}
+
+/// Makes an error of ours that has a library's error and each of its causes in the message.
+fn with_causes(error: impl Into<BoxError>) -> Error {
+    anyhow::Error::from_boxed(error.into()).into()
 }

@@ -6,20 +6,22 @@ use brood_api::{ErrorCode, HOST_HEADER, REFUSAL_HEADER};
 use brood_core::upkeep::readiness::NAME_THE_HOST;
 use brood_core::{Core, Error, Result, refuse};
 
-/// It takes no API key.
+/// The route of a gateway's health check, which takes no API key.
 pub const HEALTH: &str = "/fleet/health";
 const CREATES: [&str; 4] = ["/v1/sandboxes", "/v1/run", "/sandboxes", "/v2/sandboxes"];
 
-/// For a request that no gateway has seen. One that was meant for another host must not drain this one, say.
+/// Refuses a request that names another host and that no gateway has seen. One that was meant for another host must not
+/// drain this one, say.
 pub fn check_name(core: &Core, headers: &HeaderMap) -> Result<()> {
-    let is_ours = |name| core.host.settings.now().config.fleet.as_ref().is_some_and(|it| it.name == name);
+    let is_ours =
+        |name| core.host.settings.now().config.fleet.as_ref().is_some_and(|fleet| fleet.name == name);
     match headers.get(HOST_HEADER).map(|name| name.to_str().unwrap_or_default()) {
         Some(name) if !is_ours(name) => refuse!(BadRequest, "this is no gateway, and not the host {name:?}"),
         _ => Ok(()),
     }
 }
 
-/// For a request that is for any host.
+/// Refuses a request that is for any host, unless each host would serve its route the same.
 pub fn check_route(core: &Core, method: &Method, path: &str) -> Result<()> {
     let is_declared = |name: &str| core.host.settings.now().config.templates.contains_key(name);
     match path.split('/').skip(1).collect::<Vec<_>>()[..] {

@@ -1,6 +1,6 @@
 //! The guards on routes.
 
-use super::extract::{Path, Shared, Who};
+use super::extract::{Path, SharedCore, Who};
 use super::failure::Answer;
 use axum::extract::Request;
 use axum::middleware::Next;
@@ -12,9 +12,9 @@ pub struct InSandbox {
     id: String,
 }
 
-/// Another key's sandbox looks just like one that does not exist.
+/// Lets a key reach only its own sandboxes. Another key's sandbox looks just like one that does not exist.
 pub async fn owner_only(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     Path(InSandbox { id }): Path<InSandbox>,
     request: Request,

@@ -5,11 +5,9 @@ use super::visitor::{Door, Visitor};
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::{HeaderMap, StatusCode, request::Parts};
 use brood_api::{ErrorCode, IDEMPOTENCY_KEY, MAX_REQUEST};
-use brood_core::error::Error;
 use brood_core::host::keys::Caller;
-use brood_core::refuse;
 use brood_core::state::record::IdempotencyKey;
-use brood_core::{Core, Result};
+use brood_core::{Core, Error, Result, refuse};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use serde::{Serialize, de::DeserializeOwned};
@@ -18,13 +16,14 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub type Shared = axum::extract::State<Arc<Core>>;
+pub type SharedCore = axum::extract::State<Arc<Core>>;
+/// The caller, whom the server has put on each request.
 pub type Who = axum::Extension<Caller>;
 
 /// A JSON body under any content type, and when its request's head arrived. An empty one is `{}`.
 pub struct Body<T>(pub T, pub Instant);
 
-/// The same, where a body that was left out by mistake must not pass for all the defaults.
+/// A JSON body that must be there, where one that was left out by mistake must not pass for all the defaults.
 pub struct Required<T>(pub T);
 
 impl<T: DeserializeOwned, S: Sync + Send> FromRequest<S> for Body<T> {
@@ -114,14 +113,15 @@ impl KeyHeader {
         };
         let request = hex::encode(Sha256::digest(serde_json::to_vec(&(name, request))?));
         // Each API key has names of its own. No header holds a line break.
-        Ok(Some(IdempotencyKey {
-            name: caller.owner().map_or(name.into(), |owner| format!("{owner}\n{name}")),
-            request,
-        }))
+        let name = match caller.owner() {
+            Some(owner) => format!("{owner}\n{name}"),
+            None => name.into(),
+        };
+        Ok(Some(IdempotencyKey { name, request }))
     }
 }
 
-/// A raw body of any length.
+/// Reads a raw body of any length.
 pub fn chunks(body: axum::body::Body) -> impl Stream<Item = Result<Bytes>> + Unpin {
     body.into_data_stream()
         .map_err(|error| Error::new(ErrorCode::BadRequest, format!("the request broke off: {error}")))

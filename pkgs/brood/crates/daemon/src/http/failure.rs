@@ -7,7 +7,7 @@ use axum::{Extension, Json};
 use brood_api::ErrorCode;
 use brood_core::Error;
 
-/// Its answer has the [`Error`] as an extension, for another protocol to restate.
+/// An error as an answer. The answer has the [`Error`] as an extension, for another protocol to restate.
 pub struct Failure(Error);
 
 pub type Answer<T> = Result<T, Failure>;

@@ -10,7 +10,7 @@ use brood_core::{Core, Result};
 
 pub const ROUTE_HEADER: &str = "brood-route";
 
-/// Whether a gateway chose this host, and might as well have chosen another.
+/// Says whether a gateway chose this host, and might as well have chosen another.
 pub fn is_for_any_host(headers: &HeaderMap) -> bool {
     headers.contains_key(ROUTE_HEADER)
 }

@@ -11,7 +11,7 @@ mod undelivered;
 mod visitor;
 
 pub use access::{admins_only, owner_only};
-pub use extract::{Shared, Who};
+pub use extract::{SharedCore, Who};
 pub use failure::{Answer, Failure};
 pub use peers::{OtherHosts, Peers};
 pub use target::Target;

@@ -23,14 +23,14 @@ pub trait OtherHosts: Send + Sync {
 /// What the others answered. They are asked only if the request is for any host.
 #[derive(Default)]
 pub struct Peers {
-    /// As they are, since a host of a later release may have fields that we do not know.
+    /// These stay plain JSON, since a host of a later release may have fields that we do not know.
     pub items: Vec<Value>,
     /// Whether any has another page.
     pub has_more: bool,
     pub unanswered: Unanswered,
 }
 
-/// The names of hosts, for an answer's header.
+/// The names of the hosts that did not answer, for a header of our own answer.
 #[derive(Default)]
 pub struct Unanswered(pub Vec<String>);
 
@@ -54,9 +54,8 @@ impl IntoResponseParts for Unanswered {
             self.0.push(format!("{more} more"));
         }
         if !self.0.is_empty() {
-            answer
-                .headers_mut()
-                .insert(UNANSWERED_HEADER, self.0.join(", ").parse().map_err(Error::internal)?);
+            let names = self.0.join(", ").parse().map_err(Error::internal)?;
+            answer.headers_mut().insert(UNANSWERED_HEADER, names);
         }
         Ok(answer)
     }

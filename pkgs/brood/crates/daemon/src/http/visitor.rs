@@ -2,8 +2,9 @@
 
 use super::failure::Answer;
 use axum::http::Version;
-use brood_core::host::keys::Key;
+use brood_core::host::keys::{ActiveKey, MAX_CONNECTIONS};
 use brood_core::refuse;
+use brood_core::support::lock;
 use futures_util::future::select_all;
 use std::sync::{Arc, Mutex};
 use tokio::sync::{OwnedSemaphorePermit, watch};
@@ -11,9 +12,9 @@ use tokio::sync::{OwnedSemaphorePermit, watch};
 /// A connection, as its requests know it.
 pub struct Visitor {
     pub door: Door,
-    /// Those that its open requests may be using.
-    keys: watch::Sender<Vec<Arc<Key>>>,
-    /// Its place among the connections of each of those.
+    /// The keys that its open requests may be using.
+    keys: watch::Sender<Vec<Arc<ActiveKey>>>,
+    /// Its place among the connections of each of those keys.
     places: Mutex<Vec<OwnedSemaphorePermit>>,
 }
 
@@ -22,7 +23,7 @@ pub struct Visitor {
 pub enum Door {
     Plain,
     Tls,
-    /// From a gateway or another host.
+    /// The connection is from a gateway or another host.
     Fleet,
 }
 
@@ -32,20 +33,17 @@ impl Visitor {
     }
 
     /// Counts the connection against the key, and makes it end with the key.
-    pub fn note(&self, key: &Arc<Key>, version: Version) -> Answer<()> {
-        let mut places = brood_core::support::lock(&self.places);
-        places
-            .retain(|place| version == Version::HTTP_2 && !Arc::ptr_eq(place.semaphore(), &key.connections));
+    pub fn note(&self, key: &Arc<ActiveKey>, version: Version) -> Answer<()> {
+        // On HTTP/1 the earlier requests are over, so only this one's key still counts.
+        let may_have_other_requests = version == Version::HTTP_2;
+        let mut places = lock(&self.places);
+        places.retain(|place| may_have_other_requests && !Arc::ptr_eq(place.semaphore(), &key.connections));
         let Ok(place) = key.connections.clone().try_acquire_owned() else {
-            refuse!(
-                OverQuota,
-                "the key has its limit of {} connections",
-                brood_core::host::keys::MAX_CONNECTIONS
-            );
+            refuse!(OverQuota, "the key has its limit of {MAX_CONNECTIONS} connections");
         };
         places.push(place);
         self.keys.send_modify(|keys| {
-            keys.retain(|other| version == Version::HTTP_2 && !Arc::ptr_eq(&other.revoked, &key.revoked));
+            keys.retain(|other| may_have_other_requests && !Arc::ptr_eq(&other.revoked, &key.revoked));
             keys.push(key.clone());
         });
         Ok(())
@@ -55,6 +53,7 @@ impl Visitor {
         !self.keys.borrow().is_empty()
     }
 
+    /// Waits until one of the connection's keys is revoked.
     pub async fn revoked(&self) {
         let mut changes = self.keys.subscribe();
         loop {

@@ -2,10 +2,9 @@
 
 use crate::fleet::Identity;
 use crate::http::pem::{provider, read_certificates, read_key};
-use anyhow::{Context, bail};
 use brood_config::Config;
-use brood_core::Result;
 use brood_core::support::blocking;
+use brood_core::{Context, Error, Result, refuse};
 use std::sync::Arc;
 use tokio_rustls::TlsAcceptor;
 
@@ -26,16 +25,16 @@ impl Certificates {
     }
 }
 
-fn load_tls(config: &Config) -> anyhow::Result<Option<TlsAcceptor>> {
+fn load_tls(config: &Config) -> Result<Option<TlsAcceptor>> {
     let (chain, key) = match (&config.tls_certificate, &config.tls_key) {
         (Some(certificate), Some(key)) => (read_certificates(certificate)?, read_key(key)?),
         (None, None) => return Ok(None),
-        _ => bail!("tls_certificate and tls_key go together"),
+        _ => refuse!(Internal, "tls_certificate and tls_key go together"),
     };
     let server = rustls::ServerConfig::builder_with_provider(provider());
-    let server =
-        server.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, key);
-    let mut server = server.context("tls_key does not suit tls_certificate")?;
+    let server = server.with_safe_default_protocol_versions().map_err(Error::internal)?;
+    let server = server.with_no_client_auth().with_single_cert(chain, key);
+    let mut server = server.map_err(Error::internal).context("tls_key does not suit tls_certificate")?;
     server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(Some(Arc::new(server).into()))
 }

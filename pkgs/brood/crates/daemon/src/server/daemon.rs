@@ -2,7 +2,7 @@
 
 use super::certificates::Certificates;
 use brood_config::Config;
-use brood_core::host::settings::Live;
+use brood_core::host::settings::LiveSettings;
 use brood_core::support::lock;
 use brood_core::upkeep::uptime;
 use brood_core::vm::Platform;
@@ -20,7 +20,7 @@ pub struct Daemon {
 impl Daemon {
     pub async fn start(
         config_path: &Path,
-        platform: impl FnOnce(Live) -> Arc<dyn Platform>,
+        platform: impl FnOnce(LiveSettings) -> Arc<dyn Platform>,
     ) -> Result<Arc<Self>> {
         let config = Config::load(config_path)?;
         let (config, certificates) = Certificates::load(config).await?;

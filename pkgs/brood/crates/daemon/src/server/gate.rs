@@ -12,7 +12,7 @@ use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use brood_api::ErrorCode;
-use brood_core::host::keys::{Caller, Key, MAX_REQUESTS, MAX_UNREAD_KIB};
+use brood_core::host::keys::{ActiveKey, Caller, MAX_REQUESTS, MAX_UNREAD_KIB};
 use brood_core::{Core, Error, refuse};
 use bytes::Bytes;
 use hyper::body::Body as _;
@@ -20,6 +20,8 @@ use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 use std::sync::Arc;
 use tokio::sync::OwnedSemaphorePermit;
+/// A smaller answer does not count against its key's room for unread ones.
+const LARGE_ANSWER_KIB: u64 = 64;
 
 pub struct Gate {
     pub daemon: Arc<Daemon>,
@@ -45,8 +47,8 @@ impl Gate {
 
     pub async fn admit(self: Arc<Self>, mut request: Request, visitor: Arc<Visitor>) -> Response {
         let core = &self.core;
-        // HTTP/2 names the host there alone.
-        if let Some(host) = request.uri().authority().and_then(|it| it.as_str().parse().ok()) {
+        // HTTP/2 names the host only in the URI.
+        if let Some(host) = request.uri().authority().and_then(|authority| authority.as_str().parse().ok()) {
             request.headers_mut().insert(header::HOST, host);
         }
         request.extensions_mut().insert(visitor.clone());
@@ -57,13 +59,11 @@ impl Gate {
         let target = named.or_else(|| e2b::envd::target(request.headers()));
         match (target.map(Target::clipped), request.uri().path()) {
             (Some(target), _) if target.port != e2b::envd::PORT => {
-                let (key, version) = (core.owner_key(&target.id), request.version());
-                let answer = previews::serve(core, target, request).await;
-                let noted = key.filter(|_| answer.is_ok()).map_or(Ok(()), |key| visitor.note(&key, version));
-                noted.and(answer.map_err(Failure::from)).into_response()
+                self.preview(target, request, &visitor).await.into_response()
             }
             (Some(target), _) => {
-                e2b::envd::for_browsers(request, |it| self.visit(Some(target.id), it, &visitor)).await
+                e2b::envd::for_browsers(request, |request| self.visit(Some(target.id), request, &visitor))
+                    .await
             }
             (None, fleet::HEALTH) if visitor.door == Door::Fleet => StatusCode::NO_CONTENT.into_response(),
             (None, e2b::envd::FILES) if is_for_any_host(request.headers()) => {
@@ -71,7 +71,7 @@ impl Gate {
                 e2b::restate(Failure::from(Error::new(ErrorCode::LocalToHost, why)).into_response())
             }
             (None, e2b::envd::FILES) => {
-                e2b::envd::for_browsers(request, |it| self.visit(None, it, &visitor)).await
+                e2b::envd::for_browsers(request, |request| self.visit(None, request, &visitor)).await
             }
             (None, path) if path.starts_with(e2b::UPLOADS) => e2b::restate(call(&self.e2b, request).await),
             (None, path) if e2b::has_route(path) => {
@@ -81,11 +81,23 @@ impl Gate {
         }
     }
 
+    /// Serves a preview. The connection counts against the sandbox's key only once a request of it has passed.
+    async fn preview(&self, target: Target, request: Request, visitor: &Visitor) -> Answer<Response> {
+        let key = self.core.owner_key(&target.id);
+        let version = request.version();
+        let answer = previews::serve(&self.core, target, request).await?;
+        if let Some(key) = key {
+            visitor.note(&key, version)?;
+        }
+        Ok(answer)
+    }
+
     async fn with_key(&self, router: &Router, mut request: Request, visitor: &Visitor) -> Answer<Response> {
         let key = self.authenticate(request.headers())?;
         visitor.note(&key, request.version())?;
         request.extensions_mut().insert(Caller::Key(key.clone()));
-        let (method, path) = (request.method(), request.uri().path());
+        let method = request.method();
+        let path = request.uri().path();
         let is_for_any_host = is_for_any_host(request.headers());
         if visitor.door != Door::Fleet {
             fleet::check_name(&self.core, request.headers())?;
@@ -104,16 +116,19 @@ impl Gate {
         Ok(answer)
     }
 
-    /// A signed URL on a plain address does not say which sandbox it is for.
+    /// Serves a request of the envd protocol. It has no `id` if it is for a signed URL on a plain address.
     async fn visit(&self, id: Option<String>, request: Request, visitor: &Visitor) -> Response {
-        let ((mut head, body), core) = (request.into_parts(), &self.core);
+        let core = &self.core;
+        let (mut head, body) = request.into_parts();
         let form = e2b::envd::Form::of(&head);
         let visit = match e2b::envd::Visit::admit(core, &self.searches, id.clone(), &head).await {
             Ok(visit) => visit,
             Err(error) => return form.restate(core, id.as_deref(), Failure::from(error).into_response()),
         };
         let key = core.owner_key(&visit.id);
-        if let Err(refusal) = key.iter().try_for_each(|key| visitor.note(key, head.version)) {
+        if let Some(key) = &key
+            && let Err(refusal) = visitor.note(key, head.version)
+        {
             return form.restate(core, id.as_deref(), refusal.into_response());
         }
         head.extensions.insert(visit.clone());
@@ -122,7 +137,7 @@ impl Gate {
         form.restate(core, Some(&visit.id), answer.into_response())
     }
 
-    fn authenticate(&self, headers: &HeaderMap) -> Answer<Arc<Key>> {
+    fn authenticate(&self, headers: &HeaderMap) -> Answer<Arc<ActiveKey>> {
         let bearer =
             headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
         let bearer = bearer
@@ -149,7 +164,7 @@ async fn call(router: &Router, request: Request) -> Response {
 
 /// Counts a request against its key until it is answered, and a large answer until it has gone out. Streams have
 /// back-pressure instead.
-async fn charge(key: Option<&Key>, answering: impl Future<Output = Response>) -> Answer<Response> {
+async fn charge(key: Option<&ActiveKey>, answering: impl Future<Output = Response>) -> Answer<Response> {
     struct Charged {
         bytes: Bytes,
         _room: OwnedSemaphorePermit,
@@ -164,7 +179,10 @@ async fn charge(key: Option<&Key>, answering: impl Future<Output = Response>) ->
     };
     let answer = answering.await;
     let kib = answer.body().size_hint().exact().unwrap_or(0) >> 10;
-    let (Some(key), 64..) = (key, kib) else { return Ok(answer) };
+    let Some(key) = key else { return Ok(answer) };
+    if kib < LARGE_ANSWER_KIB {
+        return Ok(answer);
+    }
     let Ok(_room) = key.unread_room.clone().try_acquire_many_owned(kib.try_into()?) else {
         refuse!(OverQuota, "the key's clients have left {} MiB of answers unread", MAX_UNREAD_KIB >> 10);
     };

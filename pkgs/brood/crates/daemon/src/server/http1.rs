@@ -27,11 +27,16 @@ pub async fn converse<F: Future<Output = Result<Response, Infallible>>>(
     head_time: Option<Duration>,
     stopping: &Stopping,
 ) {
-    let (asked, thinking, undelivered) = (SetOnce::new(), watch::Sender::new(false), Mutex::new(None));
+    let asked = SetOnce::new();
+    // This is true from a request's head until its answer begins.
+    let thinking = watch::Sender::new(false);
+    let undelivered = Mutex::new(None);
     let service = service_fn(|request: Request| {
         let _ = asked.set(());
         thinking.send_replace(true);
-        let (has_body, thinking, undelivered) = (!request.body().is_end_stream(), &thinking, &undelivered);
+        let has_body = !request.body().is_end_stream();
+        let thinking = &thinking;
+        let undelivered = &undelivered;
         answer(request).map_ok(move |mut answer| {
             thinking.send_replace(false);
             *lock(undelivered) = answer.extensions().get::<Undelivered>().cloned();
@@ -58,8 +63,14 @@ pub async fn converse<F: Future<Output = Result<Response, Infallible>>>(
     }
     connection.as_mut().graceful_shutdown();
     // A client that has stopped reading can resume later, and must not hold up the next daemon.
+    let last_call = async {
+        stopping.grace_is_over().await;
+        let _ = thinking.subscribe().wait_for(|thinking| !thinking).await;
+        sleep(FLUSH).await;
+    };
     tokio::select! {
         _ = connection => {}
-        () = async { stopping.grace_is_over().await; _ = thinking.subscribe().wait_for(|thinking| !thinking).await; sleep(FLUSH).await } => std::mem::forget(lock(&undelivered).take()),
+        // The answer did not get out, so its command is left to the next daemon.
+        () = last_call => std::mem::forget(lock(&undelivered).take()),
     }
 }

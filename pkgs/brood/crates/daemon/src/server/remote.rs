@@ -22,11 +22,11 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-/// For a TLS handshake, and for the head of each request, idle time included.
+/// How long a TLS handshake may take, and the head of each request, idle time included.
 const HEAD_TIME: Duration = Duration::from_secs(30);
 /// The E2B SDKs put the commands of all their sandboxes on one connection.
 const MAX_STREAMS: u32 = 1024;
-/// Of the answers that a client with no key leaves unread.
+/// How many answers a client with no key may leave unread.
 const MAX_REFUSALS: usize = 64;
 /// What one request's body may hold of our memory, and what all of a connection's may.
 const STREAM_WINDOW: u32 = 512 << 10;
@@ -34,9 +34,8 @@ const CONNECTION_WINDOW: u32 = 8 << 20;
 
 pub async fn serve(socket: OwnedFd, door: Door, gate: Arc<Gate>) -> Option<()> {
     // A client that vanishes in silence would otherwise keep its command for ever.
-    sockopt::set_socket_keepalive(&socket, true)
-        .and(sockopt::set_tcp_keepidle(&socket, Duration::from_mins(1)))
-        .ok()?;
+    sockopt::set_socket_keepalive(&socket, true).ok()?;
+    sockopt::set_tcp_keepidle(&socket, Duration::from_mins(1)).ok()?;
     let stream = TcpStream::from_std(socket.into()).ok()?;
     stream.set_nodelay(true).ok()?;
     let visitor = Arc::new(Visitor::new(door));
@@ -51,7 +50,9 @@ pub async fn serve(socket: OwnedFd, door: Door, gate: Arc<Gate>) -> Option<()> {
             }
             Door::Tls => (gate.daemon.certificates().api.clone(), "tls", "tls_certificate and tls_key"),
             Door::Fleet => {
-                (gate.daemon.certificates().fleet.as_ref().map(|it| it.acceptor.clone()), "fleet", "[fleet]")
+                let acceptor =
+                    gate.daemon.certificates().fleet.as_ref().map(|identity| identity.acceptor.clone());
+                (acceptor, "fleet", "[fleet]")
             }
         };
         let Some(acceptor) = acceptor else {
@@ -62,7 +63,8 @@ pub async fn serve(socket: OwnedFd, door: Door, gate: Arc<Gate>) -> Option<()> {
         match stream.get_ref().1.alpn_protocol() {
             Some(b"h2") => multiplex(stream, answer, &visitor, stopping).await,
             Some(WEIGHT_PROTOCOL) => {
-                _ = timeout(FLUSH, tell_weight(stream, readiness::weight(core).unwrap_or(0))).await
+                let weight = readiness::weight(core).unwrap_or(0);
+                let _ = timeout(FLUSH, tell_weight(stream, weight)).await;
             }
             _ => converse(stream, answer, Some(HEAD_TIME), stopping).await,
         }
@@ -75,7 +77,7 @@ pub async fn serve(socket: OwnedFd, door: Door, gate: Arc<Gate>) -> Option<()> {
     }
 }
 
-/// Gateways give each host a weight of 100, of which this is a percentage.
+/// Answers a gateway's agent check. Gateways give each host a weight of 100, of which `weight` is a percentage.
 async fn tell_weight(mut stream: impl AsyncRead + AsyncWrite + Unpin, weight: u32) -> std::io::Result<u64> {
     stream.write_all(format!("{weight}%\n").as_bytes()).await?;
     stream.shutdown().await?;
@@ -83,30 +85,38 @@ async fn tell_weight(mut stream: impl AsyncRead + AsyncWrite + Unpin, weight: u3
     tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
 }
 
-/// Counts a request as open until its answer's body is dropped.
-struct Open(watch::Sender<usize>);
+/// Adds one to a count of requests, until it is dropped.
+struct Counted(watch::Sender<usize>);
 
-impl Drop for Open {
+impl Counted {
+    fn among(requests: &watch::Sender<usize>) -> Self {
+        requests.send_modify(|count| *count += 1);
+        Self(requests.clone())
+    }
+}
+
+impl Drop for Counted {
     fn drop(&mut self) {
         self.0.send_modify(|count| *count -= 1);
     }
 }
 
-/// HTTP/2. Like one of HTTP/1, a connection ends when it has been idle for [`HEAD_TIME`].
+/// Serves a connection of HTTP/2. Like one of HTTP/1, it ends when it has been idle for [`HEAD_TIME`].
 async fn multiplex<F: Future<Output = Result<Response, Infallible>> + Send + 'static>(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     answer: impl Fn(Request) -> F,
     visitor: &Visitor,
     stopping: &Stopping,
 ) {
-    let (open, thinking) = (watch::Sender::new(0), watch::Sender::new(0));
+    // A request is open until its answer's body is dropped, and thinking until that answer begins.
+    let open = watch::Sender::new(0);
+    let thinking = watch::Sender::new(0);
     let service = service_fn(|request: Request| {
-        let [open, thinking] = [&open, &thinking].map(|count| {
-            count.send_modify(|count| *count += 1);
-            Open(count.clone())
-        });
+        let open = Counted::among(&open);
+        let thinking = Counted::among(&thinking);
         answer(request).map_ok(move |answer| {
             drop(thinking);
+            // This wakes `piled_up`, which watches only the open requests.
             open.0.send_modify(|_| {});
             answer.map(|body| {
                 body.map_err(move |error| {

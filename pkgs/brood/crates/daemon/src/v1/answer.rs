@@ -13,14 +13,15 @@ use axum::response::{IntoResponse, Redirect, Response};
 use axum::{Extension, Json};
 use brood_api::{Command, Completed, Encoding, Started, stream};
 use brood_core::refuse;
-use brood_core::vm::execution::{Step, encode_output, exit};
+use brood_core::vm::CommandEvent;
+use brood_core::vm::execution::{encode_output, exit};
 use brood_wire::command::{RESUMABLE, Stream, cost};
 use futures_util::StreamExt;
 use serde::Serialize;
 use std::convert::Infallible;
 use std::future::pending;
 
-/// For each of stdout and stderr in a JSON answer.
+/// How much of each of stdout and stderr a JSON answer holds.
 const MAX_COLLECTED: usize = 4 << 20;
 
 /// An answer with less output than this is out of our hands as soon as it is written.
@@ -67,18 +68,18 @@ async fn collect(mut attachment: Attachment, encoding: Encoding) -> Answer<Respo
         // Output that the worker no longer has is in our memory only, so we then stay for as long as we can.
         let time_to_leave =
             async { if spent <= RESUMABLE { stopping.grace_is_over().await } else { pending().await } };
-        let Some(step) = attachment.next(time_to_leave).await else {
+        let Some(event) = attachment.next(time_to_leave).await else {
             return Ok(redirect_to_next_daemon(attachment, encoding));
         };
-        match step? {
-            Step::Output(stream, chunk) => {
+        match event? {
+            CommandEvent::Output(stream, chunk) => {
                 spent = spent.saturating_add(cost(&chunk));
                 let kept = if stream == Stream::Stdout { &mut stdout } else { &mut stderr };
                 let room = MAX_COLLECTED - kept.len();
                 truncated |= chunk.len() > room;
                 kept.extend(&chunk[..chunk.len().min(room)]);
             }
-            Step::Ended(end) => break end,
+            CommandEvent::Ended(end) => break end,
         }
     };
     let stdout = encode_output(&stdout, encoding);
@@ -108,7 +109,7 @@ fn redirect_to_next_daemon(attachment: Attachment, encoding: Encoding) -> Respon
     Redirect::to(&route).into_response()
 }
 
-/// The next chunk is taken only when the client's socket has room, which is the back-pressure.
+/// Answers with a stream. The next chunk is taken only when the client's socket has room, which is the back-pressure.
 fn stream_frames(attachment: Attachment, stranded: Option<Stranded>) -> Response {
     let started = Started {
         sandbox: attachment.describe_sandbox(),
@@ -137,9 +138,13 @@ impl Frames {
         let attachment = self.attachment.as_mut()?;
         let stopping = attachment.core.host.stopping.clone();
         let last = match attachment.next(stopping.begun()).await? {
-            Ok(Step::Output(Stream::Stdout, chunk)) => return Some(stream::encode(stream::STDOUT, &chunk)),
-            Ok(Step::Output(Stream::Stderr, chunk)) => return Some(stream::encode(stream::STDERR, &chunk)),
-            Ok(Step::Ended(end)) => json_frame(stream::EXIT, &exit(end)),
+            Ok(CommandEvent::Output(Stream::Stdout, chunk)) => {
+                return Some(stream::encode(stream::STDOUT, &chunk));
+            }
+            Ok(CommandEvent::Output(Stream::Stderr, chunk)) => {
+                return Some(stream::encode(stream::STDERR, &chunk));
+            }
+            Ok(CommandEvent::Ended(end)) => json_frame(stream::EXIT, &exit(end)),
             Err(error) => json_frame(stream::ERROR, &brood_api::Error::from(error)),
         };
         // A slow client has yet to get the end of the output, and may need to resume.

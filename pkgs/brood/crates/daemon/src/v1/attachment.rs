@@ -2,15 +2,15 @@
 
 use brood_core::pools::ladder::AfterReply;
 use brood_core::sandbox::{RunGuard, Sandbox, describe};
-use brood_core::vm::Ending;
-use brood_core::vm::execution::{Execution, Step};
+use brood_core::vm::execution::Execution;
+use brood_core::vm::{CommandEvent, Ending};
 use brood_core::{Context, Core, Result};
 use std::sync::Arc;
 
-/// Dropping it kills a command that it owns, and the sandbox of a `run`.
+/// A request's hold on a command. Dropping it kills a command that it owns, and the sandbox of a `run`.
 pub struct Attachment {
     pub core: Arc<Core>,
-    /// As it was when the request began.
+    /// The sandbox as it was when the request began.
     sandbox: Sandbox,
     execution: Execution,
     /// Where in the output this request began.
@@ -35,7 +35,7 @@ impl Attachment {
         describe(&self.sandbox)
     }
 
-    /// It does not if it only follows a background command.
+    /// Says whether the command is this request's own, and not a background one that it follows.
     pub fn owns_command(&self) -> bool {
         self.execution.owned().is_some()
     }
@@ -57,33 +57,36 @@ impl Attachment {
         std::mem::forget(self);
     }
 
-    /// `None` once `time_to_leave` has come, when the command is to be left to the next daemon.
-    pub async fn next(&mut self, time_to_leave: impl Future<Output = ()>) -> Option<Result<Step>> {
-        let step = tokio::select! {
+    /// Returns what the command does next. Once `time_to_leave` has come it returns `None`, and the command is to be
+    /// left to the next daemon.
+    pub async fn next(&mut self, time_to_leave: impl Future<Output = ()>) -> Option<Result<CommandEvent>> {
+        let event = tokio::select! {
             biased;
             () = time_to_leave => None,
-            step = self.execution.next() => Some(step),
+            event = self.execution.next() => Some(event),
         };
-        let mut step = match step {
+        let mut event = match event {
             // The rest of its `input` is in our memory only, so we stay for as long as we can.
             None if self.execution.is_feeding() => self.execution.next().await,
-            step => step?,
+            event => event?,
         };
         if let Some(run) = &mut self.run {
-            if matches!(step, Ok(Step::Ended(_))) {
-                step = run.write_out_volumes(&self.core.launcher).await.and(step);
+            if matches!(event, Ok(CommandEvent::Ended(_)))
+                && let Err(error) = run.write_out_volumes(&self.core.launcher).await
+            {
+                event = Err(error);
             }
-            run.outcome = ending_after(&step);
+            run.outcome = ending_after(&event);
         }
-        Some(step)
+        Some(event)
     }
 }
 
-/// Says how the sandbox of a `run` ends, if this step was its command's last.
-fn ending_after(step: &Result<Step>) -> Option<Ending> {
-    match step {
-        Ok(Step::Output(..)) => None,
-        Ok(Step::Ended(end)) => {
+/// Says how the sandbox of a `run` ends, if this event was its command's last.
+fn ending_after(event: &Result<CommandEvent>) -> Option<Ending> {
+    match event {
+        Ok(CommandEvent::Output(..)) => None,
+        Ok(CommandEvent::Ended(end)) => {
             let (cause, reason) = end.of_sandbox();
             Some(Ending::new(cause.into(), reason))
         }

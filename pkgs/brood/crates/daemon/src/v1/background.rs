@@ -1,7 +1,7 @@
 //! Commands that outlive their clients.
 
 use crate::http::extract::{Body, Path, Query};
-use crate::http::{Answer, Shared};
+use crate::http::{Answer, SharedCore};
 use axum::Json;
 use axum::http::StatusCode;
 use brood_api::{Command, CommandInfo, CommandLog, Encoding, Started};
@@ -31,10 +31,8 @@ pub fn check(command: &Command) -> Answer<()> {
 }
 
 pub fn started(sandbox: &Handle, command: u64) -> (StatusCode, Json<Started>) {
-    (
-        StatusCode::CREATED,
-        Json(Started { sandbox: sandbox.describe(), command, stdin_offset: 0, output_offset: 0 }),
-    )
+    let started = Started { sandbox: sandbox.describe(), command, stdin_offset: 0, output_offset: 0 };
+    (StatusCode::CREATED, Json(started))
 }
 
 /// Start a command in the background
@@ -42,7 +40,7 @@ pub fn started(sandbox: &Handle, command: u64) -> (StatusCode, Json<Started>) {
     request_body = Command,
     responses((status = 201, description = "It is on its way. A failure to start shows as its exit", body = Started)))]
 pub async fn start(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Body(command, _): Body<Command>,
 ) -> Answer<(StatusCode, Json<Started>)> {
@@ -56,7 +54,7 @@ pub async fn start(
 /// List a sandbox's commands
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/commands", operation_id = "list_commands", params(("id" = String, Path)),
     responses((status = 200, description = "Oldest first", body = [CommandInfo])))]
-pub async fn list(core: Shared, Path(id): Path<String>) -> Answer<Json<Vec<CommandInfo>>> {
+pub async fn list(core: SharedCore, Path(id): Path<String>) -> Answer<Json<Vec<CommandInfo>>> {
     let describe = |Summary { command, argv, background, pid, tty, stdin, output, end, .. }| CommandInfo {
         command,
         argv,
@@ -67,7 +65,8 @@ pub async fn list(core: Shared, Path(id): Path<String>) -> Answer<Json<Vec<Comma
         output_bytes: output.end,
         exit: end.map(exit),
     };
-    Ok(Json(core.sandbox(&id)?.awake().await?.commands().await?.into_iter().map(describe).collect()))
+    let worker = core.sandbox(&id)?.awake().await?;
+    Ok(Json(worker.commands().await?.into_iter().map(describe).collect()))
 }
 
 /// Read what a background command has written so far
@@ -75,16 +74,18 @@ pub async fn list(core: Shared, Path(id): Path<String>) -> Answer<Json<Vec<Comma
     params(("id" = String, Path), ("command" = u64, Path), Resume),
     responses((status = 200, description = "Up to its last 1.25 MiB", body = CommandLog)))]
 pub async fn log(
-    core: Shared,
+    core: SharedCore,
     Path((id, command)): Path<(String, u64)>,
     Query(Resume { offset, encoding }): Query<Resume>,
 ) -> Answer<Json<CommandLog>> {
-    let Buffered { offset, chunks, end } =
-        core.sandbox(&id)?.awake().await?.read(command, offset, None).await?;
-    let [stdout, stderr] = [Stream::Stdout, Stream::Stderr].map(|wanted| {
+    let worker = core.sandbox(&id)?.awake().await?;
+    let Buffered { offset, chunks, end } = worker.read(command, offset, None).await?;
+    let text_of = |wanted: Stream| {
         let ours = chunks.iter().filter(|(stream, _)| *stream == wanted);
         encode_output(&ours.map(|(_, chunk)| &chunk[..]).collect::<Vec<_>>().concat(), encoding)
-    });
+    };
+    let stdout = text_of(Stream::Stdout);
+    let stderr = text_of(Stream::Stderr);
     let next_offset = offset + chunks.iter().map(|(_, chunk)| chunk.len() as u64).sum::<u64>();
     Ok(Json(CommandLog { stdout, stderr, offset, next_offset, exit: end.map(exit) }))
 }
@@ -92,7 +93,7 @@ pub async fn log(
 /// Forget a background command, and kill it with all that it started if it runs
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}/commands/{command}", operation_id = "delete_command",
     params(("id" = String, Path), ("command" = u64, Path)), responses((status = 204, description = "It is forgotten")))]
-pub async fn remove(core: Shared, Path((id, command)): Path<(String, u64)>) -> Answer<StatusCode> {
+pub async fn remove(core: SharedCore, Path((id, command)): Path<(String, u64)>) -> Answer<StatusCode> {
     core.sandbox(&id)?.awake().await?.steer(command, Input::Abandon).await?;
     Ok(StatusCode::NO_CONTENT)
 }

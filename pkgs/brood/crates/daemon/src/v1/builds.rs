@@ -1,13 +1,13 @@
 //! `POST /v1/templates`. A build is a task of its own, which only the client of a streamed answer cancels by leaving.
 
 use crate::http::extract::Body;
-use crate::http::{Answer, Shared, Who};
+use crate::http::{Answer, SharedCore, Who};
 use axum::Json;
 use axum::http::HeaderMap;
 use axum::http::header::{ACCEPT, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use brood_api::{BuildEvent, BuildTemplate, Built};
-use brood_core::templates::progress::Progress;
+use brood_core::templates::progress::BuildProgress;
 use brood_core::templates::requests;
 use futures_util::{StreamExt, stream};
 
@@ -18,16 +18,19 @@ const LINES: &str = "application/x-ndjson";
     responses((status = 200, description = "Its snapshot exists. With `Accept: application/x-ndjson`, its progress instead",
     content((Built = "application/json"), (BuildEvent = "application/x-ndjson")))))]
 pub async fn build(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     headers: HeaderMap,
     Body(request, _): Body<BuildTemplate>,
 ) -> Answer<Response> {
-    if !headers.get_all(ACCEPT).iter().any(|value| value.to_str().is_ok_and(|it| it.contains(LINES))) {
-        let built = requests::build(&core.templates, caller.0, request, None, Progress::default()).await?;
+    let wants_lines =
+        headers.get_all(ACCEPT).iter().any(|value| value.to_str().is_ok_and(|types| types.contains(LINES)));
+    if !wants_lines {
+        let built =
+            requests::build(&core.templates, caller.0, request, None, BuildProgress::default()).await?;
         return Ok(Json(built).into_response());
     }
-    let (progress, mut events) = Progress::followed();
+    let (progress, mut events) = BuildProgress::followed();
     let task = requests::build(&core.templates, caller.0, request, None, progress);
     let last = stream::once(async {
         match task.await {

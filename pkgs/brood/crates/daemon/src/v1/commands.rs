@@ -5,7 +5,7 @@ use super::attachment::Attachment;
 use super::background::{self, Resume};
 use super::stranded::Stranded;
 use crate::http::extract::{Body, KeyHeader, Path, Query, ViaGateway, chunks};
-use crate::http::{Answer, Shared, Who, gateway};
+use crate::http::{Answer, SharedCore, Who, gateway};
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -28,7 +28,7 @@ use std::sync::Arc;
     content((Completed = "application/json"), ("application/vnd.brood.stream"))),
     (status = 201, description = "It has started in the background", body = Started)))]
 pub async fn run(
-    State(core): Shared,
+    State(core): SharedCore,
     stranded: State<Stranded>,
     caller: Who,
     headers: HeaderMap,
@@ -98,7 +98,8 @@ fn key_in_use(sandbox: &Handle) -> Error {
     )
 }
 
-/// A run can be sent again when its daemon died before answering. `None` if its command never started.
+/// Finds the command of a run that was sent again, because its daemon died before answering. Returns `None` if that
+/// command never started.
 async fn first_command(sandbox: &Handle) -> Result<Option<u64>> {
     let worker = sandbox.worker().map_err(|_| key_in_use(sandbox))?;
     // A worker greeted this daemon with a lease only if an earlier one leased it.
@@ -130,7 +131,7 @@ async fn join(
     responses((status = 200, description = "The command's result, whatever its exit status",
     content((Completed = "application/json"), ("application/vnd.brood.stream")))))]
 pub async fn exec(
-    State(core): Shared,
+    State(core): SharedCore,
     stranded: State<Stranded>,
     Path(id): Path<String>,
     headers: HeaderMap,
@@ -152,7 +153,7 @@ pub async fn exec(
     responses((status = 200, description = "As for exec, from the offset on",
     content((Completed = "application/json"), ("application/vnd.brood.stream")))))]
 pub async fn resume(
-    State(core): Shared,
+    State(core): SharedCore,
     stranded: State<Stranded>,
     Path((id, command)): Path<(String, u64)>,
     headers: HeaderMap,
@@ -194,7 +195,7 @@ pub struct Position {
     request_body(description = "Bytes, without limit", content(("application/octet-stream"))),
     responses((status = 204, description = "All of it was passed on")))]
 pub async fn stdin(
-    core: Shared,
+    core: SharedCore,
     Path((id, command)): Path<(String, u64)>,
     Query(Position { mut offset, close }): Query<Position>,
     body: axum::body::Body,
@@ -220,7 +221,7 @@ pub async fn stdin(
     params(("id" = String, Path), ("command" = u64, Path)), request_body = Signal,
     responses((status = 204, description = "The signal is on its way")))]
 pub async fn signal(
-    core: Shared,
+    core: SharedCore,
     Path((id, command)): Path<(String, u64)>,
     Body(Signal { signal }, _): Body<Signal>,
 ) -> Answer<StatusCode> {
@@ -236,7 +237,7 @@ pub async fn signal(
     params(("id" = String, Path), ("command" = u64, Path)), request_body = TerminalSize,
     responses((status = 204, description = "The size is on its way. A command with no terminal ignores it")))]
 pub async fn resize(
-    core: Shared,
+    core: SharedCore,
     Path((id, command)): Path<(String, u64)>,
     Body(size, _): Body<TerminalSize>,
 ) -> Answer<StatusCode> {

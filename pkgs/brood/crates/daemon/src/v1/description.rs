@@ -105,5 +105,8 @@ pub fn description() -> utoipa::openapi::OpenApi {
 #[test]
 fn the_checked_in_description_is_current() {
     let generated = description().to_pretty_json().unwrap() + "\n";
-    assert!(generated == include_str!("../../../../openapi.json"), "run: brood-core openapi > openapi.json");
+    assert!(
+        generated == include_str!("../../../../openapi.json"),
+        "run: brood-daemon openapi > openapi.json"
+    );
 }

@@ -2,14 +2,13 @@
 
 use super::tar_end::TarEnd;
 use crate::http::extract::{Body, Path, Query, chunks};
-use crate::http::{Answer, Shared};
+use crate::http::{Answer, SharedCore};
 use axum::Json;
 use axum::http::{StatusCode, header::CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use brood_api::{ErrorCode, FileEvent, FileInfo, MoveFile};
-use brood_core::error::Error;
-use brood_core::refuse;
+use brood_api::{FileEvent, FileInfo, MoveFile};
 use brood_core::vm::tasks::{GuestTask, checked};
+use brood_core::{Error, refuse};
 use brood_wire::task::{self, MAX_LISTED, Task};
 use futures_util::{StreamExt, TryStreamExt, stream::try_unfold};
 use serde::Deserialize;
@@ -62,29 +61,26 @@ pub struct Target {
     mode: Option<String>,
 }
 
-async fn perform(core: &Shared, id: &str, task: Task, user: Option<String>) -> Answer<StatusCode> {
+async fn perform(core: &SharedCore, id: &str, task: Task, user: Option<String>) -> Answer<StatusCode> {
     core.sandbox(id)?.start_task(task, user).await?.finish().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn download(task: GuestTask, media_type: &'static str) -> Answer<Response> {
-    Ok(([(CONTENT_TYPE, media_type)], axum::body::Body::from_stream(task.into_stream().await?))
-        .into_response())
+    let body = axum::body::Body::from_stream(task.into_stream().await?);
+    Ok(([(CONTENT_TYPE, media_type)], body).into_response())
 }
 
 /// Read a file
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files", operation_id = "read_file", params(("id" = String, Path), Place),
     responses((status = 200, description = "Its bytes", content_type = "application/octet-stream")))]
 pub async fn read(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Query(Place { path, user }): Query<Place>,
 ) -> Answer<Response> {
-    download(
-        core.sandbox(&id)?.start_task(Task::Read(checked(path)?), user).await?,
-        "application/octet-stream",
-    )
-    .await
+    let task = core.sandbox(&id)?.start_task(Task::Read(checked(path)?), user).await?;
+    download(task, "application/octet-stream").await
 }
 
 /// Write a file, and make the folders that lead to it
@@ -92,16 +88,14 @@ pub async fn read(
     request_body(description = "Bytes, up to what its disk holds", content(("application/octet-stream"))),
     responses((status = 204, description = "All of it arrived, and has replaced what was there")))]
 pub async fn write(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Query(Target { path, user, mode }): Query<Target>,
     body: axum::body::Body,
 ) -> Answer<StatusCode> {
     let parse = |text: String| {
         let mode = u32::from_str_radix(&text, 8).ok().filter(|mode| *mode <= 0o7777);
-        mode.ok_or_else(|| {
-            Error::new(ErrorCode::BadRequest, "the mode is not an octal number from 0 to 7777")
-        })
+        mode.ok_or_else(|| Error::bad_request("the mode is not an octal number from 0 to 7777"))
     };
     let task = Task::Write { path: checked(path)?, mode: mode.map(parse).transpose()? };
     core.sandbox(&id)?.start_task(task, user).await?.feed(chunks(body)).await?;
@@ -112,7 +106,7 @@ pub async fn write(
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}/files", operation_id = "remove_file", params(("id" = String, Path), Tree),
     responses((status = 204, description = "It is gone")))]
 pub async fn remove(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Query(Tree { path, user, recursive }): Query<Tree>,
 ) -> Answer<StatusCode> {
@@ -123,25 +117,22 @@ pub async fn remove(
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files/stat", operation_id = "stat_file", params(("id" = String, Path), Link),
     responses((status = 200, description = "The file", body = FileInfo)))]
 pub async fn stat(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Query(Link { path, user, follow }): Query<Link>,
 ) -> Answer<Json<FileInfo>> {
-    let about: Option<task::FileInfo> = core
-        .sandbox(&id)?
-        .start_task(Task::Stat { path: checked(path)?, follow }, user)
-        .await?
-        .records(1)
-        .await?
-        .pop();
-    Ok(Json(about.ok_or_else(|| Error::new(ErrorCode::GuestFailed, "the agent sent nothing"))?.into()))
+    let task = core.sandbox(&id)?.start_task(Task::Stat { path: checked(path)?, follow }, user).await?;
+    let Some(about) = task.records::<task::FileInfo>(1).await?.pop() else {
+        refuse!(GuestFailed, "the agent sent nothing");
+    };
+    Ok(Json(about.into()))
 }
 
 /// List a folder of up to 100,000 entries
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files/list", operation_id = "list_files", params(("id" = String, Path), Place),
     responses((status = 200, description = "By name", body = [FileInfo])))]
 pub async fn list(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Query(Place { path, user }): Query<Place>,
 ) -> Answer<Json<Vec<FileInfo>>> {
@@ -155,7 +146,7 @@ pub async fn list(
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/files/mkdir", operation_id = "make_folder", params(("id" = String, Path), Place),
     responses((status = 204, description = "It exists")))]
 pub async fn mkdir(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Query(Place { path, user }): Query<Place>,
 ) -> Answer<StatusCode> {
@@ -166,7 +157,7 @@ pub async fn mkdir(
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/files/move", operation_id = "move_file", params(("id" = String, Path)),
     request_body = MoveFile, responses((status = 204, description = "It has moved")))]
 pub async fn rename(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Body(MoveFile { from, to, user }, _): Body<MoveFile>,
 ) -> Answer<StatusCode> {
@@ -177,23 +168,16 @@ pub async fn rename(
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files/watch", operation_id = "watch_files", params(("id" = String, Path), Tree),
     responses((status = 200, description = "One to a line", body = FileEvent, content_type = "application/x-ndjson")))]
 pub async fn watch(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Query(Tree { path, user, recursive }): Query<Tree>,
 ) -> Answer<Response> {
-    let task = core
-        .sandbox(&id)?
-        .start_task(Task::Watch { path: checked(path)?, recursive }, user)
-        .await?
-        .opened()
-        .await?;
-    let lines =
-        try_unfold(task, async |mut task| match task.next_record::<task::FileEvent>(&mut 0).await? {
-            Some(event) => {
-                Ok::<_, Error>(Some((serde_json::to_string(&FileEvent::from(event))? + "\n", task)))
-            }
-            None => Ok(None),
-        });
+    let task = core.sandbox(&id)?.start_task(Task::Watch { path: checked(path)?, recursive }, user).await?;
+    let lines = try_unfold(task.opened().await?, async |mut task| {
+        let Some(event) = task.next_record::<task::FileEvent>(&mut 0).await? else { return Ok(None) };
+        let line = serde_json::to_string(&FileEvent::from(event))? + "\n";
+        Ok::<_, Error>(Some((line, task)))
+    });
     let lines = lines.take_until(async move { core.host.stopping.begun().await });
     Ok(([(CONTENT_TYPE, "application/x-ndjson")], axum::body::Body::from_stream(lines)).into_response())
 }
@@ -203,12 +187,12 @@ pub async fn watch(
     responses((status = 200, content_type = "application/x-tar",
     description = "Its files, folders and links, named `root` and `root/…`. The guest wrote it, so unpack it with care")))]
 pub async fn pack(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Query(Place { path, user }): Query<Place>,
 ) -> Answer<Response> {
-    download(core.sandbox(&id)?.start_task(Task::Pack(checked(path)?), user).await?, "application/x-tar")
-        .await
+    let task = core.sandbox(&id)?.start_task(Task::Pack(checked(path)?), user).await?;
+    download(task, "application/x-tar").await
 }
 
 /// Unpack a tar into a folder, which is made if it is missing
@@ -216,7 +200,7 @@ pub async fn pack(
     request_body(description = "An uncompressed tar", content(("application/x-tar"))),
     responses((status = 204, description = "It is unpacked, with its modes and times, and belongs to the user")))]
 pub async fn unpack(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Query(Place { path, user }): Query<Place>,
     body: axum::body::Body,

@@ -1,7 +1,7 @@
 //! The routes that time, pause, resume and copy a sandbox.
 
 use crate::http::extract::{Body, Path};
-use crate::http::{Answer, Shared, Who};
+use crate::http::{Answer, SharedCore, Who};
 use axum::Json;
 use axum::http::StatusCode;
 use brood_api::{ForkSandbox, ResumeSandbox, Sandbox, SaveSandbox, SetTimeout, Template};
@@ -11,7 +11,7 @@ use brood_core::sandbox::{copies, describe};
 #[utoipa::path(put, path = "/v1/sandboxes/{id}/timeout", params(("id" = String, Path)), request_body = SetTimeout,
     responses((status = 200, description = "The sandbox", body = Sandbox)))]
 pub async fn set_timeout(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Body(request, _): Body<SetTimeout>,
 ) -> Answer<Json<Sandbox>> {
@@ -21,7 +21,7 @@ pub async fn set_timeout(
 /// Save a sandbox to disk, with its processes, and free its memory
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", operation_id = "pause_sandbox", params(("id" = String, Path)),
     responses((status = 200, description = "It is paused, and would survive a power cut", body = Sandbox)))]
-pub async fn pause(core: Shared, Path(id): Path<String>) -> Answer<Json<Sandbox>> {
+pub async fn pause(core: SharedCore, Path(id): Path<String>) -> Answer<Json<Sandbox>> {
     Ok(Json(describe(&core.sandbox(&id)?.pause().await?)))
 }
 
@@ -29,7 +29,7 @@ pub async fn pause(core: Shared, Path(id): Path<String>) -> Answer<Json<Sandbox>
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/resume", operation_id = "resume_sandbox", params(("id" = String, Path)),
     request_body = Option<ResumeSandbox>, responses((status = 200, description = "It is ready for commands", body = Sandbox)))]
 pub async fn resume(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Body(request, _): Body<Option<ResumeSandbox>>,
 ) -> Answer<Json<Sandbox>> {
@@ -40,7 +40,7 @@ pub async fn resume(
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/fork", operation_id = "fork_sandbox", params(("id" = String, Path)),
     request_body = Option<ForkSandbox>, responses((status = 201, description = "All of them are ready", body = [Sandbox])))]
 pub async fn fork(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Body(request, arrival): Body<Option<ForkSandbox>>,
 ) -> Answer<(StatusCode, Json<Vec<Sandbox>>)> {
@@ -53,7 +53,7 @@ pub async fn fork(
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/save", operation_id = "save_sandbox", params(("id" = String, Path)),
     request_body = SaveSandbox, responses((status = 201, description = "The template", body = Template)))]
 pub async fn save(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     Path(id): Path<String>,
     Body(SaveSandbox { name }, _): Body<SaveSandbox>,

@@ -1,7 +1,7 @@
 //! A sandbox's network policy, and the ways in to its ports.
 
 use crate::http::extract::{Body, Path, Required};
-use crate::http::{Answer, Shared, Who};
+use crate::http::{Answer, SharedCore, Who};
 use axum::Json;
 use axum::extract::Request;
 use axum::http::StatusCode;
@@ -17,7 +17,7 @@ use hyper_util::rt::TokioIo;
     request_body = Network,
     responses((status = 200, description = "It is in force, and connections that it forbids are cut", body = Sandbox)))]
 pub async fn set(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     Path(id): Path<String>,
     Required(network): Required<Network>,
@@ -30,22 +30,20 @@ pub async fn set(
     params(("id" = String, Path), ("port" = u16, Path)),
     responses((status = 101, description = "From here on the connection carries the port's bytes, both ways")))]
 pub async fn connect(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     Path((id, port)): Path<(String, u16)>,
     request: Request,
 ) -> Answer<impl IntoResponse> {
-    if !request
-        .headers()
-        .get(UPGRADE)
-        .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(PORT_UPGRADE.as_bytes()))
-    {
+    let upgrade = request.headers().get(UPGRADE);
+    if !upgrade.is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(PORT_UPGRADE.as_bytes())) {
         refuse!(BadRequest, "a request for a port needs `Connection: upgrade` and `Upgrade: {PORT_UPGRADE}`");
     }
     let (mut server, tunnel) = tunnel::connect(&core.sandbox(&id)?, port).await?;
     let client = hyper::upgrade::on(request);
     tokio::spawn(async move {
-        let (_tunnel, mut client) = (tunnel, TokioIo::new(client.await.ok()?));
+        let _tunnel = tunnel;
+        let mut client = TokioIo::new(client.await.ok()?);
         tokio::select! {
             copied = tokio::io::copy_bidirectional(&mut client, &mut server) => copied.ok(),
             () = caller.revoked() => None,
@@ -58,7 +56,7 @@ pub async fn connect(
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/previews", operation_id = "create_preview", params(("id" = String, Path)),
     request_body = CreatePreview, responses((status = 201, description = "It works until it expires", body = Preview)))]
 pub async fn preview(
-    core: Shared,
+    core: SharedCore,
     Path(id): Path<String>,
     Body(request, _): Body<CreatePreview>,
 ) -> Answer<(StatusCode, Json<Preview>)> {

@@ -34,7 +34,7 @@ impl FromRef<RouterState> for Stranded {
     }
 }
 
-/// Each request must carry its [`brood_core::host::keys::Caller`].
+/// Makes the router of `/v1`. Each request must carry its [`brood_core::host::keys::Caller`].
 pub fn router(core: Arc<Core>) -> Router {
     // These narrow what they show and do to the caller's own.
     let for_all = Router::new()
@@ -105,7 +105,7 @@ pub fn router(core: Arc<Core>) -> Router {
         .with_state(RouterState { core, stranded: Stranded::default() })
 }
 
-/// All that the metrics socket serves.
+/// Makes the router of the metrics socket, which serves nothing else.
 pub fn metrics_router(core: Arc<Core>) -> Router {
     Router::new().route("/metrics", get(host::metrics)).fallback(no_route).with_state(core)
 }

@@ -1,9 +1,7 @@
 //! `/v1/sandboxes`, apart from commands.
 
-use crate::http::Peers;
 use crate::http::extract::{Body, KeyHeader, Path, Query};
-use crate::http::gateway;
-use crate::http::{Answer, Shared, Who};
+use crate::http::{Answer, Peers, SharedCore, Who, gateway};
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -18,7 +16,7 @@ use serde_json::{Value, json};
     request_body = CreateSandbox, responses((status = 201, description = "It is ready for commands", body = Sandbox),
     (status = 200, description = "An earlier request with this key made it, and it may have ended", body = Sandbox)))]
 pub async fn create(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     headers: HeaderMap,
     Body(request, arrival): Body<CreateSandbox>,
@@ -47,13 +45,13 @@ pub struct Filter {
 #[utoipa::path(get, path = "/v1/sandboxes", operation_id = "list_sandboxes", params(Filter),
     responses((status = 200, description = "Oldest first. A gateway's has those of all hosts but the ones in the header `Brood-Unanswered`", body = [Sandbox])))]
 pub async fn list(
-    core: Shared,
+    core: SharedCore,
     caller: Who,
     Query(Filter { all, metadata }): Query<Filter>,
     Peers { mut items, unanswered, .. }: Peers,
 ) -> Response {
     let has = |profile: &Profile, entry: &str| match entry.split_once('=') {
-        Some((name, value)) => profile.metadata.get(name).is_some_and(|it| it == value),
+        Some((name, wanted)) => profile.metadata.get(name).is_some_and(|value| value == wanted),
         None => profile.metadata.contains_key(entry),
     };
     let listed = core.sandboxes.registry.list(|sandbox| {
@@ -65,29 +63,29 @@ pub async fn list(
     if items.is_empty() {
         return (unanswered, Json(ours)).into_response();
     }
-    items.extend(ours.iter().map(|it| json!(it)));
-    items.sort_by_cached_key(|it| [&it["created_at"], &it["id"]].map(Value::to_string));
+    items.extend(ours.iter().map(|sandbox| json!(sandbox)));
+    items.sort_by_cached_key(|sandbox| [&sandbox["created_at"], &sandbox["id"]].map(Value::to_string));
     (unanswered, Json(items)).into_response()
 }
 
 /// Measure what a running sandbox uses of the host
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/usage", operation_id = "get_usage", params(("id" = String, Path)),
     responses((status = 200, description = "As the host counts it", body = Usage)))]
-pub async fn usage(core: Shared, Path(id): Path<String>) -> Answer<Json<Usage>> {
+pub async fn usage(core: SharedCore, Path(id): Path<String>) -> Answer<Json<Usage>> {
     Ok(Json(core.sandbox(&id)?.usage().await?))
 }
 
 /// Describe a sandbox
 #[utoipa::path(get, path = "/v1/sandboxes/{id}", operation_id = "get_sandbox", params(("id" = String, Path)),
     responses((status = 200, description = "The sandbox", body = Sandbox)))]
-pub async fn inspect(core: Shared, Path(id): Path<String>) -> Answer<Json<Sandbox>> {
+pub async fn inspect(core: SharedCore, Path(id): Path<String>) -> Answer<Json<Sandbox>> {
     Ok(Json(describe(&core.sandbox(&id)?.inspect().await?)))
 }
 
 /// Kill a sandbox and forget it
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", operation_id = "delete_sandbox", params(("id" = String, Path)),
     responses((status = 204, description = "It is being torn down")))]
-pub async fn remove(core: Shared, Path(id): Path<String>) -> Answer<StatusCode> {
+pub async fn remove(core: SharedCore, Path(id): Path<String>) -> Answer<StatusCode> {
     core.sandbox(&id)?.remove().await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -95,6 +93,6 @@ pub async fn remove(core: Shared, Path(id): Path<String>) -> Answer<StatusCode> 
 /// Read a sandbox's serial console
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/logs", operation_id = "get_logs", params(("id" = String, Path)),
     responses((status = 200, description = "Its end", content_type = "application/octet-stream")))]
-pub async fn logs(core: Shared, Path(id): Path<String>) -> Answer<Vec<u8>> {
+pub async fn logs(core: SharedCore, Path(id): Path<String>) -> Answer<Vec<u8>> {
     Ok(core.sandbox(&id)?.console().await?)
 }

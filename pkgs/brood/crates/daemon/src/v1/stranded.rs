@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 
 /// A client's request for the command.
 type Claim = oneshot::Sender<Attachment>;
-/// By sandbox and command.
+/// The tasks that keep a command each, by sandbox and command.
 type Keepers = HashMap<(String, u64), oneshot::Sender<Claim>>;
 
 #[derive(Clone, Default)]

@@ -9,9 +9,9 @@ const SIZE_FIELD: std::ops::Range<usize> = 124..136;
 #[derive(Default)]
 pub struct TarEnd {
     header: Vec<u8>,
-    /// Of the current entry, with its padding.
+    /// How many bytes of the current entry are yet to come, with its padding.
     content_left: usize,
-    /// After the end marker, or a header that only the agent can judge.
+    /// This is set after the end marker, or after a header that only the agent can judge.
     is_done: bool,
 }
 
@@ -39,7 +39,7 @@ impl TarEnd {
     }
 }
 
-/// The end marker has no size.
+/// Reads the size of a header's entry, with its padding. The end marker has none.
 fn padded_size(header: &[u8]) -> Option<usize> {
     let digits = str::from_utf8(&header[SIZE_FIELD]).ok()?.trim_matches(['\0', ' ']);
     usize::from_str_radix(digits, 8).ok()?.checked_next_multiple_of(BLOCK)

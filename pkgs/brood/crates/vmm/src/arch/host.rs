@@ -1,6 +1,7 @@
 //! What this host's KVM offers a guest.
 
 use super::{cpuid, msrs};
+use crate::error::KvmUnusable;
 use crate::snapshot::Header;
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES};
@@ -24,9 +25,14 @@ impl Host {
         for cap in
             [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::ImmediateExit, Cap::TscDeadlineTimer, Cap::Xsave2]
         {
-            ensure!(kvm.check_extension(cap), "KVM lacks {cap:?}; brood needs Linux 5.17 or later");
+            ensure!(
+                kvm.check_extension(cap),
+                KvmUnusable::new(format!("KVM lacks {cap:?}; brood needs Linux 5.17 or later"))
+            );
         }
-        let cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("KVM lists no CPU features")?;
+        let cpuid = kvm
+            .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
+            .context(KvmUnusable::new("KVM lists no CPU features"))?;
         Ok(Self::new(cpuid, kvm.get_msr_index_list()?.as_slice().to_vec()))
     }
 

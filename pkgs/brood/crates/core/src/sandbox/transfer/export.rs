@@ -1,7 +1,7 @@
 //! Moving a paused sandbox between hosts: its saved files and its root disk, in that order, as [`super::format`] lays
 //! them out.
 
-use super::format::{Kind, Reader, Writer};
+use super::format::{Reader, StreamKind, Writer};
 use super::take_in::admit_paused;
 use crate::clock::timestamp;
 use crate::error::{Context, Error, Result};
@@ -116,7 +116,7 @@ pub async fn export(
     let mut files = Vec::from(saved::open_machine(&folder.path)?);
     files.push(shared.host.store.image(&profile.image_id).open_image()?);
     Ok(place.send(move |out| {
-        let mut writer = Writer::new(out, Kind::Export, &manifest)?;
+        let mut writer = Writer::new(out, StreamKind::Export, &manifest)?;
         files.iter().try_for_each(|file| writer.file(file))
     }))
 }
@@ -175,7 +175,7 @@ fn receive(
     root: &Path,
     capacity: &Capacity,
 ) -> Result<(Manifest, String)> {
-    let (mut reader, line) = Reader::new(source, Kind::Export)?;
+    let (mut reader, line) = Reader::new(source, StreamKind::Export)?;
     let manifest = Manifest::parse(&line)?;
     let memory_bytes = u64::from(manifest.sandbox.memory_mib) << 20;
     let disk_bytes = u64::from(manifest.sandbox.disk_mib) << 20;
@@ -197,7 +197,8 @@ fn receive(
 
 #[test]
 fn the_first_releases_manifest_is_read_whole() {
-    let (_, line) = Reader::new(&include_bytes!("../../../released/export-head")[..], Kind::Export).unwrap();
+    let (_, line) =
+        Reader::new(&include_bytes!("../../../released/export-head")[..], StreamKind::Export).unwrap();
     let manifest = Manifest::parse(&line).unwrap();
     crate::state::released::assert_has_all_of(&serde_json::to_string(&manifest).unwrap(), &line);
 }

@@ -13,12 +13,12 @@
 //!
 //! The holes are kept, since a restore maps only the written parts of a guest's memory.
 
-use crate::error::Error;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::refuse;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufRead, Read, Write};
 use std::os::unix::fs::FileExt;
@@ -30,12 +30,12 @@ const MAX_MANIFEST: u64 = 16 << 20;
 
 /// The command that writes the stream.
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum StreamKind {
     Export,
     Backup,
 }
 
-impl Kind {
+impl StreamKind {
     fn word(self) -> &'static str {
         match self {
             Self::Export => "export",
@@ -44,7 +44,7 @@ impl Kind {
     }
 }
 
-/// The pieces of a file that are not holes, each as its offset and length.
+/// Lists the pieces of a file that are not holes, each as its offset and length.
 fn pieces(file: &File) -> Result<Vec<(u64, u64)>> {
     let mut pieces = Vec::new();
     let mut end = 0;
@@ -64,12 +64,12 @@ fn read_piece(file: &File, (at, size): (u64, u64)) -> Result<Vec<u8>> {
     Ok(piece)
 }
 
-/// It does not read what is a hole in both.
+/// Compares two files, without reading what is a hole in both.
 pub fn have_same_bytes(a: &File, b: &File) -> Result<bool> {
     if a.metadata()?.len() != b.metadata()?.len() {
         return Ok(false);
     }
-    let pieces = std::collections::BTreeSet::from_iter(pieces(a)?.into_iter().chain(pieces(b)?));
+    let pieces: BTreeSet<_> = pieces(a)?.into_iter().chain(pieces(b)?).collect();
     for piece in pieces {
         if read_piece(a, piece)? != read_piece(b, piece)? {
             return Ok(false);
@@ -84,7 +84,7 @@ pub struct Writer<W> {
 }
 
 impl<W: Write> Writer<W> {
-    pub fn new(out: W, kind: Kind, manifest: &str) -> Result<Self> {
+    pub fn new(out: W, kind: StreamKind, manifest: &str) -> Result<Self> {
         let mut writer = Self { out, hash: Sha256::new() };
         writer.put(format!("brood-{} {VERSION}\n{manifest}\n", kind.word()).as_bytes())?;
         Ok(writer)
@@ -112,7 +112,7 @@ impl<W: Write> Writer<W> {
     }
 }
 
-/// What fails this is the stream's fault, and not the host's.
+/// Refuses the stream unless the condition holds. That is the stream's fault, and not the host's.
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {
         if !$condition {
@@ -127,8 +127,8 @@ pub struct Reader<R> {
 }
 
 impl<R: BufRead> Reader<R> {
-    /// With the manifest, which the first file's checksum covers.
-    pub fn new(source: R, kind: Kind) -> Result<(Self, Vec<u8>)> {
+    /// Reads the stream's head, and returns its manifest too. The first file's checksum covers that.
+    pub fn new(source: R, kind: StreamKind) -> Result<(Self, Vec<u8>)> {
         let mut reader = Self { source, hash: Sha256::new() };
         let first = reader.line(32)?;
         let magic = format!("brood-{} ", kind.word());
@@ -165,21 +165,25 @@ impl<R: BufRead> Reader<R> {
 
     fn number(&mut self) -> Result<u64> {
         let mut bytes = [0; 8];
-        self.fill(&mut bytes).map(|()| u64::from_le_bytes(bytes))
+        self.fill(&mut bytes)?;
+        Ok(u64::from_le_bytes(bytes))
     }
 
-    /// Into an empty file. `admit` sees each piece with its offset, before it is written.
+    /// Reads the next file into an empty one. `admit` sees each piece with its offset, before it is written.
     pub fn file(
         &mut self,
         file: &File,
         limit: u64,
         mut admit: impl FnMut(u64, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let (length, mut end, mut piece) = (self.number()?, 0, Vec::new());
+        let length = self.number()?;
         require!(length <= limit, "a file in it has {length} bytes, over its limit of {limit}");
         file.set_len(length)?;
+        let mut end = 0;
+        let mut piece = Vec::new();
         loop {
-            let (at, size) = (self.number()?, self.number()?);
+            let at = self.number()?;
+            let size = self.number()?;
             require!((end..=length).contains(&at) && size <= MAX_PIECE.min(length - at), "it is corrupt");
             if size == 0 {
                 break;
@@ -190,7 +194,8 @@ impl<R: BufRead> Reader<R> {
             file.write_all_at(&piece, at).context("cannot store it")?;
             end = at + size;
         }
-        let (expected, mut found) = (self.hash.clone().finalize(), [0; 32]);
+        let expected = self.hash.clone().finalize();
+        let mut found = [0; 32];
         self.fill(&mut found)?;
         require!(found == *expected, "it is corrupt: a checksum is wrong");
         Ok(())
@@ -213,23 +218,27 @@ mod tests {
 
     fn exported(file: &File) -> Vec<u8> {
         let mut bytes = Vec::new();
-        Writer::new(&mut bytes, Kind::Export, "{}").unwrap().file(file).unwrap();
+        Writer::new(&mut bytes, StreamKind::Export, "{}").unwrap().file(file).unwrap();
         bytes
     }
 
     fn import(bytes: &[u8], limit: u64) -> Result<File> {
-        let ((mut reader, manifest), file) = (Reader::new(bytes, Kind::Export)?, tempfile::tempfile()?);
+        let (mut reader, manifest) = Reader::new(bytes, StreamKind::Export)?;
+        let file = tempfile::tempfile()?;
         reader.file(&file, limit, |_, _| Ok(()))?;
         assert_eq!(manifest, b"{}\n");
-        reader.finish().map(|()| file)
+        reader.finish()?;
+        Ok(file)
     }
 
     #[test]
     fn a_file_keeps_its_bytes_and_its_holes() {
-        let (source, long) = (tempfile::tempfile().unwrap(), vec![7; 3 << 20]);
+        let source = tempfile::tempfile().unwrap();
+        let long = vec![7; 3 << 20];
         source.write_all_at(&long, 64 << 20).unwrap();
         source.set_len(1 << 30).unwrap();
-        let (copy, mut found) = (import(&exported(&source), 1 << 30).unwrap(), vec![0; long.len()]);
+        let copy = import(&exported(&source), 1 << 30).unwrap();
+        let mut found = vec![0; long.len()];
         copy.read_exact_at(&mut found, 64 << 20).unwrap();
         let about = copy.metadata().unwrap();
         assert!(found == long && about.len() == 1 << 30 && about.blocks() < 1 << 14);

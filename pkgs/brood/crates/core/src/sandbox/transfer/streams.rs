@@ -11,12 +11,13 @@ use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
-/// Each has a thread.
+/// Each transfer takes a thread, so their number is bounded.
 const MAX_TRANSFERS: usize = 8;
 const BUFFER: usize = 256 << 10;
-/// Of a silence in what arrives.
+/// How long a body that we receive may stay silent.
 const PATIENCE: Duration = Duration::from_mins(10);
 
+/// The places for the transfers that may be under way at once.
 pub struct TransferRoom(Arc<Semaphore>);
 
 pub struct TransferPlace {
@@ -39,6 +40,7 @@ impl TransferRoom {
 }
 
 impl TransferPlace {
+    /// Runs `write` on a thread, and returns what it writes as a body.
     pub fn send<F>(self, write: F) -> impl Stream<Item = Result<Bytes>> + use<F>
     where
         F: FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
@@ -50,20 +52,25 @@ impl TransferPlace {
             write(&mut out)
         }));
         // A failure breaks the answer off, so that no client takes a part for the whole.
-        let failure =
-            stream::once(writing).filter_map(async |it| it.map_err(Into::into).flatten().err().map(Err));
+        let failure = stream::once(writing).filter_map(async |joined| match joined {
+            Ok(Ok(())) => None,
+            Ok(Err(error)) => Some(Err(error)),
+            Err(panic) => Some(Err(panic.into())),
+        });
         ReaderStream::with_capacity(near, BUFFER).err_into().chain(failure)
     }
 
+    /// Runs `read` on a thread, with the body as its source.
     pub async fn receive<T: Send + 'static>(
         self,
         body: impl Stream<Item = Result<Bytes>> + Unpin + Send + 'static,
         read: impl FnOnce(&mut dyn BufRead) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let chunks = stream::unfold(body, async |mut body| {
-            let chunk = tokio::time::timeout(PATIENCE, body.next())
-                .await
-                .unwrap_or_else(|late| Some(Err(late.into())))?;
+            let chunk = match tokio::time::timeout(PATIENCE, body.next()).await {
+                Ok(chunk) => chunk?,
+                Err(late) => Err(late.into()),
+            };
             Some((chunk.map_err(io::Error::other), body))
         });
         let mut source = SyncIoBridge::new(StreamReader::new(Box::pin(chunks)));

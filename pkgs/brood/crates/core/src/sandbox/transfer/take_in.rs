@@ -10,12 +10,12 @@ use crate::sandbox::handle::Handle;
 use crate::sandbox::machine::{Found, FoundWorker};
 use crate::sandbox::parts::Sandboxes;
 use crate::sandbox::stored::from_record;
-use crate::state::kept::Thing;
+use crate::state::kept::KeptItem;
 use crate::state::kept::entry::put_root_back;
 use crate::state::record::Record;
 use crate::state::saved::ROOT_LINK;
 use crate::state::stamps;
-use crate::state::store::{Artifact, Kind, Store, is_same_file};
+use crate::state::store::{Artifact, ArtifactKind, Store, is_same_file};
 use crate::support::{blocking, to_completion};
 use crate::templates::images;
 use sha2::{Digest, Sha256};
@@ -28,13 +28,13 @@ pub async fn recover_unclaimed(shared: &Arc<Sandboxes>, name: String) -> Result<
     to_completion(async move {
         let _only_one = shared.take_in_locks.lock(&format!("unclaimed {name}")).await;
         let entry = shared.host.keeper.unclaimed_path(&name)?;
-        let Ok(thing) = Thing::read(&entry) else {
+        let Ok(item) = KeptItem::read(&entry) else {
             refuse!(
                 Conflict,
                 "{name} has no record; it comes back with the state.db that it was stored with"
             );
         };
-        take_in(&shared, thing, entry.clone(), entry.join(ROOT_LINK)).await
+        take_in(&shared, item, entry.clone(), entry.join(ROOT_LINK)).await
     })
     .await
 }
@@ -45,21 +45,26 @@ pub async fn discard_unclaimed(shared: &Sandboxes, name: &str) -> Result<()> {
 }
 
 /// `entry` is the thing's folder, laid out as in `kept/`, and `root` its root disk.
-pub async fn take_in(shared: &Arc<Sandboxes>, mut thing: Thing, entry: PathBuf, root: PathBuf) -> Result<()> {
+pub async fn take_in(
+    shared: &Arc<Sandboxes>,
+    mut item: KeptItem,
+    entry: PathBuf,
+    root: PathBuf,
+) -> Result<()> {
     let store = shared.host.store.clone();
-    let subject = thing.subject();
-    let _saved = thing.saved().map(|name| store.hold(Kind::Saved, name));
-    let (thing, _root) = blocking(move || {
-        let (image_id, held_root) = place_for_root(&store, &thing, &root)?;
-        thing.move_to_root(image_id);
-        put_root_back(&root, thing.image_id(), &store)?;
-        thing.put_back(&entry, &store)?;
-        Ok((thing, held_root))
+    let subject = item.subject();
+    let _saved = item.saved().map(|name| store.hold(ArtifactKind::Saved, name));
+    let (item, _root) = blocking(move || {
+        let (image_id, held_root) = place_for_root(&store, &item, &root)?;
+        item.move_to_root(image_id);
+        put_root_back(&root, item.image_id(), &store)?;
+        item.put_back(&entry, &store)?;
+        Ok((item, held_root))
     })
     .await?;
-    let taken = match thing {
-        Thing::Sandbox(record) => take_in_sandbox(shared, *record).await,
-        Thing::Template(row) => {
+    let taken = match item {
+        KeptItem::Sandbox(record) => take_in_sandbox(shared, *record).await,
+        KeptItem::Template(row) => {
             let store = &shared.host.store;
             let _disk = store.empty_disk(row.spec.disk_mib);
             images::make_empty_disk(row.spec.disk_mib, store).await?;
@@ -71,10 +76,10 @@ pub async fn take_in(shared: &Arc<Sandboxes>, mut thing: Thing, entry: PathBuf, 
 
 /// Saved memory fits only the very root that it ran on, and this host may have laid the same image out otherwise.
 /// Returns the name that the root is to have here, and its handle.
-fn place_for_root(store: &Arc<Store>, thing: &Thing, root: &Path) -> Result<(String, Arc<Artifact>)> {
-    let image_id = thing.image_id();
+fn place_for_root(store: &Arc<Store>, item: &KeptItem, root: &Path) -> Result<(String, Arc<Artifact>)> {
+    let image_id = item.image_id();
     let ours = store.image(image_id);
-    let fits = thing.saved().is_none()
+    let fits = item.saved().is_none()
         || !ours.exists()
         || is_same_file(&ours.path, root)
         || have_same_bytes(&File::open(&ours.path)?, &File::open(root)?)?;

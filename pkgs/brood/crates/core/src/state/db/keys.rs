@@ -4,23 +4,22 @@ use super::rows::Rows;
 use super::schema;
 use super::thread::Db;
 use crate::error::Result;
-use brood_api::ApiKey;
-use brood_api::lenient;
+use brood_api::{ApiKey, lenient};
 use rusqlite::params;
 use std::collections::BTreeMap;
 
 /// The key that last had a name.
 #[derive(Clone, PartialEq)]
-pub struct Holder {
+pub struct KeyHolder {
     pub hash: String,
     /// Whether the configuration has ever declared it.
     pub was_declared: bool,
-    /// Whether it still did when it was last read.
+    /// Whether the configuration still declared it when that was last read.
     pub is_declared: bool,
 }
 
 impl Db {
-    /// Each with the hash of its secret.
+    /// Reads the stored keys, each after the hash of its secret.
     pub async fn keys(&self) -> Result<Vec<(String, ApiKey)>> {
         self.run(|db| {
             let mut query = db.prepare("SELECT name, hash, about FROM keys")?;
@@ -34,7 +33,7 @@ impl Db {
         .await
     }
 
-    /// It replaces a stored key of its name that is not in force.
+    /// Stores a key, in place of any stored key of its name that is not in force.
     pub async fn put_key(&self, hash: String, about: &ApiKey) -> Result<()> {
         let values = [about.name.clone(), hash, serde_json::to_string(about)?];
         let insert = "INSERT INTO keys (name, hash, about) VALUES (?1, ?2, ?3)
@@ -51,8 +50,8 @@ impl Db {
         self.run(move |db| Ok(db.execute("DELETE FROM keys WHERE name = ?", [name]).map(drop)?)).await
     }
 
-    /// By name.
-    pub async fn key_holders(&self) -> Result<BTreeMap<String, Holder>> {
+    /// Reads which key last had each name.
+    pub async fn key_holders(&self) -> Result<BTreeMap<String, KeyHolder>> {
         self.run(|db| {
             if !db.table_exists(None, "key_holders")? {
                 return Ok(BTreeMap::new());
@@ -60,18 +59,18 @@ impl Db {
             let mut query = db.prepare("SELECT name, hash, was_declared, is_declared FROM key_holders")?;
             let rows = query.query_map([], |row| {
                 let (name, hash, was_declared, is_declared) = row.try_into()?;
-                Ok((name, Holder { hash, was_declared, is_declared }))
+                Ok((name, KeyHolder { hash, was_declared, is_declared }))
             })?;
             Ok(rows.collect::<Result<_, _>>()?)
         })
         .await
     }
 
-    pub async fn put_key_holders(&self, holders: BTreeMap<String, Holder>) -> Result<()> {
+    pub async fn put_key_holders(&self, holders: BTreeMap<String, KeyHolder>) -> Result<()> {
         self.run(move |db| {
             let transaction = db.unchecked_transaction()?;
             db.execute_batch(schema::ADDITIONS)?;
-            for (name, Holder { hash, was_declared, is_declared }) in holders {
+            for (name, KeyHolder { hash, was_declared, is_declared }) in holders {
                 let upsert =
                     "INSERT INTO key_holders (name, hash, was_declared, is_declared) VALUES (?1, ?2, ?3, ?4)
                     ON CONFLICT (name) DO UPDATE SET hash = ?2, was_declared = ?3, is_declared = ?4";

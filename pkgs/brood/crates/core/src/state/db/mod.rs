@@ -11,7 +11,7 @@ mod tests;
 mod thread;
 
 pub use host::Mark;
-pub use keys::Holder;
+pub use keys::KeyHolder;
 pub use rows::Rows;
 pub use templates::TemplateRow;
 pub use thread::{Db, Receipt};

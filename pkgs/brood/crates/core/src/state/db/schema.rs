@@ -8,7 +8,7 @@ use crate::refuse;
 use rusqlite::Connection;
 use std::path::Path;
 
-/// The first release refuses to start on any higher one.
+/// This cannot go up, since the first release refuses to start on any higher version.
 const VERSION: u32 = 2;
 
 const TABLES: &str = "
@@ -32,7 +32,7 @@ const TABLES: &str = "
     CREATE TABLE keys (name TEXT PRIMARY KEY, hash TEXT NOT NULL UNIQUE, about TEXT NOT NULL) STRICT;
 ";
 
-/// They are made when they are first written to, so that an update also starts on a full disk.
+/// The tables of later releases. They are made when first written to, so that an update also starts on a full disk.
 ///
 /// The trigger is for a rollback to the first release, which knows of no last pause. It deletes the row of a crashed
 /// sandbox when its history is full, and without the mark that would look like a removal by the owner.
@@ -60,7 +60,7 @@ pub fn connect(path: &Path) -> Result<Connection> {
     // SQLite then needs no index file, which it would have to write at each start, even to a full disk.
     db.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
     let version: u32 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    if !(version == 0 || version >= VERSION) {
+    if version != 0 && version < VERSION {
         refuse!(Internal, "it has version {version}, which no release of brood wrote");
     }
     db.pragma_update(None, "journal_mode", "WAL")?;

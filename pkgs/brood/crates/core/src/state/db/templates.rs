@@ -65,16 +65,15 @@ impl Db {
     }
 }
 
+/// The outer error is the database's. The inner one is for JSON that cannot be read, which spoils only this row.
 fn read(row: &Row) -> rusqlite::Result<serde_json::Result<TemplateRow>> {
-    let (name, image, spec, pool, declared, pool_declared, sizes): (
-        _,
-        _,
-        String,
-        Option<String>,
-        _,
-        _,
-        String,
-    ) = row.try_into()?;
+    let name = row.get("name")?;
+    let image = row.get("image")?;
+    let spec: String = row.get("spec")?;
+    let pool: Option<String> = row.get("pool")?;
+    let declared = row.get("declared")?;
+    let pool_declared = row.get("pool_declared")?;
+    let sizes: String = row.get("sizes")?;
     let parse = || {
         let (spec, unknown) = Unknown::split(spec.as_bytes())?;
         let pool = pool.map(|pool| lenient::from_slice(pool.as_bytes())).transpose()?;
@@ -84,6 +83,7 @@ fn read(row: &Row) -> rusqlite::Result<serde_json::Result<TemplateRow>> {
     Ok(parse())
 }
 
+/// Returns the fields that a later release has added to a template's stored pool.
 fn unknown_of_pool(db: &Connection, template: &str) -> Result<Unknown> {
     let query = "SELECT pool FROM templates WHERE name = ? AND pool IS NOT NULL";
     let stored: Option<String> = db.query_row(query, [template], |row| row.get(0)).optional()?;

@@ -13,8 +13,7 @@ use crate::state::names::owner_of;
 use crate::state::record::Record;
 use crate::state::saved::ROOT_LINK;
 use crate::state::spec::Spec;
-use crate::state::store::is_same_file;
-use crate::state::store::{Kind, Store, link_or_clone, names_in};
+use crate::state::store::{ArtifactKind, Store, is_same_file, link_or_clone, names_in};
 use brood_api::lenient::{self, Unknown};
 use std::fs::{self, File};
 use std::io::Write;
@@ -25,9 +24,10 @@ use std::sync::Arc;
 const SANDBOX: &str = "sandbox.json";
 const TEMPLATE: &str = "template.json";
 
+/// What an entry is of: a paused sandbox or a template.
 #[derive(Clone)]
-pub enum Thing {
-    /// Its record says that it is paused.
+pub enum KeptItem {
+    /// The record says that the sandbox is paused.
     Sandbox(Box<Record>),
     Template(Box<TemplateRow>),
 }
@@ -40,7 +40,7 @@ pub fn template_subject(name: &str) -> String {
     format!("template {name}")
 }
 
-impl Thing {
+impl KeptItem {
     pub fn read(folder: &Path) -> Result<Self> {
         if let Ok(json) = fs::read(folder.join(TEMPLATE)) {
             let row: TemplateRow = lenient::from_slice(&json)?;
@@ -52,7 +52,7 @@ impl Thing {
         Ok(Self::Sandbox(Record::decode(&json)?.into()))
     }
 
-    /// What it is to a user. It stays the same from one pause or build to the next.
+    /// Names the item as a user knows it. That stays the same from one pause or build to the next.
     pub fn subject(&self) -> String {
         match self {
             Self::Sandbox(record) => sandbox_subject(&record.sandbox.id),
@@ -60,19 +60,18 @@ impl Thing {
         }
     }
 
-    /// It changes whenever the files do.
+    /// Returns the name of its entry, which changes whenever the files do.
     pub fn entry_name(&self) -> String {
         match self {
             Self::Sandbox(record) => record.saved.clone().unwrap_or_default(),
-            Self::Template(row) => row
-                .spec
-                .saved
-                .clone()
-                .unwrap_or_else(|| format!("template-{}", &row.spec.hash(&row.name)[..24])),
+            Self::Template(row) => match &row.spec.saved {
+                Some(saved) => saved.clone(),
+                None => format!("template-{}", &row.spec.hash(&row.name)[..24]),
+            },
         }
     }
 
-    /// The name of its folder in `saved/`.
+    /// Returns the name of its folder in `saved/`.
     pub fn saved(&self) -> Option<&str> {
         match self {
             Self::Sandbox(record) => record.saved.as_deref(),
@@ -118,7 +117,7 @@ impl Thing {
         if !entry.exists() {
             return make_folder(entry, store, |draft| {
                 if let Some(saved) = self.saved() {
-                    link_saved_files(&store.folder(Kind::Saved).join(saved), draft)?;
+                    link_saved_files(&store.folder(ArtifactKind::Saved).join(saved), draft)?;
                 }
                 link_or_clone(root, &draft.join(ROOT_LINK))?;
                 self.write_record(draft, store)
@@ -157,7 +156,7 @@ impl Thing {
     /// Gives the store the files of this entry that it lacks. The caller holds their artifacts.
     pub fn put_back(&self, entry: &Path, store: &Arc<Store>) -> Result<()> {
         put_root_back(&entry.join(ROOT_LINK), self.image_id(), store)?;
-        match self.saved().map(|name| store.folder(Kind::Saved).join(name)) {
+        match self.saved().map(|name| store.folder(ArtifactKind::Saved).join(name)) {
             Some(folder) if !folder.exists() => {
                 make_folder(&folder, store, |draft| link_saved_files(entry, draft))
             }
@@ -172,12 +171,12 @@ pub fn put_root_back(link: &Path, image_id: &str, store: &Arc<Store>) -> Result<
         let staging = store.staging()?;
         link_or_clone(link, &staging.path().join(ROOT_LINK))?;
         fs::rename(staging.path().join(ROOT_LINK), root)?;
-        File::open(store.folder(Kind::Image))?.sync_all()?;
+        File::open(store.folder(ArtifactKind::Image))?.sync_all()?;
     }
     Ok(())
 }
 
-/// It appears whole or not at all.
+/// Makes a folder that appears whole or not at all.
 pub fn make_folder(path: &Path, store: &Store, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let parent = path.parent().context("a folder lies in another")?;
     let draft = store.staging()?;
@@ -189,7 +188,7 @@ pub fn make_folder(path: &Path, store: &Store, fill: impl FnOnce(&Path) -> Resul
 }
 
 pub fn link_saved_files(from: &Path, to: &Path) -> Result<()> {
-    if !(from.is_dir()) {
+    if !from.is_dir() {
         refuse!(Internal, "{} is missing", from.display());
     }
     let mut names = names_in(from)?;
@@ -197,7 +196,7 @@ pub fn link_saved_files(from: &Path, to: &Path) -> Result<()> {
     names.iter().try_for_each(|name| link_or_clone(&from.join(name), &to.join(name)))
 }
 
-/// The room that its files take, with or without the root disk.
+/// Measures the room that an entry's files take, with or without the root disk.
 pub fn bytes_of(entry: &Path, with_root: bool) -> u64 {
     let names = names_in(entry).unwrap_or_default().into_iter();
     let files =

@@ -1,14 +1,12 @@
 //! Making, replacing and dropping entries while the daemon serves.
 
-use super::entry::{self, Thing};
+use super::entry::{self, KeptItem};
 use crate::error::{Context, Result};
 use crate::refuse;
 use crate::state::db::Db;
 use crate::state::stamps;
-use crate::state::store::Artifact;
-use crate::state::store::{Kind, Store};
-use crate::support::{NamedLocks, random_hex};
-use crate::support::{blocking, lock};
+use crate::state::store::{Artifact, ArtifactKind, Store};
+use crate::support::{NamedLocks, blocking, lock, random_hex};
 use brood_api::Unclaimed;
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
@@ -22,7 +20,7 @@ const FOLDER: &str = "kept";
 #[derive(Clone)]
 pub struct Current {
     pub name: String,
-    /// Empty for a template.
+    /// This is empty for a template.
     pub paused_at: String,
     owner: Option<String>,
     bytes: u64,
@@ -33,7 +31,7 @@ pub struct Keeper {
     pub(super) db: Db,
     /// Changes to one subject's entry take turns.
     subject_locks: NamedLocks,
-    /// By subject.
+    /// Each subject's entry.
     current: Mutex<HashMap<String, Current>>,
     pub(super) unclaimed: Mutex<BTreeSet<String>>,
     /// Entries that are gone, and that the database still lists.
@@ -60,12 +58,14 @@ impl Keeper {
         lock(&self.current).get(subject).cloned()
     }
 
-    /// The room that a key's paused sandboxes and templates really take.
+    /// Measures the room that a key's paused sandboxes and templates really take.
     pub fn bytes_of(&self, owner: &str) -> u64 {
-        lock(&self.current).values().filter(|it| it.owner.as_deref() == Some(owner)).map(|it| it.bytes).sum()
+        let current = lock(&self.current);
+        current.values().filter(|entry| entry.owner.as_deref() == Some(owner)).map(|entry| entry.bytes).sum()
     }
 
-    /// Before saved files get their name, so that what a crash leaves half-done is not taken for a user's.
+    /// Tells the database of saved files before they get their name, so that what a crash leaves half-done is not taken
+    /// for a user's.
     pub async fn announce(&self, name: &str) -> Result<()> {
         lock(&self.dropped).remove(name);
         let gone = lock(&self.dropped).extract_if(.., |name| !self.has_files(name)).collect();
@@ -73,13 +73,13 @@ impl Keeper {
     }
 
     pub(super) fn has_files(&self, name: &str) -> bool {
-        self.path(name).exists() || self.store.folder(Kind::Saved).join(name).exists()
+        self.path(name).exists() || self.store.folder(ArtifactKind::Saved).join(name).exists()
     }
 
     /// Makes the saved files of the sandbox `id` last, under a new name. Returns that, and their handle.
     pub async fn publish(&self, staging: TempDir, id: &str) -> Result<(String, Arc<Artifact>)> {
         let name = format!("{id}-{}", random_hex::<4>());
-        let artifact = self.store.hold(Kind::Saved, &name);
+        let artifact = self.store.hold(ArtifactKind::Saved, &name);
         self.announce(&name).await?;
         artifact.publish(staging.path().into(), staging).await?;
         Ok((name, artifact))
@@ -90,49 +90,56 @@ impl Keeper {
         self.subject_locks.lock(subject).await
     }
 
-    /// Makes or updates the entry of a thing whose row is stored. Its earlier entry goes.
-    pub async fn keep(&self, thing: Thing) -> Result<()> {
-        let subject = thing.subject();
+    /// Makes or updates the entry of an item whose row is stored. Its earlier entry goes.
+    pub async fn keep(&self, item: KeptItem) -> Result<()> {
+        let subject = item.subject();
         let _still = self.hold_still(&subject).await;
-        let name = thing.entry_name();
+        let name = item.entry_name();
         if self.current(&subject).is_none_or(|current| current.name != name) {
             self.announce(&name).await?;
         }
         let path = self.path(&name);
         let store = self.store.clone();
         let written = blocking(move || {
-            if let Thing::Sandbox(record) = &thing
+            if let KeptItem::Sandbox(record) = &item
                 && !path.exists()
             {
                 stamps::note(record, &store)?;
             }
-            thing.write(&path, &store).map(|()| thing)
+            item.write(&path, &store)?;
+            Ok(item)
         });
-        let thing = written.await.with_context(|| format!("cannot keep the files of the {subject}"))?;
-        self.claim(&thing);
+        let item = written.await.with_context(|| format!("cannot keep the files of the {subject}"))?;
+        self.claim(&item);
         Ok(())
     }
 
-    /// For a thing whose entry exists.
-    pub(super) fn claim(&self, thing: &Thing) {
-        let name = thing.entry_name();
+    /// Makes an entry that exists the item's current one, and drops its earlier one.
+    pub(super) fn claim(&self, item: &KeptItem) {
+        let name = item.entry_name();
         lock(&self.unclaimed).remove(&name);
         let current = Current {
-            paused_at: thing.paused_at().unwrap_or_default().into(),
-            owner: thing.owner().map(Into::into),
+            paused_at: item.paused_at().unwrap_or_default().into(),
+            owner: item.owner().map(Into::into),
             // Saved memory may run on a root that all keys share.
-            bytes: entry::bytes_of(&self.path(&name), thing.saved().is_none()),
+            bytes: entry::bytes_of(&self.path(&name), item.saved().is_none()),
             name: name.clone(),
         };
-        let earlier = lock(&self.current).insert(thing.subject(), current);
-        earlier.into_iter().filter(|it| it.name != name).for_each(|it| self.drop_entry(it.name));
+        let earlier = lock(&self.current).insert(item.subject(), current);
+        if let Some(earlier) = earlier
+            && earlier.name != name
+        {
+            self.drop_entry(earlier.name);
+        }
     }
 
-    /// For a thing whose row is deleted.
+    /// Drops the entry of a subject whose row is deleted.
     pub async fn forget(&self, subject: &str) {
         let _still = self.hold_still(subject).await;
         let current = lock(&self.current).remove(subject);
-        current.into_iter().for_each(|it| self.drop_entry(it.name));
+        if let Some(current) = current {
+            self.drop_entry(current.name);
+        }
     }
 
     pub(super) fn drop_entry(&self, name: String) {
@@ -146,11 +153,11 @@ impl Keeper {
     pub fn unclaimed(&self) -> Vec<Unclaimed> {
         let describe = |name: String| {
             let path = self.path(&name);
-            let thing = Thing::read(&path).ok();
+            let item = KeptItem::read(&path).ok();
             Unclaimed {
                 name,
-                subject: thing.as_ref().map(Thing::subject),
-                owner: thing.as_ref().and_then(Thing::owner).map(Into::into),
+                subject: item.as_ref().map(KeptItem::subject),
+                owner: item.as_ref().and_then(KeptItem::owner).map(Into::into),
                 bytes: entry::bytes_of(&path, true),
             }
         };

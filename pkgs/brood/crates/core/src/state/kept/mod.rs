@@ -14,6 +14,5 @@ mod startup;
 #[cfg(test)]
 mod tests;
 
-pub use entry::{Thing, sandbox_subject, template_subject};
-
+pub use entry::{KeptItem, sandbox_subject, template_subject};
 pub use keeper::Keeper;

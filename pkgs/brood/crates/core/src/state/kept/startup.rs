@@ -1,14 +1,12 @@
 //! Matching the entries with the database's rows, before the store deletes anything.
 
-use super::entry::{Thing, sandbox_subject};
-use super::entry::{link_saved_files, make_folder, put_root_back};
+use super::entry::{KeptItem, link_saved_files, make_folder, put_root_back, sandbox_subject};
 use super::keeper::Keeper;
 use crate::error::Result;
 use crate::state::db::TemplateRow;
 use crate::state::record::Record;
 use crate::state::saved::ROOT_LINK;
-use crate::state::store::is_same_file;
-use crate::state::store::{Kind, link_or_clone, names_in};
+use crate::state::store::{ArtifactKind, is_same_file, link_or_clone, names_in};
 use crate::support::lock;
 use brood_api::{EndCause, SandboxState};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -28,52 +26,54 @@ impl Keeper {
         let known = self.db.known_files().await?;
         let mut entries = BTreeMap::new();
         for name in names_in(&self.path(""))? {
-            entries.insert(name.clone(), Thing::read(&self.path(&name)).ok());
+            entries.insert(name.clone(), KeptItem::read(&self.path(&name)).ok());
         }
         let last_pauses = last_pauses(&entries);
 
-        let mut things = Vec::from_iter(templates.iter().map(|row| Thing::Template(row.clone().into())));
+        let mut items: Vec<_> = templates.iter().map(|row| KeptItem::Template(row.clone().into())).collect();
         for record in sandboxes {
             let last_pause = last_pauses.get(&sandbox_subject(&record.sandbox.id));
             match record.sandbox.state {
-                SandboxState::Paused => things.push(Thing::Sandbox(record.clone().into())),
-                SandboxState::Running => things.extend(last_pause.cloned()),
+                SandboxState::Paused => items.push(KeptItem::Sandbox(record.clone().into())),
+                SandboxState::Running => items.extend(last_pause.cloned()),
                 // An earlier release saw it crash, and knew of no pause to go back to.
                 _ if record.sandbox.end_cause.is_some_and(EndCause::is_crash) => {
-                    things.extend(last_pause.filter(|it| known.contains(&it.entry_name())).cloned());
+                    items.extend(last_pause.filter(|pause| known.contains(&pause.entry_name())).cloned());
                 }
                 _ => {}
             }
         }
         let mut broken = BTreeSet::new();
-        for thing in &things {
-            let has_entry = entries.remove(&thing.entry_name()).is_some();
+        for item in &items {
+            let has_entry = entries.remove(&item.entry_name()).is_some();
             if has_entry {
-                self.claim(thing);
+                self.claim(item);
             }
-            let bare_root = format!("{BARE_ROOT}{}", thing.image_id());
-            match self.put_back(thing, &bare_root, has_entry) {
+            let bare_root = format!("{BARE_ROOT}{}", item.image_id());
+            match self.put_back(item, &bare_root, has_entry) {
                 Ok(()) => {
-                    entries.remove(&bare_root).into_iter().for_each(|_| self.drop_entry(bare_root.clone()))
+                    if entries.remove(&bare_root).is_some() {
+                        self.drop_entry(bare_root);
+                    }
                 }
                 Err(error) => {
-                    tracing::warn!("cannot put the files of the {} back: {error}", thing.subject())
+                    tracing::warn!("cannot put the files of the {} back: {error}", item.subject())
                 }
             }
-            if !has_entry && thing.saved().is_some_and(|name| !self.has_files(name)) {
-                broken.insert(thing.subject());
+            if !has_entry && item.saved().is_some_and(|name| !self.has_files(name)) {
+                broken.insert(item.subject());
             }
         }
 
         let outlived_a_crash = self.db.files_that_outlived_a_crash().await?;
-        for (name, thing) in entries {
-            match thing {
-                Some(thing) if unreadable.contains(&thing.subject()) => {}
+        for (name, item) in entries {
+            match item {
+                Some(item) if unreadable.contains(&item.subject()) => {}
                 // Its row may have fallen out of an earlier release's history, with nobody asking for that.
-                Some(Thing::Sandbox(_)) if outlived_a_crash.contains(&name) => {
+                Some(KeptItem::Sandbox(_)) if outlived_a_crash.contains(&name) => {
                     lock(&self.unclaimed).insert(name);
                 }
-                Some(thing) if known.contains(&name) && !broken.contains(&thing.subject()) => {
+                Some(item) if known.contains(&name) && !broken.contains(&item.subject()) => {
                     self.drop_entry(name)
                 }
                 _ => _ = lock(&self.unclaimed).insert(name),
@@ -83,16 +83,19 @@ impl Keeper {
         Ok(())
     }
 
-    fn put_back(&self, thing: &Thing, bare_root: &str, has_entry: bool) -> Result<()> {
-        put_root_back(&self.path(bare_root).join(ROOT_LINK), thing.image_id(), &self.store)?;
-        if has_entry { thing.put_back(&self.path(&thing.entry_name()), &self.store) } else { Ok(()) }
+    fn put_back(&self, item: &KeptItem, bare_root: &str, has_entry: bool) -> Result<()> {
+        put_root_back(&self.path(bare_root).join(ROOT_LINK), item.image_id(), &self.store)?;
+        if has_entry {
+            item.put_back(&self.path(&item.entry_name()), &self.store)?;
+        }
+        Ok(())
     }
 
     /// Gives an entry to files that no row needs and that have none, as when an earlier release stored them and the
     /// database is lost. Every template and sandbox holds its artifacts by now.
     pub async fn rescue_strays(&self, is_database_new: bool) -> Result<()> {
         let known = self.db.known_files().await?;
-        let mut strays = self.store.unheld(Kind::Saved)?;
+        let mut strays = self.store.unheld(ArtifactKind::Saved)?;
         strays.retain(|name| !known.contains(name) && !self.path(name).exists());
         let has_no_entries = !self.path("").exists();
         // There is no telling which roots they need, or which templates there were.
@@ -100,10 +103,13 @@ impl Keeper {
             self.rescue_roots()?;
         }
         for name in strays {
-            let saved = self.store.folder(Kind::Saved).join(&name);
-            make_folder(&self.path(&name), &self.store, |draft| match saved.is_dir() {
-                true => link_saved_files(&saved, draft),
-                false => link_or_clone(&saved, &draft.join(&name)),
+            let saved = self.store.folder(ArtifactKind::Saved).join(&name);
+            make_folder(&self.path(&name), &self.store, |draft| {
+                if saved.is_dir() {
+                    link_saved_files(&saved, draft)
+                } else {
+                    link_or_clone(&saved, &draft.join(&name))
+                }
             })?;
             lock(&self.unclaimed).insert(name);
         }
@@ -112,8 +118,8 @@ impl Keeper {
 
     fn rescue_roots(&self) -> Result<()> {
         let links = Vec::from_iter(lock(&self.unclaimed).iter().map(|name| self.path(name).join(ROOT_LINK)));
-        for file in self.store.unheld(Kind::Image)? {
-            let root = self.store.folder(Kind::Image).join(&file);
+        for file in self.store.unheld(ArtifactKind::Image)? {
+            let root = self.store.folder(ArtifactKind::Image).join(&file);
             let name = format!("{BARE_ROOT}{}", file.trim_end_matches(".erofs"));
             if !self.path(&name).exists() && !links.iter().any(|link| is_same_file(link, &root)) {
                 make_folder(&self.path(&name), &self.store, |draft| {
@@ -126,9 +132,9 @@ impl Keeper {
     }
 }
 
-/// By subject. A crash can leave a sandbox with two entries.
-fn last_pauses(entries: &BTreeMap<String, Option<Thing>>) -> HashMap<String, Thing> {
-    let mut pauses = Vec::from_iter(entries.values().flatten().filter(|it| it.paused_at().is_some()));
-    pauses.sort_by_key(|it| it.paused_at());
-    pauses.into_iter().map(|it| (it.subject(), it.clone())).collect()
+/// Finds each sandbox's latest pause, by subject. A crash can leave a sandbox with two entries.
+fn last_pauses(entries: &BTreeMap<String, Option<KeptItem>>) -> HashMap<String, KeptItem> {
+    let mut pauses: Vec<_> = entries.values().flatten().filter(|item| item.paused_at().is_some()).collect();
+    pauses.sort_by_key(|pause| pause.paused_at());
+    pauses.into_iter().map(|pause| (pause.subject(), pause.clone())).collect()
 }

@@ -3,8 +3,7 @@
 use super::*;
 use crate::state::db::Db;
 use crate::state::record::Record;
-use crate::state::store::names_in;
-use crate::state::store::{Kind, Store};
+use crate::state::store::{ArtifactKind, Store, names_in};
 use brood_api::{EndCause, SandboxState};
 use std::collections::BTreeSet;
 use std::fs;
@@ -36,7 +35,7 @@ impl Host {
         let mut record = Record { saved: Some(name.into()), ..running() };
         record.sandbox.state = SandboxState::Paused;
         record.sandbox.paused_at = Some(time.into());
-        let saved = self.store.folder(Kind::Saved).join(name);
+        let saved = self.store.folder(ArtifactKind::Saved).join(name);
         fs::create_dir(&saved).unwrap();
         fs::write(saved.join("memory"), name).unwrap();
         fs::write(&self.store.image(&record.image_id).path, "root").unwrap();
@@ -45,7 +44,7 @@ impl Host {
 
     /// As any release does with files that no row needs.
     fn empty_the_store(&self) {
-        for folder in [Kind::Saved, Kind::Image].map(|kind| self.store.folder(kind)) {
+        for folder in [ArtifactKind::Saved, ArtifactKind::Image].map(|kind| self.store.folder(kind)) {
             fs::remove_dir_all(&folder).unwrap();
             fs::create_dir(folder).unwrap();
         }
@@ -54,15 +53,15 @@ impl Host {
     async fn start(&self, rows: &[Record]) -> Keeper {
         let keeper = Keeper::new(self.store.clone(), self.db.clone());
         keeper.match_rows(rows, &[], &BTreeSet::new()).await.unwrap();
-        let saved = rows.iter().filter_map(|it| it.saved.as_ref());
-        let _held = Vec::from_iter(saved.map(|name| self.store.hold(Kind::Saved, name)));
+        let saved = rows.iter().filter_map(|row| row.saved.as_ref());
+        let _held = Vec::from_iter(saved.map(|name| self.store.hold(ArtifactKind::Saved, name)));
         keeper.rescue_strays(rows.is_empty()).await.unwrap();
         keeper
     }
 
     async fn keep(&self, record: &Record) {
         let keeper = self.start(std::slice::from_ref(record)).await;
-        keeper.keep(Thing::Sandbox(record.clone().into())).await.unwrap();
+        keeper.keep(KeptItem::Sandbox(record.clone().into())).await.unwrap();
     }
 
     fn entries(&self) -> Vec<String> {
@@ -70,7 +69,7 @@ impl Host {
     }
 
     fn memory(&self, name: &str) -> String {
-        fs::read_to_string(self.store.folder(Kind::Saved).join(name).join("memory")).unwrap()
+        fs::read_to_string(self.store.folder(ArtifactKind::Saved).join(name).join("memory")).unwrap()
     }
 }
 
@@ -117,7 +116,7 @@ async fn a_last_pause_is_unclaimed_if_a_rollback_has_forgotten_its_crash() {
         host.db.delete_sandbox(id.clone());
         host.empty_the_store();
 
-        let unclaimed = Vec::from_iter(host.start(&[]).await.unclaimed().into_iter().map(|it| it.name));
+        let unclaimed = Vec::from_iter(host.start(&[]).await.unclaimed().into_iter().map(|entry| entry.name));
         let expected = if cause.is_crash() { vec![name] } else { Vec::new() };
         assert_eq!(unclaimed, expected, "{cause}");
         assert_eq!(host.entries(), expected, "{cause}");

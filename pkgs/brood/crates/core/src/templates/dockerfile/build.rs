@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub struct Built {
     /// The name of the root disk.
     pub image_id: String,
-    /// The same, or with no steps the id of the image that it is.
+    /// This is the same as `image_id`, or for a build with no steps the id of its base image.
     pub digest: String,
     pub config: Config,
     pub notes: ImageNotes,
@@ -29,7 +29,8 @@ pub struct Built {
 }
 
 pub async fn build(finder: &Finder<'_>, steps: &Steps, options: &Dockerfile) -> Result<Built> {
-    let (job, store) = (finder.job, &finder.launcher.host.store);
+    let job = finder.job;
+    let store = &finder.launcher.host.store;
     let (plan, found) = match &job.recipe {
         Some(recipe) => planning::plan_recipe(recipe, finder, options).await?,
         None => planning::plan_text(finder, options).await?,
@@ -41,8 +42,17 @@ pub async fn build(finder: &Finder<'_>, steps: &Steps, options: &Dockerfile) -> 
 
     let (context, context_hash) = unpack(finder, job.upload.as_ref().map(|upload| &upload.file)).await?;
     let scratch = hold(finder, Image::empty().id());
-    let (empty_disk, (images, stages, keys)) = (store.empty_disk(disk_mib(options)), Default::default());
-    let mut builder = Builder { finder, steps, options, empty_disk, context, scratch, images, stages, keys };
+    let mut builder = Builder {
+        finder,
+        steps,
+        options,
+        empty_disk: store.empty_disk(disk_mib(options)),
+        context,
+        scratch,
+        images: BTreeMap::new(),
+        stages: Vec::new(),
+        keys: Vec::new(),
+    };
     images::convert(Image::empty(), Image::empty().id(), store).await?;
     images::make_empty_disk(disk_mib(options), store).await?;
     let mut digests = BTreeMap::new();
@@ -56,14 +66,17 @@ pub async fn build(finder: &Finder<'_>, steps: &Steps, options: &Dockerfile) -> 
         builder.images.extend(planning::disks_of_recipe(recipe, finder).await?);
     }
 
-    let (mut number, of) = (0, plan.stages.iter().map(|stage| stage.steps.len()).sum::<usize>().try_into()?);
+    let step_count = plan.stages.iter().map(|stage| stage.steps.len()).sum::<usize>().try_into()?;
+    let mut number = 0;
     for stage in &plan.stages {
         // What the stage before wrote is held to the end, beside what this one may write.
-        builder.stages.last().map_or(Ok(()), |before| job.charge(before.written_bytes()?))?;
+        if let Some(before) = builder.stages.last() {
+            job.charge(before.written_bytes()?)?;
+        }
         let mut files = builder.files(&stage.base).clone();
         for step in &stage.steps {
             number += 1;
-            files = builder.take(step, files, [number, of]).await?;
+            files = builder.take(step, files, number, step_count).await?;
         }
         builder.stages.push(files);
     }

@@ -21,7 +21,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Goes up when the same step would give other files.
+/// This goes up when the same step would give other files.
 const KEY_VERSION: u32 = 1;
 const STEP_TIMEOUT: Duration = Duration::from_hours(6);
 /// In a parcel, names and xattrs may take more room than on a disk.
@@ -35,9 +35,9 @@ pub struct Builder<'a> {
     pub context: Files,
     pub scratch: Files,
     pub images: BTreeMap<String, Files>,
-    /// Those that are done.
+    /// The files of the stages that are done.
     pub stages: Vec<Files>,
-    /// Of the steps so far.
+    /// The cache keys of the steps so far.
     pub keys: Vec<String>,
 }
 
@@ -60,12 +60,13 @@ impl Builder<'_> {
         let network =
             &Network { enabled: has_network && self.options.network.enabled, ..self.options.network.clone() };
         let disk = files.step.as_ref().map_or(&self.empty_disk, |step| &step.disk);
-        Machine::boot(self.finder, shape_of(self.options), network, [&files.root, disk]).await
+        Machine::boot(self.finder, shape_of(self.options), network, &files.root, disk).await
     }
 
-    /// `number` counts from 1, up to `of`.
-    pub async fn take(&mut self, step: &Step, files: Files, [number, of]: [u32; 2]) -> Result<Files> {
-        let (line, text) = (step.line.try_into()?, &step.text);
+    /// Carries out a step on `files`, or finds it in the cache. `number` counts from 1, up to `of`.
+    pub async fn take(&mut self, step: &Step, files: Files, number: u32, of: u32) -> Result<Files> {
+        let line = step.line.try_into()?;
+        let text = &step.text;
         let begin = |cached| BuildEvent::Step { number, of, line, text: text.clone(), cached };
         let fresh_from = self.finder.job.recipe.as_ref().and_then(|recipe| recipe.fresh_from);
         let is_fresh = self.options.no_cache || fresh_from.is_some_and(|first| first <= step.line);
@@ -81,8 +82,8 @@ impl Builder<'_> {
         is_fresh: bool,
         begin: impl Fn(bool) -> BuildEvent,
     ) -> Result<Arc<Cached>> {
-        let (Finder { job, launcher, .. }, scratch) =
-            (self.finder, self.finder.launcher.host.store.scratch());
+        let Finder { job, launcher, .. } = self.finder;
+        let scratch = launcher.host.store.scratch();
         let packed = if let Action::Copy(copy) = action { Some(self.gather(copy).await?) } else { None };
         let key = self.key(action, files, packed.as_ref())?;
         self.keys.push(key.clone());
@@ -118,18 +119,20 @@ impl Builder<'_> {
         Ok(step)
     }
 
-    /// API keys share no step, since what one leaves depends on what its network gave it.
+    /// Makes a step's cache key. API keys share no step, since what one leaves depends on what its network gave it.
     fn key(&self, action: &Action, files: &Files, packed: Option<&Packed>) -> Result<String> {
-        let (mut action, root) = (action.clone(), files.root.path.metadata()?);
+        let mut action = action.clone();
+        let root = files.root.path.metadata()?;
         let mut content = None;
         if let (Action::Copy(copy), Some(packed)) = (&mut action, packed) {
-            // Only what they gave matters.
+            // Only the files that the sources gave matter, and not where they came from.
             content = Some((&packed.digest, renames(copy, packed)));
-            (copy.from, copy.sources) = (None, Vec::new());
+            copy.from = None;
+            copy.sources = Vec::new();
         }
         // A writable disk fits only the very root file that it was made over.
-        let before =
-            (&files.image_id, root.mtime(), root.mtime_nsec(), files.step.as_ref().map(|it| &it.result));
+        let last_result = files.step.as_ref().map(|step| &step.result);
+        let before = (&files.image_id, root.mtime(), root.mtime_nsec(), last_result);
         let tenant = self.finder.job.caller.scope();
         let all = (KEY_VERSION, tenant, disk_mib(self.options), before, action, content);
         Ok(hex::encode(Sha256::digest(serde_json::to_vec(&all)?)))
@@ -145,22 +148,28 @@ impl Builder<'_> {
         if !sources.is_empty() {
             exported = Some(self.export(files, root, sources.clone()).await?);
         }
-        let (scratch, room) =
-            (self.finder.launcher.host.store.scratch(), u64::from(disk_mib(self.options)) << 20);
-        let (treatment, inline) = (Treatment { as_root: from.is_none(), unpack: *unpack }, inline.clone());
+        let scratch = self.finder.launcher.host.store.scratch();
+        let room = u64::from(disk_mib(self.options)) << 20;
+        let treatment = Treatment { as_root: from.is_none(), unpack: *unpack };
+        let inline = inline.clone();
         let waiting = Arc::new(());
         let wanted = Arc::downgrade(&waiting);
         let pack = move || {
             let mut packer = Packer::new(&scratch, room)?;
-            exported.map_or(Ok(()), |parcel| packer.add_parcel(&parcel, treatment, &wanted))?;
-            inline.iter().try_for_each(|(name, text)| packer.add_text(name, text))?;
+            if let Some(parcel) = exported {
+                packer.add_parcel(&parcel, treatment, &wanted)?;
+            }
+            for (name, text) in &inline {
+                packer.add_text(name, text)?;
+            }
             Ok(packer.finish()?)
         };
         images::in_turn(pack).await.map_err(|error| images::blame(ErrorCode::StepFailed, error))
     }
 
     async fn export(&self, files: &Files, root: String, sources: Vec<String>) -> Result<File> {
-        let (launcher, held) = (self.finder.launcher, files.bytes()?);
+        let launcher = self.finder.launcher;
+        let held = files.bytes()?;
         let most = held + SLACK_BYTES;
         launcher.host.capacity.check_disk_for(held >> 20)?;
         let machine = self.boot(files, false).await?;
@@ -169,15 +178,14 @@ impl Builder<'_> {
 
     /// Makes one root disk of the files. Also says whether it was missing.
     pub async fn flatten(&self, files: &Files) -> Result<(Files, bool)> {
-        let (Some(step), store) = (&files.step, &self.finder.launcher.host.store) else {
-            return Ok((files.clone(), false));
-        };
+        let Some(step) = &files.step else { return Ok((files.clone(), false)) };
+        let store = &self.finder.launcher.host.store;
         let flat = Files { image_id: step.result.clone(), root: store.image(&step.result), step: None };
         if flat.root.open_image().is_ok() {
             return Ok((flat, false));
         }
         self.finder.job.progress.status("making the root disk from the last step");
-        // The parcel, its contents set aside, and the disk.
+        // The files take room three times: as the parcel, as its contents set aside, and as the disk.
         self.finder.launcher.host.capacity.check_disk_for((3 * files.bytes()?) >> 20)?;
         let make = async {
             let parcel = self.export(files, "/".into(), vec![".".into()]).await?;
@@ -193,8 +201,8 @@ impl Builder<'_> {
     }
 }
 
-/// Whether the destination may be a file. As in Docker, the last of several wins, and patterns that match nothing make
-/// no folder.
+/// Says whether the destination may be a file. As in Docker, the last of several wins, and patterns that match nothing
+/// make no folder.
 fn renames(Copy { sources, destination, .. }: &Copy, packed: &Packed) -> bool {
     match packed.items {
         0 => sources.iter().all(|source| source.contains(['*', '?', '['])),
@@ -202,7 +210,7 @@ fn renames(Copy { sources, destination, .. }: &Copy, packed: &Packed) -> bool {
     }
 }
 
-/// Also blames the step for whatever goes wrong inside its guest.
+/// Limits the time of a step's work, and blames the step for whatever goes wrong inside its guest.
 async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let Ok(outcome) = tokio::time::timeout(STEP_TIMEOUT, work).await else {
         refuse!(StepFailed, "it took longer than the limit of {} hours", STEP_TIMEOUT.as_secs() / 3600);

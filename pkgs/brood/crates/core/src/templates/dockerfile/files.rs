@@ -3,6 +3,7 @@
 use super::steps::Cached;
 use crate::error::{Context, Result};
 use crate::state::store::Artifact;
+use crate::support::random_hex;
 use crate::templates::images::{self, Finder};
 use brood_api::ErrorCode;
 use brood_image::Target;
@@ -20,7 +21,8 @@ pub struct Files {
 
 impl Files {
     pub fn written_bytes(&self) -> Result<u64> {
-        self.step.as_ref().map_or(Ok(0), |step| Ok(step.disk.path.metadata()?.blocks() * 512))
+        let Some(step) = &self.step else { return Ok(0) };
+        Ok(step.disk.path.metadata()?.blocks() * 512)
     }
 
     pub fn bytes(&self) -> Result<u64> {
@@ -32,12 +34,12 @@ pub fn hold(finder: &Finder, image_id: &str) -> Files {
     Files { image_id: image_id.into(), root: finder.launcher.host.store.image(image_id), step: None }
 }
 
-/// A context as a root disk, with the hash of its files.
+/// Makes a root disk of a context, and also returns the hash of its files.
 pub async fn unpack(finder: &Finder<'_>, tar: Option<&File>) -> Result<(Files, String)> {
-    let files = hold(finder, &crate::support::random_hex::<32>());
+    let files = hold(finder, &random_hex::<32>());
     let tar = tar.map(File::try_clone).transpose()?;
     if let Some(tar) = &tar {
-        // Its contents set aside, and the disk.
+        // The files take room twice: as the tar's contents set aside, and as the disk.
         finder.launcher.host.capacity.check_disk_for((2 * tar.metadata()?.len()) >> 20)?;
     }
     let write = move |target: Target| {

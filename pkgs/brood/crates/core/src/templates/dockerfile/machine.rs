@@ -8,12 +8,11 @@ use crate::state::defaults::{Defaults, Origin};
 use crate::state::store::Artifact;
 use crate::support::blocking;
 use crate::templates::images::Finder;
-use crate::templates::progress::Progress;
+use crate::templates::progress::BuildProgress;
 use crate::vm::execution::exit;
 use crate::vm::saving::WRITE_TIMEOUT;
 use crate::vm::tasks::GuestTask;
-use crate::vm::{self, Start};
-use crate::vm::{MeasuredVm, Urgency, Worker};
+use crate::vm::{CommandEvent, MeasuredVm, Start, Urgency, Worker};
 use brood_api::{Command, ErrorCode, Network};
 use brood_dockerfile::Run;
 use brood_wire::command::{CHUNK, End};
@@ -28,7 +27,7 @@ use std::path::Path;
 use std::sync::Arc;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-/// In a file system that does not reach the image.
+/// Where a step's script goes. That file system does not reach the image.
 const SCRIPT: &str = "/dev/brood-script";
 /// A boot keeps these if its disk has them. As in Docker, what a step does to them lasts only for that step.
 const AGENTS_FILES: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
@@ -39,21 +38,23 @@ const TAIL: usize = 1024;
 pub struct Machine {
     worker: Worker,
     disk: File,
-    /// Those of no image: root, in `/`.
+    /// These are the defaults of no image: root, in `/`.
     defaults: Defaults,
     _promise: Promise,
     _watched: Arc<MeasuredVm>,
 }
 
 impl Machine {
-    /// From a copy of `disk`.
+    /// Boots a guest on `root` and a copy of `disk`.
     pub async fn boot(
         finder: &Finder<'_>,
         shape: Shape,
         network: &Network,
-        [root, disk]: [&Artifact; 2],
+        root: &Artifact,
+        disk: &Artifact,
     ) -> Result<Self> {
-        let (launcher, kernel) = (finder.launcher, finder.job.request.kernel.as_deref());
+        let launcher = finder.launcher;
+        let kernel = finder.job.request.kernel.as_deref();
         let _promise = launcher.host.capacity.admit_snapshot(Some(shape))?;
         let (worker, _) = launcher.blank(shape, Urgency::Refill).await?;
         launcher.workers.network.set_owner_soon(&worker.id, finder.job.caller.owner().as_deref());
@@ -77,19 +78,20 @@ impl Machine {
         GuestTask::start(self.worker.client(), self.defaults.task(task, None)?).await
     }
 
-    pub async fn run(&self, run: &Run, progress: &Progress) -> Result<()> {
+    pub async fn run(&self, run: &Run, progress: &BuildProgress) -> Result<()> {
         let Run { mut argv, script, env, user, workdir, .. } = run.clone();
         if let Some(script) = script {
-            let job = self.start(Task::Write { path: SCRIPT.into(), mode: Some(0o755) }).await?;
-            job.feed(stream::iter([Ok(Bytes::from(script))])).await?;
+            let writing = self.start(Task::Write { path: SCRIPT.into(), mode: Some(0o755) }).await?;
+            writing.feed(stream::iter([Ok(Bytes::from(script))])).await?;
             argv = vec![SCRIPT.into()];
         }
         let command = Command { argv, env, user: Some(user), workdir: Some(workdir), ..Command::default() };
         let mut running = self.worker.start(self.defaults.resolve(&command, true)?).await?;
-        let (mut unsent, mut tail) = ([Vec::new(), Vec::new()], String::new());
+        let mut unsent = [Vec::new(), Vec::new()];
+        let mut tail = String::new();
         let end = loop {
             match running.next().await? {
-                vm::Progress::Output(stream, chunk) => {
+                CommandEvent::Output(stream, chunk) => {
                     let unsent = &mut unsent[stream as usize];
                     unsent.extend(chunk);
                     let text = take_text(unsent);
@@ -97,23 +99,26 @@ impl Machine {
                     tail.drain(..tail.ceil_char_boundary(tail.len().saturating_sub(TAIL)));
                     progress.log(&text).await;
                 }
-                vm::Progress::Ended(End::Exited(0)) => return Ok(()),
-                vm::Progress::Ended(end) => break end,
+                CommandEvent::Ended(End::Exited(0)) => return Ok(()),
+                CommandEvent::Ended(end) => break end,
             }
         };
         let advice = if end == End::OutOfMemory { "; raise the build's memory_mib" } else { "" };
         let exit = exit(end);
         let why = exit.message.map(|why| format!(" ({why}{advice})")).unwrap_or_default();
-        let wrote =
-            Some(tail.trim()).filter(|it| !it.is_empty()).map(|it| format!(", and last wrote {it:?}"));
-        refuse!(StepFailed, "it ended with status {}{why}{}", exit.code, wrote.unwrap_or_default())
+        let wrote = match tail.trim() {
+            "" => String::new(),
+            text => format!(", and last wrote {text:?}"),
+        };
+        refuse!(StepFailed, "it ended with status {}{why}{wrote}", exit.code)
     }
 
-    /// A parcel of up to `most` bytes, in a file with no name.
+    /// Reads files out of the guest as a parcel of up to `most` bytes, into a file with no name.
     pub async fn export(&self, task: Task, most: u64, scratch: &Path) -> Result<File> {
-        let mut job = self.start(task).await?.opened().await?;
-        let (mut file, mut length) = (tokio::fs::File::from_std(tempfile::tempfile_in(scratch)?), 0);
-        while let Some(chunk) = job.next().await? {
+        let mut reading = self.start(task).await?.opened().await?;
+        let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(scratch)?);
+        let mut length = 0;
+        while let Some(chunk) = reading.next().await? {
             length += chunk.len() as u64;
             if length > most {
                 refuse!(StepFailed, "the files come to more than their disks hold, as sparse ones can");
@@ -133,7 +138,7 @@ impl Machine {
         self.start(Task::Place(placement)).await?.feed(Box::pin(chunks)).await
     }
 
-    /// Once the worker is gone, nobody can write to it.
+    /// Ends the VM, and returns its disk. Once the worker is gone, nobody can write to that.
     pub async fn into_disk(self) -> Result<File> {
         for path in AGENTS_FILES {
             match self.start(Task::Remove { path: path.into(), recursive: true }).await?.finish().await {
@@ -145,11 +150,15 @@ impl Machine {
         frozen.await.context("writing out its disk took too long")??;
         self.worker.retire("its step is done").await;
         // The host may have lost a write that it had taken.
-        blocking(move || Ok(self.disk.sync_data().map(|()| self.disk)?)).await
+        blocking(move || {
+            self.disk.sync_data()?;
+            Ok(self.disk)
+        })
+        .await
     }
 }
 
-/// Leaves the start of a character that a later chunk may complete.
+/// Takes the text out of `bytes`, and leaves the start of a character that a later chunk may complete.
 fn take_text(bytes: &mut Vec<u8>) -> String {
     let last = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
     let kept =
@@ -159,7 +168,8 @@ fn take_text(bytes: &mut Vec<u8>) -> String {
 
 #[test]
 fn a_character_that_chunks_split_arrives_whole() {
-    let (bytes, mut unsent) = ([b"\xff", "é€".as_bytes()].concat(), Vec::new());
+    let bytes = [b"\xff", "é€".as_bytes()].concat();
+    let mut unsent = Vec::new();
     let texts = bytes.iter().map(|byte| {
         unsent.push(*byte);
         take_text(&mut unsent)

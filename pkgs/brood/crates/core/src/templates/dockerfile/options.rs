@@ -3,6 +3,7 @@
 use crate::error::{Context, Error, Result};
 use crate::host::policy;
 use crate::refuse;
+use crate::state::defaults::check_env;
 use brood_api::{BuildTemplate, Dockerfile, Network, limits};
 use brood_wire::zygote::Shape;
 
@@ -19,7 +20,7 @@ pub fn disk_mib(options: &Dockerfile) -> u32 {
     options.disk_mib.unwrap_or(Dockerfile::DISK_MIB)
 }
 
-/// All but the text.
+/// Checks all of a request for a build but the Dockerfile's text.
 pub fn check(request: &BuildTemplate, options: &Dockerfile, is_admin: bool) -> Result<()> {
     if !request.image.is_empty() || request.credential.is_some() {
         refuse!(BadRequest, "`dockerfile` stands in place of `image` and `credential`");
@@ -30,8 +31,13 @@ pub fn check(request: &BuildTemplate, options: &Dockerfile, is_admin: bool) -> R
     if options.credentials.len() > MAX_CREDENTIALS {
         refuse!(BadRequest, "`credentials` is over the limit of {MAX_CREDENTIALS} registries");
     }
-    let sizes = shape_of(options).check().and(limits::disk(disk_mib(options))).map_err(Error::bad_request);
-    (sizes.and_then(|()| crate::state::defaults::check_env(&options.args)))
-        .and_then(|()| policy::check(&options.network, &Network::default(), is_admin))
-        .context("in `dockerfile`")
+    check_guest(options, is_admin).context("in `dockerfile`")
+}
+
+/// Checks what the build's VMs are to be given.
+fn check_guest(options: &Dockerfile, is_admin: bool) -> Result<()> {
+    shape_of(options).check().map_err(Error::bad_request)?;
+    limits::disk(disk_mib(options)).map_err(Error::bad_request)?;
+    check_env(&options.args)?;
+    policy::check(&options.network, &Network::default(), is_admin)
 }

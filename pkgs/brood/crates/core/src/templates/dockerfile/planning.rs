@@ -23,19 +23,21 @@ pub fn at(finder: &Finder, line: usize) -> String {
     }
 }
 
-/// With the images that it names, each after its line and its name.
+/// A plan with the images that it names, each after its line and its name.
 type Planned<'a> = (Plan, Vec<(usize, String, Found<'a>)>);
 
-/// All that the text can get wrong shows before a layer is pulled.
+/// Plans a Dockerfile. All that its text can get wrong shows before a layer is pulled.
 pub async fn plan_text<'a>(finder: &'a Finder<'_>, options: &Dockerfile) -> Result<Planned<'a>> {
-    let (given, refusal) = (options.clone(), |error| Error::new(ErrorCode::BadRequest, error));
+    let given = options.clone();
+    let refusal = |error| Error::new(ErrorCode::BadRequest, error);
     let (given, parsed, named) = blocking(move || {
         let parsed = brood_dockerfile::Dockerfile::parse(&given.text).map_err(refusal)?;
         let named = parsed.images(&given.args, given.target.as_deref()).map_err(refusal)?;
         Ok((given, parsed, named))
     })
     .await?;
-    let (mut configs, mut all) = (BTreeMap::new(), Vec::new());
+    let mut configs = BTreeMap::new();
+    let mut all = Vec::new();
     for (line, text) in named {
         let name: Name = text.parse().map_err(Error::bad_request).with_context(|| at(finder, line))?;
         let credential = options.credentials.get(&name.registry).cloned();
@@ -76,7 +78,7 @@ pub async fn plan_recipe<'a>(
     Ok((Plan { stages: vec![stage], warnings: Vec::new() }, found))
 }
 
-/// Those that no registry has, by name.
+/// Holds or makes those of a recipe's root disks that no registry has, and returns each after its name.
 pub async fn disks_of_recipe(recipe: &Recipe, finder: &Finder<'_>) -> Result<Vec<(String, Files)>> {
     let mut disks = Vec::new();
     if let Foundation::Template(template) = &recipe.foundation {

@@ -4,8 +4,8 @@
 //! it runs, so each run has a random result id, and the next step's key follows from that.
 
 use crate::error::Result;
-use crate::state::store::{Artifact, Kind, Store};
-use crate::support::{blocking, lock};
+use crate::state::store::{Artifact, ArtifactKind, Store};
+use crate::support::{blocking, lock, random_hex};
 use brood_wire::files::clone_into;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -16,16 +16,16 @@ use std::time::SystemTime;
 
 const MAX_STEPS: usize = 10_000;
 
-/// A build that holds one keeps it in the cache.
+/// A step in the cache. A build that holds one keeps it there.
 pub struct Cached {
     pub result: String,
     pub disk: Arc<Artifact>,
-    /// Held, so that the next build need not pull and convert it again.
+    /// The root is held, so that the next build need not pull and convert it again.
     pub root: Arc<Artifact>,
 }
 
 pub struct Steps {
-    /// By key.
+    /// The steps, by their cache keys.
     entries: Mutex<BTreeMap<String, Arc<Cached>>>,
     store: Arc<Store>,
 }
@@ -37,7 +37,7 @@ fn is_idle(step: &Arc<Cached>) -> bool {
 impl Steps {
     pub fn load(store: &Arc<Store>) -> Result<Self> {
         let steps = Self { entries: Mutex::default(), store: store.clone() };
-        for entry in fs::read_dir(store.folder(Kind::Step))? {
+        for entry in fs::read_dir(store.folder(ArtifactKind::Step))? {
             let name = entry?.file_name().to_string_lossy().into_owned();
             if let [key, result, base] = name.split('-').collect::<Vec<_>>()[..] {
                 lock(&steps.entries).insert(key.into(), steps.hold(key, result, base));
@@ -47,29 +47,34 @@ impl Steps {
     }
 
     fn hold(&self, key: &str, result: &str, base: &str) -> Arc<Cached> {
-        let disk = self.store.hold(Kind::Step, &format!("{key}-{result}-{base}"));
+        let disk = self.store.hold(ArtifactKind::Step, &format!("{key}-{result}-{base}"));
         Arc::new(Cached { result: result.into(), disk, root: self.store.image(base) })
     }
 
-    /// Builds that want one step at once take turns at its `making`.
+    /// Returns a handle at whose `making` the builds that want one step at once take turns.
     pub fn turn(&self, key: &str) -> Arc<Artifact> {
-        self.store.hold(Kind::Step, key)
+        self.store.hold(ArtifactKind::Step, key)
     }
 
     pub fn get(&self, key: &str) -> Option<Arc<Cached>> {
         let step = lock(&self.entries).get(key)?.clone();
-        File::open(&step.disk.path).and_then(|disk| disk.set_modified(SystemTime::now())).ok().map(|()| step)
+        let disk = File::open(&step.disk.path).ok()?;
+        // The time of its file says when a step was last used.
+        disk.set_modified(SystemTime::now()).ok()?;
+        Some(step)
     }
 
     /// Makes a build's first step the last to go, since the others cannot be found without it.
     pub fn touch(&self, keys: &[String]) {
-        keys.iter().rev().for_each(|key| drop(self.get(key)));
+        for key in keys.iter().rev() {
+            self.get(key);
+        }
     }
 
-    /// Nobody may be able to write to `disk` any more.
+    /// Adds a step to the cache. Nobody may be able to write to `disk` any more.
     pub async fn put(&self, key: &str, base: &str, disk: File) -> Result<Arc<Cached>> {
-        let (step, staging) =
-            (self.hold(key, &crate::support::random_hex::<32>(), base), self.store.staging()?);
+        let step = self.hold(key, &random_hex::<32>(), base);
+        let staging = self.store.staging()?;
         let staged = staging.path().join("disk");
         let copy = File::create_new(&staged)?;
         blocking(move || Ok(clone_into(&disk, &copy)?)).await?;
@@ -78,9 +83,12 @@ impl Steps {
         Ok(step)
     }
 
-    /// Each one's disk and root, and whether a build is using it.
+    /// Lists each step's disk and root, and whether a build is using it.
     pub fn list(&self) -> Vec<([Arc<Artifact>; 2], bool)> {
-        lock(&self.entries).values().map(|it| ([it.disk.clone(), it.root.clone()], !is_idle(it))).collect()
+        lock(&self.entries)
+            .values()
+            .map(|step| ([step.disk.clone(), step.root.clone()], !is_idle(step)))
+            .collect()
     }
 
     pub fn clear(&self) {
@@ -100,8 +108,10 @@ impl Steps {
 
 /// Takes each step's key, with the paths of its disk and its root. Returns the keys of those that do not fit.
 fn surplus(steps: Vec<(String, [PathBuf; 2])>, room: u64) -> BTreeSet<String> {
-    let about =
-        |path: &PathBuf| path.metadata().map_or((None, 0), |it| (it.modified().ok(), it.blocks() * 512));
+    let about = |path: &PathBuf| match path.metadata() {
+        Ok(metadata) => (metadata.modified().ok(), metadata.blocks() * 512),
+        Err(_) => (None, 0),
+    };
     let mut newest: Vec<_> = steps.into_iter().map(|(key, [disk, root])| (about(&disk), key, root)).collect();
     newest.sort_by(|a, b| b.cmp(a));
     let mut bytes = 0;

@@ -8,13 +8,11 @@
 //!
 //! The manifest has the keys. An empty file with an empty name ends the stream.
 
-use crate::error::Error;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::refuse;
-use crate::sandbox::transfer::format::{Kind, Reader, Writer};
+use crate::sandbox::transfer::format::{Reader, StreamKind, Writer};
 use crate::state::store::names_in;
-use brood_api::ApiKey;
-use brood_api::lenient;
+use brood_api::{ApiKey, lenient};
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::io::{BufRead, Write};
@@ -26,20 +24,20 @@ pub const VOLUMES: &str = "volumes";
 
 const MAX_FILES: usize = 1_000_000;
 const MAX_FILE_BYTES: u64 = 1 << 40;
-/// These are read into memory.
+/// An entry's JSON files are read into memory, so they have a lower limit.
 const MAX_JSON_BYTES: u64 = 16 << 20;
 
 /// Later releases read it, so new fields need defaults.
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
-    /// Each after the hash of its secret. Declared ones are there only to say whose their belongings are.
+    /// Each key comes after the hash of its secret. Declared ones are there only to say whose their belongings are.
     pub keys: Vec<(String, ApiKey)>,
 }
 
 pub fn write(out: &mut dyn Write, manifest: &Manifest, tree: &Path) -> Result<()> {
     let mut folders = vec![ROOTS.to_owned(), VOLUMES.to_owned()];
     folders.extend(names_in(&tree.join(ENTRIES))?.into_iter().map(|name| format!("{ENTRIES}/{name}")));
-    let mut writer = Writer::new(out, Kind::Backup, &serde_json::to_string(manifest)?)?;
+    let mut writer = Writer::new(out, StreamKind::Backup, &serde_json::to_string(manifest)?)?;
     for folder in folders {
         for name in names_in(&tree.join(&folder))? {
             let path = format!("{folder}/{name}");
@@ -53,16 +51,16 @@ pub fn write(out: &mut dyn Write, manifest: &Manifest, tree: &Path) -> Result<()
     writer.file(&tempfile::tempfile_in(tree)?)
 }
 
-/// Into an empty folder. `check_room` is called before each piece is written.
+/// Unpacks a backup into an empty folder. `check_room` is called before each piece is written.
 pub fn read(source: &mut dyn BufRead, tree: &Path, check_room: impl Fn() -> Result<()>) -> Result<Manifest> {
-    let (mut reader, manifest) = Reader::new(source, Kind::Backup)?;
+    let (mut reader, manifest) = Reader::new(source, StreamKind::Backup)?;
     for _ in 0..MAX_FILES {
         let name = reader.name()?;
         if name.is_empty() {
             reader.file(&tempfile::tempfile_in(tree)?, 0, |_, _| Ok(()))?;
             reader.finish()?;
-            return Ok(lenient::from_slice(&manifest)
-                .map_err(|error| Error::bad_request(format!("its manifest: {error}")))?);
+            return lenient::from_slice(&manifest)
+                .map_err(|error| Error::bad_request(format!("its manifest: {error}")));
         }
         let path = tree.join(&name);
         if !is_in_layout(&name) || path.exists() {
@@ -90,7 +88,7 @@ fn is_in_layout(path: &str) -> bool {
     }
 }
 
-/// Whether it names a file within its folder.
+/// Says whether the name is that of a file within its folder.
 pub fn is_plain_name(name: &str) -> bool {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-@".contains(c);
     (1..=200).contains(&name.len()) && !name.starts_with('.') && name.chars().all(is_plain)
@@ -114,7 +112,8 @@ mod tests {
 
     fn unpack(mut bytes: &[u8]) -> Result<tempfile::TempDir> {
         let tree = tempfile::tempdir()?;
-        read(&mut bytes, tree.path(), || Ok(())).map(|_| tree)
+        read(&mut bytes, tree.path(), || Ok(()))?;
+        Ok(tree)
     }
 
     #[test]

@@ -8,11 +8,10 @@ use crate::error::{Context, Result};
 use crate::parts::Core;
 use crate::refuse;
 use crate::sandbox::{Handle, Sandbox};
-use crate::state::kept::{Thing, sandbox_subject, template_subject};
+use crate::state::kept::{KeptItem, sandbox_subject, template_subject};
 use crate::state::saved::ROOT_LINK;
 use crate::state::store::{link_or_clone, names_in};
-use crate::support::blocking;
-use crate::support::to_completion;
+use crate::support::{blocking, to_completion};
 use crate::vm::saving;
 use crate::vm::saving::Hold;
 use brood_api::ErrorCode;
@@ -34,7 +33,9 @@ async fn gather_all(core: &Core) -> Result<impl Stream<Item = Result<Bytes>> + u
     let place = core.sandboxes.transfer_room.take_place()?;
     let staging = core.host.store.staging()?;
     let tree = staging.path();
-    [ENTRIES, ROOTS, VOLUMES].iter().try_for_each(|folder| fs::create_dir(tree.join(folder)))?;
+    for folder in [ENTRIES, ROOTS, VOLUMES] {
+        fs::create_dir(tree.join(folder))?;
+    }
     let keys_before = core.host.keys.with_hashes();
     for sandbox in core.sandboxes.registry.handles(Sandbox::is_alive) {
         let gathered = gather_sandbox(core, &sandbox, tree).await;
@@ -50,16 +51,18 @@ async fn gather_all(core: &Core) -> Result<impl Stream<Item = Result<Bytes>> + u
         unless_removed(gather_volume(core, &volume.name, None, tree).await)?;
     }
     let manifest = Manifest { keys: core.host.keys.with_hashes() };
-    // Its name may have changed hands, and the backup would then give one key's things to another.
+    // A key's name may have changed hands, and the backup would then give one key's things to another.
     let hashes: HashMap<_, _> = manifest.keys.iter().map(|(hash, key)| (&key.name, hash)).collect();
-    if let Some((_, key)) =
-        keys_before.iter().find(|(hash, key)| hashes.get(&key.name).is_some_and(|it| *it != hash))
-    {
-        refuse!(Conflict, "the key {} was replaced meanwhile; try again", key.name);
+    for (old_hash, key) in &keys_before {
+        if hashes.get(&key.name).is_some_and(|hash| *hash != old_hash) {
+            refuse!(Conflict, "the key {} was replaced meanwhile; try again", key.name);
+        }
     }
     Ok(place.send(move |out| archive::write(out, &manifest, staging.path())))
 }
 
+/// Adds a sandbox's last pause and its volumes to the tree.
+///
 /// In its turn it is neither paused nor resumed, so its memory fits its volumes. Its owner must not be able to hold
 /// the backup up by keeping that turn, so without it, the stamps decide whether they fit. A volume that it
 /// writes can then be copied only by a reflink, and the backup fails where there is none.
@@ -70,7 +73,7 @@ async fn gather_sandbox(core: &Core, handle: &Handle, tree: &Path) -> Result<()>
     // Whoever has the turn may be saving the guest, which would run on too early at the end of a hold of ours.
     let may_hold = turn.is_some() && sandbox.is_running();
     for mount in &sandbox.profile.volumes {
-        let writer = Some(handle).filter(|_| may_hold && !mount.read_only);
+        let writer = (may_hold && !mount.read_only).then_some(handle);
         unless_removed(gather_volume(core, &mount.volume, writer, tree).await)?;
     }
     let subject = sandbox_subject(handle.id());
@@ -105,13 +108,13 @@ async fn gather_entry(core: &Core, subject: &str, tree: &Path) -> Result<()> {
         for name in names_in(&entry)?.iter().filter(|name| *name != ROOT_LINK) {
             link_or_clone(&entry.join(name), &copy.join(name))?;
         }
-        let root = roots.join(Thing::read(&entry)?.image_id());
+        let root = roots.join(KeptItem::read(&entry)?.image_id());
         if root.exists() { Ok(()) } else { link_or_clone(&entry.join(ROOT_LINK), &root) }
     })
     .await
 }
 
-/// The copy has all that was synced, as after a power cut.
+/// Copies a volume into the tree. The copy has all that was synced, as after a power cut.
 async fn gather_volume(core: &Core, name: &str, writer: Option<&Handle>, tree: &Path) -> Result<()> {
     let path = tree.join(VOLUMES).join(name);
     if path.exists() {
@@ -127,7 +130,10 @@ async fn gather_volume(core: &Core, name: &str, writer: Option<&Handle>, tree: &
         draft
     } else {
         core.host.capacity.check_disk_for(used_mib)?;
-        let copy = blocking(move || Ok(clone_into(&volume, draft.as_file()).map(|()| draft)?));
+        let copy = blocking(move || {
+            clone_into(&volume, draft.as_file())?;
+            Ok(draft)
+        });
         while_volume_is_still(core, name, writer, copy).await?
     };
     draft.persist(path).with_context(|| format!("cannot back up the volume {name}")).map(drop)

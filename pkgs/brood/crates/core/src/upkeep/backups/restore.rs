@@ -10,15 +10,13 @@ use crate::refuse;
 use crate::sandbox::Sandbox;
 use crate::sandbox::transfer::format::have_same_bytes;
 use crate::sandbox::transfer::{export, take_in};
-use crate::state::db::Holder;
-use crate::state::kept::Thing;
+use crate::state::db::KeyHolder;
+use crate::state::kept::KeptItem;
 use crate::state::names::{check_name, owner_of};
 use crate::state::store::names_in;
-use crate::support::blocking;
-use crate::support::to_completion;
+use crate::support::{blocking, to_completion};
 use crate::upkeep::owners::{clear_name, first_belonging, note_keys};
-use brood_api::limits;
-use brood_api::{ApiKey, Restored, SandboxState};
+use brood_api::{ApiKey, ErrorCode, Restored, SandboxState, limits};
 use brood_wire::zygote::is_worker_id;
 use bytes::Bytes;
 use futures_util::Stream;
@@ -60,19 +58,20 @@ async fn restore_now(
     let capacity = core.host.capacity.clone();
     let received = core.sandboxes.transfer_room.take_place()?.receive(body, move |source| {
         let manifest = archive::read(source, staging.path(), || capacity.check_disk())?;
-        Ok((manifest, read_things(staging.path())?, staging))
+        Ok((manifest, read_items(staging.path())?, staging))
     });
-    let (manifest, things, staging) = received.await.context("cannot read the backup")?;
+    let (manifest, items, staging) = received.await.context("cannot read the backup")?;
     let tree = staging.path();
     let volumes = names_in(&tree.join(VOLUMES))?;
-    let restored = summarise(&manifest, &things, &volumes);
+    let restored = summarise(&manifest, &items, &volumes);
 
     let _keys_stay = core.host.keys.writing.lock().await;
-    let owners = things.iter().filter_map(Thing::owner).chain(volumes.iter().filter_map(|it| owner_of(it)));
+    let owners =
+        items.iter().filter_map(KeptItem::owner).chain(volumes.iter().filter_map(|name| owner_of(name)));
     let new_keys = new_keys(core, &manifest, owners.collect())?;
     let new_holders = new_holders(core, &manifest).await?;
     let new_volumes = new_volumes(core, volumes, tree).await?;
-    let new_things = new_things(core, things)?;
+    let new_items = new_items(core, items)?;
 
     for (hash, about) in new_keys {
         clear_name(core, &about.name).await?;
@@ -82,17 +81,17 @@ async fn restore_now(
     for name in new_volumes {
         core.host.volumes.add(&name, tree.join(VOLUMES).join(&name)).await?;
     }
-    for thing in new_things {
-        let entry = tree.join(ENTRIES).join(thing.entry_name());
-        let root = tree.join(ROOTS).join(thing.image_id());
-        take_in::take_in(&core.sandboxes, thing, entry, root).await?;
+    for item in new_items {
+        let entry = tree.join(ENTRIES).join(item.entry_name());
+        let root = tree.join(ROOTS).join(item.image_id());
+        take_in::take_in(&core.sandboxes, item, entry, root).await?;
     }
     note_keys(core).await;
     Ok(restored)
 }
 
-/// So that a key that the backup's host declared gets its things once this host declares it too.
-async fn new_holders(core: &Core, manifest: &Manifest) -> Result<BTreeMap<String, Holder>> {
+/// Lists the keys that the backup's host declared, so that each gets its things once this host declares it too.
+async fn new_holders(core: &Core, manifest: &Manifest) -> Result<BTreeMap<String, KeyHolder>> {
     let ours = core.host.db.key_holders().await?;
     let mut new = BTreeMap::new();
     for (hash, key) in &manifest.keys {
@@ -102,7 +101,10 @@ async fn new_holders(core: &Core, manifest: &Manifest) -> Result<BTreeMap<String
         if ours.get(&key.name).is_none_or(|last| last.hash != *hash) {
             check_nothing_is_inherited(core, &key.name)?;
         }
-        new.insert(key.name.clone(), Holder { hash: hash.clone(), was_declared: true, is_declared: false });
+        new.insert(
+            key.name.clone(),
+            KeyHolder { hash: hash.clone(), was_declared: true, is_declared: false },
+        );
     }
     Ok(new)
 }
@@ -114,7 +116,7 @@ fn check_nothing_is_inherited(core: &Core, key: &str) -> Result<()> {
     Ok(())
 }
 
-/// No key may get what another of its name had, on either side.
+/// Lists the backup's keys that this host lacks. No key may get what another of its name had, on either side.
 fn new_keys(core: &Core, manifest: &Manifest, owners: BTreeSet<&str>) -> Result<Vec<(String, ApiKey)>> {
     let stored = manifest.keys.iter().filter(|(_, about)| !about.declared);
     let ours = core.host.keys.with_hashes();
@@ -149,24 +151,24 @@ async fn new_volumes(core: &Core, names: Vec<String>, tree: &Path) -> Result<Vec
     Ok(new)
 }
 
-fn new_things(core: &Core, things: Vec<Thing>) -> Result<Vec<Thing>> {
+fn new_items(core: &Core, items: Vec<KeptItem>) -> Result<Vec<KeptItem>> {
     let mut new = Vec::new();
-    for thing in things {
-        let is_name_taken = match &thing {
-            Thing::Sandbox(record) => core
-                .sandboxes
-                .registry
-                .get(&record.sandbox.id)
-                .is_ok_and(|other| other.look(Sandbox::is_alive)),
-            Thing::Template(row) => {
+    for item in items {
+        let is_name_taken = match &item {
+            KeptItem::Sandbox(record) => {
+                let ours = core.sandboxes.registry.get(&record.sandbox.id);
+                ours.is_ok_and(|sandbox| sandbox.look(Sandbox::is_alive))
+            }
+            KeptItem::Template(row) => {
                 core.templates.check_free(&row.name)?;
                 core.catalog.get(&row.name).is_ok()
             }
         };
         if !is_name_taken {
-            new.push(thing);
-        } else if core.host.keeper.current(&thing.subject()).is_none_or(|it| it.name != thing.entry_name()) {
-            return Err(taken(thing.subject()));
+            new.push(item);
+        } else if core.host.keeper.current(&item.subject()).is_none_or(|ours| ours.name != item.entry_name())
+        {
+            return Err(taken(item.subject()));
         }
     }
     Ok(new)
@@ -175,59 +177,66 @@ fn new_things(core: &Core, things: Vec<Thing>) -> Result<Vec<Thing>> {
 fn taken(subject: String) -> Error {
     let message =
         format!("nothing was restored: this host has another {subject}; remove it, or use an empty host");
-    Error::new(brood_api::ErrorCode::Conflict, message)
+    Error::new(ErrorCode::Conflict, message)
 }
 
-fn read_things(tree: &Path) -> Result<Vec<Thing>> {
-    let read = |name: String| {
-        let thing = Thing::read(&tree.join(ENTRIES).join(&name));
-        let checked = thing.and_then(|thing| check(&thing, &name, tree).map(|()| thing));
-        checked.map_err(|error| Error::bad_request(format!("its entry {name}: {error}")))
-    };
-    names_in(&tree.join(ENTRIES))?.into_iter().map(read).collect()
+fn read_items(tree: &Path) -> Result<Vec<KeptItem>> {
+    let mut items = Vec::new();
+    for name in names_in(&tree.join(ENTRIES))? {
+        let blame = |error: Error| Error::bad_request(format!("its entry {name}: {error}"));
+        let item = KeptItem::read(&tree.join(ENTRIES).join(&name)).map_err(blame)?;
+        check(&item, &name, tree).map_err(blame)?;
+        items.push(item);
+    }
+    Ok(items)
 }
 
-/// Its record comes from outside, and the names in it become paths.
-fn check(thing: &Thing, entry_name: &str, tree: &Path) -> Result<()> {
-    if !(thing.entry_name() == entry_name) {
+/// Checks an entry's record, which comes from outside, and whose names become paths.
+fn check(item: &KeptItem, entry_name: &str, tree: &Path) -> Result<()> {
+    if item.entry_name() != entry_name {
         refuse!(Internal, "its record is another's");
     }
-    if !(is_plain_name(thing.image_id())) {
+    if !is_plain_name(item.image_id()) {
         refuse!(Internal, "it names no root disk");
     }
-    brood_image::check_disk(&File::open(tree.join(ROOTS).join(thing.image_id()))?)
-        .context("its root disk")?;
-    match thing {
-        Thing::Sandbox(record) => {
+    brood_image::check_disk(&File::open(tree.join(ROOTS).join(item.image_id()))?).context("its root disk")?;
+    match item {
+        KeptItem::Sandbox(record) => {
             let sandbox = &record.sandbox;
-            if !(is_worker_id(&sandbox.id)) {
+            if !is_worker_id(&sandbox.id) {
                 refuse!(Internal, "its id is malformed");
             }
-            if !(sandbox.state == SandboxState::Paused) {
+            if sandbox.state != SandboxState::Paused {
                 refuse!(Internal, "it is not paused");
             }
-            record.shape().check().and(limits::disk(sandbox.disk_mib)).map_err(Error::bad_request)?;
+            record.shape().check().map_err(Error::bad_request)?;
+            limits::disk(sandbox.disk_mib).map_err(Error::bad_request)?;
             sandbox.volumes.iter().try_for_each(|mount| check_name("volume", &mount.volume))
         }
-        Thing::Template(row) => {
-            row.spec.shape.check().and(limits::disk(row.spec.disk_mib)).map_err(Error::bad_request)?;
-            row.pool.as_ref().map_or(Ok(()), limits::pool).map_err(Error::bad_request)?;
+        KeptItem::Template(row) => {
+            row.spec.shape.check().map_err(Error::bad_request)?;
+            limits::disk(row.spec.disk_mib).map_err(Error::bad_request)?;
+            if let Some(pool) = &row.pool {
+                limits::pool(pool).map_err(Error::bad_request)?;
+            }
             check_name("template", &row.name)
         }
     }
 }
 
-fn summarise(manifest: &Manifest, things: &[Thing], volumes: &[String]) -> Restored {
+fn summarise(manifest: &Manifest, items: &[KeptItem], volumes: &[String]) -> Restored {
     let stored = manifest.keys.iter().filter(|(_, about)| !about.declared);
     let keys = stored.map(|(_, about)| about.name.clone()).collect();
     let mut restored = Restored { keys, volumes: volumes.into(), ..Restored::default() };
-    for thing in things {
-        match thing {
-            Thing::Sandbox(record) => restored.sandboxes.push(record.sandbox.id.clone()),
-            Thing::Template(row) => restored.templates.push(row.name.clone()),
+    for item in items {
+        match item {
+            KeptItem::Sandbox(record) => restored.sandboxes.push(record.sandbox.id.clone()),
+            KeptItem::Template(row) => restored.templates.push(row.name.clone()),
         }
     }
-    let Restored { keys, volumes, templates, sandboxes } = &mut restored;
-    [keys, volumes, templates, sandboxes].into_iter().for_each(|names| names.sort());
+    restored.keys.sort();
+    restored.volumes.sort();
+    restored.templates.sort();
+    restored.sandboxes.sort();
     restored
 }

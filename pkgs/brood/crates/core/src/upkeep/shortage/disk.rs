@@ -7,8 +7,7 @@ use crate::host::quotas::RunningDisks;
 use crate::parts::Core;
 use crate::sandbox::Status;
 use crate::support::blocking;
-use crate::vm::Ending;
-use crate::vm::MeasuredVm;
+use crate::vm::{Ending, MeasuredVm};
 use brood_api::{ErrorCode, Volume};
 use brood_wire::worker::Call;
 use futures_util::future::join_all;
@@ -17,7 +16,7 @@ use std::sync::Arc;
 
 /// A party is measured from when it could be this near to its share, which is more than it writes between two looks.
 const NEAR_BYTES: u64 = 8 << 30;
-/// Of each running sandbox's own disk, this counts in no quota. So a key at its quota can still use what it has.
+/// So much of each running sandbox's own disk counts in no quota, so that a key at its quota can still use what it has.
 const UNCOUNTED_BYTES: u64 = 32 << 20;
 const OVER_QUOTA: &str = "its key is over its quota of storage";
 const OVER_SHARE: &str = "the host's disk is full, and it has had its share";
@@ -27,7 +26,7 @@ type Floors = HashMap<u32, u64>;
 
 struct Verdict {
     floor: u64,
-    /// On its VMs' own disks, if they were measured.
+    /// The bytes on its VMs' own disks, if they were measured.
     written: u64,
     is_over_quota: bool,
 }
@@ -77,7 +76,10 @@ async fn judge(core: &Core, party: &[Arc<MeasuredVm>], disk: Disk, volumes: &[Vo
     let owner = party[0].owner.as_deref();
     let stored = match owner {
         Some(owner) => core.ledger.bytes_stored_by(owner, volumes),
-        None => volumes.iter().filter(|it| party[0].volumes.contains(&it.name)).map(|it| it.used_bytes).sum(),
+        None => {
+            let mounted = volumes.iter().filter(|volume| party[0].volumes.contains(&volume.name));
+            mounted.map(|volume| volume.used_bytes).sum()
+        }
     };
     let quota_left = owner.and_then(|owner| {
         let quota_mib = u64::from(core.host.keys.quotas(owner)?.storage_mib);
@@ -101,7 +103,8 @@ async fn judge(core: &Core, party: &[Arc<MeasuredVm>], disk: Disk, volumes: &[Vo
     }
 }
 
-/// A guest can keep its worker too busy to answer, and must gain nothing by that.
+/// Measures a VM's disk, and takes it for full if the worker is silent. A guest can keep its worker too busy to answer,
+/// and must gain nothing by that.
 async fn disk_bytes(core: &Core, vm: &MeasuredVm) -> u64 {
     let patience = core.host.settings.now().config.probe_timeout;
     let answer = tokio::time::timeout(patience, vm.client.disk_bytes()).await;
@@ -113,7 +116,9 @@ async fn disk_bytes(core: &Core, vm: &MeasuredVm) -> u64 {
 fn impose(core: &Core, vm: &MeasuredVm, verdict: &Verdict, before: Option<&u64>, disk: Disk) -> Option<u64> {
     let floor = if verdict.is_over_quota { u64::MAX } else { verdict.floor };
     let why = (floor > disk.free).then_some(if verdict.is_over_quota { OVER_QUOTA } else { OVER_SHARE });
-    if let Some(why) = why.filter(|_| vm.is_build) {
+    if vm.is_build
+        && let Some(why) = why
+    {
         let code = if verdict.is_over_quota { ErrorCode::OverQuota } else { ErrorCode::AtCapacity };
         vm.client.end(Ending { code, ..Ending::failed(why) });
     }
@@ -130,7 +135,9 @@ fn warn_of_waiting(core: &Core, vm: &MeasuredVm, why: Option<&str>) {
     let Status::Running(running) = sandbox.sandbox().status else { return };
     let warning = why.map(|why| format!("its writes wait, because {why}"));
     if warning != running.writes_wait {
-        warning.iter().for_each(|warning| tracing::warn!(id, "{id}: {warning}"));
+        if let Some(warning) = &warning {
+            tracing::warn!(id, "{id}: {warning}");
+        }
         sandbox.note_writes_wait(vm.pid, warning);
     }
 }

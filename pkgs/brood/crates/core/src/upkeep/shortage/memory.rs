@@ -7,8 +7,7 @@ use super::parties::{INTERVAL, parties, pids};
 use crate::error::{Context, Result};
 use crate::parts::Core;
 use crate::support::kibibytes;
-use crate::vm::Ending;
-use crate::vm::MeasuredVm;
+use crate::vm::{Ending, MeasuredVm};
 use brood_api::EndCause;
 use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
@@ -20,7 +19,7 @@ const STALL_WINDOW: Duration = Duration::from_secs(20);
 /// However low the ceiling, programs and the disk's read-ahead need about so much room for files.
 const ROOM_FOR_FILES: u64 = 128 << 20;
 
-/// In bytes.
+/// The memory that there is for workers, in bytes.
 struct Memory {
     /// The workers' common ceiling.
     ceiling: u64,
@@ -60,14 +59,15 @@ fn cgroup_of(pid: u32) -> Option<PathBuf> {
     Some(Path::new("/sys/fs/cgroup").join(own))
 }
 
-/// The percentage of the last `seconds` in which one of its threads waited for memory. A kernel can lack this measure.
+/// Returns the percentage of the last `seconds` in which one of the cgroup's threads waited for memory. A kernel can
+/// lack this measure.
 fn time_stalled(cgroup: &Path, seconds: u32) -> Option<f64> {
     let pressure = read_to_string(cgroup.join("memory.pressure")).ok()?;
     let (_, rest) = pressure.split_once(&format!("avg{seconds}="))?;
     rest.split_whitespace().next()?.parse().ok()
 }
 
-/// Whether a worker waits for memory that its own limit would allow it. One that reads or writes fast also waits
+/// Says whether a worker waits for memory that its own limit would allow it. One that reads or writes fast also waits
 /// at that limit, which is no shortage of the host.
 fn is_starved(cgroup: &Path) -> bool {
     let used = number_in(cgroup, "memory.current").unwrap_or(0);
@@ -78,18 +78,36 @@ fn is_starved(cgroup: &Path) -> bool {
     !is_at_own_limit && stalls_now && has_stalled_long
 }
 
-/// How far it is over its promise, and how much it uses. Both are in KiB, and the first weighs more.
-fn weight(vm: &MeasuredVm) -> [u64; 2] {
+/// What a VM or a party uses of memory. Weights are compared by their first field before their second.
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Weight {
+    over_promise_kib: u64,
+    used_kib: u64,
+}
+
+fn weight(vm: &MeasuredVm) -> Weight {
     let status = read_to_string(format!("/proc/{}/status", vm.pid)).unwrap_or_default();
-    let used = kibibytes(&status, "RssAnon:").unwrap_or(0);
-    [used.saturating_sub(vm.shape.host_memory_mib() << 10), used]
+    let used_kib = kibibytes(&status, "RssAnon:").unwrap_or(0);
+    Weight { over_promise_kib: used_kib.saturating_sub(vm.shape.host_memory_mib() << 10), used_kib }
+}
+
+fn weight_of_party(party: &[Arc<MeasuredVm>]) -> Weight {
+    let mut sum = Weight::default();
+    for vm in party {
+        let weight = weight(vm);
+        sum.over_promise_kib += weight.over_promise_kib;
+        sum.used_kib += weight.used_kib;
+    }
+    sum
 }
 
 pub async fn guard_memory(core: Arc<Core>) {
     let core = &*core;
     loop {
         tokio::time::sleep(INTERVAL).await;
-        while let Some(memory) = memory(core).filter(|it| is_short_of(core, it)) {
+        while let Some(memory) = memory(core)
+            && is_short_of(core, &memory)
+        {
             end_largest_vm(core).await;
             tokio::time::sleep(if memory.is_exhausted() { INTERVAL / 10 } else { STALL_WINDOW }).await;
         }
@@ -97,26 +115,23 @@ pub async fn guard_memory(core: Arc<Core>) {
 }
 
 fn is_short_of(core: &Core, memory: &Memory) -> bool {
-    let any_is_starved = || pids(core).into_iter().filter_map(cgroup_of).any(|it| is_starved(&it));
+    let any_is_starved = || pids(core).into_iter().filter_map(cgroup_of).any(|cgroup| is_starved(&cgroup));
     memory.is_exhausted() || (memory.is_scarce() && any_is_starved())
 }
 
-/// `None` if no VM runs.
+/// Measures the workers' memory. Returns `None` if no VM runs.
 fn memory(core: &Core) -> Option<Memory> {
     let of_a_worker = pids(core).into_iter().find_map(cgroup_of)?;
     let common = of_a_worker.parent()?;
-    let on_host = core.host.capacity.describe().map(|it| it.memory_available_mib << 20);
+    let on_host = core.host.capacity.describe().map(|capacity| capacity.memory_available_mib << 20);
     let memory = on_host.and_then(|on_host| Memory::read(common, on_host));
     memory.inspect_err(|error| tracing::warn!("cannot measure the workers' memory: {error}")).ok()
 }
 
-/// Of the party that weighs the most.
+/// Ends the largest VM of the party that weighs the most.
 async fn end_largest_vm(core: &Core) {
-    let sum = |party: &Vec<Arc<MeasuredVm>>| {
-        party.iter().map(|vm| weight(vm)).fold([0, 0], |a, b| [a[0] + b[0], a[1] + b[1]])
-    };
-    let party = parties(core).into_iter().max_by_key(sum);
-    if let Some(vm) = party.into_iter().flatten().max_by_key(|vm| weight(vm)) {
+    let Some(party) = parties(core).into_iter().max_by_key(|party| weight_of_party(party)) else { return };
+    if let Some(vm) = party.into_iter().max_by_key(|vm| weight(vm)) {
         vm.client.end(Ending::new(EndCause::OutOfMemory, "the host ran out of memory, and it used the most"));
         let _ = tokio::time::timeout(STALL_WINDOW, vm.client.exited()).await;
     }

@@ -5,7 +5,7 @@ mod zygote;
 
 use super::platform::{Platform, Urgency};
 use crate::error::Result;
-use crate::host::settings::Live;
+use crate::host::settings::LiveSettings;
 use brood_wire::net;
 use brood_wire::zygote::Spawn;
 use futures_util::future::BoxFuture;
@@ -16,12 +16,12 @@ use zygote::Zygote;
 
 pub struct System {
     zygote: Zygote,
-    settings: Live,
+    settings: LiveSettings,
 }
 
 impl System {
     /// It connects to each process when it first needs it.
-    pub fn platform(settings: Live) -> Arc<dyn Platform> {
+    pub fn platform(settings: LiveSettings) -> Arc<dyn Platform> {
         Arc::new(Self { zygote: Zygote::new(settings.clone()), settings })
     }
 }

@@ -1,7 +1,7 @@
 //! One exchange with `brood-net`, on a connection of its own.
 
 use crate::error::{Context, Result};
-use crate::host::settings::Live;
+use crate::host::settings::LiveSettings;
 use crate::refuse;
 use crate::support::watch_readable;
 use brood_wire::fds;
@@ -21,7 +21,7 @@ const USUAL_REPLY_BYTES: usize = 16 << 10;
 type Answer = (Reply, Option<OwnedFd>);
 
 /// No request does harm when it is carried out twice, so one is sent again if `brood-net` hangs up.
-pub async fn ask(settings: &Live, request: Request) -> Result<Answer> {
+pub async fn ask(settings: &LiveSettings, request: Request) -> Result<Answer> {
     let reply_bytes = if matches!(request, Request::Names { .. }) { MAX_PACKET } else { USUAL_REPLY_BYTES };
     let packet = frame::encode(&(VERSION, request));
     let config = &settings.now().config;

@@ -1,10 +1,10 @@
 //! The daemon's connection to the zygote. One task owns it, so a caller that gives up half-way cannot
 //! put requests and replies out of step, and nobody holds a lock across a spawn.
 
-use crate::error::Detail;
-use crate::error::{Context, Error, Result};
-use crate::host::settings::Live;
+use crate::error::{Context, Detail, Error, Result};
+use crate::host::settings::LiveSettings;
 use crate::refuse;
+use crate::support::watch_readable;
 use crate::vm::platform::{Urgency, outlasting_restarts};
 use brood_wire::fds;
 use brood_wire::frame::{self, Decoder};
@@ -17,52 +17,65 @@ use tokio::io::{Interest, unix::AsyncFd};
 use tokio::sync::{mpsc, oneshot};
 
 type Answer = (Reply, Option<OwnedFd>);
-type Caller = oneshot::Sender<Result<Answer>>;
+type AnswerSender = oneshot::Sender<Result<Answer>>;
 
 fn stopped() -> Error {
     Error::internal("the zygote stopped; see `journalctl -u brood-zygote`").with_detail(Detail::ZygoteStopped)
 }
 
 enum Errand {
-    Spawn(Urgency, Birth),
-    Other(Request, Caller),
+    Spawn(Urgency, PendingSpawn),
+    Other(Request, AnswerSender),
 }
 
-struct Birth {
+struct PendingSpawn {
     spawn: Spawn,
     files: [OwnedFd; 2],
-    caller: Caller,
+    caller: AnswerSender,
 }
 
 #[derive(Default)]
 struct Queues {
-    others: VecDeque<(Request, Caller)>,
-    /// Those that a client waits for, and the others.
-    births: [VecDeque<Birth>; 2],
+    others: VecDeque<(Request, AnswerSender)>,
+    /// The spawns that a client waits for.
+    urgent_spawns: VecDeque<PendingSpawn>,
+    refill_spawns: VecDeque<PendingSpawn>,
 }
 
 impl Queues {
     fn push(&mut self, errand: Errand) {
         match errand {
-            Errand::Spawn(urgency, birth) => {
-                self.births[usize::from(urgency != Urgency::Request)].push_back(birth)
+            Errand::Spawn(Urgency::Request, pending) => self.urgent_spawns.push_back(pending),
+            Errand::Spawn(Urgency::Refill | Urgency::Recording, pending) => {
+                self.refill_spawns.push_back(pending)
             }
             Errand::Other(request, caller) => self.others.push_back((request, caller)),
         }
     }
 
-    /// Kills go first, since they are quick and make room. Then all the spawns of one urgency that fit.
-    fn pop(&mut self) -> Option<(Request, Vec<OwnedFd>, VecDeque<Caller>)> {
+    /// Returns the next request to send. Kills go first, since they are quick and make room. Then come all the spawns
+    /// of one urgency that fit in a batch.
+    fn pop(&mut self) -> Option<(Request, Vec<OwnedFd>, VecDeque<AnswerSender>)> {
         if let Some((request, caller)) = self.others.pop_front() {
             return Some((request, Vec::new(), [caller].into()));
         }
-        // The kill of one whose caller has left may have overtaken it.
-        self.births.iter_mut().for_each(|births| births.retain(|birth| !birth.caller.is_closed()));
-        let births = self.births.iter_mut().find(|births| !births.is_empty())?;
-        let batch = births.drain(..births.len().min(MAX_BATCH));
-        let (spawns, files, callers): (_, Vec<_>, _) =
-            batch.map(|it| (it.spawn, it.files, it.caller)).collect();
-        Some((Request::Spawn(spawns), files.into_flattened(), callers))
+        // If a spawn's caller has left, its kill may have overtaken it.
+        self.urgent_spawns.retain(|pending| !pending.caller.is_closed());
+        self.refill_spawns.retain(|pending| !pending.caller.is_closed());
+        let queue =
+            if self.urgent_spawns.is_empty() { &mut self.refill_spawns } else { &mut self.urgent_spawns };
+        if queue.is_empty() {
+            return None;
+        }
+        let mut spawns = Vec::new();
+        let mut files = Vec::new();
+        let mut callers = VecDeque::new();
+        for pending in queue.drain(..queue.len().min(MAX_BATCH)) {
+            spawns.push(pending.spawn);
+            files.extend(pending.files);
+            callers.push_back(pending.caller);
+        }
+        Some((Request::Spawn(spawns), files, callers))
     }
 }
 
@@ -70,13 +83,13 @@ impl Queues {
 pub struct Zygote(mpsc::UnboundedSender<Errand>);
 
 impl Zygote {
-    pub fn new(settings: Live) -> Self {
+    pub fn new(settings: LiveSettings) -> Self {
         let (errands, queue) = mpsc::unbounded_channel();
         tokio::spawn(converse(settings, queue));
         Self(errands)
     }
 
-    async fn ask(&self, errand: impl FnOnce(Caller) -> Errand) -> Result<Answer> {
+    async fn ask(&self, errand: impl FnOnce(AnswerSender) -> Errand) -> Result<Answer> {
         let (caller, answer) = oneshot::channel();
         let _ = self.0.send(errand(caller));
         match answer.await?? {
@@ -86,14 +99,15 @@ impl Zygote {
         }
     }
 
-    /// For requests that do no harm when they are carried out twice.
+    /// Asks again if the zygote restarts. The request must do no harm when it is carried out twice.
     async fn insist(&self, request: impl Fn() -> Request) -> Result<Reply> {
-        Ok(outlasting_restarts(|| self.ask(|caller| Errand::Other(request(), caller))).await?.0)
+        let (reply, _) = outlasting_restarts(|| self.ask(|caller| Errand::Other(request(), caller))).await?;
+        Ok(reply)
     }
 
-    /// `files` are the listening control socket and the end record. Returns the worker's pid and pidfd.
+    /// Starts a worker, and returns its pid and pidfd. `files` are the listening control socket and the end record.
     pub async fn spawn(&self, spawn: Spawn, files: [OwnedFd; 2], urgency: Urgency) -> Result<(u32, OwnedFd)> {
-        match self.ask(|caller| Errand::Spawn(urgency, Birth { spawn, files, caller })).await? {
+        match self.ask(|caller| Errand::Spawn(urgency, PendingSpawn { spawn, files, caller })).await? {
             (Reply::Spawned { pid }, Some(pidfd)) => Ok((pid, pidfd)),
             (other, _) => refuse!(Internal, "the zygote answered a spawn with {other:?}"),
         }
@@ -103,9 +117,11 @@ impl Zygote {
         self.insist(|| Request::LimitCpu { id: id.into(), millicores }).await.map(drop)
     }
 
-    /// Workers have other uids, so the daemon cannot signal them itself. The request is queued at once.
+    /// Has the zygote kill a worker, whose uid is not the daemon's. The request is queued at once.
     pub fn kill(&self, id: &str) {
-        let ((caller, answer), zygote, id) = (oneshot::channel(), self.clone(), id.to_owned());
+        let (caller, answer) = oneshot::channel();
+        let zygote = self.clone();
+        let id = id.to_owned();
         let _ = self.0.send(Errand::Other(Request::Kill { id: id.clone() }, caller));
         tokio::spawn(async move {
             if let Ok(Err(_)) = answer.await
@@ -116,7 +132,7 @@ impl Zygote {
         });
     }
 
-    /// Each living worker's id and pid. Kills that were asked for earlier have been sent.
+    /// Lists each living worker's id and pid. Kills that were asked for earlier have been sent by then.
     pub async fn list(&self) -> Result<Vec<(String, u32)>> {
         match self.insist(|| Request::List).await? {
             Reply::Workers(workers) => Ok(workers),
@@ -125,10 +141,14 @@ impl Zygote {
     }
 }
 
-async fn converse(settings: Live, mut errands: mpsc::UnboundedReceiver<Errand>) {
-    let (mut socket, mut buffer, mut queues) = (None, vec![0; MAX_PACKET], Queues::default());
+async fn converse(settings: LiveSettings, mut errands: mpsc::UnboundedReceiver<Errand>) {
+    let mut socket = None;
+    let mut buffer = vec![0; MAX_PACKET];
+    let mut queues = Queues::default();
     loop {
-        std::iter::from_fn(|| errands.try_recv().ok()).for_each(|errand| queues.push(errand));
+        while let Ok(errand) = errands.try_recv() {
+            queues.push(errand);
+        }
         let Some((request, files, mut callers)) = queues.pop() else {
             let Some(errand) = errands.recv().await else { return };
             queues.push(errand);
@@ -139,15 +159,16 @@ async fn converse(settings: Live, mut errands: mpsc::UnboundedReceiver<Errand>) 
             let open = send(&config.zygote_socket, socket.take(), &request, files)?;
             while !callers.is_empty() {
                 let answer = receive(&open, &mut buffer).await?;
-                callers.pop_front().map(|caller| caller.send(Ok(answer)));
+                if let Some(caller) = callers.pop_front() {
+                    let _ = caller.send(Ok(answer));
+                }
             }
-            // It is kept only after a whole exchange.
+            // The socket is kept only after a whole exchange.
             socket = Some(open);
             Ok::<_, Error>(())
         };
-        if let Err(error) =
-            tokio::time::timeout(config.ready_timeout, exchange).await.context("it did not answer").flatten()
-        {
+        let outcome = tokio::time::timeout(config.ready_timeout, exchange).await;
+        if let Err(error) = outcome.context("it did not answer").flatten() {
             let error = match error.detail {
                 Some(Detail::ZygoteStopped) => error,
                 _ => error.context("cannot reach the zygote"),
@@ -165,9 +186,12 @@ fn send(
     request: &Request,
     files: Vec<OwnedFd>,
 ) -> Result<AsyncFd<OwnedFd>> {
-    let (packet, files) = (frame::encode(&(VERSION, request)), Vec::from_iter(files.iter().map(AsFd::as_fd)));
+    let packet = frame::encode(&(VERSION, request));
+    let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
     // A send fails if the zygote has restarted since the last one, and then nothing was delivered.
-    if let Some(socket) = kept.filter(|socket| fds::send(socket, &packet, &files).is_ok()) {
+    if let Some(socket) = kept
+        && fds::send(&socket, &packet, &files).is_ok()
+    {
         return Ok(socket);
     }
     let socket = socket_with(
@@ -178,11 +202,12 @@ fn send(
     )?;
     connect(&socket, &SocketAddrUnix::new(path)?).with_context(|| path.display().to_string())?;
     fds::send(&socket, &packet, &files)?;
-    Ok(crate::support::watch_readable(socket)?)
+    Ok(watch_readable(socket)?)
 }
 
 async fn receive(socket: &AsyncFd<OwnedFd>, buffer: &mut [u8]) -> Result<Answer> {
-    let (mut received, mut decoder) = (Vec::new(), Decoder::default());
+    let mut received = Vec::new();
+    let mut decoder = Decoder::default();
     match socket.async_io(Interest::READABLE, |socket| fds::receive(socket, buffer, &mut received)).await {
         Ok(0) => return Err(stopped()),
         Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => return Err(stopped()),
@@ -193,18 +218,19 @@ async fn receive(socket: &AsyncFd<OwnedFd>, buffer: &mut [u8]) -> Result<Answer>
 
 #[test]
 fn requests_go_before_refills_in_batches_and_the_cancelled_not_at_all() {
-    let (mut queues, mut waiting) = (Queues::default(), Vec::new());
+    let mut queues = Queues::default();
+    let mut waiting = Vec::new();
     for number in 0..20 {
         let (caller, answer) = oneshot::channel();
         let shape = brood_wire::zygote::Shape { vcpus: 1, memory_mib: 64 };
         let spawn =
             Spawn { id: number.to_string(), shape, placement: Default::default(), logs_writes: false };
         let files = [(); 2].map(|()| tempfile::tempfile().unwrap().into());
-        queues.push(Errand::Spawn(
-            if number < 2 { Urgency::Refill } else { Urgency::Request },
-            Birth { spawn, files, caller },
-        ));
-        waiting.extend((number != 5).then_some(answer));
+        let urgency = if number < 2 { Urgency::Refill } else { Urgency::Request };
+        queues.push(Errand::Spawn(urgency, PendingSpawn { spawn, files, caller }));
+        if number != 5 {
+            waiting.push(answer);
+        }
     }
     let batches = std::iter::from_fn(|| match queues.pop()? {
         (Request::Spawn(spawns), files, callers) => {

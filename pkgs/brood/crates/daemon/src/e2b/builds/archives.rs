@@ -1,11 +1,10 @@
 //! The archives that builds copy from, and the tokens by which clients may send them.
 
-use brood_core::error::Result;
 use brood_core::host::keys::Caller;
 use brood_core::host::tokens::is_same;
-use brood_core::refuse;
 use brood_core::support::lock;
 use brood_core::templates::uploads::Archive;
+use brood_core::{Result, refuse};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 

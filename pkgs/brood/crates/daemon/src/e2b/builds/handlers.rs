@@ -2,25 +2,24 @@
 
 use super::messages::{AcceptedBuild, BuildStatus, LogWindow, NewBuild, Phase, Registry, Start};
 use super::steps;
-use super::table::Build;
-use super::table::Builds;
+use super::table::{Build, Builds};
 use crate::e2b::errors::unsupported;
 use crate::e2b::names::untagged;
 use crate::http::extract::{Body, Path, Query};
-use crate::http::{Answer, Shared, Who};
+use crate::http::{Answer, SharedCore, Who};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use brood_api::name::Name;
 use brood_api::{BuildTemplate, Credential, Dockerfile, Pull};
-use brood_core::Core;
-use brood_core::error::{Error, Result};
 use brood_core::host::keys::Caller;
-use brood_core::refuse;
 use brood_core::state::names::check_name;
-use brood_core::templates::progress::Progress;
+use brood_core::support::random_hex;
+use brood_core::templates::build::shape_of;
+use brood_core::templates::progress::BuildProgress;
 use brood_core::templates::recipe::{Foundation, Recipe};
 use brood_core::templates::requests;
+use brood_core::{Core, Error, Result, refuse};
 use std::sync::Arc;
 
 // A template gets the CPUs and the memory that it would get from E2B.
@@ -50,10 +49,10 @@ pub async fn create(
         disk_mib: Some(disk_mib),
         ..BuildTemplate::default()
     };
-    brood_core::templates::build::shape_of(&request).check().map_err(Error::bad_request)?;
+    shape_of(&request).check().map_err(Error::bad_request)?;
     brood_api::limits::disk(disk_mib).map_err(Error::bad_request)?;
 
-    let id = brood_core::support::random_hex::<16>();
+    let id = random_hex::<16>();
     let count = builds.add(id.clone(), Build::new(caller.owner(), name.into(), request))?;
     // The task that expires builds ends with the last of them, so the first one starts it again.
     if count == 1 {
@@ -63,7 +62,7 @@ pub async fn create(
 }
 
 pub async fn start(
-    core: Shared,
+    core: SharedCore,
     State(builds): State<Arc<Builds>>,
     caller: Who,
     Path([template, id]): Path<[String; 2]>,
@@ -76,7 +75,7 @@ pub async fn start(
     builds.drop_unwanted_archives(&caller.owner());
     let recipe = recipe.inspect_err(|_| builds.remove(&id))?;
     tokio::spawn(async move {
-        let (progress, mut events) = Progress::followed();
+        let (progress, mut events) = BuildProgress::followed();
         let building = requests::build(&core.templates, caller.0.clone(), request, Some(recipe), progress);
         // A build is forgotten when its key is removed, and then nobody is left to read its log.
         while let Some(event) = events.recv().await {

@@ -2,7 +2,7 @@
 
 use super::messages::{FailureReason, Level, LogEntry, Phase};
 use brood_api::{BuildEvent, ErrorCode};
-use brood_core::Error;
+use brood_core::{Error, clock};
 use std::collections::VecDeque;
 use std::time::Duration;
 use tokio::time::Instant;
@@ -30,7 +30,7 @@ struct Ending {
 }
 
 fn entry(level: Level, message: String) -> LogEntry {
-    LogEntry { timestamp: brood_core::clock::timestamp(Duration::ZERO), level, message }
+    LogEntry { timestamp: clock::timestamp(Duration::ZERO), level, message }
 }
 
 impl Log {
@@ -114,7 +114,7 @@ impl Log {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use brood_core::error::Error;
+    use brood_core::Error;
     use serde_json::json;
 
     fn texts(page: Vec<LogEntry>) -> Vec<String> {

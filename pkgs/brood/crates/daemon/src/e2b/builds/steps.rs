@@ -3,12 +3,11 @@
 use super::messages::GivenStep;
 use crate::e2b::errors::unsupported;
 use brood_api::{Env, Startup};
-use brood_core::error::{Context, Error, Result};
-use brood_core::refuse;
 use brood_core::state::defaults::check_env;
 use brood_core::templates::recipe::{Foundation, Recipe};
 use brood_core::templates::uploads::Archive;
 use brood_core::vm::tasks::checked;
+use brood_core::{Context, Error, Result, refuse};
 use brood_dockerfile::{Action, Base, Config, Copy, Run, Step, Substituter, clip};
 use brood_image::CONTEXT_FOLDER;
 use brood_wire::command::{DEFAULT_PATH, LOGIN_USER};

@@ -3,10 +3,9 @@
 use super::archives::Archives;
 use super::log::Log;
 use brood_api::BuildTemplate;
-use brood_core::error::Result;
 use brood_core::host::keys::Caller;
-use brood_core::refuse;
 use brood_core::support::lock;
+use brood_core::{Result, refuse};
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;

@@ -3,18 +3,19 @@
 use super::messages::UploadLink;
 use super::table::Builds;
 use crate::http::extract::{Path, chunks};
-use crate::http::{Answer, Door, Shared, Visitor, Who};
+use crate::http::{Answer, Door, SharedCore, Visitor, Who};
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header::HOST};
 use axum::{Extension, Json};
 use brood_core::refuse;
+use brood_core::support::random_hex;
 use std::sync::Arc;
 
 pub const UPLOADS: &str = "/template-files/";
 const MAX_HASH: usize = 128;
 
 pub async fn upload_link(
-    core: Shared,
+    core: SharedCore,
     State(builds): State<Arc<Builds>>,
     caller: Who,
     visitor: Extension<Arc<Visitor>>,
@@ -29,7 +30,7 @@ pub async fn upload_link(
         refuse!(NotFound, "the key has no build that waits for files");
     }
     // The token starts with the host's id, so that a gateway can tell where to send the upload.
-    let new_token = format!("{}{}", core.host.id, brood_core::support::random_hex::<20>());
+    let new_token = format!("{}{}", core.host.id, random_hex::<20>());
     let (token, present) = builds.archives.reserve(caller.0, hash, new_token)?;
     let is_encrypted = visitor.door == Door::Tls || header("x-forwarded-proto") == Some("https");
     let scheme = if is_encrypted { "https" } else { "http" };
@@ -38,7 +39,7 @@ pub async fn upload_link(
 }
 
 pub async fn upload(
-    core: Shared,
+    core: SharedCore,
     State(builds): State<Arc<Builds>>,
     Path(token): Path<String>,
     body: axum::body::Body,

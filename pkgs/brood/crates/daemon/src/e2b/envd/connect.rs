@@ -14,9 +14,8 @@ use axum::http::HeaderMap;
 use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use brood_api::ErrorCode;
-use brood_core::error::{Error, Result};
-use brood_core::host::keys::Key;
-use brood_core::refuse;
+use brood_core::host::keys::ActiveKey;
+use brood_core::{Error, Result, refuse};
 use bytes::{Buf, Bytes, BytesMut};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt};
@@ -42,7 +41,7 @@ pub struct Messages {
     body: BoxStream<'static, Result<Bytes>>,
     buffer: BytesMut,
     /// The first large message takes the key from here, and reserves room for the whole request.
-    api_key: Option<Arc<Key>>,
+    api_key: Option<Arc<ActiveKey>>,
     _room: Option<OwnedSemaphorePermit>,
 }
 
@@ -89,7 +88,10 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 }
 
 impl Messages {
-    fn new(body: impl Stream<Item = Result<Bytes>> + Send + 'static, api_key: Option<Arc<Key>>) -> Self {
+    fn new(
+        body: impl Stream<Item = Result<Bytes>> + Send + 'static,
+        api_key: Option<Arc<ActiveKey>>,
+    ) -> Self {
         Self { body: body.fuse().boxed(), buffer: BytesMut::new(), api_key, _room: None }
     }
 

@@ -3,8 +3,7 @@
 use super::messages::connect::{ConnectCode, ConnectError};
 use axum::http::StatusCode;
 use brood_api::ErrorCode;
-use brood_core::Core;
-use brood_core::{Detail, Error};
+use brood_core::{Core, Detail, Error};
 
 pub struct Fault {
     pub status: StatusCode,

@@ -6,8 +6,7 @@ use crate::e2b::errors::{ErrorBody, with_body};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
-use brood_core::Core;
-use brood_core::Error;
+use brood_core::{Core, Error};
 
 #[derive(Clone, Copy)]
 pub enum Form {

@@ -14,10 +14,9 @@ use axum::response::Response;
 use axum::{Extension, Json};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use brood_api::{Command, Env, TerminalSize};
-use brood_core::error::{Error, Result};
-use brood_core::refuse;
 use brood_core::vm::tasks::not_started;
-use brood_core::vm::{Following, Progress, WorkerClient};
+use brood_core::vm::{CommandEvent, Following, WorkerClient};
+use brood_core::{Error, Result, refuse};
 use brood_wire::command::{End, Input, Spec, Stream};
 use brood_wire::worker::Summary;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -141,7 +140,7 @@ fn follow(
     let rest = stream::unfold(Some((following, visit.clone())), move |state| async move {
         let (mut following, visit) = state?;
         Some(match following.next().await {
-            Ok(Progress::Output(stream, chunk)) => {
+            Ok(CommandEvent::Output(stream, chunk)) => {
                 let base64 = BASE64_STANDARD.encode(chunk);
                 let output = match stream {
                     _ if is_terminal => Output::Pty(base64),
@@ -150,7 +149,7 @@ fn follow(
                 };
                 (Ok(ProcessEvent::Data(output)), Some((following, visit)))
             }
-            Ok(Progress::Ended(end)) => (describe_end(&visit, end).map(ProcessEvent::End), None),
+            Ok(CommandEvent::Ended(end)) => (describe_end(&visit, end).map(ProcessEvent::End), None),
             Err(error) => (Err(visit.fault(&error)), None),
         })
     });

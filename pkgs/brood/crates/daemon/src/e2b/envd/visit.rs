@@ -5,9 +5,8 @@ use crate::http::Answer;
 use axum::Extension;
 use axum::http::StatusCode;
 use brood_api::ErrorCode;
-use brood_core::Core;
-use brood_core::error::{Error, Result};
-use brood_core::vm::tasks::GuestTask;
+use brood_core::vm::tasks::{GuestTask, checked};
+use brood_core::{Core, Error, Result};
 use brood_wire::command::Spec;
 use brood_wire::task::{Surveyed, Task};
 use std::sync::Arc;
@@ -52,7 +51,7 @@ impl Visit {
 
 /// Checks a client's path. A leading `~` becomes `.`, because a task's relative paths start at the user's home.
 pub fn from_home(path: &str) -> Result<String> {
-    brood_core::vm::tasks::checked(match path.strip_prefix('~') {
+    checked(match path.strip_prefix('~') {
         Some(rest) if rest.is_empty() || rest.starts_with('/') => format!(".{rest}"),
         _ if path.is_empty() => ".".into(),
         _ => path.into(),

@@ -11,10 +11,8 @@ use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use axum::{Extension, Json};
-use brood_core::Error;
-use brood_core::error::Result;
-use brood_core::refuse;
-use brood_core::support::lock;
+use brood_core::support::{lock, random_hex};
+use brood_core::{Error, Result, refuse};
 use brood_wire::task::{FileChange, FileEvent, Task};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
@@ -154,7 +152,7 @@ pub async fn create(
     if of_sandbox.count() >= MAX_WATCHERS {
         refuse!(AtCapacity, "the sandbox has its limit of {MAX_WATCHERS} watchers; stop one");
     }
-    let name = WatcherName::new(&visit, brood_core::support::random_hex::<8>());
+    let name = WatcherName::new(&visit, random_hex::<8>());
     let collecting = {
         let watchers = watchers.clone();
         let name = name.clone();
