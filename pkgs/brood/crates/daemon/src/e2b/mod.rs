@@ -1,4 +1,4 @@
-//! The E2B protocol, as an adapter over the core that `/v1` uses. `docs/e2b.md` says where the two differ.
+//! The E2B protocol, as an adapter over the core that `/v1` uses. `docs/reference/e2b.md` says where the two differ.
 //!
 //! The API for sandboxes and templates is routed here, and takes an API key. [`envd`] answers for the daemon that E2B
 //! runs inside each sandbox.
