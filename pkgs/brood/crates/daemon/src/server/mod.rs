@@ -5,9 +5,11 @@ mod daemon;
 mod gate;
 mod http1;
 mod listeners;
+mod process;
 mod remote;
 mod sockets;
 
 pub use daemon::Daemon;
-pub use listeners::{Listener, take_listeners};
-pub use sockets::{refuse_briefly, serve};
+pub use listeners::Listener;
+pub use process::run;
+pub use sockets::serve;
