@@ -68,7 +68,7 @@ impl Core {
         let sandboxes =
             Arc::new(Sandboxes::new(registry, templates.clone(), declared.clone(), pools.clone()));
         Ok(Self {
-            service: Service::load(host.db.clone(), host.capacity.clone()).await?,
+            service: Service::load(host.db.clone(), host.capacity.clone(), host.boot_id.clone()).await?,
             key_forgetters: Mutex::default(),
             host,
             ledger,

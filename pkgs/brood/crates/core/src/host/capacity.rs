@@ -3,14 +3,12 @@
 //! disk for that, so that a shutdown loses none.
 
 use crate::error::{Context, Result};
+use crate::host::gauges::Gauges;
 use crate::host::settings::LiveSettings;
 use crate::refuse;
 use crate::state::record::Purpose;
-use crate::support::kibibytes;
 use brood_api as api;
 use brood_wire::zygote::Shape;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -22,8 +20,7 @@ const BOOT_MIB: u64 = 128;
 
 pub struct Capacity {
     settings: LiveSettings,
-    meminfo: File,
-    state_dir: File,
+    gauges: Arc<dyn Gauges>,
     sandboxes: AtomicU64,
     promised_mib: AtomicU64,
     /// The memory of the sandboxes that a shutdown would pause.
@@ -48,18 +45,15 @@ impl Drop for Promise {
 }
 
 impl Capacity {
-    pub fn new(settings: LiveSettings) -> Result<Arc<Self>> {
-        let meminfo = File::open("/proc/meminfo")?;
-        let state_dir = File::open(&settings.now().config.state_dir)?;
-        Ok(Arc::new(Self {
+    pub fn new(settings: LiveSettings, gauges: Arc<dyn Gauges>) -> Arc<Self> {
+        Arc::new(Self {
             settings,
-            meminfo,
-            state_dir,
+            gauges,
             sandboxes: AtomicU64::new(0),
             promised_mib: AtomicU64::new(0),
             pausable_mib: AtomicU64::new(0),
             is_draining: AtomicBool::new(false),
-        }))
+        })
     }
 
     /// Counts the sandboxes that run or are being created.
@@ -85,24 +79,18 @@ impl Capacity {
 
     pub fn describe(&self) -> Result<api::Capacity> {
         let config = &self.settings.now().config;
-        // Both fields are among the first three lines.
-        let mut head = [0; 128];
-        self.meminfo.read_exact_at(&mut head, 0)?;
-        let text = String::from_utf8_lossy(&head);
-        let total_mib = kibibytes(&text, "MemTotal:")? >> 10;
-        let memory_available_mib = kibibytes(&text, "MemAvailable:")? >> 10;
+        let readings = self.gauges.read()?;
         let memory_reserve_mib = config.memory_reserve_mib.into();
-        let disk = rustix::fs::fstatvfs(&self.state_dir)?;
         // A tenth stays free for the snapshots' pages, which guests share through the page cache.
-        let budget = (total_mib * 9 / 10).saturating_sub(memory_reserve_mib);
+        let budget = (readings.memory_total_mib * 9 / 10).saturating_sub(memory_reserve_mib);
         Ok(api::Capacity {
             sandboxes: self.sandboxes(),
             max_sandboxes: config.max_sandboxes.get() as u64,
             memory_promised_mib: self.promised_mib.load(Relaxed),
             memory_budget_mib: scale(budget, config.memory_overcommit),
-            memory_available_mib,
+            memory_available_mib: readings.memory_available_mib,
             memory_reserve_mib,
-            disk_free_mib: (disk.f_bavail * disk.f_frsize) >> 20,
+            disk_free_mib: readings.disk_free_mib,
             disk_reserve_mib: u64::from(config.disk_reserve_mib) + self.mib_for_pauses(),
         })
     }

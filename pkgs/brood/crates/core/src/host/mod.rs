@@ -4,6 +4,7 @@ pub(crate) mod boot_files;
 pub mod capacity;
 pub(crate) mod disk_share;
 pub mod events;
+pub mod gauges;
 pub mod keys;
 pub mod metrics;
 mod parts;

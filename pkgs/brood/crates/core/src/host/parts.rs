@@ -2,6 +2,7 @@
 
 use super::capacity::Capacity;
 use super::events::Events;
+use super::gauges::Gauges;
 use super::keys::Keys;
 use super::settings::LiveSettings;
 use super::stopping::Stopping;
@@ -17,6 +18,7 @@ use tokio::sync::SetOnce;
 pub struct Host {
     /// It starts the id of each sandbox, which is how a gateway finds the host.
     pub id: String,
+    pub boot_id: String,
     pub settings: LiveSettings,
     pub db: Db,
     pub store: Arc<Store>,
@@ -33,16 +35,17 @@ pub struct Host {
 
 impl Host {
     /// Opens the state folder, which only one daemon can have at a time.
-    pub async fn open(settings: LiveSettings) -> Result<Self> {
+    pub async fn open(settings: LiveSettings, gauges: Arc<dyn Gauges>) -> Result<Self> {
         let config = &settings.now().config;
         let store = Store::open(&config.state_dir)?;
         let db = Db::open(&config.state_dir)?;
         let own_id = db.host_id().await?;
         Ok(Self {
             id: config.fleet.as_ref().map_or(own_id, |fleet| fleet.own_id().into()),
+            boot_id: gauges.boot_id()?,
             keeper: Keeper::new(store.clone(), db.clone()),
             volumes: VolumeFiles::new(store.clone()),
-            capacity: Capacity::new(settings.clone())?,
+            capacity: Capacity::new(settings.clone(), gauges.clone()),
             keys: Keys::new(db.clone()),
             tokens: Tokens::new(db.clone()),
             events: Events::start(),

@@ -18,8 +18,7 @@ pub struct Service {
 }
 
 impl Service {
-    pub async fn load(db: Db, capacity: Arc<Capacity>) -> Result<Self> {
-        let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned();
+    pub async fn load(db: Db, capacity: Arc<Capacity>, boot_id: String) -> Result<Self> {
         capacity.set_draining(db.mark(Mark::Drained).await?.as_ref() == Some(&boot_id));
         let is_warm = db.mark(Mark::Warm).await?.as_ref() == Some(&boot_id);
         Ok(Self { db, capacity, boot_id, is_warm: is_warm.into(), drain_lock: Default::default() })

@@ -19,9 +19,10 @@ pub async fn start(
     platform: impl FnOnce(LiveSettings) -> Arc<dyn Platform>,
 ) -> Result<Arc<Core>> {
     let (new_settings, settings) = watch::channel(Settings::load(config).await?);
-    let host = Arc::new(Host::open(LiveSettings(settings)).await?);
+    let settings = LiveSettings(settings);
+    let platform = platform(settings.clone());
+    let host = Arc::new(Host::open(settings, platform.open_gauges()?).await?);
     let template_rows = host.db.templates().await?;
-    let platform = platform(host.settings.clone());
     let core =
         Arc::new(Core::assemble(host.clone(), platform, new_settings, template_rows.readable.clone()).await?);
     recovery::recover(&core.sandboxes, &template_rows)

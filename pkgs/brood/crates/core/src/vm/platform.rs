@@ -1,10 +1,12 @@
-//! What the core needs from the other processes. Tests put workers of their own behind it.
+//! What the core needs from the other processes and the kernel. Tests put workers of their own behind it.
 
 use crate::error::{Detail, Result};
+use crate::host::gauges::Gauges;
 use brood_wire::net;
 use brood_wire::zygote::Spawn;
 use futures_util::future::BoxFuture;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Urgency {
@@ -39,6 +41,9 @@ pub trait Platform: Send + Sync {
 
     /// Returns the reply, and the tap if one comes with it.
     fn ask_network(&self, request: net::Request) -> BoxFuture<'_, Result<(net::Reply, Option<OwnedFd>)>>;
+
+    /// Returns what measures the host. The core calls this once, as it starts.
+    fn open_gauges(&self) -> Result<Arc<dyn Gauges>>;
 }
 
 /// Asks the next zygote when one stops half-way, which a restart can make it do.

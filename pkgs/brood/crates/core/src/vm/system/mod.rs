@@ -1,14 +1,17 @@
 //! The real zygote and `brood-net`, on the sockets that the configuration names.
 
+mod gauges;
 mod network;
 mod zygote;
 
 use super::platform::{Platform, Urgency};
 use crate::error::Result;
+use crate::host::gauges::Gauges;
 use crate::host::settings::LiveSettings;
 use brood_wire::net;
 use brood_wire::zygote::Spawn;
 use futures_util::future::BoxFuture;
+use gauges::KernelGauges;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -55,5 +58,9 @@ impl Platform for System {
 
     fn ask_network(&self, request: net::Request) -> BoxFuture<'_, Result<(net::Reply, Option<OwnedFd>)>> {
         Box::pin(network::ask(&self.settings, request))
+    }
+
+    fn open_gauges(&self) -> Result<Arc<dyn Gauges>> {
+        Ok(Arc::new(KernelGauges::open(&self.settings.now().config.state_dir)?))
     }
 }
