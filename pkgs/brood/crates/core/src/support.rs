@@ -24,6 +24,15 @@ pub async fn to_completion<T: Send + 'static>(
     tokio::spawn(work).await?
 }
 
+/// Holds on to something whose destructor must not run. The daemon exits without dropping its runtime's tasks. A test
+/// does drop them, and so gets back the state folder and the database, which a leak would keep locked.
+pub fn keep_until_exit(value: impl Send + 'static) {
+    tokio::spawn(async move {
+        let _kept = value;
+        std::future::pending::<()>().await;
+    });
+}
+
 /// Lower-case hex digits from the kernel's generator.
 pub fn random_hex<const BYTES: usize>() -> String {
     let mut bytes = [0; BYTES];

@@ -6,7 +6,7 @@
 //! this one.
 
 use crate::error::{Context, Error, Result};
-use crate::support::{blocking, lock, random_hex};
+use crate::support::{blocking, keep_until_exit, lock, random_hex};
 use brood_api::ErrorCode;
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -129,7 +129,7 @@ impl Store {
     /// Keeps all artifacts of a kind for as long as this daemon runs, for when it cannot tell which are in use.
     pub fn keep_all(self: &Arc<Self>, kind: ArtifactKind) -> Result<()> {
         for entry in fs::read_dir(self.folder(kind))? {
-            std::mem::forget(self.hold(kind, &entry?.file_name().to_string_lossy()));
+            keep_until_exit(self.hold(kind, &entry?.file_name().to_string_lossy()));
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use crate::http::Undelivered;
 use axum::response::Response;
 use brood_core::host::stopping::Stopping;
-use brood_core::support::lock;
+use brood_core::support::{keep_until_exit, lock};
 use futures_util::TryFutureExt;
 use hyper::body::Body as _;
 use hyper::header::{CONNECTION, HeaderValue};
@@ -71,6 +71,6 @@ pub async fn converse<F: Future<Output = Result<Response, Infallible>>>(
     tokio::select! {
         _ = connection => {}
         // The answer did not get out, so its command is left to the next daemon.
-        () = last_call => std::mem::forget(lock(&undelivered).take()),
+        () = last_call => keep_until_exit(lock(&undelivered).take()),
     }
 }

@@ -2,6 +2,7 @@
 
 use brood_core::pools::ladder::AfterReply;
 use brood_core::sandbox::{RunGuard, Sandbox, describe};
+use brood_core::support::keep_until_exit;
 use brood_core::vm::execution::Execution;
 use brood_core::vm::{CommandEvent, Ending};
 use brood_core::{Context, Core, Result};
@@ -54,7 +55,7 @@ impl Attachment {
 
     /// Lets go of the command and its sandbox without killing them. The daemon is about to exit.
     pub fn leave_to_next_daemon(self) {
-        std::mem::forget(self);
+        keep_until_exit(self);
     }
 
     /// Returns what the command does next. Once `time_to_leave` has come it returns `None`, and the command is to be
