@@ -1,0 +1,177 @@
+//! Backups, and a database that is lost or out of date.
+
+use crate::support::{GeneratedKey, Host, mounts, until};
+use brood_api::{ApiKey, Check, SandboxState, Unclaimed};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::fs;
+
+fn back_up(host: &Host) -> Vec<u8> {
+    let backup = host.ask("GET /v1/host/backup");
+    backup.succeeds();
+    backup.body
+}
+
+/// Restarts the daemon, and meanwhile replaces the database in the folder `to` with the one in `from`.
+fn move_database(host: &Host, from: &str, to: &str) {
+    host.stop();
+    fs::create_dir_all(host.path(to)).unwrap();
+    let database_in = |folder| host.names_in(folder).into_iter().filter(|name| name.starts_with("state.db"));
+    for name in database_in(to) {
+        fs::remove_file(host.path(to).join(name)).unwrap();
+    }
+    for name in database_in(from) {
+        fs::rename(host.path(from).join(&name), host.path(to).join(&name)).unwrap();
+    }
+    host.start();
+}
+
+/// Returns the name of each unclaimed thing, by its subject.
+fn unclaimed(host: &Host) -> BTreeMap<String, String> {
+    let all: Vec<Unclaimed> = host.get("/v1/unclaimed");
+    all.into_iter().map(|thing| (thing.subject.unwrap(), thing.name)).collect()
+}
+
+#[test]
+fn a_backup_of_a_serving_host_restores_onto_an_empty_one() {
+    let host = Host::new();
+    let secret = host.create_key(json!({ "name": "ann", "quotas": { "sandboxes": 7 } }));
+    let ann = host.stranger().with_key(&secret);
+    let [paused, busy] = ["held", "busy"].map(|volume| {
+        ann.create_volume(volume, 16).succeeds();
+        ann.create_with(json!({ "template": "base", "volumes": mounts(volume) })).id
+    });
+    host.exec(&paused, "write /file paused; write /v/file paused; write /dev/shm/file paused");
+    host.pause(&paused).succeeds();
+    host.exec(&busy, "write /v/file synced; sync");
+    let source = ann.create("base");
+    host.exec(&source, "write /dev/shm/file saved");
+    ann.save(&source, "golden").succeeds();
+
+    let backup = back_up(&host);
+    assert_eq!(host.exec(&busy, "write /v/file later; sync; echo served"), "served");
+    host.send_bytes("POST /v1/host/restore", backup.clone()).fails_with("has another volume busy@ann");
+
+    let other = Host::empty("");
+    other.send_bytes("POST /v1/host/restore", backup[..backup.len() - 100].to_vec()).fails_with("cut short");
+    for kind in ["keys", "volumes", "templates", "sandboxes"] {
+        assert_eq!(other.get::<Value>(&format!("/v1/{kind}")), json!([]), "{kind}");
+    }
+    let contents = json!({
+        "keys": ["ann"],
+        "volumes": ["busy@ann", "held@ann"],
+        "templates": ["base", "golden@ann"],
+        "sandboxes": [paused],
+    });
+    for _ in 0..2 {
+        assert_eq!(other.send_bytes("POST /v1/host/restore", backup.clone()).json::<Value>(), contents);
+    }
+    assert_eq!(other.get::<Vec<ApiKey>>("/v1/keys")[0].quotas.sandboxes, 7);
+    let ann = other.stranger().with_key(&secret);
+    ann.resume(&paused).succeeds();
+    assert_eq!(other.exec(&paused, "cat /file /v/file /dev/shm/file"), "paused paused paused");
+    let sandbox = json!({ "template": "golden", "volumes": mounts("busy") });
+    assert_eq!(ann.run_with(sandbox, "cat /dev/shm/file /v/file"), "saved synced");
+}
+
+#[test]
+fn a_restore_gives_its_declared_key_nothing_of_another_key_of_that_name() {
+    let backup = back_up(&Host::with(&GeneratedKey::new().declared_as("deploy")));
+
+    let host = Host::empty("");
+    host.tenant("deploy").create_volume("data", 16).succeeds();
+    host.ask("DELETE /v1/keys/deploy").succeeds();
+    host.send_bytes("POST /v1/host/restore", backup)
+        .fails_with("key deploy would get the volume data@deploy");
+    assert!(host.template_names().is_empty());
+}
+
+/// Returns a paused sandbox of the key `ann`, which has also been saved as the template `golden`.
+fn store_precious_things(host: &Host) -> String {
+    let id = host.tenant("ann").create("base");
+    host.exec(&id, "write /dev/shm/file precious");
+    host.save(&id, "golden").succeeds();
+    host.pause(&id).succeeds();
+    id
+}
+
+#[test]
+fn a_lost_database_takes_nothing_with_it_and_can_be_put_back() {
+    let host = Host::new();
+    let id = store_precious_things(&host);
+
+    move_database(&host, "state", "aside");
+    let subjects = Vec::from_iter(unclaimed(&host).into_keys());
+    assert_eq!(subjects, [&format!("sandbox {id}"), "template base", "template golden"]);
+    until(|| host.names_in("state/saved").is_empty());
+    host.send("POST /v1/keys", json!({ "name": "ann" })).fails_with("has left the unclaimed");
+    assert!(host.ask("GET /v1/disk").text().contains("unclaimed"));
+    let checks: Vec<Check> = host.ask("POST /v1/host/checks").json();
+    assert!(checks.iter().any(|check| check.found.contains("does not know 3")), "{checks:?}");
+
+    move_database(&host, "aside", "state");
+    assert!(unclaimed(&host).is_empty());
+    assert_eq!(host.inspect(&id).state, SandboxState::Paused);
+    assert_eq!(host.run("golden", "cat /dev/shm/file"), "precious");
+}
+
+#[test]
+fn what_a_lost_database_knew_can_be_recovered_or_removed() {
+    let host = Host::new();
+    let id = store_precious_things(&host);
+
+    move_database(&host, "state", "aside");
+    let mut names = unclaimed(&host);
+    host.ask(&format!("DELETE /v1/unclaimed/{}", names.remove("template golden").unwrap())).succeeds();
+    for name in names.values() {
+        host.ask(&format!("POST /v1/unclaimed/{name}/recover")).succeeds();
+    }
+    host.restart();
+    assert!(unclaimed(&host).is_empty());
+    assert_eq!(host.template_names(), ["base"]);
+    assert_eq!(host.inspect(&id).owner.unwrap(), "ann");
+    host.resume(&id).succeeds();
+    assert_eq!(host.exec(&id, "cat /dev/shm/file"), "precious");
+    assert_eq!(host.run("base", "echo built"), "built");
+}
+
+#[test]
+fn a_stopped_daemons_database_is_one_file_and_an_old_copy_does_not_pause_what_has_been_resumed() {
+    let host = Host::new();
+    let id = store_precious_things(&host);
+    host.restart();
+    fs::create_dir(host.path("copy")).unwrap();
+    fs::rename(host.path("state.db.at-exit"), host.path("copy/state.db")).unwrap();
+    let copy = rusqlite::Connection::open(host.path("copy/state.db")).unwrap();
+    assert_eq!(copy.query_row("SELECT id FROM sandboxes", [], |row| row.get(0)), Ok(id.clone()));
+    copy.close().unwrap();
+
+    host.resume(&id).succeeds();
+    host.exec(&id, "write /dev/shm/file later");
+    let is_marked = |entry: &String| {
+        let record = fs::read_to_string(host.path(&format!("state/kept/{entry}/sandbox.json")));
+        record.is_ok_and(|json| json.contains(r#""interrupted":true"#))
+    };
+    until(|| host.names_in("state/kept").iter().any(is_marked));
+    move_database(&host, "copy", "state");
+    assert_eq!(host.inspect(&id).state, SandboxState::Running);
+    assert_eq!(host.exec(&id, "cat /dev/shm/file"), "later");
+    host.pause(&id).succeeds();
+}
+
+#[test]
+fn the_child_of_a_fork_outlives_a_crash_and_then_the_database() {
+    let host = Host::empty("[templates.base]\nimage = '$IMAGE'");
+    let parent = host.create("base");
+    host.exec(&parent, "write /dev/shm/file precious");
+    let child = host.fork(&parent).json::<Vec<brood_api::Sandbox>>().remove(0).id;
+
+    // A daemon that dies just after the fork's commit leaves the child a row, but no lease file.
+    host.stop();
+    fs::remove_file(host.path(&format!("workers/{child}.lease"))).unwrap();
+    host.start();
+    assert_eq!(host.inspect(&child).state, SandboxState::Running);
+
+    move_database(&host, "state", "aside");
+    assert_eq!(host.exec(&child, "cat /dev/shm/file"), "precious");
+}

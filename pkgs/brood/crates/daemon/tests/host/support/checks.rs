@@ -1,0 +1,112 @@
+//! The check after each test: every worker, file and promise of memory belongs to something that the API lists.
+
+use super::host::Host;
+use super::waiting::{eventually, expect_eq};
+use brood_api::{Sandbox, SandboxState, Template, Unclaimed};
+use brood_wire::zygote::Shape;
+use serde_json::Value;
+use std::collections::{BTreeMap, BTreeSet};
+
+const MEMBER_MIB: u64 = 8;
+
+type Names = BTreeSet<String>;
+
+impl Host {
+    #[track_caller]
+    pub fn check_nothing_is_left_over(&self) {
+        eventually(|| {
+            let sandboxes: Vec<Sandbox> = self.get("/v1/sandboxes");
+            let templates: Vec<Template> = self.get("/v1/templates");
+            self.check_workers(&sandboxes)?;
+            self.check_caches(&templates)?;
+            self.check_users_data(&sandboxes, &templates)
+        });
+    }
+
+    pub(super) fn remove_all_sandboxes(&self) {
+        for id in self.list() {
+            self.remove(&id).succeeds();
+        }
+    }
+
+    fn check_workers(&self, sandboxes: &[Sandbox]) -> Result<(), String> {
+        let host = self.describe();
+        let running: Vec<_> =
+            sandboxes.iter().filter(|sandbox| sandbox.state == SandboxState::Running).collect();
+        let members: Vec<_> = self.pools().into_iter().flat_map(|pool| pool.members).collect();
+        let shapes =
+            running.iter().map(|sandbox| Shape { vcpus: sandbox.vcpus, memory_mib: sandbox.memory_mib });
+        let promised = shapes.map(Shape::host_memory_mib).sum::<u64>() + MEMBER_MIB * members.len() as u64;
+        expect_eq("admitted sandboxes", &host.capacity.sandboxes, &(running.len() as u64))?;
+        expect_eq("promised memory", &host.capacity.memory_promised_mib, &promised)?;
+
+        let mut workers = BTreeMap::new();
+        workers.extend(
+            members.into_iter().chain(host.blank_workers).map(|member| (member.id, member.worker_pid)),
+        );
+        workers.extend(running.iter().map(|sandbox| (sandbox.id.clone(), sandbox.worker_pid.unwrap())));
+        expect_eq("workers", &self.machine.workers(), &workers)?;
+
+        let mut files: Names =
+            workers.keys().flat_map(|id| [format!("{id}.sock"), format!("{id}.end")]).collect();
+        files.extend(running.iter().map(|sandbox| format!("{}.lease", sandbox.id)));
+        expect_eq("workers' files", &self.names_in("workers"), &files)
+    }
+
+    fn check_caches(&self, templates: &[Template]) -> Result<(), String> {
+        let mut snapshots = Names::new();
+        for template in templates.iter().filter(|template| !template.saved) {
+            snapshots.extend(template.snapshot.then(|| template.id.clone()));
+            snapshots.extend(template.sizes.iter().filter(|size| size.snapshot).map(|size| size.id.clone()));
+        }
+        expect_eq("snapshots", &self.names_in("state/snapshots"), &snapshots)?;
+        let disks: Names = templates.iter().map(|template| format!("{}.ext4", template.disk_mib)).collect();
+        expect_eq("empty disks", &self.names_in("state/disks"), &disks)?;
+        expect_eq("scratch files", &self.names_in("state/tmp"), &Names::new())
+    }
+
+    /// `kept/` has each paused sandbox, each last pause and each template that is not declared. The store has just the
+    /// files that those need.
+    fn check_users_data(&self, sandboxes: &[Sandbox], templates: &[Template]) -> Result<(), String> {
+        expect_eq("unclaimed things", &self.get::<Vec<Unclaimed>>("/v1/unclaimed").len(), &0)?;
+        let entries = self.names_in("state/kept");
+        let read_entries =
+            |file| self.read_all(entries.iter().map(|entry| format!("state/kept/{entry}/{file}")));
+        let kept_sandboxes = read_entries("sandbox.json");
+        let kept_templates = read_entries("template.json");
+
+        let kept_ids = strings_at("/sandbox/id", &kept_sandboxes);
+        let kept_names = strings_at("/name", &kept_templates);
+        expect_eq("entries", &entries.len(), &(kept_ids.len() + kept_names.len()))?;
+        let expected_ids = sandboxes
+            .iter()
+            .filter(|sandbox| sandbox.state == SandboxState::Paused || kept_ids.contains(&sandbox.id))
+            .map(|sandbox| sandbox.id.clone());
+        expect_eq("kept sandboxes", &kept_ids, &expected_ids.collect::<Names>())?;
+        let undeclared =
+            templates.iter().filter(|template| !template.declared).map(|template| template.name.clone());
+        expect_eq("kept templates", &kept_names, &undeclared.collect::<Names>())?;
+
+        let saved = &strings_at("/saved", &kept_sandboxes) | &strings_at("/spec/saved", &kept_templates);
+        expect_eq("saved guests", &self.names_in("state/saved"), &saved)?;
+
+        let lease_files = self.names_in("workers").into_iter().filter(|name| name.ends_with(".lease"));
+        let mut roots =
+            strings_at("/image_id", &self.read_all(lease_files.map(|name| format!("workers/{name}"))));
+        roots.extend(strings_at("/image_id", &kept_sandboxes));
+        roots.extend(strings_at("/spec/image_id", &kept_templates));
+        let declared = templates.iter().filter(|template| template.declared);
+        roots.extend(declared.map(|template| template.image_id.replace("sha256:", "")));
+        let root_disks: Names = roots.iter().map(|root| format!("{root}.erofs")).collect();
+        expect_eq("root disks", &self.names_in("state/images"), &root_disks)
+    }
+
+    /// Reads those of the JSON files that exist.
+    fn read_all(&self, names: impl Iterator<Item = String>) -> Vec<Value> {
+        names.filter_map(|name| serde_json::from_slice(&std::fs::read(self.path(&name)).ok()?).ok()).collect()
+    }
+}
+
+fn strings_at(pointer: &str, records: &[Value]) -> Names {
+    records.iter().filter_map(|record| Some(record.pointer(pointer)?.as_str()?.into())).collect()
+}

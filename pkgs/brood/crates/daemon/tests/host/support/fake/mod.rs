@@ -1,0 +1,14 @@
+//! All that lies below the daemon, faked: the zygote, `brood-net`, workers and their guests.
+//!
+//! Each worker is a thread that speaks the real protocol on its real socket. It belongs to the [`Machine`], and so it
+//! outlives any daemon.
+
+mod commands;
+mod guest;
+mod machine;
+mod platform;
+mod session;
+mod worker;
+
+pub use machine::Machine;
+pub use platform::FakePlatform;

@@ -1,0 +1,19 @@
+//! The host under test, and the ways in which a test drives it.
+
+mod checks;
+mod client;
+mod daemon;
+mod fake;
+mod host;
+mod image;
+mod operator;
+mod requests;
+mod routes;
+mod waiting;
+
+pub use client::{Client, Exchange};
+pub use host::Host;
+pub use image::Image;
+pub use requests::{GeneratedKey, ids, mounts};
+pub use routes::{described_routes, fill_in};
+pub use waiting::{PATIENCE, until, until_eq, until_some};

@@ -1,0 +1,126 @@
+//! Building templates, and mending their files.
+
+use crate::support::{Host, until, until_some};
+use brood_api::{Built, Completed, Source};
+use serde_json::json;
+use std::fs::File;
+use std::path::Path;
+
+fn truncate(path: &Path) {
+    File::options().write(true).open(path).unwrap().set_len(2048).unwrap();
+}
+
+fn source_of(host: &Host, request: serde_json::Value) -> Source {
+    host.create_with(request).source
+}
+
+#[test]
+fn a_truncated_root_disk_fails_its_own_pool_only_until_it_is_built_again() {
+    let host = Host::new();
+    host.fill_pool("base", json!({ "hot": 1 }));
+    truncate(&host.root_disk_of(&host.build_own_image("other").template));
+    let modified = || host.snapshot_of("other").join("state").metadata().unwrap().modified().unwrap();
+    let first_made = modified();
+
+    host.try_run("other", "true").fails_with("root disk is unusable: it is truncated");
+    host.set_pool("other", json!({ "hot": 1 })).succeeds();
+    assert!(until_some(|| host.pool("other").last_error).contains("truncated"));
+    host.run("base", "true");
+    host.full_pool("base");
+
+    assert!(host.build_own_image("other").changed);
+    assert!(modified() > first_made);
+    assert_eq!(host.full_pool("other").last_error, None);
+}
+
+#[test]
+fn a_truncated_snapshot_is_named_and_rebuilt() {
+    let host = Host::new();
+    let folder = host.snapshot_of("base");
+    let await_snapshot = || {
+        until(|| host.template("base").snapshot);
+        // The snapshot shows just before its making is over, and a build waits for that.
+        assert!(!host.try_build("base", json!({})).json::<Built>().changed);
+    };
+    let base = json!({ "template": "base" });
+    for file in ["state", "memory", "disk"] {
+        truncate(&folder.join(file));
+        let refusal = host.try_create(json!({ "template": "base", "source": "restore" }));
+        for part in ["snapshot is unusable", "truncated", file] {
+            refusal.fails_with(part);
+        }
+        assert!(!folder.exists() && host.path("state/damaged").join(file).exists());
+        assert_eq!(source_of(&host, base.clone()), Source::Cold);
+        await_snapshot();
+
+        // With no rung named, the next one down serves.
+        truncate(&folder.join(file));
+        let served: Completed = host.try_run("base", "echo served").json();
+        assert_eq!(served.stdout, "served\n");
+        assert_eq!(served.sandbox.source, Source::Cold);
+        assert!(served.sandbox.warning.unwrap().contains("truncated"));
+        await_snapshot();
+        assert_eq!(source_of(&host, base.clone()), Source::Restore);
+    }
+}
+
+#[test]
+fn another_size_boots_cold_once_and_is_then_restored_even_after_a_restart() {
+    let host = Host::new();
+    let resized = json!({ "template": "base", "vcpus": 2, "memory_mib": 128 });
+    assert_eq!(source_of(&host, resized.clone()), Source::Cold);
+    until(|| host.template("base").sizes.iter().any(|size| size.snapshot));
+    host.restart();
+    let second = host.create_with(resized);
+    assert_eq!((second.source, second.vcpus, second.memory_mib), (Source::Restore, 2, 128));
+    host.try_create(json!({ "template": "base", "memory_mib": 1 })).fails_with("must be 64 to");
+}
+
+#[test]
+fn the_old_version_serves_until_a_sandbox_of_the_new_one_has_passed() {
+    let host = Host::empty("");
+    let build = |version: &str, start: &str, ready: &str, timeout_ms: u64| {
+        let startup =
+            json!({ "command": ["sh", "-c", start], "ready": ["sh", "-c", ready], "timeout_ms": timeout_ms });
+        host.try_build("web", json!({ "env": { "V": version }, "startup": startup }))
+    };
+    let serve = "write /page $V; await /never";
+    let fetch = "cat /page";
+    let old = build("1", serve, fetch, 600_000).json::<Built>().template.id;
+    host.fill_pool("web", json!({ "hot": 1 }));
+    let members = host.member_ids("web");
+
+    let failed = build("2", "echo no database; exit 3", fetch, 600_000);
+    failed.fails_with("start command ended with status 3");
+    failed.fails_with("no database");
+    let never_ready = build("2", "true", "echo refused; exit 1", 3000);
+    never_ready.fails_with("not ready within 3s");
+    never_ready.fails_with("refused");
+    // It is ready only in the guest that it started in.
+    build("2", "write /name $HOSTNAME", "require /name $HOSTNAME", 600_000)
+        .fails_with("a sandbox restored from it failed");
+
+    assert_eq!(host.template("web").id, old);
+    assert_eq!(host.member_ids("web"), members);
+    assert_eq!(host.run_with(json!({ "template": "web", "source": "hot" }), fetch), "1");
+    build("2", serve, fetch, 600_000).succeeds();
+    assert_eq!(host.run("web", fetch), "2");
+}
+
+#[test]
+fn a_build_with_no_client_ends_when_its_key_is_revoked() {
+    let host = Host::empty("");
+    let ann = host.tenant("ann");
+    let boot = host.machine.trap("Boot");
+    let build = ann
+        .begin("POST /v1/templates", json!({ "dockerfile": { "text": "FROM scratch\nRUN await /never" } }));
+    let builder = boot.wait();
+    build.abandon();
+    boot.release();
+    until(|| host.machine.calls_to(&builder).contains(&"Boot".into()));
+    assert!(host.machine.has_worker(&builder));
+
+    host.ask("DELETE /v1/keys/ann").succeeds();
+    until(|| !host.machine.has_worker(&builder));
+    assert!(host.template_names().is_empty());
+}
