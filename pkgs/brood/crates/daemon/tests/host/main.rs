@@ -14,6 +14,7 @@ mod capacity;
 mod configuration;
 mod crashes;
 mod daemon_crashes;
+mod dockerfiles;
 mod drain;
 mod dropped_requests;
 mod faults;

@@ -106,21 +106,3 @@ fn the_old_version_serves_until_a_sandbox_of_the_new_one_has_passed() {
     build("2", serve, fetch, 600_000).succeeds();
     assert_eq!(host.run("web", fetch), "2");
 }
-
-#[test]
-fn a_build_with_no_client_ends_when_its_key_is_revoked() {
-    let host = Host::empty("");
-    let ann = host.tenant("ann");
-    let boot = host.machine.trap("Boot");
-    let build = ann
-        .begin("POST /v1/templates", json!({ "dockerfile": { "text": "FROM scratch\nRUN await /never" } }));
-    let builder = boot.wait();
-    build.abandon();
-    boot.release();
-    until(|| host.machine.calls_to(&builder).contains(&"Boot".into()));
-    assert!(host.machine.has_worker(&builder));
-
-    host.ask("DELETE /v1/keys/ann").succeeds();
-    until(|| !host.machine.has_worker(&builder));
-    assert!(host.template_names().is_empty());
-}

@@ -1,10 +1,10 @@
 //! The check after each test: every worker, file and promise of memory belongs to something that the API lists.
 
 use super::host::Host;
-use super::waiting::{eventually, expect_eq};
+use super::waiting::{eventually, expect_eq, until};
 use brood_api::{Sandbox, SandboxState, Template, Unclaimed};
 use brood_wire::zygote::Shape;
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 
 const MEMBER_MIB: u64 = 8;
@@ -20,6 +20,17 @@ impl Host {
             self.check_workers(&sandboxes)?;
             self.check_caches(&templates)?;
             self.check_users_data(&sandboxes, &templates)
+        });
+    }
+
+    /// A cached step holds the root disk that it was made over, which no template may need.
+    pub(super) fn empty_the_step_cache(&self) {
+        let is_empty = || self.names_in("state/steps").is_empty();
+        until(|| {
+            if !is_empty() {
+                self.send("POST /v1/gc", json!({})).succeeds();
+            }
+            is_empty()
         });
     }
 

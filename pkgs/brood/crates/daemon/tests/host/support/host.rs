@@ -182,6 +182,7 @@ impl std::ops::Deref for Host {
 impl Drop for Host {
     fn drop(&mut self) {
         if !std::thread::panicking() {
+            self.empty_the_step_cache();
             self.check_nothing_is_left_over();
             self.remove_all_sandboxes();
             self.check_nothing_is_left_over();

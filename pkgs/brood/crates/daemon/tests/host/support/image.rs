@@ -11,7 +11,7 @@ pub struct Image {
 impl Image {
     /// The image has one file, with this content.
     pub fn with_file(content: &str) -> Self {
-        let layer = pack(&[("file", content.as_bytes())]);
+        let layer = pack(&[("file", content.as_bytes())], 0);
         let config = json!({
             "architecture": "amd64",
             "os": "linux",
@@ -26,12 +26,12 @@ impl Image {
     }
 
     pub fn archive(&self) -> Vec<u8> {
-        pack(&[("manifest.json", MANIFEST), ("config.json", &self.config), ("layer.tar", &self.layer)])
+        pack(&[("manifest.json", MANIFEST), ("config.json", &self.config), ("layer.tar", &self.layer)], 0)
     }
 
     /// Anybody who knows the image's configuration can make this archive, which has the image's id.
     pub fn archive_without_layer(&self) -> Vec<u8> {
-        pack(&[("manifest.json", MANIFEST), ("config.json", &self.config)])
+        pack(&[("manifest.json", MANIFEST), ("config.json", &self.config)], 0)
     }
 }
 
@@ -41,7 +41,8 @@ fn digest(bytes: &[u8]) -> String {
     format!("sha256:{}", hex::encode(Sha256::digest(bytes)))
 }
 
-fn pack(files: &[(&str, &[u8])]) -> Vec<u8> {
+/// Makes a tar archive of these names and contents.
+pub fn pack(files: &[(&str, &[u8])], mtime: u64) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
     for (name, content) in files {
         let mut header = tar::Header::new_ustar();
@@ -49,7 +50,7 @@ fn pack(files: &[(&str, &[u8])]) -> Vec<u8> {
         header.set_mode(0o644);
         header.set_uid(0);
         header.set_gid(0);
-        header.set_mtime(0);
+        header.set_mtime(mtime);
         archive.append_data(&mut header, name, *content).unwrap();
     }
     archive.into_inner().unwrap()

@@ -13,7 +13,7 @@ mod waiting;
 
 pub use client::{Client, Exchange};
 pub use host::Host;
-pub use image::Image;
+pub use image::{Image, pack};
 pub use requests::{GeneratedKey, ids, mounts};
 pub use routes::{described_routes, fill_in};
 pub use waiting::{PATIENCE, until, until_eq, until_some};

@@ -12,17 +12,13 @@
 //! | `log WORD` | writes to the console |
 //! | `panic` | crashes the guest's kernel |
 //! | `exit N`, `true`, `:` | as in a shell |
-//!
-//! A guest also has a server on port 7, which sends back what it gets.
 
 use super::guest::Guest;
+use super::tasks::{self, Stdin};
 use brood_wire::command::{CommandId, End, Event, Obstacle, Spec, Stream};
-use brood_wire::task::{OTHER_FAILURE, Task};
 use brood_wire::worker::{Attached, Buffered, FromWorker, Refusal, Reply, Summary};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
-
-const ECHO_PORT: u16 = 7;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Commands(BTreeMap<CommandId, Command>);
@@ -31,6 +27,7 @@ pub struct Commands(BTreeMap<CommandId, Command>);
 struct Command {
     spec: Spec,
     steps: VecDeque<String>,
+    stdin: Stdin,
     output: Vec<u8>,
     end: Option<End>,
     reader: Reader,
@@ -50,21 +47,25 @@ enum Reader {
 impl Commands {
     pub fn start(&mut self, id: CommandId, spec: Spec) {
         let mut steps = VecDeque::new();
-        let mut output = Vec::new();
         let mut end = None;
         match &spec.argv[..] {
-            _ if matches!(spec.task, Some(Task::Connect(ECHO_PORT))) => {
-                // A task says with its first byte that it has opened what it was given.
-                output.push(0);
-                steps.push_back("await /never".into());
-            }
-            _ if spec.task.is_some() => end = Some(End::Exited(OTHER_FAILURE)),
+            _ if spec.task.is_some() => {}
             [shell, _, script] if shell.ends_with("sh") => steps.extend(script.split(';').map(String::from)),
             argv => {
                 end = Some(End::NotStarted(Obstacle::NotFound, format!("{}: command not found", argv[0])))
             }
         }
-        self.0.insert(id, Command { spec, steps, output, end, reader: Reader::Daemon(0) });
+        self.0.insert(
+            id,
+            Command {
+                spec,
+                steps,
+                stdin: Stdin::default(),
+                output: Vec::new(),
+                end,
+                reader: Reader::Daemon(0),
+            },
+        );
     }
 
     /// Runs each command as far as it can go, and returns what the daemon has yet to hear.
@@ -77,11 +78,9 @@ impl Commands {
         messages
     }
 
-    /// Only the echo server reads its input.
-    pub fn feed(&mut self, id: CommandId, bytes: &[u8]) {
-        if let Some(command) = self.0.get_mut(&id).filter(|command| command.spec.task.is_some()) {
-            command.output.extend(bytes);
-        }
+    /// Only tasks read their input. The daemon may still send some to a command that it has abandoned.
+    pub fn stdin(&mut self, id: CommandId) -> Option<&mut Stdin> {
+        Some(&mut self.0.get_mut(&id)?.stdin)
     }
 
     pub fn abandon(&mut self, id: CommandId) {
@@ -143,6 +142,10 @@ impl Command {
     /// Returns false if the command has ended or has to wait.
     fn take_step(&mut self, guest: &mut Guest) -> bool {
         if self.end.is_some() {
+            return false;
+        }
+        if let Some(task) = &self.spec.task {
+            self.end = tasks::advance(task, guest, &mut self.stdin, &mut self.output);
             return false;
         }
         let step = self.steps.front().map_or("exit 0", String::as_str);

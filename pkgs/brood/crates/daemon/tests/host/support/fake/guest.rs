@@ -4,13 +4,14 @@
 //! |---|---|---|
 //! | `/dev/shm/…` | its memory | a pause, but not a boot |
 //! | below a volume's path | its memory, and after a `sync` or a seal the volume | the sandbox, once it is written out |
-//! | any other | its writable disk | a pause and a boot |
+//! | any other | its writable disk, over its root disk | a pause and a boot |
 
 use brood_wire::agent::Volume;
 use brood_wire::worker::Refusal;
 use serde::{Serialize, de::DeserializeOwned};
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
 /// Data lies past the place of ext4's superblock, as a length and that much JSON.
@@ -28,9 +29,16 @@ pub struct Guest {
     pub disk: File,
     pub console: String,
     pub has_panicked: bool,
+    on_root: BTreeMap<String, StoredFile>,
     on_disk: Files,
     mounts: Vec<Mount>,
     is_sealed: bool,
+}
+
+#[derive(Clone)]
+pub struct StoredFile {
+    pub content: String,
+    pub mtime: u64,
 }
 
 struct Mount {
@@ -41,10 +49,11 @@ struct Mount {
 }
 
 impl Guest {
-    pub fn new(hostname: String, memory: Files, disk: File) -> Result<Self, Refusal> {
+    pub fn new(hostname: String, memory: Files, root: &File, disk: File) -> Result<Self, Refusal> {
         Ok(Self {
             hostname,
             memory,
+            on_root: read_root(root),
             on_disk: load(&disk, "disk")?,
             disk,
             console: String::new(),
@@ -73,8 +82,21 @@ impl Guest {
             self.mounts.iter().find_map(|mount| Some((mount, path.strip_prefix(&mount.volume.path)?)));
         match mounted {
             Some((mount, inner_path)) => mount.cached.get(inner_path),
-            None => self.memory.get(path).or(self.on_disk.get(path)),
+            None => self
+                .memory
+                .get(path)
+                .or(self.on_disk.get(path))
+                .or(self.on_root.get(path).map(|file| &file.content)),
         }
+    }
+
+    /// Returns the files of its root disk and its writable disk, by their paths.
+    pub fn stored_files(&self) -> BTreeMap<String, StoredFile> {
+        let mut files = self.on_root.clone();
+        for (path, content) in &self.on_disk {
+            files.insert(path.clone(), StoredFile { content: content.clone(), mtime: 0 });
+        }
+        files
     }
 
     /// Returns false if the write has to wait, because the guest is sealed.
@@ -124,6 +146,21 @@ impl Guest {
     fn writable_mounts(&self) -> impl Iterator<Item = &Mount> {
         self.mounts.iter().filter(|mount| !mount.volume.read_only)
     }
+}
+
+/// Reads the tar archive that the stand-in for `mkfs.erofs` has put after the superblock.
+fn read_root(mut root: &File) -> BTreeMap<String, StoredFile> {
+    root.seek(SeekFrom::Start(DATA_AT)).unwrap();
+    let mut files = BTreeMap::new();
+    for entry in tar::Archive::new(root).entries().unwrap() {
+        let entry = entry.unwrap();
+        if entry.header().entry_type().is_file() {
+            let path = format!("/{}", String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./"));
+            let mtime = entry.header().mtime().unwrap();
+            files.insert(path, StoredFile { content: std::io::read_to_string(entry).unwrap(), mtime });
+        }
+    }
+    files
 }
 
 pub fn store(file: &File, value: &impl Serialize) {

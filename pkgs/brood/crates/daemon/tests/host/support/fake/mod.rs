@@ -8,6 +8,7 @@ mod guest;
 mod machine;
 mod platform;
 mod session;
+mod tasks;
 mod worker;
 
 pub use machine::Machine;

@@ -119,7 +119,10 @@ impl Session {
                 self.hello.next_command = id + 1;
                 self.commands.start(id, *spec);
             }
-            Input::Stdin(bytes) => self.commands.feed(id, &bytes),
+            Input::Stdin(bytes) => {
+                self.commands.stdin(id).into_iter().for_each(|stdin| stdin.bytes.extend(&bytes))
+            }
+            Input::CloseStdin => self.commands.stdin(id).into_iter().for_each(|stdin| stdin.is_closed = true),
             Input::Abandon => self.commands.abandon(id),
             _ => {}
         }
@@ -167,11 +170,11 @@ impl Session {
     }
 
     fn boot(&mut self, hostname: String, files: Vec<File>) -> Result<(), Refusal> {
-        let [kernel, initramfs, _root, disk] = files.try_into().unwrap();
+        let [kernel, initramfs, root, disk] = files.try_into().unwrap();
         if [kernel, initramfs].iter().any(|file| std::io::read_to_string(file).unwrap().contains(BROKEN)) {
             self.finish(EndCause::Panicked, "the guest kernel panicked: it cannot boot");
         }
-        self.guest = Some(Guest::new(hostname, Default::default(), disk)?);
+        self.guest = Some(Guest::new(hostname, Default::default(), &root, disk)?);
         Ok(())
     }
 
@@ -182,10 +185,10 @@ impl Session {
         mut files: Vec<File>,
     ) -> Result<(), Refusal> {
         let volume_files = files.split_off(4);
-        let [state, memory, _root, disk] = files.try_into().unwrap();
+        let [state, memory, root, disk] = files.try_into().unwrap();
         (self.hello.next_command, self.commands) = load(&state, "state")?;
         self.commands.move_all_to_background();
-        let mut guest = Guest::new(hostname, load(&memory, "memory")?, disk)?;
+        let mut guest = Guest::new(hostname, load(&memory, "memory")?, &root, disk)?;
         guest.attach_sealed(volumes, volume_files);
         self.guest = Some(guest);
         Ok(())
