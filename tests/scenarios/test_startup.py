@@ -39,7 +39,10 @@ def test_a_sandbox_from_any_rung_begins_with_its_server_up():
 
 
 def test_a_start_command_with_no_check_runs_to_its_end():
-    build("prepared", TINY, "--start", '["sh", "-c", "sleep 1; echo done >/tmp/mark"]')
+    build(
+        "prepared", TINY, "--start", '["sh", "-c", "sleep 1; echo done >/tmp/mark"]', "--ready-timeout", "3m"
+    )
+    assert get("/v1/templates/prepared")["startup"]["timeout_ms"] == 180_000
     assert brood("run", "prepared", "cat", "/tmp/mark") == "done"
     assert "start command" in brood("template", "ls")
 
