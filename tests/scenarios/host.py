@@ -10,7 +10,6 @@ import socket
 import subprocess
 import threading
 import time
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -352,10 +351,6 @@ def free_disk(mib=0):
 def remote(key, host=f"http://{TCP[0]}:{TCP[1]}", **variables):
     """The options with which a command reaches the daemon over TCP, with that key."""
     return {"env": {**os.environ, "BROOD_HOST": host, "BROOD_API_KEY": key, **variables}}
-
-
-def setting(key, default):
-    return Path(tomllib.loads(CONFIG.read_text()).get(key, default))
 
 
 @contextlib.contextmanager

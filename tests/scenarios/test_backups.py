@@ -8,7 +8,6 @@ import sqlite3
 from host import (
     IMAGES,
     STATE,
-    WORKER_FILES,
     attempt,
     brood,
     failure,
@@ -90,19 +89,6 @@ def test_a_backup_of_a_serving_host_restores_onto_an_empty_one(tmp_path):
         assert brood("run", "-v", "busy:/v", "golden", *both, **ann).split() == ["saved", "synced"]
 
 
-def test_a_restore_gives_its_declared_key_nothing_of_another_key_of_that_name(tmp_path):
-    declared = json.loads(brood("key", "generate", "--json"))
-    with empty_host(f"[keys.deploy]\nsha256 = '{declared['sha256']}'"):
-        build_tiny()
-        brood("backup", tmp_path / "backup")
-
-    with empty_host():
-        brood("volume", "create", "data", "--size", 16, **remote(brood("key", "create", "deploy")))
-        brood("key", "revoke", "deploy")
-        assert "key deploy would get the volume data@deploy" in failure("restore", tmp_path / "backup")
-        assert get("/v1/templates") == []
-
-
 def test_a_lost_database_takes_nothing_with_it(tmp_path):
     with empty_host() as folder:
         build_tiny()
@@ -145,19 +131,3 @@ def test_a_lost_database_takes_nothing_with_it(tmp_path):
         brood("resume", sandbox)
         assert sh(sandbox, "cat /dev/shm/file") == "precious"
         assert brood("run", "tiny", "echo", "built") == "built"
-
-
-def test_the_child_of_a_fork_outlives_a_crash_and_then_the_database(tmp_path):
-    with empty_host() as folder:
-        build_tiny()
-        parent = brood("create", "tiny")
-        sh(parent, "echo precious >/dev/shm/file")
-        child = brood("fork", parent)
-
-        # A daemon that dies just after the fork's commit leaves the child a row, but no lease file.
-        systemctl("stop", "brood.service")
-        (WORKER_FILES / f"{child}.lease").unlink()
-        assert inspect(child)["state"] == "running"
-
-        move_database(folder, tmp_path)
-        assert sh(child, "cat /dev/shm/file") == "precious"

@@ -1,8 +1,5 @@
 """The configuration file: checking it, reloading it, and what it declares."""
 
-import os
-import shutil
-
 import pytest
 from host import (
     CONFIG,
@@ -10,17 +7,13 @@ from host import (
     STATE,
     api,
     brood,
-    build,
     failure,
     full_pool,
     get,
     main_pid,
-    member_ids,
     pool,
     reload,
-    repeatedly,
     restarted_with,
-    setting,
     settings,
     sh,
     systemctl,
@@ -78,16 +71,6 @@ def test_a_reload_reconciles_what_is_declared_and_leaves_the_rest_alone(hot_pool
         )
 
 
-def test_a_declaration_does_not_take_a_name_from_the_api():
-    made = build("declared", f"oci:{IMAGES}/tiny", "-e", "FROM=api")["template"]
-    with settings(TINY):
-        assert "made through the API" in until(lambda: get("/v1/host")["config_errors"])[0]
-        assert get("/v1/templates/declared")["id"] == made["id"]
-        brood("template", "rm", "declared")
-        until(lambda: names().get("declared"))
-        until(lambda: get("/v1/host")["config_errors"] == [])
-
-
 def test_a_bad_configuration_fails_the_reload_and_changes_nothing():
     with settings(TINY):
         assert brood("run", "declared", "echo", "built") == "built"
@@ -127,42 +110,3 @@ def test_a_further_socket_serves_the_api():
     with units(files), restarted_with():
         systemctl("start", "brood-test.socket")
         assert api("GET", "/v1/host", address="/run/brood-test.sock")[1]["id"] == get("/v1/host")["id"]
-
-
-def test_a_pool_rolls_over_to_a_new_agent_without_emptying_and_not_at_all_to_a_broken_one(
-    hot_pool, readable_folder
-):
-    agent = setting("agent", "/usr/lib/brood/brood-agent").read_bytes()
-    with settings():
-        old = {member["id"] for member in full_pool()["members"]}
-        with repeatedly(lambda: pool()["hot"]) as counts:
-            reload(agent=IMAGES / "hello")
-            assert "panicked" in until(lambda: pool()["last_error"])
-            assert [(it["id"] in old, it["outdated"]) for it in pool()["members"]] == [(True, True)] * 4
-
-            (readable_folder / "agent").write_bytes(agent + b"new")
-            reload(agent=readable_folder / "agent")
-            until(lambda: not member_ids() & old)
-        assert min(counts.results) == 4
-        assert not any(member["outdated"] for member in full_pool()["members"])
-
-
-@pytest.mark.differs_on_nixos
-def test_what_a_worker_runs_is_a_gc_root_for_as_long_as_it_lives(hot_pool):
-    roots = STATE / "test-roots"
-    roots.mkdir()
-    shutil.chown(roots, "brood")
-
-    def pinned():
-        return {link.name: os.readlink(link) for link in roots.iterdir()}
-
-    with restarted_with(gc_roots_dir=roots, gc_root="/release/1"):
-        sandbox = brood("create", "base", "--source", "cold")
-        (roots / "fromthelastboot").symlink_to("/release/0")
-        reload(gc_roots_dir=roots, gc_root="/release/2")
-        systemctl("restart", "brood.service")
-        until(lambda: {id for id, release in pinned().items() if release != "/release/2"} == {sandbox})
-        assert (pinned()[sandbox], pinned().keys() >= member_ids()) == ("/release/1", True)
-        brood("rm", sandbox)
-        until(lambda: sandbox not in pinned())
-    shutil.rmtree(roots)

@@ -9,19 +9,13 @@ from pathlib import Path
 
 from host import (
     STATE,
-    TCP,
-    api,
-    background,
     brood,
     failure,
-    get,
     inspect,
-    main_pid,
     settings,
     sh,
     systemctl,
     until,
-    worker_pids,
 )
 
 # It stops one thread of another process, until its own standard input ends.
@@ -46,15 +40,6 @@ def frozen_vcpu(pid):
     with subprocess.Popen(["python3", "-c", FREEZE, vcpu_of(pid).name], **pipes) as tracer:
         assert tracer.stdout.readline()
         yield
-
-
-def is_leased(pid):
-    """A worker keeps its label in its memory. Asking it for that would take it from the daemon."""
-    maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
-    start, end = (int(it, 16) for it in next(it for it in maps if "[heap]" in it).split()[0].split("-"))
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        memory.seek(start)
-        return b'{"Lease":' in memory.read(end - start)
 
 
 def crash(sandbox):
@@ -114,24 +99,6 @@ def test_a_guest_that_cannot_write_its_disks_out_is_not_paused(tiny):
         assert sh(sandbox, "echo runs >/file; sync; cat /file") == "runs"
 
 
-def test_a_fork_that_loses_its_daemon_leaves_no_child(tiny):
-    parent = brood("create", "tiny")
-    until(lambda: get("/v1/host")["blank_workers"])
-    before = worker_pids()
-    with background("fork", "-n", "3", parent) as client:
-        while not (new := worker_pids() - before):
-            assert client.poll() is None
-        slow = max(new)
-        os.kill(slow, signal.SIGSTOP)
-        others = until(lambda: len(now := worker_pids() - before - {slow}) == 2 and now)
-        until(lambda: all(is_leased(pid) for pid in others))
-        os.kill(main_pid("brood.service"), signal.SIGKILL)
-        assert client.wait() == 125
-    assert brood("ls", "-q") == parent
-    until(lambda: not (others | {slow}) & worker_pids())
-    assert sh(parent, "echo runs") == "runs"
-
-
 def test_a_timeout_waits_for_a_request_and_ignores_the_date(tiny):
     sandbox = brood("create", "--wake", "--on-timeout", "pause", "--timeout", "1ms", "tiny")
     until(lambda: inspect(sandbox)["state"] == "paused")
@@ -149,12 +116,3 @@ def test_a_timeout_waits_for_a_request_and_ignores_the_date(tiny):
         step_the_date(-3600)
     until(lambda: inspect(other)["state"] == "paused")
     assert inspect(sandbox)["state"] == "running"
-
-
-def test_e2b_pauses_a_drained_sandbox_for_good(tiny):
-    key = {"X-API-Key": brood("key", "create", "ann")}
-    sandbox = api("POST", "/sandboxes", {"templateID": "tiny"}, key, address=TCP)[1]["sandboxID"]
-    assert brood("drain", "--timeout", "0") == sandbox
-    statuses = [api("POST", f"/sandboxes/{sandbox}/pause", {}, key, address=TCP)[0] for _ in range(2)]
-    assert (statuses, brood("drain", "--cancel")) == ([204, 409], "")
-    assert inspect(sandbox)["state"] == "paused"

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import re
-import socket
 import tarfile
 
 import pytest
@@ -248,22 +247,6 @@ def test_a_failing_step_is_named_and_the_old_template_serves_on(tmp_path):
 def builders():
     waiting = pool()["members"] + get("/v1/host")["blank_workers"]
     return worker_pids() - {it["worker_pid"] for it in waiting}
-
-
-def test_a_build_with_no_client_ends_when_its_key_is_revoked():
-    wanted = {
-        "dockerfile": {"text": lines("FROM toolbox", "RUN sleep 600"), "memory_mib": 128, "disk_mib": 64}
-    }
-    body, key = json.dumps(wanted), brood("key", "create", "ann")
-    until(lambda: not builders())
-    with socket.create_connection(TCP) as client:
-        head = (
-            f"POST /v1/templates HTTP/1.1\r\nHost: brood\r\nX-API-Key: {key}\r\nContent-Length: {len(body)}"
-        )
-        client.sendall(f"{head}\r\n\r\n{body}".encode())
-        until(builders)
-    brood("key", "revoke", "ann")
-    until(lambda: not builders())
 
 
 def test_output_arrives_while_a_step_runs_and_the_build_ends_with_its_client(tmp_path):

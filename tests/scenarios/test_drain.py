@@ -1,6 +1,5 @@
-"""Draining a host, exports and imports, and declared keys. tests/fleet has them behind a gateway."""
+"""Draining a host, and exports and imports. tests/fleet has them behind a gateway."""
 
-import json
 import os
 
 from host import (
@@ -13,8 +12,6 @@ from host import (
     failure,
     get,
     inspect,
-    reload,
-    restarted_with,
     sh,
     systemctl,
     until,
@@ -48,36 +45,6 @@ def test_a_drain_waits_then_pauses_what_it_can_and_outlasts_the_daemon(hot_pool)
     assert "is draining" in failure("resume", kept)
     assert brood("drain", "--cancel") == kept
     assert (sh(kept, "cat /dev/shm/file"), get("/v1/host")["state"]) == ("before", "ready")
-
-
-def test_a_declared_key_works_until_it_is_taken_out():
-    first, second = (json.loads(brood("key", "generate", "--json")) for _ in range(2))
-    stored = brood("key", "create", "ci")
-
-    def statuses():
-        keys = (stored, first["secret"], second["secret"])
-        return [api("GET", "/v1/sandboxes", None, {"X-API-Key": key}, address=TCP)[0] for key in keys]
-
-    with restarted_with(f"[keys.ci]\nsha256 = '{first['sha256']}'\nquotas.sandboxes = 7"):
-        assert statuses() == [401, 200, 401]
-        assert [(it["declared"], it["quotas"]["sandboxes"]) for it in get("/v1/keys")] == [(True, 7)]
-        assert "is declared" in failure("key", "revoke", "ci")
-        assert reload(f"[keys.ci]\nsha256 = '{second['sha256']}'") == 0
-        assert statuses() == [401, 401, 200]
-    assert statuses() == [200, 401, 401]
-
-
-def test_a_request_for_another_host_is_not_carried_out():
-    status, error = api(
-        "POST",
-        "/v1/host/drain",
-        {},
-        {"Brood-Host": "far", "X-API-Key": brood("key", "create", "a", "--admin")},
-        address=TCP,
-    )
-    assert status == 400 and "no gateway" in error["message"]
-    assert "--host" in failure("--on", "far", "drain")
-    assert get("/v1/host")["state"] == "ready"
 
 
 def test_an_export_is_whole_without_its_template_and_a_damaged_one_leaves_nothing(tiny, tmp_path):

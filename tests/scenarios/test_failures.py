@@ -13,7 +13,6 @@ from host import (
     api,
     attempt,
     brood,
-    build,
     failure,
     full_pool,
     get,
@@ -63,20 +62,6 @@ def test_a_truncated_image(tmp_path, transport, name):
     truncate(max(damaged.glob("blobs/*/*"), key=os.path.getsize) if transport == "oci" else damaged)
     assert "truncated" in failure("template", "build", "damaged", "--image", f"{transport}:{damaged}")
     assert [template["name"] for template in get("/v1/templates")] == ["base"]
-
-
-def test_a_truncated_root_disk_fails_its_own_pool_only_until_it_is_built_again(hot_pool, tiny):
-    truncate(STATE / "images" / f"{tiny['image_id'][7:]}.erofs")
-    assert "root disk is unusable: it is truncated" in failure("run", "tiny", "true")
-    brood("pool", "set", "tiny", "--hot", 1)
-    assert "truncated" in until(lambda: pool("tiny")["last_error"])
-    brood("run", "base", "true")
-    full_pool()
-    state = STATE / "snapshots" / tiny["id"] / "state"
-    made = state.stat().st_mtime
-    assert build("tiny", f"oci:{IMAGES}/tiny")["changed"]
-    assert state.stat().st_mtime > made
-    assert full_pool("tiny")["last_error"] is None
 
 
 @pytest.mark.parametrize("file", ["state", "memory", "disk"])

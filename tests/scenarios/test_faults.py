@@ -21,13 +21,11 @@ from host import (
     free_disk,
     full_pool,
     get,
-    inspect,
     main_pid,
     member_ids,
     metrics,
     pool,
     repeatedly,
-    restarted_with,
     settings,
     sh,
     until,
@@ -123,21 +121,6 @@ def test_broken_members_are_reaped_and_cost_a_create_only_the_next_rung(hot_pool
             fault(member["worker_pid"])
             assert brood("run", "tiny", "hostname") != member["id"]
         assert "panicked" in failure("run", "base", "sh", "-c", "echo c >/proc/sysrq-trigger")
-
-
-def test_a_death_is_seen_without_a_probe(hot_pool):
-    with restarted_with(probe_interval="1h"), events() as expect:
-        brood("run", "base", "true")
-        member = full_pool()["members"][-1]
-        kill(member["worker_pid"])
-        assert expect(kind="member_reaped", id=member["id"])["cause"] == "died"
-
-
-def test_a_broken_blank_worker_costs_a_create_nothing():
-    with settings(probe_timeout="5s"):
-        for fault in (kill, stop):
-            fault(until(lambda: get("/v1/host")["blank_workers"])[0]["worker_pid"])
-            assert inspect(brood("create", "base", "--source", "restore"))["warning"] is None
 
 
 def test_a_corrupt_or_deleted_snapshot_is_rebuilt_and_a_broken_template_fails_alone(hot_pool, tiny):

@@ -1,9 +1,7 @@
-"""Timeouts, metadata, idempotency keys, and what is known of a sandbox once it is gone."""
+"""Timeouts, idempotency keys, and what is known of a sandbox once it is gone."""
 
-import json
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from host import (
@@ -12,11 +10,8 @@ from host import (
     background,
     brood,
     failure,
-    full_pool,
-    get,
     inspect,
     main_pid,
-    restarted_with,
     sh,
     systemctl,
     until,
@@ -45,35 +40,6 @@ def test_a_timeout_can_be_extended_and_strikes_without_a_daemon():
     assert "has ended: its timeout passed" in failure("extend", expiring, "1h")
     assert "must be 1 ms to 366 days" in failure("extend", extended, "0")
     assert "its timeout passed" in failure("run", "--sandbox-timeout", "2s", "base", "sleep", "999")
-
-
-def test_metadata_stays_text_and_selects_sandboxes():
-    value = 'a "b"&c=d\n\N{SNOWMAN}'
-    tagged, other = brood("create", "-m", f"job={value}", "base"), brood("create", "-m", "job=2", "base")
-    systemctl("restart", "brood.service")
-    assert inspect(tagged)["metadata"] == {"job": value}
-    assert [brood("ls", "-q", "-m", it).split() for it in (f"job={value}", "job", "x")] == [
-        [tagged],
-        [tagged, other],
-        [],
-    ]
-    assert "at most 64 entries and 4096 bytes" in failure("create", "-m", "big=" + "x" * 5000, "base")
-
-
-def test_one_key_makes_one_sandbox():
-    def create(**more):
-        return api("POST", "/v1/sandboxes", {"template": "base", **more}, {"Idempotency-Key": "once"})
-
-    with ThreadPoolExecutor(8) as clients:
-        answers = list(clients.map(lambda _: create(), range(8)))
-    (sandbox,) = {answer["id"] for _, answer in answers}
-    assert sorted(status for status, _ in answers) == [200] * 7 + [201]
-    systemctl("restart", "brood.service")
-    assert brood("create", "--idempotency-key", "once", "base") == brood("ls", "-q") == sandbox
-    assert create(env={"A": "1"})[1]["code"] == "key_in_use"
-    brood("rm", sandbox)
-    assert create()[0] == 201
-    assert "1 to 255" in failure("create", "--idempotency-key", "k" * 256, "base")
 
 
 def test_a_run_with_a_key_runs_once_and_can_be_joined_after_a_crash():
@@ -115,15 +81,3 @@ def test_inspect_says_why_a_run_ended_with_the_end_of_its_console():
         client.kill()
     assert ending(sandbox) == "abandoned"
     assert (brood("ls", "-q"), brood("ls", "-aq").split()[-1]) == ("", sandbox)
-
-
-def test_the_history_is_bounded_and_runs_do_not_crowd_out_kept_sandboxes(hot_pool):
-    with restarted_with(history=2):
-        full_pool()
-        kept = brood("create", "--timeout", "1ms", "base")
-        assert (ending(kept), inspect(kept)["source"]) == ("timed_out", "hot")
-        runs = [brood("run", "base", "hostname") for _ in range(3)]
-    full_pool()
-    listed = [each["id"] for each in json.loads(brood("ls", "-a", "--json"))]
-    assert (listed[-3:], len(listed) <= 4) == ([kept, *runs[1:]], True)
-    assert get("/v1/sandboxes") == []

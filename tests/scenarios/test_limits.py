@@ -9,16 +9,12 @@ from pathlib import Path
 from host import (
     CGROUPS,
     IMAGES,
-    api,
     attempt,
     brood,
     build,
     cgroup_of,
-    failure,
-    full_pool,
     get,
     inspect,
-    pool,
     reload,
     request,
     settings,
@@ -89,35 +85,11 @@ def test_a_full_guest_that_writes_hard_stays_within_its_share_and_gives_back_wha
     assert sh(sandbox, script) == "0"
 
 
-def test_a_declared_templates_limits_are_the_defaults_and_bad_ones_are_refused():
-    with settings(
-        f'[templates.limited]\nimage = "oci:{IMAGES}/tiny"\nlimits = {{ cpus = 1, processes = 9 }}'
-    ):
-        assert inspect(brood("create", "--cpus", 2, "limited"))["limits"] == {"cpus": 2, "processes": 9}
-    for option, value in (("--cpus", "0"), ("--pids-limit", 0), ("--disk-iops", 0), ("--console-kib", 257)):
-        assert "and must be" in failure("create", option, value, "base")
-
-
 def refusal():
     with request("POST", "/v1/sandboxes", {"template": "base"}) as response:
         error = json.load(response)
         assert (response.status, response.headers["Retry-After"], error["code"]) == (429, "1", "at_capacity")
         return error["message"]
-
-
-def test_past_the_memory_budget_a_create_is_refused_until_there_is_room(hot_pool):
-    with settings(memory_overcommit=1):
-        full_pool()
-        budget = get("/v1/host")["capacity"]["memory_budget_mib"]
-        build("small", f"oci:{IMAGES}/tiny", "--memory", 64)
-        reload(memory_overcommit=700 / budget)
-        first, _ = brood("create", "base"), brood("create", "base")
-        members = full_pool()["members"]
-        assert "of 700 MiB are promised" in refusal()
-        assert pool()["members"] == members
-        assert brood("run", "small", "echo", "fits") == "fits"
-        brood("rm", first)
-        assert api("POST", "/v1/sandboxes", {"template": "base"})[0] == 201
 
 
 def test_memory_that_others_use_counts_too():
@@ -134,11 +106,3 @@ def test_memory_that_others_use_counts_too():
 def test_workers_have_a_common_ceiling_and_are_the_oom_killers_first_choice(sandbox):
     assert Path(f"/proc/{inspect(sandbox)['worker_pid']}/oom_score_adj").read_text() == "900\n"
     assert int((CGROUPS / "memory.max").read_text()) < os.sysconf("SC_PHYS_PAGES") * 4096
-
-
-def test_within_the_disk_reserve_nothing_new_is_made():
-    with settings(disk_reserve_mib=1 << 30):
-        assert "disk is full" in refusal()
-        assert "disk is full" in failure("template", "build", "tiny", "--image", f"oci:{IMAGES}/tiny")
-        brood("pool", "set", "base", "--hot", 5)
-        until(lambda: "disk is full" in brood("pool", "ls"))

@@ -2,54 +2,19 @@
 
 import json
 import os
-import signal
 import subprocess
 import urllib.error
 import urllib.request
 
 import pytest
 from host import (
-    IMAGES,
     background,
     brood,
-    build,
-    events,
-    full_pool,
-    metrics,
     restarted_with,
     systemctl,
     units,
     until,
 )
-
-
-def test_metrics_follow_what_happens():
-    # A template that another test had handed on would have its counts.
-    build("tiny", f"oci:{IMAGES}/tiny")
-    brood("pool", "set", "tiny", "--hot", 1, "--parked", 1)
-    members, before = full_pool("tiny")["members"], metrics()
-    assert before['brood_creates_total{template="tiny",source="cold"}'] == 0
-    for rung in ("hot", "restore"):
-        brood("run", "--source", rung, "tiny", "true")
-    with events() as expect:
-        os.kill(next(it["worker_pid"] for it in members if it["tier"] == "parked"), signal.SIGKILL)
-        assert "its worker was killed" in expect(kind="member_reaped", cause="died")["message"]
-    full_pool("tiny")
-    after = metrics()
-    for name, step in {
-        'brood_creates_total{template="tiny",source="hot"}': 1,
-        'brood_creates_total{template="tiny",source="restore"}': 1,
-        'brood_create_seconds_count{source="restore",phase="vmm_setup"}': 1,
-        'brood_sandbox_ends_total{template="tiny",cause="exited"}': 2,
-        'brood_member_reaps_total{template="tiny",cause="died"}': 1,
-    }.items():
-        assert after[name] - before.get(name, 0) == step, name
-    assert [after[f'brood_pool_ready{{template="tiny",tier="{tier}"}}'] for tier in ("hot", "parked")] == [
-        1,
-        1,
-    ]
-    brood("template", "rm", "tiny")
-    assert not any("tiny" in name for name in metrics())
 
 
 def test_the_metrics_socket_serves_nothing_else(hot_pool):

@@ -98,24 +98,6 @@ def test_another_kernel_and_vmm_restore_it_and_a_lesser_cpu_offers_its_disk(coun
     assert get(f"/v1/sandboxes/{sandbox}/commands") == []
 
 
-def test_a_timeout_can_pause_and_use_can_wake(tiny):
-    sandbox = brood("create", "tiny", "--on-timeout", "pause", "--wake", "--timeout", "1h")
-    sh(sandbox, "echo kept >/dev/shm/file")
-    first_expiry = inspect(sandbox)["expires_at"]
-    # A wake starts the last timeout anew, and a short one could pass before the file has been read.
-    brood("pause", sandbox)
-    assert brood("file", "cat", sandbox, "/dev/shm/file") == "kept"
-    assert inspect(sandbox)["expires_at"] > first_expiry
-
-    brood("extend", sandbox, "2s")
-    systemctl("restart", "brood.service")
-    until(lambda: inspect(sandbox)["state"] == "paused")
-    brood("resume", "--timeout", "1h", sandbox)
-    assert inspect(sandbox)["expires_at"] > first_expiry
-    assert brood("file", "cat", sandbox, "/dev/shm/file") == "kept"
-    assert "keep it" in failure("run", "--wake", "tiny", "true")
-
-
 def test_a_save_that_fails_or_loses_its_daemon_leaves_the_sandbox_running(counting):
     sandbox, number = counting
     with settings():

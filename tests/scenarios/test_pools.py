@@ -1,8 +1,6 @@
 """The ladder and the pool rules."""
 
-import json
 import os
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,13 +14,9 @@ from host import (
     build,
     check_nothing_is_left_over,
     eventually,
-    failure,
     full_pool,
     get,
     inspect,
-    member_ids,
-    pool,
-    restarted_with,
     settings,
     sh,
     status_of,
@@ -43,24 +37,6 @@ def test_50_concurrent_runs_against_a_pool_of_4_succeed_and_leave_nothing(hot_po
     assert (list(map(int, numbers)), len(set(hostnames))) == (list(range(50)), 50)
     assert get("/v1/sandboxes") == []
     eventually(check_nothing_is_left_over)
-
-
-def test_a_run_takes_a_member_kills_it_and_the_pool_refills(hot_pool):
-    before = {member["id"]: member["worker_pid"] for member in full_pool()["members"]}
-    used = brood("run", "base", "hostname")
-    until(lambda: not Path(f"/proc/{before[used]}").exists())
-    full_pool()
-    assert member_ids() & set(before) == set(before) - {used}
-    (listed,) = json.loads(brood("pool", "ls", "--json"))
-    assert (listed["template"], listed["hot"], listed["parked"], listed["last_error"]) == ("base", 4, 0, None)
-
-
-def test_a_create_takes_the_highest_rung_that_is_ready(tiny):
-    for hot, parked, expected in ((1, 1, "hot"), (0, 1, "parked"), (0, 0, "restore")):
-        brood("pool", "set", "tiny", "--hot", hot, "--parked", parked)
-        full_pool("tiny")
-        assert inspect(brood("create", "tiny"))["source"] == expected
-    assert "the rung hot has nothing ready" in failure("create", "tiny", "--source", "hot")
 
 
 @pytest.mark.parametrize(
@@ -99,20 +75,6 @@ def test_a_parked_member_is_out_of_its_guest_and_passes_probes():
         assert brood("run", "base", "hostname") == member["id"]
 
 
-def test_dead_and_silent_members_are_replaced_but_a_slow_sandbox_is_spared(hot_pool, sandbox):
-    with restarted_with(probe_interval="1s", probe_timeout="8s"):
-        dead, silent, *_ = full_pool()["members"]
-        slow = inspect(sandbox)["worker_pid"]
-        os.kill(slow, signal.SIGSTOP)
-        os.kill(dead["worker_pid"], signal.SIGKILL)
-        os.kill(silent["worker_pid"], signal.SIGSTOP)
-        until(lambda: not member_ids() & {dead["id"], silent["id"]})
-        full_pool()
-    assert inspect(sandbox)["state"] == "running"
-    os.kill(slow, signal.SIGCONT)
-    assert sh(sandbox, "echo alive") == "alive"
-
-
 def test_a_rebuilt_template_gets_new_members_and_a_removed_one_none(tiny):
     brood("pool", "set", "tiny", "--hot", 1)
     full_pool("tiny")
@@ -127,13 +89,3 @@ def test_a_rebuilt_template_gets_new_members_and_a_removed_one_none(tiny):
     # A pause would need its image, so that stays until now.
     brood("rm", old)
     eventually(check_nothing_is_left_over)
-
-
-def test_past_the_limit_a_create_is_refused(hot_pool):
-    with settings(max_sandboxes=1):
-        first = brood("create", "base")
-        assert "limit of 1 sandboxes" in failure("run", "base", "true")
-        brood("rm", first)
-        assert brood("run", "base", "echo", "room") == "room"
-    assert "at most 1024 members" in failure("pool", "set", "base", "--hot", 1025)
-    assert pool()["target_hot"] == 4

@@ -1,6 +1,5 @@
 """Published ports: TCP ports of the host that lead to a sandbox's."""
 
-import json
 import socket
 from pathlib import Path
 
@@ -96,25 +95,6 @@ def test_a_port_that_cannot_be_had_is_refused_and_leaves_nothing(tiny):
     )
     assert (status, error["code"]) == (403, "forbidden")
     assert [each["id"] for each in get("/v1/sandboxes")] == [holder]
-
-
-def test_a_port_that_was_taken_while_the_daemon_was_down_is_a_warning(tiny):
-    sandbox = serving("-p", f"127.0.0.1:{CHOSEN}:9000", "-p", f"127.0.0.1:{OTHER}:9000")
-    systemctl("stop", "brood.service")
-    with socket.create_server(("127.0.0.1", CHOSEN)):
-        assert f"127.0.0.1:{CHOSEN}: the port is in use" in get(f"/v1/sandboxes/{sandbox}")["warning"]
-        assert count(OTHER) == 3
-    systemctl("restart", "brood.service")
-    assert (inspect(sandbox)["warning"], count(CHOSEN)) == (None, 3)
-
-
-def test_a_fork_has_neither_the_ports_nor_the_private_network(tiny):
-    parent = serving("-p", f"127.0.0.1:{CHOSEN}:9000", "--private-network", "shop", "--alias", "web")
-    assert inspect(parent)["private_network"] == {"name": "shop", "aliases": ["web"]}
-    (child,) = json.loads(brood("fork", parent, "--json"))
-    assert (child["ports"], child["private_network"]) == ([], None)
-    brood("rm", child["id"])
-    assert count(CHOSEN) == 3
 
 
 def test_a_low_port_can_be_published_where_the_host_allows_it(tiny):

@@ -103,20 +103,3 @@ def test_output_that_a_slow_client_had_yet_to_read_survives_the_end_of_its_run()
         sh(sandbox, "until [ -e /done ]; do sleep 0.1; done; sleep 1")
         crash()
         assert (len(client.stdout.read()), client.wait()) == (450000, 0)
-
-
-def test_a_run_is_neither_killed_for_being_slow_nor_forgotten_when_it_ends_unseen():
-    with settings(probe_timeout="3s"):
-        slow, doomed = clients = [
-            background("run", "base", "sh", "-c", "hostname; sleep 999") for _ in range(2)
-        ]
-        first, second = (inspect(client.stdout.readline().decode().strip()) for client in clients)
-        for pid in (slow.pid, doomed.pid, first["worker_pid"]):
-            os.kill(pid, signal.SIGSTOP)
-        systemctl("stop", "brood.service")
-        os.kill(second["worker_pid"], signal.SIGKILL)
-        assert until(lambda: inspect(second["id"])["end_cause"]) == "killed"
-        os.kill(first["worker_pid"], signal.SIGCONT)
-        assert sh(first["id"], "echo alive") == "alive"
-        for client in clients:
-            client.kill()

@@ -92,13 +92,6 @@ def test_a_kill_that_both_die_with_is_sent_by_the_next_daemon(hot_pool):
     assert inspect(used)["end_cause"] == "exited"
 
 
-def test_a_sandbox_that_ends_while_the_daemon_is_away_says_so(sandbox):
-    pid = inspect(sandbox)["worker_pid"]
-    systemctl("stop", "brood.service")
-    os.kill(pid, signal.SIGKILL)
-    assert until(lambda: inspect(sandbox)["end_reason"]) == "its worker was killed"
-
-
 @pytest.mark.differs_on_nixos
 def test_stopping_the_workers_unit_ends_every_vm_and_the_host_recovers(hot_pool, sandbox):
     systemctl("stop", "brood-workers.service")

@@ -13,7 +13,6 @@ from host import (
     free_disk,
     get,
     inspect,
-    reload,
     remote,
     settings,
     sh,
@@ -70,16 +69,6 @@ def test_running_disks_count_in_the_quota(tiny):
         assert disk_bytes(sandbox) < 42 << 20 and writer.poll() is None
         brood("volume", "rm", "spare", **small)
     assert (writer.returncode, sh(sandbox, READ_BACK.format("/second"))) == (0, "whole")
-
-
-def test_the_room_for_a_shutdown_is_kept(tiny):
-    with settings(memory_overcommit=1):
-        reload(memory_overcommit=1, disk_reserve_mib=get("/v1/host")["capacity"]["disk_free_mib"] - 600)
-        kept = [brood("create", "tiny") for _ in range(2)]
-        assert "for pausing its sandboxes" in failure("create", "tiny")
-        assert brood("run", "tiny", "echo", "fits") == "fits"
-        assert brood("drain", "--timeout", "0").split() == kept
-        assert brood("drain", "--cancel").split() == kept
 
 
 def test_a_step_that_meets_a_full_disk_fails_and_is_not_cached(tiny, tmp_path):

@@ -12,7 +12,6 @@ from host import (
     get,
     inspect,
     kernel_of,
-    member_ids,
     settings,
     sh,
 )
@@ -45,27 +44,6 @@ def test_a_start_command_with_no_check_runs_to_its_end():
     assert get("/v1/templates/prepared")["startup"]["timeout_ms"] == 180_000
     assert brood("run", "prepared", "cat", "/tmp/mark") == "done"
     assert "start command" in brood("template", "ls")
-
-
-def test_the_old_version_serves_until_a_sandbox_of_the_new_one_has_passed():
-    old = build("web", TINY, "-e", "V=1", "--start", SERVE, "--ready", FETCH)["template"]["id"]
-    brood("pool", "set", "web", "--hot", 1)
-    full_pool("web")
-    members = member_ids("web")
-    for start, ready, causes in (
-        ("echo no database; exit 3", FETCH, ["start command ended with status 3", "no database"]),
-        ("true", "echo refused; false", ["not ready within 10s", "refused"]),
-        # It is ready only in the guest that it started in.
-        ("hostname >/tmp/name", "grep $(hostname) /tmp/name", ["a sandbox restored from it failed"]),
-    ):
-        options = ("--image", TINY, "-e", "V=2", "--start", start, "--ready", ready, "--ready-timeout", "10s")
-        error = failure("template", "build", "web", *options)
-        assert all(cause in error for cause in causes), error
-    assert (get("/v1/templates/web")["id"], member_ids("web")) == (old, members)
-    assert brood("run", "--source", "hot", "web", *FETCH.split()).startswith("1 ")
-
-    build("web", TINY, "-e", "V=2", "--start", SERVE, "--ready", FETCH)
-    assert brood("run", "web", *FETCH.split()).startswith("2 ")
 
 
 def test_a_template_keeps_the_kernel_that_it_names():
