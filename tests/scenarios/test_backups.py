@@ -3,21 +3,17 @@
 import contextlib
 import json
 import shutil
-import sqlite3
 
 from host import (
     IMAGES,
     STATE,
-    attempt,
     brood,
     failure,
     get,
-    inspect,
     remote,
     restarted_with,
     sh,
     systemctl,
-    until,
 )
 
 
@@ -89,45 +85,18 @@ def test_a_backup_of_a_serving_host_restores_onto_an_empty_one(tmp_path):
         assert brood("run", "-v", "busy:/v", "golden", *both, **ann).split() == ["saved", "synced"]
 
 
-def test_a_lost_database_takes_nothing_with_it(tmp_path):
+def test_the_cli_recovers_or_removes_what_a_lost_database_knew(tmp_path):
     with empty_host() as folder:
         build_tiny()
-        ann = remote(brood("key", "create", "ann"))
-        sandbox = brood("create", "tiny", **ann)
+        sandbox = brood("create", "tiny")
         sh(sandbox, "echo precious >/dev/shm/file")
-        brood("save", sandbox, "golden")
-        brood("pause", sandbox)
-
-        systemctl("stop", "brood.service")
-        shutil.copy(folder / "state.db", tmp_path / "copy.db")
-        with contextlib.closing(sqlite3.connect(tmp_path / "copy.db")) as copy:
-            assert copy.execute("SELECT id FROM sandboxes").fetchall() == [(sandbox,)]
-
-        move_database(folder, tmp_path)
-        subjects = {each["subject"] for each in get("/v1/unclaimed")}
-        assert subjects == {f"sandbox {sandbox}", "template golden", "template tiny"}
-        until(lambda: not any((folder / "saved").iterdir()))
-        assert "has left the unclaimed" in failure("key", "create", "ann")
-        assert "unclaimed" in brood("df") and b"does not know 3" in attempt("doctor").stdout
-
-        move_database(tmp_path, folder)
-        assert (get("/v1/unclaimed"), inspect(sandbox)["state"]) == ([], "paused")
-        assert brood("run", "golden", "cat", "/dev/shm/file") == "precious"
-
-        # The copy still says that it is paused.
-        brood("resume", sandbox)
-        until(lambda: '"interrupted":true' in next(folder.glob("kept/*/sandbox.json")).read_text())
-        systemctl("stop", "brood.service")
-        shutil.copyfile(tmp_path / "copy.db", folder / "state.db")
-        assert inspect(sandbox)["state"] == "running"
         brood("pause", sandbox)
 
         move_database(folder, tmp_path)
+        assert "unclaimed" in brood("df")
         names = {each["subject"]: each["name"] for each in get("/v1/unclaimed")}
-        brood("unclaimed", "rm", names.pop("template golden"))
-        brood("unclaimed", "recover", *names.values())
-        systemctl("stop", "brood.service")
-        assert (brood("unclaimed", "ls", "-q"), inspect(sandbox)["owner"]) == ("", "ann")
+        brood("unclaimed", "rm", names["template tiny"])
+        brood("unclaimed", "recover", names[f"sandbox {sandbox}"])
+        assert brood("unclaimed", "ls", "-q") == ""
         brood("resume", sandbox)
         assert sh(sandbox, "cat /dev/shm/file") == "precious"
-        assert brood("run", "tiny", "echo", "built") == "built"

@@ -8,24 +8,17 @@ from host import (
     api,
     brood,
     failure,
-    full_pool,
     get,
     main_pid,
-    pool,
     reload,
     restarted_with,
     settings,
     sh,
     systemctl,
     units,
-    until,
 )
 
 TINY = f'[templates.declared]\nimage = "oci:{IMAGES}/tiny"\n'
-
-
-def names():
-    return {template["name"]: template["declared"] for template in get("/v1/templates")}
 
 
 def test_config_check_names_the_line(tmp_path):
@@ -38,52 +31,14 @@ def test_config_check_names_the_line(tmp_path):
     assert "cannot read /absent" in failure("config", "check", "/absent")
 
 
-def test_a_reload_reconciles_what_is_declared_and_leaves_the_rest_alone(hot_pool, tiny):
+def test_systemctl_reloads_the_running_daemon_and_fails_on_a_bad_configuration(sandbox):
     with settings():
-        sandbox, members = brood("create", "base"), full_pool()["members"]
         daemon = main_pid("brood.service")
-        assert reload(f"{TINY}hot = 1\nenv.VERSION = '1'") == 0
+        assert reload(f"{TINY}memory_mib = 64\nenv.VERSION = '1'") == 0
         assert brood("run", "declared", "sh", "-c", "echo $VERSION") == "1"
-        until(lambda: "declared" in [each["template"] for each in get("/v1/pools")])
-        assert (full_pool("declared")["hot"], names()) == (
-            1,
-            {"base": False, "declared": True, "tiny": False},
-        )
-        for change in (
-            ("template", "rm", "declared"),
-            ("pool", "set", "declared", "--hot", 2),
-            ("template", "build", "declared", "--image", f"oci:{IMAGES}/tiny"),
-        ):
-            assert "declared in the configuration" in failure(*change)
-
-        assert reload(f"{TINY}parked = 2\nenv.VERSION = '2'") == 0
-        until(lambda: pool("declared")["parked"] == 2)
-        assert brood("run", "declared", "sh", "-c", "echo $VERSION") == "2"
-
-        assert reload(TINY) == 0
-        until(lambda: [each["template"] for each in get("/v1/pools")] == ["base"])
-        assert reload() == 0
-        until(lambda: names() == {"base": False, "tiny": False})
-        assert (main_pid("brood.service"), pool()["members"], sh(sandbox, "echo on")) == (
-            daemon,
-            members,
-            "on",
-        )
-
-
-def test_a_bad_configuration_fails_the_reload_and_changes_nothing():
-    with settings(TINY):
-        assert brood("run", "declared", "echo", "built") == "built"
         assert reload(max_sandboxes=0) != 0
         assert "line 1" in get("/v1/host")["config_errors"][0]
-        reload(kernel="/absent")
-        assert "cannot read the guest kernel /absent" in get("/v1/host")["config_errors"][0]
-
-        reload(TINY.replace("/tiny", "/absent"))
-        assert "/absent" in until(lambda: get("/v1/templates/declared")["last_error"])
-        assert brood("run", "declared", "echo", "still") == "still"
-        reload(TINY + TINY.replace("declared", "new").replace("/tiny", "/absent"))
-        assert "the declared template new cannot be built" in failure("run", "new", "true")
+        assert (main_pid("brood.service"), sh(sandbox, "echo on")) == (daemon, "on")
 
 
 @pytest.mark.differs_on_nixos

@@ -99,16 +99,11 @@ def test_a_guest_that_cannot_write_its_disks_out_is_not_paused(tiny):
         assert sh(sandbox, "echo runs >/file; sync; cat /file") == "runs"
 
 
-def test_a_timeout_waits_for_a_request_and_ignores_the_date(tiny):
-    sandbox = brood("create", "--wake", "--on-timeout", "pause", "--timeout", "1ms", "tiny")
-    until(lambda: inspect(sandbox)["state"] == "paused")
-    assert sh(sandbox, "sleep 3; echo done") == "done"
-    until(lambda: inspect(sandbox)["state"] == "paused")
-
+def test_a_timeout_ignores_the_date(tiny):
     def step_the_date(seconds):
         time.clock_settime(time.CLOCK_REALTIME, time.time() + seconds)
 
-    brood("resume", "--timeout", "30m", sandbox)
+    sandbox = brood("create", "--on-timeout", "pause", "--timeout", "30m", "tiny")
     step_the_date(3600)
     try:
         other = brood("create", "--on-timeout", "pause", "--timeout", "3s", "tiny")

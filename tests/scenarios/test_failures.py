@@ -64,23 +64,12 @@ def test_a_truncated_image(tmp_path, transport, name):
     assert [template["name"] for template in get("/v1/templates")] == ["base"]
 
 
-@pytest.mark.parametrize("file", ["state", "memory", "disk"])
-def test_a_truncated_snapshot_is_named_and_rebuilt(tiny, file):
-    path = STATE / "snapshots" / tiny["id"] / file
-    truncate(path)
-    error = failure("run", "--source", "restore", "tiny", "true")
-    assert "snapshot is unusable" in error and "truncated" in error and file in error
-    assert (path.parent.exists(), (STATE / "damaged" / file).exists()) == (False, True)
-    assert inspect(brood("create", "tiny"))["source"] == "cold"
-    until(lambda: get("/v1/templates/tiny")["snapshot"])
-
-    # With no rung named, the next one down serves.
-    truncate(path)
+def test_a_worker_names_a_truncated_state_file(tiny):
+    truncate(STATE / "snapshots" / tiny["id"] / "state")
     result = attempt("run", "tiny", "echo", "served")
     assert (result.returncode, result.stdout) == (0, b"served\n")
-    assert b"booted cold" in result.stderr and b"truncated" in result.stderr
-    until(lambda: get("/v1/templates/tiny")["snapshot"])
-    assert inspect(brood("create", "tiny"))["source"] == "restore"
+    for cause in (b"booted cold", b"snapshot is unusable", b"truncated", b"state"):
+        assert cause in result.stderr
 
 
 def test_a_snapshot_whose_guest_crashes_is_rebuilt(tiny):

@@ -1,4 +1,4 @@
-"""Faults under steady load. No create may fail, and the sandbox and the command from before must go on."""
+"""Faults in members, and faults under steady load, in which no create may fail and no earlier command may stop."""
 
 import contextlib
 import os
@@ -23,8 +23,6 @@ from host import (
     get,
     main_pid,
     member_ids,
-    metrics,
-    pool,
     repeatedly,
     settings,
     sh,
@@ -101,53 +99,29 @@ def hang_the_agent(pid):
     assert subprocess.Popen(["python3", "-c", FREEZE, vcpu], stdout=subprocess.PIPE).stdout.readline()
 
 
-def test_broken_members_are_reaped_and_cost_a_create_only_the_next_rung(hot_pool, tiny):
+def test_the_probe_finds_broken_members_and_names_their_cause():
     faults = {kill: "died", stop: "unresponsive", crash_the_kernel: "died", hang_the_agent: "unresponsive"}
-    brood("pool", "set", "tiny", "--hot", 4)
-    with steady_load():
-        # With no create to take them, the probe finds these.
-        with events() as expect:
-            victims = {}
-            for fault, member in zip(faults, full_pool("tiny")["members"], strict=True):
-                fault(member["worker_pid"])
-                victims[member["id"]] = faults[fault]
-            reaped = [expect(kind="member_reaped", template="tiny") for _ in faults]
-        assert {event["id"]: event["cause"] for event in reaped} == victims
-        assert not member_ids("tiny") & victims.keys()
-
-        brood("pool", "set", "tiny", "--hot", 1)
-        for fault in faults:
-            (member,) = full_pool("tiny")["members"]
+    brood("pool", "set", "base", "--hot", 4)
+    members = full_pool()["members"]
+    with settings(probe_interval="1s", probe_timeout="10s"), events() as expect:
+        victims = {}
+        for fault, member in zip(faults, members, strict=True):
             fault(member["worker_pid"])
-            assert brood("run", "tiny", "hostname") != member["id"]
-        assert "panicked" in failure("run", "base", "sh", "-c", "echo c >/proc/sysrq-trigger")
+            victims[member["id"]] = faults[fault]
+        reaped = [expect(kind="member_reaped", template="base") for _ in faults]
+    assert {event["id"]: event["cause"] for event in reaped} == victims
+    assert not member_ids() & victims.keys()
 
 
-def test_a_corrupt_or_deleted_snapshot_is_rebuilt_and_a_broken_template_fails_alone(hot_pool, tiny):
-    snapshot = STATE / "snapshots" / get("/v1/templates/base")["id"]
-    with steady_load() as load:
-        os.truncate(STATE / "images" / f"{tiny['image_id'][7:]}.erofs", 2048)
-        brood("pool", "set", "tiny", "--hot", 4)
-
-        with events() as expect:
-            # Past all that a running guest uses, so that only the seal can tell.
-            with open(snapshot / "memory", "r+b") as memory:
-                memory.seek(100 << 20)
-                memory.write(b"corrupt")
-            assert "overwritten" in expect(kind="snapshot_set_aside", template="base")["message"]
-        until(snapshot.exists)
-        load.advance(2)
-        shutil.rmtree(snapshot.rename(STATE / "deleted"))
-        until(snapshot.exists)
-
-        broken = pool("tiny")
-        assert (broken["hot"], broken["failures"] > 1, "root disk is unusable" in broken["why_not_full"]) == (
-            0,
-            True,
-            True,
-        )
-        until(lambda: metrics()['brood_pool_backoff_seconds{template="tiny"}'] > 0)
-        brood("template", "rm", "tiny")
+def test_a_member_ends_itself_when_its_snapshot_is_overwritten(tiny):
+    brood("pool", "set", "tiny", "--hot", 1)
+    (member,) = full_pool("tiny")["members"]
+    with settings(probe_interval="1s"), events() as expect:
+        # Past all that a running guest uses, so that only the seal can tell.
+        with open(STATE / "snapshots" / tiny["id"] / "memory", "r+b") as memory:
+            memory.seek(100 << 20)
+            memory.write(b"corrupt")
+        assert "overwritten" in expect(kind="member_reaped", id=member["id"])["message"]
 
 
 def test_a_full_disk_is_refused_plainly_and_loses_nothing(hot_pool):

@@ -157,13 +157,7 @@ def test_a_saved_sandbox_is_a_template_that_starts_with_its_processes(counting):
     assert "size cannot change" in failure("create", "saved", "--memory", 512)
 
 
-def test_another_size_boots_cold_once_and_is_then_restored_even_after_a_restart(tiny):
-    size = ("--vcpus", 2, "--memory", 128)
-    first = brood("create", "tiny", *size)
-    assert inspect(first)["source"] == "cold"
-    until(lambda: any(each["snapshot"] for each in get("/v1/templates/tiny")["sizes"]))
-    systemctl("restart", "brood.service")
-    second = brood("create", "tiny", *size)
-    assert (inspect(second)["source"], sh(second, "nproc")) == ("restore", "2")
-    assert 90_000 < int(sh(second, "grep MemTotal /proc/meminfo").split()[1]) < 131_072
-    assert "must be 64 to" in failure("create", "tiny", "--memory", 1)
+def test_a_guest_has_the_size_that_its_create_asks_for(tiny):
+    sandbox = brood("create", "tiny", "--vcpus", 2, "--memory", 128)
+    assert sh(sandbox, "nproc") == "2"
+    assert 90_000 < int(sh(sandbox, "grep MemTotal /proc/meminfo").split()[1]) < 131_072

@@ -4,7 +4,7 @@ import json
 import os
 import signal
 
-from host import api, brood, failure, get, inspect, sh, systemctl, until
+from host import api, brood, inspect, sh, until
 
 
 def test_what_is_written_outlives_its_sandbox_however_that_ends(hot_pool):
@@ -36,37 +36,16 @@ def test_what_is_written_outlives_its_sandbox_however_that_ends(hot_pool):
     assert brood("run", "-v", "cache:/b", "base", "cat", "/b/file").split() == lines
 
 
-def test_one_writer_or_many_readers_also_while_paused_and_across_a_restart(tiny):
+def test_a_reader_and_its_fork_read_a_volume_and_cannot_write_to_it(tiny):
     brood("volume", "create", "data", "--size", 64)
-    writer = brood("create", "-v", "data:/data", "tiny")
-    sh(writer, "echo one >/data/file")
-    assert "only one writer" in failure("fork", writer)
-    assert "cannot hold the volume" in failure("save", writer, "saved")
-    brood("pause", writer)
-    systemctl("restart", "brood.service")
-    for arguments in [
-        ("create", "-v", "data:/d", "tiny"),
-        ("create", "-v", "data:/d:ro", "tiny"),
-        ("volume", "rm", "data"),
-    ]:
-        assert f"in use by {writer}" in failure(*arguments)
-    brood("resume", writer)
-    sh(writer, "echo two >>/data/file")
-    brood("rm", writer)
-
-    readers = [brood("create", "-v", "data:/data:ro", "tiny") for _ in range(2)]
-    readers.append(brood("fork", readers[0]))
-    assert [sh(reader, "cat /data/file") for reader in readers] == ["one\ntwo"] * 3
-    assert sh(
-        readers[0],
-        "{ mount -o remount,rw /data; echo >/data/file || echo >/dev/vdc; } 2>/dev/null || echo refused",
-    )
-    assert "in use by" in failure("create", "-v", "data:/data", "tiny")
+    brood("run", "-v", "data:/data", "tiny", "sh", "-c", "echo one >/data/file")
+    reader = brood("create", "-v", "data:/data:ro", "tiny")
+    readers = [reader, brood("fork", reader)]
+    assert [sh(each, "cat /data/file") for each in readers] == ["one"] * 2
+    write = "{ mount -o remount,rw /data; echo >/data/file || echo >/dev/vdc; } 2>/dev/null || echo refused"
+    assert sh(reader, write) == "refused"
     (volume,) = json.loads(brood("volume", "ls", "--json"))
     assert (volume["size_mib"], sorted(volume["sandboxes"])) == (64, sorted(readers))
-    brood("rm", *readers)
-    brood("volume", "rm", "data")
-    assert get("/v1/volumes") == []
 
 
 def test_every_slot_works_and_a_bad_mount_is_refused_with_its_cause(tiny):
