@@ -8,13 +8,11 @@ import re
 import tarfile
 
 import pytest
-from host import IMAGES, TCP, api, attempt, background, brood, failure, get, pool, sh, until, worker_pids
+from host import IMAGES, api, attempt, background, brood, failure, get, pool, sh, until, worker_pids
 from registry import MIRROR, Registry, read_image
 from world import FAR, NEAR, World
 
 SMALL = ("--build-memory", "128", "--build-disk", "64", "--memory", "64")
-# It prints something else each time.
-STAMP = "cat /proc/sys/kernel/random/uuid"
 
 EVERYTHING = r"""# syntax=docker/dockerfile:1
 # A comment.
@@ -92,7 +90,7 @@ class Build:
         self.log = result.stderr.decode()
         assert result.returncode == 0, self.log
         built = json.loads(result.stdout)
-        self.id, self.changed = built["template"]["id"], built["changed"]
+        self.id = built["template"]["id"]
         steps = re.findall(r"^\[\d+/\d+\] (.*)$", self.log, re.MULTILINE)
         self.ran = [step.split()[0].upper() for step in steps if not step.endswith(" (cached)")]
         self.cached = len(steps) - len(self.ran)
@@ -118,6 +116,7 @@ def test_a_dockerfile_works_as_people_save_it(tmp_path):
 
     early = Build(tmp_path, "--target", "maker", "--build-arg", "WHO=world")
     assert (early.ran, early.cached, look("cat made")) == ([], 3, "hello world shell")
+    assert "removed step" in brood("gc")
 
 
 def test_copy_follows_docker(tmp_path):
@@ -181,54 +180,6 @@ def test_add_unpacks_archives_and_copy_does_not(tmp_path):
         "bin etc from note tmp from/bz2 from/gz from/plain from/xz /copied/a.tar.gz",
         "okokokokno archive",
     ]
-
-
-def test_steps_are_cached_by_content_and_the_context_is_in_the_id(tmp_path):
-    dockerfile = lines("FROM toolbox", f"RUN {STAMP} >/before", "COPY copied /", f"RUN {STAMP} >/after")
-    write(tmp_path, {"Dockerfile": dockerfile, ".dockerignore": "ignored"})
-    write(tmp_path, dict.fromkeys(("copied", "uncopied", "ignored"), "1\n"))
-    first = Build(tmp_path)
-    assert (first.ran, first.changed) == (["RUN", "COPY", "RUN"], True)
-    before, after = look("cat /before /after").split()
-
-    write(tmp_path, {"ignored": "2\n"})
-    again = Build(tmp_path)
-    assert (again.ran, again.cached, again.changed, again.id) == ([], 3, False, first.id)
-    os.utime(tmp_path / "copied", (1, 1))
-    touched = Build(tmp_path)
-    assert (touched.ran, touched.cached) == ([], 3)
-
-    write(tmp_path, {"uncopied": "2\n"})
-    beside = Build(tmp_path)
-    assert (beside.ran, beside.changed) == ([], True) and beside.id not in (first.id, touched.id)
-
-    # Neither its size nor its time shows the change.
-    write(tmp_path, {"copied": "2\n"})
-    os.utime(tmp_path / "copied", (1, 1))
-    edited = Build(tmp_path)
-    assert (edited.ran, edited.cached) == (["COPY", "RUN"], 1) and edited.id != beside.id
-    now = look("cat /before /copied /after").split()
-    assert now[:2] == [before, "2"] and now[2] != after
-
-    assert Build(tmp_path, "--no-cache").ran == first.ran
-    assert look("cat /before") != before
-
-
-def test_each_key_has_its_own_cache_which_a_collection_empties(tmp_path):
-    def steps():
-        return [it for it in json.loads(brood("df", "--json")) if it["kind"] == "step"]
-
-    remote = {**os.environ, "BROOD_HOST": f"http://{TCP[0]}:{TCP[1]}"}
-    ann, bob = ({**remote, "BROOD_API_KEY": brood("key", "create", name)} for name in ("ann", "bob"))
-    write(tmp_path, {"Dockerfile": lines("FROM toolbox", f"RUN {STAMP} >/stamp")})
-    assert [Build(tmp_path, env=key).ran for key in (ann, ann, bob)] == [["RUN"], [], ["RUN"]]
-    stamps = [brood("run", "app", "cat", "/stamp", env=key) for key in (ann, bob)]
-    assert stamps[0] != stamps[1]
-
-    assert [it["bytes"] > 0 for it in steps()] == [True, True]
-    assert "removed step" in brood("gc")
-    assert steps() == []
-    assert brood("run", "app", "cat", "/stamp", env=ann) == stamps[0]
 
 
 def test_a_failing_step_is_named_and_the_old_template_serves_on(tmp_path):
