@@ -17,8 +17,8 @@
 //! `Running`, `Paused` and `Ended` are the states that clients see and that are stored. In each of the others, the
 //! machine waits for the outcome of exactly one [`Step`].
 //!
-//! Requests take turns, in the order of their arrival. A removal goes before them all, and cuts short a step that
-//! a guest could hold up.
+//! Requests take turns, in the order of their arrival. A removal goes before them all. It cuts short a save or an
+//! amendment, since a guest could hold those up. It waits for a resume, which `ready_timeout` bounds.
 //!
 //! The database decides whether a sandbox is paused. The guest stands still from before it is saved until its row says
 //! paused, and from when it is loaded until its row says running. So whenever a daemon dies, the next one finds either
