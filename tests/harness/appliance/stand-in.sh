@@ -42,9 +42,11 @@ system-features = nixos-test kvm big-parallel
 max-jobs = 2
 fsync-metadata = false
 warn-dirty = false'
+  # /tmp comes first, since the checkout or the cache may lie within it.
+  local folders=(--bind "$stand_in/tmp" /tmp --bind "$CACHE" "$CACHE" --ro-bind "$REPO" "$REPO")
   # Git lets root read a checkout that belongs to SUDO_UID.
-  in_root "$stand_in" --ro-bind "$REPO" "$REPO" --setenv SUDO_UID "$(stat -c %u "$REPO")" \
-    --setenv NIX_CONFIG "$settings" --bind "$stand_in/tmp" /tmp "${@:2}"
+  in_root "$stand_in" "${folders[@]}" --setenv SUDO_UID "$(stat -c %u "$REPO")" \
+    --setenv NIX_CONFIG "$settings" "${@:2}"
 }
 
 # offline_nix STAND-IN ARGUMENT...
