@@ -17,6 +17,8 @@ struct Ledger {
     /// The cost of each chunk that the daemon has heard and not yet taken.
     heard: Vec<u32>,
     stdin: u32,
+    /// The first process id that the agent reported.
+    pid: Option<u32>,
     ended: bool,
 }
 
@@ -30,7 +32,10 @@ impl Ledger {
                 self.heard.push(cost(chunk));
                 self.owed <= WINDOW
             }
-            Event::Started(_) => true,
+            Event::Started(pid) => {
+                self.pid.get_or_insert(*pid);
+                true
+            }
             Event::StdinTaken(taken) => {
                 let honest = (1..=self.stdin).contains(taken);
                 self.stdin = self.stdin.saturating_sub(*taken);
@@ -69,14 +74,15 @@ impl Ledger {
 }
 
 fn event(tape: &mut Tape) -> Event {
-    match tape.below(12) {
+    match tape.below(13) {
         0..8 => {
             let length = tape.pick(&[1, 0, 2, 100, CHUNK, CHUNK, WINDOW as usize - 64, WINDOW as usize - 63]);
             Event::Output(tape.pick(&[Stream::Stdout, Stream::Stderr]), vec![tape.byte(); length])
         }
         8 => Event::StdinTaken(cost(b"x")),
         9 => Event::StdinTaken(tape.number()),
-        10 => Event::Ended(End::Exited(tape.byte())),
+        10 => Event::Started(tape.number()),
+        11 => Event::Ended(End::Exited(tape.byte())),
         _ => Event::Ended(End::NotStarted(Obstacle::Setup, "x".repeat(tape.pick(&[1, 4096, 4097])))),
     }
 }
@@ -129,11 +135,15 @@ fn hear(decoder: &mut Decoder, commands: &mut Commands, ledgers: &mut [Ledger]) 
             Some(_) => continue,
         };
         let ledger = usize::try_from(id).ok().and_then(|at| ledgers.get_mut(at)).filter(|it| !it.ended);
-        let expected = ledger.map_or(Some(false), |ledger| ledger.note(&event).then_some(true));
+        // The worker keeps a process id for its summaries, and passes every other event on.
+        let is_passed_on = !matches!(event, Event::Started(_));
+        let expected = ledger.map_or(Some(false), |ledger| ledger.note(&event).then_some(is_passed_on));
         assert_eq!(commands.note_event(id, &event).ok(), expected);
         if expected.is_none() {
             break;
         }
+        let pids = commands.summaries().into_iter().map(|summary| summary.pid);
+        assert!(pids.eq(ledgers.iter().map(|ledger| ledger.pid)), "a command's process id is wrong");
     }
     false
 }
