@@ -1,4 +1,4 @@
-"""Checks that the rules, their tests and the dashboard use only the daemon's metrics and counters' labels.
+"""Checks that the rules, their tests, the dashboard and the manual use only the daemon's metrics and labels.
 
 Prometheus takes a misspelt name for a metric with no samples, and the alert then never fires.
 """
@@ -10,7 +10,13 @@ from pathlib import Path
 
 REPO = Path(__file__).resolve().parents[2]
 SOURCE = (REPO / "pkgs/brood/crates/core/src/host/metrics.rs").read_text()
-FILES = ["pkgs/brood/prometheus/alerts.yml", "pkgs/brood/prometheus/dashboard.json", "tests/alerts/rules.yml"]
+MANUAL = "docs/reference/metrics.md"
+FILES = [
+    "pkgs/brood/prometheus/alerts.yml",
+    "pkgs/brood/prometheus/dashboard.json",
+    "tests/alerts/rules.yml",
+    MANUAL,
+]
 COMMON_LABELS = ("host", "instance", "template")
 
 LISTS = dict(re.findall(r'const (\w+): &str =\s*"([^"]*)"', SOURCE))
@@ -35,8 +41,14 @@ def mistakes(text: str) -> Iterator[str]:
             yield name
 
 
+def missing_from_manual() -> list[str]:
+    page = (REPO / MANUAL).read_text()
+    return [name for name in sorted([*GAUGES, *COUNTERS]) if f"`{name}`" not in page]
+
+
 if __name__ == "__main__":
     found = [
         f"{path}: metrics.rs has no {it}" for path in FILES for it in mistakes((REPO / path).read_text())
     ]
+    found += [f"{MANUAL} lacks a row for {name}" for name in missing_from_manual()]
     sys.exit("\n".join(found) or None)
