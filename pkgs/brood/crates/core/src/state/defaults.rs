@@ -57,9 +57,14 @@ impl Defaults {
         merged
     }
 
+    /// The template's variables and the sandbox's own are checked apart, since each set has the whole limit.
     pub fn check(&self) -> Result<()> {
         check_names(&self.user, &self.workdir)?;
-        check_env(&self.env)
+        let inherited = Self::of_template(self.origin.clone()).env;
+        check_env(&inherited)?;
+        let mut own = self.env.clone();
+        own.retain(|name, value| inherited.get(name) != Some(value));
+        check_env(&own)
     }
 
     /// Checks a command, and fills in what it leaves out.
@@ -135,4 +140,17 @@ pub fn run_argv(image: &Config, entrypoint: Option<Vec<String>>, argv: Vec<Strin
     let entrypoint = entrypoint.unwrap_or_else(|| image.entrypoint.clone());
     // `ENTRYPOINT [""]` is how an image drops its parent's.
     if entrypoint == [""] { argv } else { [entrypoint, argv].concat() }
+}
+
+#[test]
+fn a_templates_variables_and_a_sandboxs_own_each_have_the_whole_limit() {
+    let env_of = |name: &str, bytes: usize| Env::from([(name.into(), "x".repeat(bytes - name.len() - 2))]);
+    let check = |inherited_bytes, own_bytes| {
+        let origin = Origin { env: env_of("INHERITED", inherited_bytes), ..Origin::default() };
+        Defaults::of_template(origin).with_env(&env_of("OWN", own_bytes)).check().map_err(|error| error.code)
+    };
+    let limit = limits::MAX_ENV_BYTES;
+    assert_eq!(check(limit, limit), Ok(()));
+    assert_eq!(check(limit + 1, 100), Err(ErrorCode::TooLarge));
+    assert_eq!(check(100, limit + 1), Err(ErrorCode::TooLarge));
 }

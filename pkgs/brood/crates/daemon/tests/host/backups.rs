@@ -1,7 +1,7 @@
-//! Backups, and a database that is lost or out of date.
+//! Backups, exports, and a database that is lost or out of date.
 
 use crate::support::{GeneratedKey, Host, mounts, until};
-use brood_api::{ApiKey, Check, SandboxState, Unclaimed};
+use brood_api::{ApiKey, Check, Sandbox, SandboxState, Unclaimed};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::fs;
@@ -30,6 +30,22 @@ fn move_database(host: &Host, from: &str, to: &str) {
 fn unclaimed(host: &Host) -> BTreeMap<String, String> {
     let all: Vec<Unclaimed> = host.get("/v1/unclaimed");
     all.into_iter().map(|thing| (thing.subject.unwrap(), thing.name)).collect()
+}
+
+#[test]
+fn an_export_is_imported_when_its_template_and_its_sandbox_each_have_a_large_environment() {
+    let host = Host::new();
+    let value = "x".repeat(100 << 10);
+    host.build("large", json!({ "env": { "INHERITED": value } }));
+    let id = host.create_with(json!({ "template": "large", "env": { "OWN": value } })).id;
+    host.pause(&id).succeeds();
+    let export = host.ask(&format!("GET /v1/sandboxes/{id}/export"));
+    export.succeeds();
+
+    let other = Host::empty("");
+    let imported: Sandbox = other.send_bytes("POST /v1/imports", export.body).json();
+    other.resume(&imported.id).succeeds();
+    assert_eq!(other.exec(&imported.id, "echo $INHERITED $OWN"), format!("{value} {value}"));
 }
 
 #[test]
