@@ -22,7 +22,7 @@ pub const ENTRIES: &str = "entries";
 pub const ROOTS: &str = "roots";
 pub const VOLUMES: &str = "volumes";
 
-const MAX_FILES: usize = 1_000_000;
+const MAX_FILES: usize = if cfg!(test) { 4 } else { 1_000_000 };
 const MAX_FILE_BYTES: u64 = 1 << 40;
 /// An entry's JSON files are read into memory, so they have a lower limit.
 const MAX_JSON_BYTES: u64 = 16 << 20;
@@ -34,18 +34,32 @@ pub struct Manifest {
     pub keys: Vec<(String, ApiKey)>,
 }
 
-pub fn write(out: &mut dyn Write, manifest: &Manifest, tree: &Path) -> Result<()> {
+/// Lists the paths of a tree's files. It refuses a tree that has too many for [`read`] to take back.
+pub fn list(tree: &Path) -> Result<Vec<String>> {
     let mut folders = vec![ROOTS.to_owned(), VOLUMES.to_owned()];
     folders.extend(names_in(&tree.join(ENTRIES))?.into_iter().map(|name| format!("{ENTRIES}/{name}")));
-    let mut writer = Writer::new(out, StreamKind::Backup, &serde_json::to_string(manifest)?)?;
+    let mut paths = Vec::new();
     for folder in folders {
-        for name in names_in(&tree.join(&folder))? {
-            let path = format!("{folder}/{name}");
-            writer.name(&path)?;
-            writer.file(&File::open(tree.join(&path))?)?;
-            // A volume's copy takes more room the longer it stays.
-            fs::remove_file(tree.join(&path))?;
-        }
+        let names = names_in(&tree.join(&folder))?;
+        paths.extend(names.iter().map(|name| format!("{folder}/{name}")));
+    }
+    if paths.len() > MAX_FILES {
+        refuse!(
+            TooLarge,
+            "the backup would be over the limit of {MAX_FILES} files; remove some paused sandboxes"
+        );
+    }
+    Ok(paths)
+}
+
+/// Packs the files that [`list`] found, and removes each from the tree.
+pub fn write(out: &mut dyn Write, manifest: &Manifest, tree: &Path, paths: &[String]) -> Result<()> {
+    let mut writer = Writer::new(out, StreamKind::Backup, &serde_json::to_string(manifest)?)?;
+    for path in paths {
+        writer.name(path)?;
+        writer.file(&File::open(tree.join(path))?)?;
+        // A volume's copy takes more room the longer it stays.
+        fs::remove_file(tree.join(path))?;
     }
     writer.name("")?;
     writer.file(&tempfile::tempfile_in(tree)?)
@@ -54,7 +68,8 @@ pub fn write(out: &mut dyn Write, manifest: &Manifest, tree: &Path) -> Result<()
 /// Unpacks a backup into an empty folder. `check_room` is called before each piece is written.
 pub fn read(source: &mut dyn BufRead, tree: &Path, check_room: impl Fn() -> Result<()>) -> Result<Manifest> {
     let (mut reader, manifest) = Reader::new(source, StreamKind::Backup)?;
-    for _ in 0..MAX_FILES {
+    // The last turn is for the end of the stream.
+    for _ in 0..=MAX_FILES {
         let name = reader.name()?;
         if name.is_empty() {
             reader.file(&tempfile::tempfile_in(tree)?, 0, |_, _| Ok(()))?;
@@ -98,16 +113,25 @@ pub fn is_plain_name(name: &str) -> bool {
 mod tests {
     use super::*;
 
-    fn backup_of(files: &[(&str, &str)]) -> Vec<u8> {
+    fn tree_of(files: &[(&str, &str)]) -> tempfile::TempDir {
         let tree = tempfile::tempdir().unwrap();
         for (name, text) in files {
             let path = tree.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
+        tree
+    }
+
+    fn pack(tree: &Path, paths: &[String]) -> Vec<u8> {
         let mut bytes = Vec::new();
-        write(&mut bytes, &Manifest { keys: Vec::new() }, tree.path()).unwrap();
+        write(&mut bytes, &Manifest { keys: Vec::new() }, tree, paths).unwrap();
         bytes
+    }
+
+    fn backup_of(files: &[(&str, &str)]) -> Vec<u8> {
+        let tree = tree_of(files);
+        pack(tree.path(), &list(tree.path()).unwrap())
     }
 
     fn unpack(mut bytes: &[u8]) -> Result<tempfile::TempDir> {
@@ -131,6 +155,19 @@ mod tests {
                 assert!(unpack(bytes).unwrap_err().code == brood_api::ErrorCode::BadRequest, "{at}");
             }
         }
+    }
+
+    #[test]
+    fn a_backup_is_refused_exactly_when_a_restore_would_refuse_it() {
+        let paths: Vec<_> = (0..=MAX_FILES).map(|number| format!("volumes/v{number}")).collect();
+        let files: Vec<_> = paths.iter().map(|path| (path.as_str(), "data")).collect();
+        let restored = unpack(&backup_of(&files[..MAX_FILES])).unwrap();
+        assert_eq!(list(restored.path()).unwrap().len(), MAX_FILES);
+
+        let too_full = tree_of(&files);
+        assert!(list(too_full.path()).unwrap_err().to_string().contains("over the limit of 4 files"));
+        let refusal = unpack(&pack(too_full.path(), &paths)).unwrap_err();
+        assert!(refusal.to_string().contains("over 4 files"));
     }
 
     #[test]

@@ -58,7 +58,9 @@ async fn gather_all(core: &Core) -> Result<impl Stream<Item = Result<Bytes>> + u
             refuse!(Conflict, "the key {} was replaced meanwhile; try again", key.name);
         }
     }
-    Ok(place.send(move |out| archive::write(out, &manifest, staging.path())))
+    let tree = tree.to_owned();
+    let paths = blocking(move || archive::list(&tree)).await?;
+    Ok(place.send(move |out| archive::write(out, &manifest, staging.path(), &paths)))
 }
 
 /// Adds a sandbox's last pause and its volumes to the tree.
