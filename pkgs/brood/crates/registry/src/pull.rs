@@ -150,7 +150,8 @@ impl Resolved<'_> {
         let mut digest = file.digest().await?;
         let mut bytes = file.read().await?;
         let mut file = Some(file);
-        for _ in 0..MAX_INDEX_DEPTH {
+        // The last turn is for the image that the deepest index names.
+        for _ in 0..=MAX_INDEX_DEPTH {
             match Node::parse(&bytes)? {
                 Node::Index(entry) => {
                     (bytes, file) = self.obtain(Kind::Manifest, &entry).await?;

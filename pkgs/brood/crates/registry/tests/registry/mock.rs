@@ -28,7 +28,7 @@ pub fn digest(text: &str) -> String {
     format!("sha256:{}", hex::encode(Sha256::digest(text)))
 }
 
-fn descriptor(text: &str, architecture: &str) -> Value {
+pub fn descriptor(text: &str, architecture: &str) -> Value {
     let platform = json!({"os": "linux", "architecture": architecture});
     json!({"digest": digest(text), "size": text.len(), "platform": platform})
 }

@@ -1,7 +1,9 @@
 //! Logins, retries, mirrors and the cache.
 
 use crate::host::{Host, refused};
-use crate::mock::{CLOSE, CONFIG, HANG, LAYER, Mock, answer, challenge, digest, is_for_layer, manifest};
+use crate::mock::{
+    CLOSE, CONFIG, HANG, LAYER, Mock, answer, challenge, descriptor, digest, is_for_layer, manifest,
+};
 use brood_api::{BuildEvent, ErrorCode, Pull};
 use brood_config::Registry;
 use brood_registry::Access;
@@ -35,6 +37,31 @@ async fn a_token_is_fetched_and_renewed_and_the_index_gives_our_platform() {
     assert_eq!(std::fs::read_to_string(layer).unwrap(), LAYER);
     assert_eq!(mock.count("Basic bWU6c2VjcmV0"), 2);
     assert_eq!(*progress.lock().unwrap(), [0, LAYER.len() as u64]);
+}
+
+/// Makes a registry whose tag leads to the image through so many indexes.
+async fn with_nested_indexes(depth: usize) -> Mock {
+    let mut nodes = vec![manifest()];
+    for level in 0..depth {
+        nodes.push(json!({"manifests": [descriptor(&nodes[level], "amd64")]}).to_string());
+    }
+    Mock::new(move |_, request| {
+        if request.contains("/manifests/latest") {
+            return Some(answer(200, "", &nodes[depth]));
+        }
+        let node = nodes.iter().find(|node| request.contains(&digest(node)))?;
+        Some(answer(200, "", node))
+    })
+    .await
+}
+
+#[tokio::test]
+async fn indexes_may_nest_four_deep() {
+    let host = Host::new();
+    let resolved = host.pull(&with_nested_indexes(4).await).await.unwrap();
+    assert_eq!(resolved.manifest(), digest(&manifest()));
+    let too_deep = host.pull(&with_nested_indexes(5).await).await;
+    refused(too_deep, ErrorCode::PullFailed, "nest more than 4 deep");
 }
 
 #[tokio::test]
