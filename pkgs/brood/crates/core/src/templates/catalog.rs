@@ -124,7 +124,7 @@ impl Catalog {
         lock(&self.entries).values().cloned().collect()
     }
 
-    pub(super) fn count(&self) -> usize {
+    pub fn count(&self) -> usize {
         lock(&self.entries).len()
     }
 

@@ -1,6 +1,7 @@
 //! Backups, exports, and a database that is lost or out of date.
 
 use crate::support::{GeneratedKey, Host, mounts, until};
+use brood_api::limits::MAX_KEYS;
 use brood_api::{ApiKey, Check, Sandbox, SandboxState, Unclaimed};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -88,6 +89,19 @@ fn a_backup_of_a_serving_host_restores_onto_an_empty_one() {
     assert_eq!(other.exec(&paused, "cat /file /v/file /dev/shm/file"), "paused paused paused");
     let sandbox = json!({ "template": "golden", "volumes": mounts("busy") });
     assert_eq!(ann.run_with(sandbox, "cat /dev/shm/file /v/file"), "saved synced");
+}
+
+#[test]
+fn a_restore_that_would_pass_the_limit_on_keys_adds_none() {
+    let host = Host::empty("");
+    host.tenant("ann");
+    host.tenant("bob");
+    let backup = back_up(&host);
+
+    let declared = (1..MAX_KEYS).map(|number| GeneratedKey::new().declared_as(&format!("key-{number}")));
+    let other = Host::empty(&declared.collect::<String>());
+    other.send_bytes("POST /v1/host/restore", backup).fails_with("would have 10001 keys");
+    assert_eq!(other.get::<Vec<ApiKey>>("/v1/keys").len(), MAX_KEYS - 1);
 }
 
 #[test]

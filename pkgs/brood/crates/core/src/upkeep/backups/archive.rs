@@ -34,7 +34,7 @@ pub struct Manifest {
     pub keys: Vec<(String, ApiKey)>,
 }
 
-/// Lists the paths of a tree's files. It refuses a tree that has too many for [`read`] to take back.
+/// Lists the paths of a tree's files. It refuses a tree that [`read`] would not take back.
 pub fn list(tree: &Path) -> Result<Vec<String>> {
     let mut folders = vec![ROOTS.to_owned(), VOLUMES.to_owned()];
     folders.extend(names_in(&tree.join(ENTRIES))?.into_iter().map(|name| format!("{ENTRIES}/{name}")));
@@ -48,6 +48,12 @@ pub fn list(tree: &Path) -> Result<Vec<String>> {
             TooLarge,
             "the backup would be over the limit of {MAX_FILES} files; remove some paused sandboxes"
         );
+    }
+    for path in &paths {
+        let limit = size_limit(path);
+        if fs::metadata(tree.join(path))?.len() > limit {
+            refuse!(TooLarge, "the backup's file {path} would be over its limit of {limit} bytes");
+        }
     }
     Ok(paths)
 }
@@ -84,15 +90,14 @@ pub fn read(source: &mut dyn BufRead, tree: &Path, check_room: impl Fn() -> Resu
         check_room()?;
         fs::create_dir_all(path.parent().unwrap_or(tree))?;
         let file = File::create_new(path)?;
-        let limit = if name.ends_with(".json") && name.starts_with(ENTRIES) {
-            MAX_JSON_BYTES
-        } else {
-            MAX_FILE_BYTES
-        };
-        reader.file(&file, limit, |_, _| check_room())?;
+        reader.file(&file, size_limit(&name), |_, _| check_room())?;
         file.sync_all()?;
     }
     refuse!(BadRequest, "it has over {MAX_FILES} files")
+}
+
+fn size_limit(path: &str) -> u64 {
+    if path.starts_with(ENTRIES) && path.ends_with(".json") { MAX_JSON_BYTES } else { MAX_FILE_BYTES }
 }
 
 fn is_in_layout(path: &str) -> bool {
@@ -158,7 +163,7 @@ mod tests {
     }
 
     #[test]
-    fn a_backup_is_refused_exactly_when_a_restore_would_refuse_it() {
+    fn a_backup_and_a_restore_refuse_the_same_number_of_files() {
         let paths: Vec<_> = (0..=MAX_FILES).map(|number| format!("volumes/v{number}")).collect();
         let files: Vec<_> = paths.iter().map(|path| (path.as_str(), "data")).collect();
         let restored = unpack(&backup_of(&files[..MAX_FILES])).unwrap();
@@ -168,6 +173,17 @@ mod tests {
         assert!(list(too_full.path()).unwrap_err().to_string().contains("over the limit of 4 files"));
         let refusal = unpack(&pack(too_full.path(), &paths)).unwrap_err();
         assert!(refusal.to_string().contains("over 4 files"));
+    }
+
+    #[test]
+    fn a_record_that_is_too_large_to_restore_is_named_in_place_of_a_backup() {
+        let path = "entries/a-1/template.json";
+        let tree = tree_of(&[(path, "")]);
+        let record = File::options().write(true).open(tree.path().join(path)).unwrap();
+        record.set_len(MAX_JSON_BYTES).unwrap();
+        assert_eq!(list(tree.path()).unwrap(), [path]);
+        record.set_len(MAX_JSON_BYTES + 1).unwrap();
+        assert!(list(tree.path()).unwrap_err().to_string().contains(path));
     }
 
     #[test]

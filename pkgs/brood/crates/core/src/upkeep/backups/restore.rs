@@ -72,6 +72,9 @@ async fn restore_now(
     let new_holders = new_holders(core, &manifest).await?;
     let new_volumes = new_volumes(core, volumes, tree).await?;
     let new_items = new_items(core, items)?;
+    let new_templates = new_items.iter().filter(|item| matches!(item, KeptItem::Template(_)));
+    check_total("templates", core.catalog.count() + new_templates.count(), limits::MAX_TEMPLATES)?;
+    check_total("keys", core.host.keys.with_hashes().len() + new_keys.len(), limits::MAX_KEYS)?;
 
     for (hash, about) in new_keys {
         clear_name(core, &about.name).await?;
@@ -172,6 +175,16 @@ fn new_items(core: &Core, items: Vec<KeptItem>) -> Result<Vec<KeptItem>> {
         }
     }
     Ok(new)
+}
+
+fn check_total(what: &str, total: usize, limit: usize) -> Result<()> {
+    if total > limit {
+        refuse!(
+            AtCapacity,
+            "nothing was restored: this host would have {total} {what}, and its limit is {limit}"
+        );
+    }
+    Ok(())
 }
 
 fn taken(subject: String) -> Error {
