@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 const MAX_ARGV_BYTES: usize = 1 << 20;
 const MAX_NAME_BYTES: usize = 4096;
+/// For a template's defaults as JSON. Each of its sandboxes has them in its label, which must fit into one message to
+/// the worker, beside the largest record and the largest environment.
+const MAX_TEMPLATE_BYTES: usize = 768 << 10;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Defaults {
@@ -65,6 +68,19 @@ impl Defaults {
         let mut own = self.env.clone();
         own.retain(|name, value| inherited.get(name) != Some(value));
         check_env(&own)
+    }
+
+    /// Checks that a template leaves room in its sandboxes' labels.
+    pub fn check_size_for_template(&self) -> Result<()> {
+        let json = serde_json::to_vec(self).expect("defaults are plain data");
+        if json.len() > MAX_TEMPLATE_BYTES {
+            refuse!(
+                TooLarge,
+                "the image's ENV, ENTRYPOINT and CMD and the template's variables and policy are together over the \
+                 limit of {MAX_TEMPLATE_BYTES} bytes of JSON"
+            );
+        }
+        Ok(())
     }
 
     /// Checks a command, and fills in what it leaves out.

@@ -74,7 +74,9 @@ pub fn spec_for(
         notes: notes.clone(),
         ..Spec::new(image_id.into(), config.clone(), shape, disk_mib)
     };
-    spec.defaults().check()?;
+    let defaults = spec.defaults();
+    defaults.check()?;
+    defaults.check_size_for_template()?;
     Ok(spec)
 }
 

@@ -33,6 +33,22 @@ fn a_truncated_root_disk_fails_its_own_pool_only_until_it_is_built_again() {
     assert_eq!(host.full_pool("other").last_error, None);
 }
 
+/// In JSON, a control character takes six bytes. A label has the template's variables twice.
+#[test]
+fn the_largest_template_leaves_room_for_the_largest_sandbox_and_a_larger_one_is_refused() {
+    let host = Host::new();
+    let env_of = |name: &str, kib: usize| json!({ name: "\u{1}".repeat((kib << 10) - 16) });
+    host.try_build("large", json!({ "env": env_of("INHERITED", 65) })).fails_with("786432 bytes of JSON");
+    host.build("large", json!({ "env": env_of("INHERITED", 63) }));
+
+    let id = host.create_with(json!({ "template": "large", "env": env_of("OWN", 128) })).id;
+    let labels = vec!["x".repeat(61); 4].join(".");
+    let names: Vec<_> = (0..256).map(|number| format!("{number}.{labels}")).collect();
+    host.set_network(&id, json!({ "allow": names, "deny": names })).succeeds();
+    host.restart();
+    assert_eq!(host.exec(&id, "echo adopted"), "adopted");
+}
+
 #[test]
 fn a_truncated_snapshot_is_named_and_rebuilt() {
     let host = Host::new();
