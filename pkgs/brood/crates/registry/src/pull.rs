@@ -150,7 +150,7 @@ impl Resolved<'_> {
         let mut digest = file.digest().await?;
         let mut bytes = file.read().await?;
         let mut file = Some(file);
-        // The last turn is for the image that the deepest index names.
+        // One more pass reads the image that the deepest index names.
         for _ in 0..=MAX_INDEX_DEPTH {
             match Node::parse(&bytes)? {
                 Node::Index(entry) => {

@@ -63,7 +63,7 @@ impl Drop for AfterReply {
 pub async fn lease<T>(
     pools: &Arc<Pools>,
     wanted: &Wanted<'_>,
-    draw_up: impl Fn(&Worker, Provenance) -> (T, Lease),
+    draw_up: impl Fn(&Worker, Provenance) -> Result<(T, Lease)>,
 ) -> Result<Leased<T>> {
     let launcher = &*pools.snapshots.launcher;
     let template = wanted.template;
@@ -98,7 +98,7 @@ struct Landing<T> {
     timings: Timings,
 }
 
-impl<T, F: Fn(&Worker, Provenance) -> (T, Lease)> Descent<'_, F> {
+impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
     /// Takes the highest rung that is ready, and never waits for a higher one.
     async fn run(mut self) -> Result<Landing<T>> {
         if let Some(source) = self.wanted.source {
@@ -144,7 +144,7 @@ impl<T, F: Fn(&Worker, Provenance) -> (T, Lease)> Descent<'_, F> {
             }
             Box::pin(self.equip(&worker)).await?;
         }
-        let (tenant, lease) = self.draw_up(&worker, source, Duration::ZERO, Phases::default());
+        let (tenant, lease) = self.draw_up(&worker, source, Duration::ZERO, Phases::default())?;
         // A member that is too slow for a probe is not worth waiting for.
         match launcher.in_probe_time(worker.call_until_ready(Call::Lease(lease), Vec::new())).await {
             Ok(leased) => {
@@ -173,7 +173,7 @@ impl<T, F: Fn(&Worker, Provenance) -> (T, Lease)> Descent<'_, F> {
             booted
         };
         self.equip(&worker).await?;
-        let (tenant, lease) = self.draw_up(&worker, source, setup, started);
+        let (tenant, lease) = self.draw_up(&worker, source, setup, started)?;
         let leased = launcher.lease(&worker, lease).await?;
         Ok(Landing { worker, tenant, source, timings: timings(*arrival, setup, &[started, leased]) })
     }
@@ -205,7 +205,13 @@ impl<T, F: Fn(&Worker, Provenance) -> (T, Lease)> Descent<'_, F> {
 
     /// The worker has the lease before the client hears of it, so a daemon that dies now neither loses
     /// the sandbox nor hands it out again.
-    fn draw_up(&self, worker: &Worker, source: Source, setup: Duration, started: Phases) -> (T, Lease) {
+    fn draw_up(
+        &self,
+        worker: &Worker,
+        source: Source,
+        setup: Duration,
+        started: Phases,
+    ) -> Result<(T, Lease)> {
         let timings = timings(self.wanted.arrival, setup, &[started]);
         (self.draw_up)(worker, Provenance { source, timings, warning: self.warning.clone() })
     }
@@ -215,6 +221,8 @@ fn would_fail_lower_too(source: Source, error: &Error) -> bool {
     match error.code {
         // A volume that cannot be mounted, or a private network that is full.
         ErrorCode::BadRequest | ErrorCode::Conflict => true,
+        // The label is as long on every rung.
+        ErrorCode::TooLarge => true,
         // A boot needs these as much as a restore does.
         ErrorCode::KvmUnusable | ErrorCode::BadImage => source == Source::Restore,
         _ => false,

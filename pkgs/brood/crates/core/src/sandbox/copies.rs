@@ -147,7 +147,7 @@ async fn fork_child(
     };
     let running = Running::new(worker.pid, worker.address(), profile.deadline_from(now));
     let sandbox = Sandbox { profile: Arc::new(profile), status: Status::Running(running) };
-    launcher.lease(&worker, lease_of(&sandbox, defaults)).await?;
+    launcher.lease(&worker, lease_of(&sandbox, defaults)?).await?;
     Ok(Newborn { sandbox, worker, promise, defaults: defaults.clone(), listeners: Vec::new() })
 }
 

@@ -138,8 +138,8 @@ pub async fn create(shared: &Arc<Sandboxes>, mut order: Order) -> Result<Created
     };
     let draw_up = |worker: &Worker, provenance| {
         let sandbox = order.sandbox_on(worker, provenance);
-        let lease = lease_of(&sandbox, &order.defaults);
-        (sandbox, lease)
+        let lease = lease_of(&sandbox, &order.defaults)?;
+        Ok((sandbox, lease))
     };
     let leased = ladder::lease(&shared.pools, &wanted, draw_up).await?;
 

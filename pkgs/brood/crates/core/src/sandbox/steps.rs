@@ -183,7 +183,7 @@ async fn bring_back(
         // They are mounted before the row says that it runs, since no later daemon would mount them.
         launcher.equip(worker, &Equipment { volumes: &volumes, ..Equipment::default() }).await?;
     }
-    launcher.lease(worker, lease_of(sandbox, defaults)).await.map(drop)
+    launcher.lease(worker, lease_of(sandbox, defaults)?).await.map(drop)
 }
 
 async fn let_run(shared: &Sandboxes, vm: &Vm, paused: &Sandbox) -> Result<()> {
@@ -219,7 +219,8 @@ fn advise_to_boot(id: &str, error: Error) -> Error {
 async fn amend(shared: &Sandboxes, vm: &Vm, sandbox: &Sandbox, what: Amendment) -> Result<()> {
     let launcher = &shared.launcher;
     let profile = &sandbox.profile;
-    let label = label_of(sandbox, &*vm.guest().defaults(launcher).await?);
+    let defaults = vm.guest().defaults(launcher).await?;
+    let label = label_of(sandbox, &defaults)?;
     match what {
         Amendment::Timeout => {
             let call = Call::Extend { label, timeout: profile.worker_timeout() };

@@ -10,6 +10,12 @@ fn truncate(path: &Path) {
     File::options().write(true).open(path).unwrap().set_len(2048).unwrap();
 }
 
+fn largest_policy() -> serde_json::Value {
+    let domain = vec!["x".repeat(61); 4].join(".");
+    let names: Vec<_> = (0..256).map(|number| format!("{number}.{domain}")).collect();
+    json!({ "allow": names, "deny": names })
+}
+
 fn source_of(host: &Host, request: serde_json::Value) -> Source {
     host.create_with(request).source
 }
@@ -42,11 +48,29 @@ fn the_largest_template_leaves_room_for_the_largest_sandbox_and_a_larger_one_is_
     host.build("large", json!({ "env": env_of("INHERITED", 63) }));
 
     let id = host.create_with(json!({ "template": "large", "env": env_of("OWN", 128) })).id;
-    let labels = vec!["x".repeat(61); 4].join(".");
-    let names: Vec<_> = (0..256).map(|number| format!("{number}.{labels}")).collect();
-    host.set_network(&id, json!({ "allow": names, "deny": names })).succeeds();
+    host.set_network(&id, largest_policy()).succeeds();
     host.restart();
     assert_eq!(host.exec(&id, "echo adopted"), "adopted");
+}
+
+/// The release stored templates of any size.
+#[test]
+fn a_policy_that_does_not_fit_beside_a_huge_stored_template_is_refused_and_the_sandbox_runs_on() {
+    let host = Host::new();
+    host.build("huge", json!({}));
+    host.stop();
+    let database = rusqlite::Connection::open(host.path("state/state.db")).unwrap();
+    let enlarge =
+        "UPDATE templates SET spec = json_set(spec, '$.config.Cmd', json_array(?1)) WHERE name = 'huge'";
+    assert_eq!(database.execute(enlarge, ["x".repeat(2000 << 10)]), Ok(1));
+    database.close().unwrap();
+    host.start();
+
+    let id = host.create("huge");
+    host.set_network(&id, largest_policy()).fails_with("over the limit");
+    assert_eq!(host.exec(&id, "echo alive"), "alive");
+    assert!(host.inspect(&id).network.allow.is_empty());
+    host.try_create(json!({ "template": "huge", "network": largest_policy() })).fails_with("over the limit");
 }
 
 #[test]

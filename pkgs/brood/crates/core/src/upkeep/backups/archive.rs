@@ -22,6 +22,7 @@ pub const ENTRIES: &str = "entries";
 pub const ROOTS: &str = "roots";
 pub const VOLUMES: &str = "volumes";
 
+/// The tests have a limit that they can reach quickly.
 const MAX_FILES: usize = if cfg!(test) { 4 } else { 1_000_000 };
 const MAX_FILE_BYTES: u64 = 1 << 40;
 /// An entry's JSON files are read into memory, so they have a lower limit.
@@ -74,7 +75,7 @@ pub fn write(out: &mut dyn Write, manifest: &Manifest, tree: &Path, paths: &[Str
 /// Unpacks a backup into an empty folder. `check_room` is called before each piece is written.
 pub fn read(source: &mut dyn BufRead, tree: &Path, check_room: impl Fn() -> Result<()>) -> Result<Manifest> {
     let (mut reader, manifest) = Reader::new(source, StreamKind::Backup)?;
-    // The last turn is for the end of the stream.
+    // One more pass reads the empty file that ends the stream.
     for _ in 0..=MAX_FILES {
         let name = reader.name()?;
         if name.is_empty() {

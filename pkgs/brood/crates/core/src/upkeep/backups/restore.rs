@@ -73,8 +73,8 @@ async fn restore_now(
     let new_volumes = new_volumes(core, volumes, tree).await?;
     let new_items = new_items(core, items)?;
     let new_templates = new_items.iter().filter(|item| matches!(item, KeptItem::Template(_)));
-    check_total("templates", core.catalog.count() + new_templates.count(), limits::MAX_TEMPLATES)?;
-    check_total("keys", core.host.keys.with_hashes().len() + new_keys.len(), limits::MAX_KEYS)?;
+    check_room("templates", core.catalog.count(), new_templates.count(), limits::MAX_TEMPLATES)?;
+    check_room("keys", core.host.keys.list().len(), new_keys.len(), limits::MAX_KEYS)?;
 
     for (hash, about) in new_keys {
         clear_name(core, &about.name).await?;
@@ -177,8 +177,10 @@ fn new_items(core: &Core, items: Vec<KeptItem>) -> Result<Vec<KeptItem>> {
     Ok(new)
 }
 
-fn check_total(what: &str, total: usize, limit: usize) -> Result<()> {
-    if total > limit {
+/// A host's configuration may have put it over the limit already, which stops no restore that adds nothing.
+fn check_room(what: &str, present: usize, added: usize, limit: usize) -> Result<()> {
+    let total = present + added;
+    if added > 0 && total > limit {
         refuse!(
             AtCapacity,
             "nothing was restored: this host would have {total} {what}, and its limit is {limit}"
