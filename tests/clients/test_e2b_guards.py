@@ -75,7 +75,7 @@ def test_a_host_can_forbid_public_traffic():
     earlier = f"https://{Sandbox.create().get_host(8000)}"
     sh("echo 'e2b_public_traffic = false' >>/etc/brood/config.toml; systemctl restart brood.service")
     try:
-        assert Sandbox.create().traffic_access_token and fetch(earlier)[0] == 401
+        assert Sandbox.create().traffic_access_token and fetch(earlier)[0] == 403
         with pytest.raises(e2b.SandboxException, match="403: this host allows no public traffic"):
             Sandbox.create(network={"allow_public_traffic": True})
     finally:

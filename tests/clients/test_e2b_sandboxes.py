@@ -197,7 +197,7 @@ def test_a_port_answers_at_its_host_name_and_a_private_one_needs_the_token():
 
     until(lambda: get(public) == (200, public.sandbox_id.encode()))
     until(lambda: get(private, private.traffic_access_token) == (200, private.sandbox_id.encode()))
-    assert [get(private, it)[0] for it in (None, "wrong", private._envd_access_token)] == [401] * 3
+    assert [get(private, it)[0] for it in (None, "wrong", private._envd_access_token)] == [403] * 3
     page = f"https://{public.get_host(8000)}"
     over_http2 = (
         f"curl -sS --cacert /etc/brood/ca.crt --connect-to ::127.0.0.1: -w ' %{{http_version}}' {page}"
@@ -233,7 +233,6 @@ def test_what_is_not_supported_is_named():
     sandbox = Sandbox.create()
     calls = {
         "`mcp`": lambda: Sandbox.create(mcp={"duckduckgo": {}}),
-        "`maskRequestHost`": lambda: Sandbox.create(network={"mask_request_host": "localhost"}),
         "`exposeLocalhostPorts: false`": lambda: Sandbox.create(network={"expose_localhost_ports": False}),
         "`pausedRetentionSeconds`": lambda: Sandbox.create(lifecycle={"paused_retention": 60}),
         "`dnsServers`": lambda: sandbox.update_network({"dns_servers": [NEAR]}),

@@ -10,6 +10,7 @@ use brood_core::host::keys::Caller;
 use brood_core::host::tokens::Scope;
 use brood_core::sandbox::previews::TOKEN_NAME;
 use brood_core::sandbox::tunnel;
+use brood_core::state::ingress::Ingress;
 use brood_core::{Core, Error, Result, refuse};
 use hyper_util::rt::TokioIo;
 use std::sync::Arc;
@@ -70,6 +71,20 @@ fn next_hop(headers: &mut HeaderMap, upgrading: bool) {
     }
 }
 
+/// Says whether an E2B client made the sandbox, with a key that still stands.
+fn is_e2b_sandbox(core: &Core, id: &str) -> bool {
+    core.sandbox(id).is_ok_and(|sandbox| sandbox.profile().ingress.is_some() && sandbox.owner_key().is_some())
+}
+
+/// Gives the guest the host name that its owner chose. The one that the visitor used moves to `X-Forwarded-Host`.
+fn mask_host(headers: &mut HeaderMap, ingress: &Ingress, port: u16) -> Result<()> {
+    let Some(masked) = ingress.masked_host(port) else { return Ok(()) };
+    if let Some(visited) = headers.insert(header::HOST, masked.parse().map_err(Error::internal)?) {
+        headers.insert("x-forwarded-host", visited);
+    }
+    Ok(())
+}
+
 /// Takes the tokens out of a request that may pass. Returns the cookie to set, if it is to get one.
 async fn authorize(core: &Core, target: &Target, request: &mut Request<Body>) -> Result<Option<String>> {
     let signer = core.signer_for(&target.id).await?;
@@ -81,6 +96,13 @@ async fn authorize(core: &Core, target: &Target, request: &mut Request<Body>) ->
     if is_public || traffic.is_some_and(|token| signer.accepts(Scope::Traffic, &target.id, token.as_bytes()))
     {
         return Ok(None);
+    }
+    // E2B's clients expect a 403. A visitor with a preview's token, or of any other sandbox, gets the 401 below.
+    if tokens.is_empty() && is_e2b_sandbox(core, &target.id) {
+        refuse!(
+            Forbidden,
+            "this port needs the sandbox's traffic access token, in the header {TRAFFIC_HEADER}"
+        );
     }
     let valid = tokens
         .iter()
@@ -116,6 +138,8 @@ pub async fn serve(core: &Arc<Core>, target: Target, mut request: Request<Body>)
     request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static(scheme));
 
     let sandbox = core.sandbox(&target.id)?;
+    let ingress = sandbox.profile().ingress.clone().unwrap_or_default();
+    mask_host(request.headers_mut(), &ingress, target.port)?;
     let Some(seat) = sandbox.awake().await?.take_seat(MAX_CONNECTIONS) else {
         refuse!(AtCapacity, "the sandbox's previews have their limit of {MAX_CONNECTIONS} connections");
     };

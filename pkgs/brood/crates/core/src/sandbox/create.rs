@@ -13,6 +13,7 @@ use crate::host::quotas::{Amounts, Intent};
 use crate::pools::ladder::{self, AfterReply, Provenance, Wanted};
 use crate::refuse;
 use crate::state::defaults::{Defaults, check_env};
+use crate::state::ingress::Ingress;
 use crate::state::record::{IdempotencyKey, Purpose, check_supported};
 use crate::templates::Template;
 use crate::vm::{Equipment, Worker};
@@ -30,6 +31,7 @@ pub struct Order {
     pub defaults: Arc<Defaults>,
     /// Whether its previews need no token.
     pub is_public: bool,
+    pub ingress: Option<Ingress>,
     /// Whether the template has another size than its own.
     is_resized: bool,
     owner: Option<String>,
@@ -89,6 +91,7 @@ pub async fn order(
         defaults: Arc::new(template.defaults.with_env(&request.env)),
         owner: caller.owner(),
         is_public: false,
+        ingress: None,
         template,
         request,
         is_resized,
@@ -181,6 +184,7 @@ impl Order {
             ports: request.ports.clone(),
             closed_ports: None,
             is_public: self.is_public,
+            ingress: self.ingress.clone(),
             timeout_ms: request.timeout_ms,
             on_timeout: request.on_timeout,
             wakes_on_use: request.wake,

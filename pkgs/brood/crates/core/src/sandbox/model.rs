@@ -2,6 +2,7 @@
 
 use crate::clock::Now;
 use crate::error::{Error, Result};
+use crate::state::ingress::Ingress;
 use crate::state::record::{IdempotencyKey, Purpose};
 use brood_api::lenient::Unknown;
 use brood_api::{
@@ -48,6 +49,8 @@ pub struct Profile {
     pub closed_ports: Option<String>,
     /// Whether its previews need no token.
     pub is_public: bool,
+    /// Only a sandbox that an E2B client made has one.
+    pub ingress: Option<Ingress>,
     /// The last timeout that it was given, which a resume starts anew.
     pub timeout_ms: Option<u64>,
     pub on_timeout: OnTimeout,

@@ -80,6 +80,7 @@ fn stateless_record(profile: &Profile, state: SandboxState) -> Record {
         key: profile.idempotency_key.clone(),
         timeout_ms: profile.timeout_ms,
         is_public: profile.is_public,
+        ingress: profile.ingress.clone(),
         requires: profile.requires.clone(),
         unknown: profile.unknown.clone(),
         ..Record::new(sandbox, profile.purpose, profile.image_id.clone())
@@ -140,6 +141,7 @@ pub fn profile_of(record: &Record) -> Profile {
         ports: stored.ports.clone(),
         closed_ports: None,
         is_public: record.is_public,
+        ingress: record.ingress.clone(),
         timeout_ms: record.timeout_ms,
         on_timeout: stored.on_timeout,
         wakes_on_use: stored.wake || record.wakes_again,

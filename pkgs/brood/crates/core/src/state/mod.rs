@@ -5,6 +5,7 @@ pub mod defaults;
 pub(crate) mod disks;
 #[cfg(test)]
 mod fuzz;
+pub mod ingress;
 pub(crate) mod kept;
 pub mod label;
 pub mod names;

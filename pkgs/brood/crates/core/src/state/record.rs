@@ -3,6 +3,7 @@
 //! Earlier and later releases read this JSON too. So no field is renamed or removed, a new one has a default, and
 //! unknown ones are written back.
 
+use super::ingress::Ingress;
 use crate::error::Result;
 use crate::refuse;
 use brood_api::lenient::Unknown;
@@ -30,6 +31,9 @@ pub struct Record {
     /// Whether its previews need no token.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_public: bool,
+    /// Only a sandbox that an E2B client made has one, and none that the first release stored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ingress: Option<Ingress>,
     /// When its timeout passes, on the host's monotonic clock. The first release stored only `expires_at`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deadline: Option<Duration>,
@@ -121,6 +125,7 @@ impl Record {
             timeout_ms: None,
             saved: None,
             is_public: false,
+            ingress: None,
             deadline: None,
             wakes_again: false,
             requires: Vec::new(),

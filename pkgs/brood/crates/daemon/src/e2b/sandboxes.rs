@@ -15,8 +15,9 @@ use brood_core::host::keys::Caller;
 use brood_core::host::policy;
 use brood_core::host::tokens::Scope;
 use brood_core::sandbox::create::{self, Created};
+use brood_core::state::ingress::Ingress;
 use brood_core::state::record::Purpose;
-use brood_core::{Core, Result, refuse};
+use brood_core::{Core, Error, Result, refuse};
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
 /// The protocol has no way to say that a sandbox has no timeout.
@@ -44,6 +45,8 @@ pub async fn create(
             "this host allows no public traffic; send the sandbox's traffic access token instead"
         );
     }
+    let ingress = Ingress { host_mask: new_network.mask_request_host.filter(|mask| !mask.is_empty()) };
+    ingress.check().map_err(Error::bad_request)?;
     let mount = |VolumeMount { name, path }| Mount { volume: name, path, read_only: false };
     let request = CreateSandbox {
         template: untagged(&new.template)?.into(),
@@ -67,6 +70,7 @@ pub async fn create(
         order.request.network = Some(wanted);
     }
     order.is_public = new_network.allow_public_traffic.unwrap_or(may_be_public);
+    order.ingress = Some(ingress);
     let (Created::New(sandbox, _) | Created::Before(sandbox)) =
         create::create(&core.sandboxes, order).await?;
     Ok((StatusCode::CREATED, Json(details(&core, &caller, &sandbox.describe()).await?)))
@@ -114,8 +118,9 @@ pub fn summary(core: &Core, caller: &Caller, sandbox: &Sandbox) -> SandboxSummar
 pub async fn details(core: &Core, caller: &Caller, sandbox: &Sandbox) -> Result<SandboxDetails> {
     let id = &sandbox.id;
     let config = &core.host.settings.now().config;
-    let is_public =
-        core.sandbox(id).is_ok_and(|sandbox| sandbox.profile().is_public) && config.e2b_public_traffic;
+    let profile = core.sandbox(id).ok().map(|sandbox| sandbox.profile());
+    let is_public = profile.as_ref().is_some_and(|profile| profile.is_public) && config.e2b_public_traffic;
+    let ingress = profile.and_then(|profile| profile.ingress.clone()).unwrap_or_default();
     let signer = core.signer_for(id).await?;
     let on_timeout = match sandbox.on_timeout {
         OnTimeout::End => TimeoutAction::Kill,
@@ -129,6 +134,7 @@ pub async fn details(core: &Core, caller: &Caller, sandbox: &Sandbox) -> Result<
         allow_internet_access: sandbox.network.enabled,
         network: NetworkDetails {
             allow_public_traffic: is_public,
+            mask_request_host: ingress.host_mask,
             egress: network::describe(&sandbox.network),
         },
         lifecycle: Lifecycle { on_timeout, auto_resume: sandbox.wake },

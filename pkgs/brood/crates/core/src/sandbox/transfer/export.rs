@@ -14,6 +14,7 @@ use crate::sandbox::model::{Pause, Paused, PausedBy, Profile, Sandbox, Status};
 use crate::sandbox::parts::Sandboxes;
 use crate::sandbox::stored::{profile_of, to_record};
 use crate::state::defaults::Defaults;
+use crate::state::ingress::Ingress;
 use crate::state::names::check_name;
 use crate::state::record::{Purpose, Record, StoredSandbox, check_supported};
 use crate::state::saved::{self, FILES};
@@ -38,6 +39,8 @@ struct Manifest {
     sandbox: StoredSandbox,
     timeout_ms: Option<u64>,
     is_public: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    ingress: Option<Ingress>,
     defaults: Defaults,
     /// The addresses that it has resolved, as [`saved`] keeps them.
     names: Option<String>,
@@ -69,6 +72,7 @@ impl Manifest {
         limits::metadata(&sandbox.metadata)?;
         limits::sandbox(&sandbox.limits)?;
         self.timeout_ms.map_or(Ok(()), limits::timeout)?;
+        self.ingress.as_ref().map_or(Ok(()), Ingress::check)?;
         sandbox.owner.as_ref().map_or(Ok(()), |owner| limits::name("key", owner))
     }
 
@@ -83,6 +87,7 @@ impl Manifest {
             ports: Vec::new(),
             timeout_ms: self.timeout_ms,
             is_public: self.is_public,
+            ingress: self.ingress.clone(),
             ..profile_of(&record)
         }
     }
@@ -109,6 +114,7 @@ pub async fn export(
         sandbox: to_record(&turn.sandbox).sandbox,
         timeout_ms: profile.timeout_ms,
         is_public: profile.is_public,
+        ingress: profile.ingress.clone(),
         defaults: saved::read_defaults(&folder.path).await?,
         names: saved::read_names_json(&folder.path),
         requires: profile.requires.clone(),

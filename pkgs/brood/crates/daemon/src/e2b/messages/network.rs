@@ -25,6 +25,8 @@ pub struct NewNetwork {
     pub allow_public_traffic: Option<bool>,
     #[serde(flatten)]
     pub egress: Egress,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mask_request_host: Option<String>,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }
@@ -45,6 +47,8 @@ pub struct Update {
 #[serde(rename_all = "camelCase")]
 pub struct NetworkDetails {
     pub allow_public_traffic: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mask_request_host: Option<String>,
     #[serde(flatten)]
     pub egress: Egress,
 }

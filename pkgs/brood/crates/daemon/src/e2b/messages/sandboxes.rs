@@ -169,7 +169,7 @@ mod tests {
             envd_access_token: "token".into(),
             traffic_access_token: None,
             allow_internet_access: true,
-            network: NetworkDetails { allow_public_traffic: true, egress },
+            network: NetworkDetails { allow_public_traffic: true, mask_request_host: None, egress },
             lifecycle: Lifecycle { on_timeout: TimeoutAction::Kill, auto_resume: false },
         };
         let expected = json!({"sandbox": {

@@ -1,4 +1,4 @@
-//! The tasks that a fake guest's agent knows: those of a Dockerfile's build, and a server that sends back what it gets.
+//! The tasks that a fake guest's agent knows: those of a Dockerfile's build, and two servers that send back what they get.
 
 use super::guest::Guest;
 use brood_wire::command::End;
@@ -6,6 +6,8 @@ use brood_wire::parcel::{self, Attributes, Content, Item};
 use brood_wire::task::{OTHER_FAILURE, Task};
 
 const ECHO_PORT: u16 = 7;
+/// Its server answers an HTTP request with that request's head.
+const WEB_PORT: u16 = 8080;
 
 /// Standard input that a task has yet to use.
 #[derive(Default, serde::Serialize, serde::Deserialize)]
@@ -17,11 +19,12 @@ pub struct Stdin {
 /// Takes the task as far as its input allows, and returns its end if it has one.
 pub fn advance(task: &Task, guest: &mut Guest, stdin: &mut Stdin, output: &mut Vec<u8>) -> Option<End> {
     // A task that streams says with its first byte that it has opened what it was given.
-    if output.is_empty() && matches!(task, Task::Connect(ECHO_PORT) | Task::Export { .. }) {
+    if output.is_empty() && matches!(task, Task::Connect(ECHO_PORT | WEB_PORT) | Task::Export { .. }) {
         output.push(0);
     }
     match task {
         Task::Connect(ECHO_PORT) => output.append(&mut stdin.bytes),
+        Task::Connect(WEB_PORT) => answer_with_head(stdin, output),
         Task::Export { root, sources } => export(guest, root, sources, output),
         Task::Place(placement) if stdin.is_closed => place(guest, &placement.destination, &stdin.bytes),
         // The daemon removes only the agent's own files, and a fake guest has none.
@@ -29,6 +32,13 @@ pub fn advance(task: &Task, guest: &mut Guest, stdin: &mut Stdin, output: &mut V
         _ => return Some(End::Exited(OTHER_FAILURE)),
     }
     (stdin.is_closed || !task.takes_input()).then_some(End::Exited(0))
+}
+
+fn answer_with_head(stdin: &mut Stdin, output: &mut Vec<u8>) {
+    if stdin.bytes.ends_with(b"\r\n\r\n") {
+        output.extend(format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", stdin.bytes.len()).bytes());
+        output.append(&mut stdin.bytes);
+    }
 }
 
 /// A source is the name of a file, or `.` for all of them.
