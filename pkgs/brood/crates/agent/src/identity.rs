@@ -1,13 +1,11 @@
-//! What sets a clone apart from its siblings: its name, its random numbers and its clock.
+//! What sets a clone apart from its siblings: its name and its random numbers.
 
 use crate::etc::{Provided, earlier_id};
 use anyhow::{Context, Result};
-use rustix::time::{ClockId, Timespec, clock_settime};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::time::Duration;
 
 const RNDADDENTROPY: libc::Ioctl = libc::_IOW::<[i32; 2]>(b'R' as u32, 3);
 const RNDRESEEDCRNG: libc::Ioctl = libc::_IO(b'R' as u32, 7);
@@ -78,9 +76,4 @@ impl Identity {
             unsafe { libc::ioctl(fd, RNDADDENTROPY, &info) < 0 || libc::ioctl(fd, RNDRESEEDCRNG) < 0 };
         if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
-}
-
-pub fn set_clock(unix_nanos: u64) -> Result<()> {
-    let time = Timespec::try_from(Duration::from_nanos(unix_nanos))?;
-    clock_settime(ClockId::Realtime, time).context("cannot set the clock")
 }

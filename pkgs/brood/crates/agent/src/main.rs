@@ -5,6 +5,7 @@
 
 mod boot;
 mod cgroups;
+mod clock;
 mod command;
 mod etc;
 #[cfg(test)]

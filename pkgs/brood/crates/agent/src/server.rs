@@ -1,8 +1,9 @@
 //! The agent's one loop: messages from the worker, exits of children, and commands' pipes.
 
 use crate::cgroups::Cgroups;
+use crate::clock;
 use crate::command::Command;
-use crate::identity::{self, Identity};
+use crate::identity::Identity;
 use crate::launch::launch;
 use crate::network::Network;
 use crate::signals::mask_signal;
@@ -136,7 +137,7 @@ impl Server {
                 self.is_waking = true;
             }
             ToAgent::SetClock { unix_nanos } => {
-                identity::set_clock(unix_nanos)?;
+                clock::follow(unix_nanos)?;
                 if std::mem::take(&mut self.is_waking) {
                     self.cgroups.freeze(false);
                 }

@@ -22,6 +22,7 @@ pub enum ToAgent {
         seed: [u8; 32],
         interface: Interface,
     },
+    /// Comes with a lease or a resume, and then regularly.
     SetClock {
         unix_nanos: u64,
     },

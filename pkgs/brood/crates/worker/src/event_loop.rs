@@ -67,6 +67,10 @@ impl Session {
         if let Some(reason) = self.vm.stop_reason() {
             bail!("{reason}");
         }
+        // Before the daemon is heard, so that a new command starts with the right date.
+        if self.until_clock_is_due() == Some(Duration::ZERO) {
+            self.guest.set_clock()?;
+        }
         if ready.daemon && self.hear_daemon(buffer).is_err() {
             self.drop_daemon()?;
         }
@@ -108,7 +112,7 @@ impl Session {
 
         let until_deadline = self.deadline().map(|at| at.saturating_duration_since(Instant::now()));
         let until_closing = self.connection.as_ref().and_then(Connection::time_left);
-        let timeout = until_deadline.into_iter().chain(until_closing).min();
+        let timeout = until_deadline.into_iter().chain(until_closing).chain(self.until_clock_is_due()).min();
         match poll(&mut fds, timeout.map(Timespec::try_from).transpose()?.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => bail!("poll: {error}"),
@@ -171,6 +175,12 @@ impl Session {
             // The daemon is about to pause the guest or to let it continue.
             FreezeState::Held { .. } => None,
         }
+    }
+
+    /// A pool's member gets the time with its lease, and a frozen guest when it continues.
+    fn until_clock_is_due(&self) -> Option<Duration> {
+        let is_at_work = self.terms.is_some() && matches!(self.freeze_state, FreezeState::Thawed);
+        is_at_work.then(|| self.guest.until_clock_is_stale())
     }
 
     /// Answers the calls that waited on background commands, and lets those commands write more.

@@ -1,6 +1,7 @@
 //! The worker's end of the agent connection. Root in the guest can speak as the agent, so whatever
 //! arrives is checked against what was asked, and a breach ends the sandbox.
 
+use crate::clock::Reading;
 use crate::commands::Commands;
 use anyhow::{Result, bail, ensure};
 use brood_vmm::{Link, Vm};
@@ -9,7 +10,7 @@ use brood_wire::command::{CommandId, Input, MAX_COMMANDS, MAX_TASKS, WINDOW};
 use brood_wire::frame::{self, Decoder};
 use brood_wire::net::Interface;
 use rustix::rand::{GetRandomFlags, getrandom};
-use std::time::SystemTime;
+use std::time::Duration;
 
 /// More than the windows of all commands allow an honest agent to leave unread.
 const MAX_BACKLOG: usize = (2 * MAX_COMMANDS + MAX_TASKS) * WINDOW as usize;
@@ -22,6 +23,8 @@ pub struct Guest {
     pub commands: Commands,
     /// The version of the protocol that the agent speaks. It is known if the guest booted or was loaded here.
     pub agent_version: Option<u32>,
+    /// What its clock was last set by.
+    last_reading: Reading,
 }
 
 impl Guest {
@@ -37,9 +40,14 @@ impl Guest {
     }
 
     pub fn set_clock(&mut self) -> Result<()> {
-        let unix_nanos = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos().try_into()?;
+        self.last_reading = Reading::now();
+        let unix_nanos = self.last_reading.date.as_nanos().try_into()?;
         self.queue(&ToAgent::SetClock { unix_nanos });
         Ok(())
+    }
+
+    pub fn until_clock_is_stale(&self) -> Duration {
+        self.last_reading.time_left(Reading::now())
     }
 
     /// Whether no conversation is under way. A template's snapshot needs that, as it does not hold the worker's half.

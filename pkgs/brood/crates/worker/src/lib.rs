@@ -10,10 +10,12 @@
 //! | `control`, `guest`, `connection` | speak to the daemon, the agent and a pool's client |
 //! | `commands`, `background` | keep track of commands, their output and their readers |
 //! | `lease`, `freeze` | keep the lease's terms, and why the guest is frozen |
+//! | `clock` | says when the guest must be told the time again |
 //! | `refusal`, `ending` | say why a call failed, and why the worker ended |
 
 mod background;
 mod calls;
+mod clock;
 mod commands;
 mod connection;
 mod control;
