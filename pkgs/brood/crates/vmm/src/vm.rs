@@ -95,7 +95,9 @@ impl Vm {
         let command_line = self.bus.kernel_command_line();
         let entry =
             arch::load_linux(self.memory, &mut kernel, &mut initramfs, &command_line, self.header.vcpus)?;
-        arch::enter_long_mode(self.memory, &self.vcpus.fds()[0], entry)?;
+        let vcpus = self.vcpus.fds();
+        vcpus.iter().try_for_each(|vcpu| arch::enable_fast_strings(&**vcpu))?;
+        arch::enter_long_mode(self.memory, &vcpus[0], entry)?;
         self.state = State::Paused;
         Ok(())
     }

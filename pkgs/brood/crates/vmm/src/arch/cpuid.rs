@@ -117,6 +117,8 @@ pub fn fingerprint(cpuid: &CpuId) -> String {
         (0 | 7 | 0x4000_0001 | 0x8000_0001, _) => vec![leaf.eax, leaf.ebx, leaf.ecx, leaf.edx],
         (1, _) | (0xd, 0 | 1) => vec![leaf.eax, leaf.ecx, leaf.edx],
         (0x8000_0008, _) => vec![leaf.eax, leaf.ebx],
+        // New microcode announces AMD's mitigations here, and a guest picks its own only as it boots.
+        (0x8000_0021, _) => vec![leaf.eax, leaf.ecx],
         _ => vec![],
     });
     registers.map(|register| format!("{register:x}")).collect::<Vec<_>>().join(".")

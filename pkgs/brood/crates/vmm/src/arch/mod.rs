@@ -12,6 +12,7 @@ mod tsc;
 
 pub use boot::{enter_long_mode, load_linux};
 pub use host::Host;
+pub use msrs::enable_fast_strings;
 #[cfg(any(test, feature = "fuzz"))]
 pub use state::fuzz;
 

@@ -11,6 +11,9 @@ use std::ops::RangeInclusive;
 /// An index and a value.
 pub type Msr = (u32, u64);
 
+const MISC_ENABLE: u32 = 0x1a0;
+const FAST_STRINGS: u64 = 1;
+
 /// Of features that no guest is offered, by this release or an earlier one. They are neither saved nor restored.
 const HIDDEN: &[RangeInclusive<u32>] = &[
     // System management mode: its count and its base.
@@ -68,6 +71,14 @@ impl Registers for VcpuFd {
         let entries = msrs.iter().map(|&(index, data)| kvm_msr_entry { index, data, ..Default::default() });
         Ok(self.set_msrs(&Msrs::from_entries(&Vec::from_iter(entries))?)?)
     }
+}
+
+/// Firmware does this on hardware. Without it, Linux on Intel's CPUs copies and clears memory with slower loops.
+pub fn enable_fast_strings(vcpu: &impl Registers) -> Result<()> {
+    let others = vcpu.read(MISC_ENABLE)?.unwrap_or(0);
+    let taken = vcpu.write_some(&[(MISC_ENABLE, others | FAST_STRINGS)])?;
+    ensure!(taken == 1, "KVM refused to turn on fast strings");
+    Ok(())
 }
 
 /// Writes them in order. It fails only if the guest would lose something.
@@ -133,6 +144,14 @@ mod tests {
         restore(kvm, &[&[LSTAR], others, &[PAT]].concat())?;
         assert_eq!(*kvm.writable.borrow(), [LSTAR, PAT].into());
         Ok(())
+    }
+
+    #[test]
+    fn fast_strings_join_the_bits_that_kvm_has_set() {
+        let kvm = Kvm::with(&[]);
+        kvm.writable.borrow_mut().insert(MISC_ENABLE, 0x1800);
+        enable_fast_strings(&kvm).unwrap();
+        assert_eq!(kvm.read(MISC_ENABLE).unwrap(), Some(0x1801));
     }
 
     #[test]
