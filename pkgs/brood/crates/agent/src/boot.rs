@@ -6,19 +6,37 @@ use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, chroot, setrlimit};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use std::ffi::CStr;
-use std::fs::{self, File};
-use std::os::unix::fs::symlink;
+use std::fs::{self, File, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 /// Returns the root folder of the writable disk, to which no path leads any more.
 pub fn prepare() -> Result<File> {
     let disk = enter_root()?;
     mount_kernel_file_systems()?;
+    open_up_defaults()?;
     // Without ACPI, powering off only halts the vCPUs, and the sandbox would hang unnoticed.
     remove_capability_from_bounding_set(CapabilitySet::SYS_BOOT)?;
     outrank_commands().context("cannot raise the agent's priority")?;
     // The kernel's 1024 is too few for servers, and for the agent's own pipes.
     setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) })?;
     Ok(disk)
+}
+
+/// What udev and sysctl.d do on an ordinary system.
+fn open_up_defaults() -> Result<()> {
+    // The kernel's default goes by the memory, from 8,192 up to this. Dev servers watch each folder of a project.
+    let watches = fs::write("/proc/sys/fs/inotify/max_user_watches", "1048576");
+    // The kernel still decides who may mount, so that `user` needs fusermount or a namespace.
+    let fuse = fs::set_permissions("/dev/fuse", Permissions::from_mode(0o666));
+    for outcome in [watches, fuse] {
+        match outcome {
+            // An operator's own kernel may lack the feature.
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            other => other.context("cannot change the kernel's defaults")?,
+        }
+    }
+    Ok(())
 }
 
 /// A timeout has to strike even when thousands of processes want the CPU. Children start at nice 0.

@@ -129,6 +129,8 @@ impl Bus {
         let mut line = format!("console=ttyS0 quiet panic=-1 {}", arch::KERNEL_PARAMETERS);
         // Freed memory is reported in runs of 2 MiB, where the default is 4. Less would split the host's huge pages.
         line += " page_reporting.page_reporting_order=9";
+        // Pressure is counted for the whole guest only. Each command has a cgroup, and would pay for that one's count.
+        line += " cgroup_disable=pressure";
         for (address, irq) in (0..SLOTS).map(place) {
             let _ = write!(line, " virtio_mmio.device={SLOT_BYTES}@{address:#x}:{irq}");
         }
