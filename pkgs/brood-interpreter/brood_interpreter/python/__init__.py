@@ -1,0 +1,1 @@
+"""The kernel for Python: IPython as a library, with none of Jupyter."""
