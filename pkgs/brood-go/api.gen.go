@@ -391,6 +391,9 @@ type CreateSandbox struct {
 	Network   *Network          `json:"network,omitempty"`
 	OnTimeout OnTimeout         `json:"on_timeout,omitempty,omitzero"`
 
+	// PauseDiskOnly A pause at its timeout keeps only its disk, so that a resume boots. It cannot go with `wake`.
+	PauseDiskOnly bool `json:"pause_disk_only,omitempty,omitzero"`
+
 	// Ports Up to 64. They take an admin key.
 	Ports          []PublishedPort `json:"ports,omitempty,omitzero"`
 	PrivateNetwork *PrivateNetwork `json:"private_network,omitempty"`
@@ -847,6 +850,9 @@ type Sandbox struct {
 	CreatedAt string `json:"created_at"`
 	DiskMib   int32  `json:"disk_mib"`
 
+	// DiskOnly It is paused without its memory and processes. A resume boots it, and use does not wake it.
+	DiskOnly bool `json:"disk_only,omitempty,omitzero"`
+
 	// Drained A drain has paused it, and it is resumed when its host takes work again.
 	Drained  bool      `json:"drained,omitempty,omitzero"`
 	EndCause *EndCause `json:"end_cause,omitempty"`
@@ -881,6 +887,9 @@ type Sandbox struct {
 	// Parent The sandbox that it is a fork of.
 	Parent *string `json:"parent,omitempty"`
 
+	// PauseDiskOnly A pause at its timeout keeps only its disk.
+	PauseDiskOnly bool `json:"pause_disk_only,omitempty,omitzero"`
+
 	// PausedAt While it is paused, since when.
 	PausedAt       *string         `json:"paused_at,omitempty"`
 	Ports          []PublishedPort `json:"ports,omitempty,omitzero"`
@@ -910,6 +919,9 @@ type SandboxState string
 
 // SaveSandbox defines model for SaveSandbox.
 type SaveSandbox struct {
+	// DiskOnly Leave out the memory and the processes. Each sandbox of the template boots from the disk.
+	DiskOnly bool `json:"disk_only,omitempty,omitzero"`
+
 	// Name The template's name. One that has it is replaced.
 	Name string `json:"name"`
 }
@@ -977,6 +989,9 @@ type Template struct {
 	// Declared Whether it comes from the configuration, in which case the API cannot change it.
 	Declared bool  `json:"declared"`
 	DiskMib  int32 `json:"disk_mib"`
+
+	// DiskOnly It was saved without the sandbox's memory and processes, so each of its sandboxes boots.
+	DiskOnly bool `json:"disk_only,omitempty,omitzero"`
 
 	// ID The hash of all that decides what a sandbox holds. Templates with one id share a snapshot, and belong to one key or to all.
 	ID string `json:"id"`
@@ -1682,6 +1697,15 @@ func (c *Client) PauseSandbox(ctx context.Context, id string) (Sandbox, error) {
 	return ask[Sandbox](ctx, c, request{
 		method: "POST",
 		path:   route("/v1/sandboxes/{id}/pause", id),
+		accept: "application/json",
+	})
+}
+
+// PauseSandboxDisk calls POST /v1/sandboxes/{id}/pause-disk: Pause a sandbox without its memory and processes, so that a resume boots it
+func (c *Client) PauseSandboxDisk(ctx context.Context, id string) (Sandbox, error) {
+	return ask[Sandbox](ctx, c, request{
+		method: "POST",
+		path:   route("/v1/sandboxes/{id}/pause-disk", id),
 		accept: "application/json",
 	})
 }

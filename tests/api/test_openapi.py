@@ -54,7 +54,7 @@ FOR_ADMIN = (
 )
 # How often a valid request is carried out on real things. A whole VM's memory takes seconds to write.
 SUCCESSES = collections.defaultdict(
-    lambda: 5, {f"POST {SANDBOX}/{it}": 1 for it in ("fork", "pause", "save")}
+    lambda: 5, {f"POST {SANDBOX}/{it}": 1 for it in ("fork", "pause", "pause-disk", "save")}
 )
 # The schema lets these be 0 and the daemon does not, which would hide whatever else is in the request.
 IN_PLACE_OF_ZERO = {

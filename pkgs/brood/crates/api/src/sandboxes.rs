@@ -54,6 +54,9 @@ pub struct CreateSandbox {
     pub volumes: Vec<Mount>,
     #[serde(default)]
     pub on_timeout: OnTimeout,
+    /// A pause at its timeout keeps only its disk, so that a resume boots. It cannot go with `wake`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pause_disk_only: bool,
     /// While it is paused, a command, a file request or a connection to a port resumes it.
     #[serde(default)]
     pub wake: bool,
@@ -95,6 +98,9 @@ pub struct ForkSandbox {
 pub struct SaveSandbox {
     /// The template's name. One that has it is replaced.
     pub name: String,
+    /// Leave out the memory and the processes. Each sandbox of the template boots from the disk.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub disk_only: bool,
 }
 
 /// Beyond the vCPUs, memory and disk size that its template gives a sandbox. One that is left out does
@@ -195,10 +201,16 @@ pub struct Sandbox {
     pub volumes: Vec<Mount>,
     #[serde(default)]
     pub on_timeout: OnTimeout,
+    /// A pause at its timeout keeps only its disk.
+    #[serde(default)]
+    pub pause_disk_only: bool,
     #[serde(default)]
     pub wake: bool,
     /// While it is paused, since when.
     pub paused_at: Option<String>,
+    /// It is paused without its memory and processes. A resume boots it, and use does not wake it.
+    #[serde(default)]
+    pub disk_only: bool,
     /// A drain has paused it, and it is resumed when its host takes work again.
     #[serde(default)]
     pub drained: bool,

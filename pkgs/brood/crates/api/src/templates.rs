@@ -89,6 +89,9 @@ pub struct Template {
     pub network: Network,
     /// Whether it was saved from a sandbox, whose processes then run on in each of its sandboxes.
     pub saved: bool,
+    /// It was saved without the sandbox's memory and processes, so each of its sandboxes boots.
+    #[serde(default)]
+    pub disk_only: bool,
     /// The other sizes that creates have asked for lately.
     pub sizes: Vec<TemplateSize>,
     pub kernel: Option<String>,

@@ -73,9 +73,9 @@ async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
             let policy = options.policy().or(reset.then(Default::default));
             sandboxes::network(&client()?, &id, policy, json).await?
         }
-        Action::Pause { ids } => {
+        Action::Pause { ids, disk_only } => {
             let client = client()?;
-            return act_on_each(&ids, async |id| sandboxes::pause(&client, id).await).await;
+            return act_on_each(&ids, async |id| sandboxes::pause(&client, id, disk_only).await).await;
         }
         Action::Resume { ids, boot, timeout } => {
             let client = client()?;
@@ -87,7 +87,9 @@ async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
                 ForkSandbox { count, timeout_ms: timeout, metadata: metadata.into_iter().collect() };
             sandboxes::fork(&client()?, &id, request, json).await?
         }
-        Action::Save { id, name, json } => sandboxes::save(&client()?, &id, name, json).await?,
+        Action::Save { id, name, disk_only, json } => {
+            sandboxes::save(&client()?, &id, name, disk_only, json).await?
+        }
         Action::Export { id, file } => return fleet::export(&client()?, &id, &file).await,
         Action::Import { file, json } => fleet::import(&client()?, &file, json).await?,
         Action::Ls { all, metadata, json, quiet } => {

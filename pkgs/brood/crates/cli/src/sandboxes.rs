@@ -61,9 +61,10 @@ pub async fn network(client: &Client, id: &str, policy: Option<Network>, json: b
     show::either(json, &sandbox.network, show::network)
 }
 
-pub async fn pause(client: &Client, id: &str) -> Result<()> {
+pub async fn pause(client: &Client, id: &str, disk_only: bool) -> Result<()> {
+    let action = if disk_only { "/pause-disk" } else { "/pause" };
     client
-        .insist::<Sandbox>(Method::POST, &(sandbox_route(id) + "/pause"), || Ok(Body::empty()))
+        .insist::<Sandbox>(Method::POST, &(sandbox_route(id) + action), || Ok(Body::empty()))
         .await
         .map(drop)
 }
@@ -87,8 +88,8 @@ pub async fn fork(client: &Client, id: &str, request: ForkSandbox, json: bool) -
     show::either(json, &children, |all| show::ids(all))
 }
 
-pub async fn save(client: &Client, id: &str, name: String, json: bool) -> Result<()> {
+pub async fn save(client: &Client, id: &str, name: String, disk_only: bool, json: bool) -> Result<()> {
     let template: Template =
-        client.call(Method::POST, &(sandbox_route(id) + "/save"), &SaveSandbox { name }).await?;
+        client.call(Method::POST, &(sandbox_route(id) + "/save"), &SaveSandbox { name, disk_only }).await?;
     show::either(json, &template, |it| show::line(&it.name))
 }

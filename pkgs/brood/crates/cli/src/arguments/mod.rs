@@ -159,6 +159,9 @@ pub enum Action {
     Pause {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
+        /// Keep only the files: processes are lost, and a resume boots
+        #[arg(long)]
+        disk_only: bool,
     },
     /// Let paused sandboxes run on
     Resume {
@@ -190,6 +193,9 @@ pub enum Action {
     Save {
         id: String,
         name: String,
+        /// Save only the files, so that the template's sandboxes boot
+        #[arg(long)]
+        disk_only: bool,
         #[arg(long, help = JSON)]
         json: bool,
     },

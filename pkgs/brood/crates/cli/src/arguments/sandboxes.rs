@@ -38,6 +38,9 @@ pub struct Creation {
     #[arg(long, default_value = "end", value_name = "ACTION", value_parser = PossibleValuesParser::new(["end", "pause"])
         .try_map(|name| serde_json::from_value::<OnTimeout>(name.into())))]
     on_timeout: OnTimeout,
+    /// With `--on-timeout pause`, keep only its files at that pause
+    #[arg(long, conflicts_with = "wake")]
+    pause_disk_only: bool,
     /// While it is paused, let a command, a file request or a connection resume it
     #[arg(long)]
     wake: bool,
@@ -95,6 +98,7 @@ impl Creation {
             ports: self.publish,
             volumes: self.volumes,
             on_timeout: self.on_timeout,
+            pause_disk_only: self.pause_disk_only,
             wake: self.wake,
         }
     }

@@ -140,7 +140,7 @@ async fn fill(client: &Client, template: &str, mounts: &[Mount], disk_mib: u32) 
     };
     let filler: Sandbox = client.exchange(Method::POST, "/v1/sandboxes", Body::json(&request)?).await?;
     // When a pause returns, the volumes would survive a power cut.
-    let written = sandboxes::pause(client, &filler.id).await;
+    let written = sandboxes::pause(client, &filler.id, false).await;
     let removed = client.delete(&sandbox_route(&filler.id), true).await;
     written.and(removed)
 }

@@ -50,6 +50,7 @@ pub fn sandbox(it: &Sandbox) -> String {
         ("template", Some(it.template.clone())),
         ("state", Some(it.state.to_string())),
         ("paused", it.paused_at.clone()),
+        ("saved", it.disk_only.then(|| "its disk alone, so a resume boots it".into())),
         ("ended", it.ended_at.clone()),
         ("end reason", it.end_reason.clone()),
         ("source", Some(it.source.to_string())),
@@ -67,7 +68,7 @@ pub fn sandbox(it: &Sandbox) -> String {
         ("metadata", entries(&it.metadata)),
         ("created", Some(it.created_at.clone())),
         ("expires", it.expires_at.clone()),
-        ("on timeout", (it.on_timeout == OnTimeout::Pause).then(|| "pause".into())),
+        ("on timeout", (it.on_timeout == OnTimeout::Pause).then(|| timeout_action(it).into())),
         ("wakes", it.wake.then(|| "on a command, a file request or a connection".into())),
         ("ready after", time(it.timings.total_ms)),
         ("  orchestration", time(it.timings.orchestration_ms)),
@@ -78,6 +79,10 @@ pub fn sandbox(it: &Sandbox) -> String {
     let console =
         it.console_tail.iter().flat_map(|tail| tail.lines()).map(|line| ("console", Some(line.into())));
     fields(rows.into_iter().chain(console))
+}
+
+fn timeout_action(sandbox: &Sandbox) -> &'static str {
+    if sandbox.pause_disk_only { "pause, with its disk alone" } else { "pause" }
 }
 
 fn entries(object: &impl Serialize) -> Option<String> {

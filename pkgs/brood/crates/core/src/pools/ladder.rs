@@ -126,7 +126,7 @@ impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
                 Some(member) => self.use_member(member, source).await.map(Some),
                 None => Ok(None),
             },
-            Source::Restore if !self.wanted.template.snapshot.exists() => Ok(None),
+            Source::Restore if !self.wanted.template.has_snapshot() => Ok(None),
             // It is boxed so that a hot create need not copy its large future.
             Source::Restore | Source::Cold => Box::pin(self.start_own_vm(source)).await.map(Some),
         }

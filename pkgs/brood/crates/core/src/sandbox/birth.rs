@@ -4,7 +4,7 @@ use super::driver::Driver;
 use super::effects::Effects;
 use super::handle::Handle;
 use super::machine::{Action, Activity, Found, Machine};
-use super::model::Sandbox;
+use super::model::{Sandbox, Status};
 use super::parts::Sandboxes;
 use super::ports::Listener;
 use super::steps::Vm;
@@ -12,6 +12,8 @@ use crate::clock::Now;
 use crate::host::capacity::Promise;
 use crate::host::events::Subject;
 use crate::state::defaults::Defaults;
+use crate::state::saved;
+use crate::state::store::{ArtifactKind, Store};
 use crate::vm::{Claim, Worker};
 use std::sync::Arc;
 
@@ -47,6 +49,7 @@ pub fn admit_new(shared: &Arc<Sandboxes>, newborn: Newborn) -> Handle {
 
 /// Admits a sandbox that is stored already: one that an earlier daemon left, an import, or one from a backup.
 pub fn admit_stored(shared: &Arc<Sandboxes>, mut found: Found, inheritance: Inheritance) -> Handle {
+    look_into_files(&mut found, &shared.host.store);
     let mut listeners = Vec::new();
     // With a last pause, even one that has ended comes back.
     if found.sandbox.is_alive() || found.last_pause.is_some() {
@@ -67,6 +70,17 @@ pub fn admit_stored(shared: &Arc<Sandboxes>, mut found: Found, inheritance: Inhe
     let mut effects = Effects::new(shared.clone(), sandbox, Activity::Closing, vm);
     effects.remains = remains;
     start(shared, machine, actions, effects, listeners)
+}
+
+/// Fills in what no record says of a pause.
+fn look_into_files(found: &mut Found, store: &Store) {
+    let current_pause = match &mut found.sandbox.status {
+        Status::Paused(paused) => Some(&mut paused.pause),
+        Status::Running(_) | Status::Ended(_) => None,
+    };
+    for pause in current_pause.into_iter().chain(&mut found.last_pause) {
+        pause.is_disk_only = saved::is_disk_only(&store.folder(ArtifactKind::Saved).join(&pause.files));
+    }
 }
 
 fn start(

@@ -41,15 +41,16 @@ pub async fn fork(
     to_completion(fork_now(shared.clone(), parent, request, arrival)).await
 }
 
-/// A template that had the name is replaced.
+/// A template that had the name is replaced. With `disk_only`, its sandboxes boot from the original's disk.
 pub async fn save_as_template(
     shared: &Arc<Sandboxes>,
     caller: Caller,
     original: Handle,
     name: &str,
+    disk_only: bool,
 ) -> Result<Entry> {
     let name = caller.qualify(name);
-    to_completion(save_now(shared.clone(), caller, original, name)).await
+    to_completion(save_now(shared.clone(), caller, original, name, disk_only)).await
 }
 
 async fn fork_now(
@@ -75,7 +76,7 @@ async fn fork_now(
     Ok(children.into_iter().map(|child| birth::admit_new(&shared, child).sandbox()).collect())
 }
 
-/// Each child has this profile, but for its id and its times.
+/// Each child has this profile, but for its id, its rung and its times.
 fn model_for_children(parent: &Profile, request: ForkSandbox) -> Result<Profile> {
     if let Some(mount) = parent.volumes.iter().find(|mount| !mount.read_only) {
         let Profile { id, .. } = parent;
@@ -89,7 +90,6 @@ fn model_for_children(parent: &Profile, request: ForkSandbox) -> Result<Profile>
         parent: Some(parent.id.clone()),
         purpose: Purpose::Kept,
         idempotency_key: None,
-        source: Source::Restore,
         timeout_ms: request.timeout_ms.or(parent.timeout_ms),
         private_network: None,
         ports: Vec::new(),
@@ -112,7 +112,7 @@ async fn fork_children(
 ) -> Result<Vec<Newborn>> {
     let admit = |_| shared.host.capacity.admit_sandbox(model.shape, Purpose::Kept);
     let promises = (0..count).map(admit).collect::<Result<Vec<_>>>()?;
-    let files = capture(shared, turn).await?;
+    let files = capture(shared, turn, false).await?;
     let _ahead = shared.pools.go_ahead_of_refills();
     let fork_one = |promise| fork_child(shared, model, defaults, files.path(), promise, arrival);
     let children = try_join_all(promises.into_iter().map(fork_one)).await?;
@@ -134,15 +134,27 @@ async fn fork_child(
     let (worker, setup) = launcher.blank(model.shape, Urgency::Request).await?;
     let volumes = &shared.volumes.open(&model.volumes).await?;
     let root = shared.host.store.image(&model.image_id).open_image()?;
-    let loaded = launcher.bring_up(&worker, &model.network, root, Start::Load { folder, volumes }).await?;
-    launcher.equip(&worker, &Equipment { cpus: model.limits.cpus, ..Equipment::default() }).await?;
-    let started = launcher.let_run(&worker).await?;
+    let equipment = Equipment { cpus: model.limits.cpus, ..Equipment::default() };
+    let (source, phases) = if saved::is_disk_only(folder) {
+        let files = &shared.host.settings.now().boot_files;
+        let start =
+            Start::Boot { files, kernel: defaults.origin.kernel.as_deref(), disk: saved::open_disk(folder)? };
+        let booted = launcher.bring_up(&worker, &model.network, root, start).await?;
+        launcher.equip(&worker, &Equipment { volumes, ..equipment }).await?;
+        (Source::Cold, vec![booted.phases])
+    } else {
+        let loaded =
+            launcher.bring_up(&worker, &model.network, root, Start::Load { folder, volumes }).await?;
+        launcher.equip(&worker, &equipment).await?;
+        (Source::Restore, vec![loaded.phases, launcher.let_run(&worker).await?])
+    };
 
     let now = Now::read();
     let profile = Profile {
         id: worker.id.clone(),
         created_at: now.timestamp(Duration::ZERO),
-        timings: timings(arrival, setup, &[loaded.phases, started]),
+        source,
+        timings: timings(arrival, setup, &phases),
         ..model.clone()
     };
     let running = Running::new(worker.pid, worker.address(), profile.deadline_from(now));
@@ -151,7 +163,13 @@ async fn fork_child(
     Ok(Newborn { sandbox, worker, promise, defaults: defaults.clone(), listeners: Vec::new() })
 }
 
-async fn save_now(shared: Arc<Sandboxes>, caller: Caller, original: Handle, name: String) -> Result<Entry> {
+async fn save_now(
+    shared: Arc<Sandboxes>,
+    caller: Caller,
+    original: Handle,
+    name: String,
+    disk_only: bool,
+) -> Result<Entry> {
     let Sandboxes { host, templates, ledger, .. } = &*shared;
     let id = original.id();
     check_name("template", &name)?;
@@ -171,7 +189,7 @@ async fn save_now(shared: Arc<Sandboxes>, caller: Caller, original: Handle, name
     let estimate = ledger.reserve(Intent::new(caller.owner().as_deref(), amounts))?;
     // The original may be removed before the template holds it.
     let _root = host.store.image(&profile.image_id);
-    let staging = capture(&shared, turn).await.with_context(|| format!("cannot save {id}"))?;
+    let staging = capture(&shared, turn, disk_only).await.with_context(|| format!("cannot save {id}"))?;
     let (saved, _files) = host.keeper.publish(staging, id).await?;
     let spec = Spec {
         // The sandbox's own env stays behind, but for what its processes hold of it.
@@ -184,8 +202,9 @@ async fn save_now(shared: Arc<Sandboxes>, caller: Caller, original: Handle, name
     templates.add_saved(&name, format!("sandbox:{id}"), spec, estimate).await
 }
 
-/// Puts the files of a running or paused sandbox into a folder of the caller's own, and ends the turn.
-async fn capture(shared: &Sandboxes, turn: Turn) -> Result<TempDir> {
+/// Puts the files of a running or paused sandbox into a folder of the caller's own, and ends the turn. They lack the
+/// memory if `disk_only` is set, or if the sandbox is paused without it.
+async fn capture(shared: &Sandboxes, turn: Turn, disk_only: bool) -> Result<TempDir> {
     let host = &shared.host;
     let sandbox = &turn.sandbox;
     check_supported(&sandbox.profile.requires)?;
@@ -193,11 +212,16 @@ async fn capture(shared: &Sandboxes, turn: Turn) -> Result<TempDir> {
         let worker = turn.handle().worker()?;
         host.capacity.check_disk_for(sandbox.profile.shape.memory_mib.into())?;
         let staging = host.store.staging()?;
-        let _hold = saving::save_into(&shared.launcher, &worker, sandbox.id(), staging.path()).await?;
+        let _hold = if disk_only {
+            saving::save_disk_into(&shared.launcher, &worker, staging.path()).await?
+        } else {
+            saving::save_into(&shared.launcher, &worker, sandbox.id(), staging.path()).await?
+        };
         return Ok(staging);
     };
     host.capacity.check_disk()?;
     stamps::check_memory(&to_record(sandbox), &host.store)?;
     let staging = host.store.staging()?;
-    blocking(move || saved::link_machine(&files.path, staging.path()).map(|()| staging)).await
+    let link = if disk_only { saved::link_disk } else { saved::link_machine };
+    blocking(move || link(&files.path, staging.path()).map(|()| staging)).await
 }

@@ -79,6 +79,12 @@ pub async fn order(
     if purpose != Purpose::Kept && (request.wake || request.on_timeout == OnTimeout::Pause) {
         refuse!(BadRequest, "a sandbox that ends with its command cannot be paused; keep it");
     }
+    if request.pause_disk_only && request.on_timeout != OnTimeout::Pause {
+        refuse!(BadRequest, "a pause of the disk alone at its timeout needs a timeout that pauses");
+    }
+    if request.pause_disk_only && request.wake {
+        refuse!(BadRequest, "use cannot wake a sandbox that its timeout pauses without its memory");
+    }
     let is_resized = shape != template.spec.shape;
     if is_resized {
         if template.spec.saved.is_some() {
@@ -187,6 +193,7 @@ impl Order {
             ingress: self.ingress.clone(),
             timeout_ms: request.timeout_ms,
             on_timeout: request.on_timeout,
+            pause_disk_only: request.pause_disk_only,
             wakes_on_use: request.wake,
             requires: Vec::new(),
             unknown: Default::default(),

@@ -24,6 +24,8 @@ pub fn describe(sandbox: &Sandbox) -> brood_api::Sandbox {
         ports: profile.ports.clone(),
         volumes: profile.volumes.clone(),
         on_timeout: profile.on_timeout,
+        pause_disk_only: profile.pause_disk_only,
+        disk_only: false,
         drained: sandbox.paused_by() == Some(PausedBy::Drain),
         interrupted: sandbox.paused_by() == Some(PausedBy::Crash),
         wake: profile.wakes_on_use && sandbox.paused_by() != Some(PausedBy::Crash),
@@ -42,7 +44,10 @@ pub fn describe(sandbox: &Sandbox) -> brood_api::Sandbox {
             shown.address = running.address.clone();
             shown.expires_at = running.deadline.as_ref().map(|deadline| deadline.date.clone());
         }
-        Status::Paused(paused) => shown.paused_at = Some(paused.pause.paused_at.clone()),
+        Status::Paused(paused) => {
+            shown.paused_at = Some(paused.pause.paused_at.clone());
+            shown.disk_only = paused.pause.is_disk_only;
+        }
         Status::Ended(ended) => {
             shown.expires_at = ended.expires_at.clone();
             shown.ended_at = Some(ended.ended_at.clone());

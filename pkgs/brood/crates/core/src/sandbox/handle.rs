@@ -162,8 +162,11 @@ impl Handle {
         })
     }
 
-    pub async fn pause(&self) -> Result<Sandbox> {
-        self.ask(Request::Pause(Pauser::Owner)).await.with_context(|| format!("cannot pause {}", self.id()))
+    /// With `disk_only`, its memory is lost. A sandbox that is paused already keeps what it has.
+    pub async fn pause(&self, disk_only: bool) -> Result<Sandbox> {
+        self.ask(Request::Pause(Pauser::Owner { disk_only }))
+            .await
+            .with_context(|| format!("cannot pause {}", self.id()))
     }
 
     pub async fn resume(&self, ResumeSandbox { timeout_ms, boot }: ResumeSandbox) -> Result<Sandbox> {

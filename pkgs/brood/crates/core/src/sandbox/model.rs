@@ -54,6 +54,8 @@ pub struct Profile {
     /// The last timeout that it was given, which a resume starts anew.
     pub timeout_ms: Option<u64>,
     pub on_timeout: OnTimeout,
+    /// Whether a pause at its timeout keeps only its disk.
+    pub pause_disk_only: bool,
     /// Whether work in the guest resumes it.
     pub wakes_on_use: bool,
     /// The features of a later release without which it must not run.
@@ -98,6 +100,8 @@ pub struct Pause {
     /// The name of their folder in `saved/`.
     pub files: String,
     pub paused_at: String,
+    /// Whether they lack the memory, so that a resume boots. The files say this, and no record does.
+    pub is_disk_only: bool,
 }
 
 #[derive(Clone, Debug)]

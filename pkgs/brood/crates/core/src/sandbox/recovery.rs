@@ -169,7 +169,8 @@ fn adopt_running(
 
 fn adopt(shared: &Arc<Sandboxes>, record: &Record, worker: FoundWorker, inheritance: Inheritance) -> Handle {
     let entry = shared.host.keeper.current(&sandbox_subject(&record.sandbox.id));
-    let last_pause = entry.map(|entry| Pause { files: entry.name, paused_at: entry.paused_at });
+    let last_pause =
+        entry.map(|entry| Pause { files: entry.name, paused_at: entry.paused_at, is_disk_only: false });
     let found = Found { sandbox: from_record(record, Now::read()), last_pause, worker };
     birth::admit_stored(shared, found, inheritance)
 }

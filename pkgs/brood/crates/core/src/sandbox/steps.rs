@@ -104,7 +104,11 @@ async fn save(shared: &Sandboxes, vm: &mut Vm, sandbox: &Sandbox, by: Pauser) ->
         host.capacity.check_disk_for_pause(profile.shape)?;
     }
     let staging = host.store.staging()?;
-    let hold = saving::save_into(launcher, &vm.worker, &profile.id, staging.path()).await?;
+    let hold = if by.keeps_only_disk(profile) {
+        saving::save_disk_into(launcher, &vm.worker, staging.path()).await?
+    } else {
+        saving::save_into(launcher, &vm.worker, &profile.id, staging.path()).await?
+    };
     saved::write_defaults(staging.path(), &defaults).await?;
     let (name, files) = host.keeper.publish(staging, &profile.id).await?;
     let console = launcher.in_time("reaching the worker", vm.worker.console()).await?;

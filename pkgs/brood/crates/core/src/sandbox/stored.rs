@@ -63,6 +63,7 @@ fn stateless_record(profile: &Profile, state: SandboxState) -> Record {
         ports: profile.ports.clone(),
         volumes: profile.volumes.clone(),
         on_timeout: profile.on_timeout,
+        pause_disk_only: profile.pause_disk_only,
         wake: profile.wakes_on_use,
         worker_pid: None,
         address: None,
@@ -87,7 +88,8 @@ fn stateless_record(profile: &Profile, state: SandboxState) -> Record {
     }
 }
 
-/// A record does not name the last pause of a running sandbox. Only its entry in `kept/` does.
+/// A record does not name the last pause of a running sandbox. Only its entry in `kept/` does. Nor does it
+/// say what the files of a pause hold.
 pub fn from_record(record: &Record, now: Now) -> Sandbox {
     let stored = &record.sandbox;
     let warning = stored.warning.clone().filter(|warning| !warning.starts_with(OUTDATED_WARNING));
@@ -103,6 +105,7 @@ pub fn from_record(record: &Record, now: Now) -> Sandbox {
             let pause = Pause {
                 files: record.saved.clone().unwrap_or_default(),
                 paused_at: stored.paused_at.clone().unwrap_or_default(),
+                is_disk_only: false,
             };
             Status::Paused(Paused { pause, by: paused_by(stored), warning })
         }
@@ -144,6 +147,7 @@ pub fn profile_of(record: &Record) -> Profile {
         ingress: record.ingress.clone(),
         timeout_ms: record.timeout_ms,
         on_timeout: stored.on_timeout,
+        pause_disk_only: stored.pause_disk_only,
         wakes_on_use: stored.wake || record.wakes_again,
         requires: record.requires.clone(),
         unknown: record.unknown.clone(),

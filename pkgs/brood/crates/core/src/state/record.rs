@@ -80,6 +80,8 @@ pub struct StoredSandbox {
     pub volumes: Vec<Mount>,
     #[serde(default)]
     pub on_timeout: OnTimeout,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pause_disk_only: bool,
     #[serde(default)]
     pub wake: bool,
     pub paused_at: Option<String>,

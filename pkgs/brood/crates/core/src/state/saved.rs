@@ -9,6 +9,9 @@
 //!
 //! A sandbox's files are its user's data. They need only a compatible CPU, are never set aside, and are not sealed, so
 //! that a copy from a backup works.
+//!
+//! Where only the disk was saved, `state` says so and `memory` is empty. No record repeats this. So it holds wherever
+//! the files go, even by way of the first release, which finds the memory unusable and offers to boot from the disk.
 
 use super::defaults::Defaults;
 use super::store::link_or_clone;
@@ -17,7 +20,7 @@ use crate::support::blocking;
 use brood_api::{ErrorCode, lenient};
 use brood_wire::net::Learned;
 use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::path::Path;
 
 pub const STATE: &str = "state";
@@ -29,6 +32,8 @@ pub const FILES: [&str; 3] = [STATE, MEMORY, DISK];
 pub const ROOT_LINK: &str = "root";
 const DEFAULTS: &str = "defaults.json";
 const NAMES: &str = "names.json";
+/// All of `state` where only the disk was saved. It is more than an empty file, which could also be a damaged one.
+const DISK_ONLY: &[u8] = b"brood-snapshot disk-only\n{}\nThis guest was saved without its memory.\n";
 
 /// Opens the [`FILES`].
 pub fn open_machine(folder: &Path) -> Result<[File; 3]> {
@@ -62,8 +67,31 @@ pub fn link_machine(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Leaves only the disk to boot from.
+/// Like [`link_machine`], for a copy that is to boot.
+pub fn link_disk(from: &Path, to: &Path) -> Result<()> {
+    link_or_clone(&from.join(DISK), &to.join(DISK))?;
+    mark_as_disk_only(to)
+}
+
+/// Completes a folder that has a disk and no other part of a machine.
+pub fn mark_as_disk_only(folder: &Path) -> Result<()> {
+    File::create_new(folder.join(MEMORY))?;
+    Ok(File::create_new(folder.join(STATE))?.write_all(DISK_ONLY)?)
+}
+
+/// Says whether the guest was saved without its memory, and so has to boot.
+pub fn is_disk_only(folder: &Path) -> bool {
+    let path = folder.join(STATE);
+    // A real state can be large, so the length is compared first.
+    path.metadata().is_ok_and(|about| about.len() == DISK_ONLY.len() as u64)
+        && fs::read(path).is_ok_and(|state| state == DISK_ONLY)
+}
+
+/// Leaves only the disk to boot from, and only for an owner who agrees to lose the memory.
 pub fn spoil_memory(folder: &Path) -> std::io::Result<()> {
+    if is_disk_only(folder) {
+        return Ok(());
+    }
     match fs::remove_file(folder.join(STATE)) {
         Ok(()) => File::open(folder)?.sync_all(),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),

@@ -50,6 +50,10 @@ pub async fn restore(
     network: &Network,
     purpose: RestoreFor,
 ) -> Result<Phases> {
+    // Only a pool comes here with such a template, since a create takes the cold rung.
+    if template.is_disk_only() {
+        return Ok(boot(launcher, worker, template, network).await?.0);
+    }
     let root = template.image.open_image()?;
     let snapshot = &template.snapshot;
     if template.spec.saved.is_some() {

@@ -3,6 +3,7 @@
 use crate::host::boot_files::BootFiles;
 use crate::state::defaults::Defaults;
 use crate::state::names::owner_of;
+use crate::state::saved;
 use crate::state::spec::Spec;
 use crate::state::store::{Artifact, ArtifactKind, Store};
 use crate::support::lock;
@@ -69,6 +70,16 @@ impl Template {
         Self::new(self.name.clone(), self.origin.clone(), spec, self.boot_files.clone(), store)
     }
 
+    /// Says whether it was saved from a sandbox without that one's memory, so that each of its guests boots.
+    pub fn is_disk_only(&self) -> bool {
+        self.spec.saved.is_some() && saved::is_disk_only(&self.snapshot.path)
+    }
+
+    /// Says whether there is memory to restore a guest from.
+    pub fn has_snapshot(&self) -> bool {
+        self.snapshot.exists() && !self.is_disk_only()
+    }
+
     pub fn describe(&self) -> brood_api::Template {
         brood_api::Template {
             name: self.name.clone(),
@@ -79,10 +90,11 @@ impl Template {
             memory_mib: self.spec.shape.memory_mib,
             disk_mib: self.spec.disk_mib,
             declared: false,
-            snapshot: self.snapshot.exists(),
+            snapshot: self.has_snapshot(),
             last_error: lock(&self.snapshot.last_error).clone(),
             network: self.spec.network.clone(),
             saved: self.spec.saved.is_some(),
+            disk_only: self.is_disk_only(),
             sizes: Vec::new(),
             kernel: self.spec.kernel.clone(),
             startup: self.spec.startup.clone(),

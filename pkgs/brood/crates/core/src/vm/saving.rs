@@ -4,7 +4,7 @@ use super::client::WorkerClient;
 use super::launcher::Launcher;
 use crate::error::{Context, Result};
 use crate::refuse;
-use crate::state::saved::{self, FILES};
+use crate::state::saved::{self, DISK, FILES};
 use crate::support::blocking;
 use brood_wire::worker::Call;
 use std::fs::File;
@@ -31,17 +31,32 @@ impl Drop for Hold {
 
 /// Writes the guest of the worker `id`, with its commands, into an empty folder.
 pub async fn save_into(launcher: &Launcher, worker: &WorkerClient, id: &str, folder: &Path) -> Result<Hold> {
-    let hold = Hold::new(worker);
     let files = FILES.iter().map(|name| File::create_new(folder.join(name))).collect::<Result<_, _>>()?;
-    let patience = launcher.host.settings.now().config.ready_timeout;
-    let written = tokio::time::timeout(patience + WRITE_TIMEOUT, worker.call(Call::Save { patience }, files));
-    written.await.context("writing it took too long")??;
+    let hold = save(launcher, worker, files).await?;
     // Its programs may have kept these addresses, which its policy opens or closes by their names.
     let names = launcher.workers.network.names(id).await?;
     if !names.is_empty() {
         let folder = folder.to_owned();
         blocking(move || saved::write_names_json(&folder, &serde_json::to_string(&names)?)).await?;
     }
+    Ok(hold)
+}
+
+/// Writes only the guest's disk into an empty folder. The guest first writes out all that it has cached.
+pub async fn save_disk_into(launcher: &Launcher, worker: &WorkerClient, folder: &Path) -> Result<Hold> {
+    // A worker saves all of a guest. The state and the memory go to files without a name, which are never synced.
+    let state = tempfile::tempfile_in(folder)?;
+    let memory = tempfile::tempfile_in(folder)?;
+    let hold = save(launcher, worker, vec![state, memory, File::create_new(folder.join(DISK))?]).await?;
+    saved::mark_as_disk_only(folder)?;
+    Ok(hold)
+}
+
+async fn save(launcher: &Launcher, worker: &WorkerClient, files: Vec<File>) -> Result<Hold> {
+    let hold = Hold::new(worker);
+    let patience = launcher.host.settings.now().config.ready_timeout;
+    let written = tokio::time::timeout(patience + WRITE_TIMEOUT, worker.call(Call::Save { patience }, files));
+    written.await.context("writing it took too long")??;
     Ok(hold)
 }
 

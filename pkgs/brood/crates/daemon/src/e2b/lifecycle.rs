@@ -1,11 +1,10 @@
 //! Timing, pausing, resuming and copying a sandbox.
 
-use super::messages::lifecycle::{Connect, Fork, Refresh, Snapshot, Timeout};
+use super::messages::lifecycle::{Connect, Fork, Pause, Refresh, Snapshot, Timeout};
 use super::messages::sandboxes::{ForkedSandbox, SandboxDetails};
 use super::messages::templates::SnapshotInfo;
 use super::names::{short_name, untagged};
 use super::sandboxes::{details, timeout_ms};
-use super::unknown_fields::UnknownFields;
 use crate::http::extract::{Body, Path};
 use crate::http::{Answer, SharedCore, Who};
 use axum::Json;
@@ -79,16 +78,16 @@ pub async fn refresh(
 pub async fn pause(
     core: SharedCore,
     Path(id): Path<String>,
-    Body(options, _): Body<UnknownFields>,
+    Body(request, _): Body<Pause>,
 ) -> Answer<StatusCode> {
-    options.check_allowing(&[("memory", true.into()), ("requireHealthyGuest", false.into())])?;
+    request.unknown.check()?;
     let sandbox = core.sandbox(&id)?;
     // The host would resume a sandbox that a drain has paused, so its owner's pause still has an effect.
     if sandbox.look(|it| it.paused_by() == Some(PausedBy::Owner)) {
         refuse!(Conflict, "the sandbox {id} is paused already");
     }
     // The SDKs take any 409 to mean that the sandbox is paused already, so no other failure may have that status.
-    sandbox.pause().await.map_err(|error| match error.code {
+    sandbox.pause(request.memory == Some(false)).await.map_err(|error| match error.code {
         ErrorCode::Conflict | ErrorCode::Paused => Error::new(ErrorCode::BadRequest, error),
         ErrorCode::GuestFailed => Error::new(ErrorCode::NotFound, error),
         _ => error,
@@ -122,10 +121,12 @@ pub async fn snapshot(
     Path(id): Path<String>,
     Body(request, _): Body<Snapshot>,
 ) -> Answer<(StatusCode, Json<SnapshotInfo>)> {
-    request.unknown.check_allowing(&[("memory", true.into())])?;
+    request.unknown.check()?;
+    let disk_only = request.memory == Some(false);
     let name = request.name.unwrap_or_else(|| format!("snapshot-{}", random_hex::<8>()));
     let original = core.sandbox(&id)?;
     let saved =
-        copies::save_as_template(&core.sandboxes, caller.0.clone(), original, untagged(&name)?).await?;
+        copies::save_as_template(&core.sandboxes, caller.0.clone(), original, untagged(&name)?, disk_only)
+            .await?;
     Ok((StatusCode::CREATED, Json(SnapshotInfo::named(short_name(&caller, &saved.template.name)))))
 }

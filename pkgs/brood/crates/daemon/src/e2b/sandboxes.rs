@@ -36,7 +36,7 @@ pub async fn create(
 ) -> Answer<(StatusCode, Json<SandboxDetails>)> {
     let idempotency_key = KeyHeader::read(&caller, &headers, &new)?;
     let new_network = new.network.unwrap_or_default();
-    new.unknown.check_allowing(&[("autoPauseMemory", true.into())])?;
+    new.unknown.check()?;
     new_network.unknown.check_allowing(&[("exposeLocalhostPorts", true.into())])?;
     let may_be_public = core.host.settings.now().config.e2b_public_traffic;
     if new_network.allow_public_traffic == Some(true) && !may_be_public {
@@ -48,6 +48,7 @@ pub async fn create(
     let ingress = Ingress { host_mask: new_network.mask_request_host.filter(|mask| !mask.is_empty()) };
     ingress.check().map_err(Error::bad_request)?;
     let mount = |VolumeMount { name, path }| Mount { volume: name, path, read_only: false };
+    let pauses = new.auto_pause == Some(true);
     let request = CreateSandbox {
         template: untagged(&new.template)?.into(),
         env: new.env_vars.unwrap_or_default(),
@@ -56,7 +57,8 @@ pub async fn create(
         vcpus: new.cpu_count,
         memory_mib: new.memory_mb,
         volumes: new.volume_mounts.into_iter().flatten().map(mount).collect(),
-        on_timeout: if new.auto_pause == Some(true) { OnTimeout::Pause } else { OnTimeout::End },
+        on_timeout: if pauses { OnTimeout::Pause } else { OnTimeout::End },
+        pause_disk_only: pauses && new.auto_pause_memory == Some(false),
         wake: new.auto_resume.is_some_and(|it| it.enabled),
         ..CreateSandbox::default()
     };

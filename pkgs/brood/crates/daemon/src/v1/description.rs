@@ -32,6 +32,7 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
         sandboxes::usage,
         lifecycle::set_timeout,
         lifecycle::pause,
+        lifecycle::pause_disk,
         lifecycle::resume,
         lifecycle::fork,
         lifecycle::save,

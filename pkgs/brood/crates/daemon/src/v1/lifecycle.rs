@@ -22,7 +22,15 @@ pub async fn set_timeout(
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", operation_id = "pause_sandbox", params(("id" = String, Path)),
     responses((status = 200, description = "It is paused, and would survive a power cut", body = Sandbox)))]
 pub async fn pause(core: SharedCore, Path(id): Path<String>) -> Answer<Json<Sandbox>> {
-    Ok(Json(describe(&core.sandbox(&id)?.pause().await?)))
+    Ok(Json(describe(&core.sandbox(&id)?.pause(false).await?)))
+}
+
+/// Pause a sandbox without its memory and processes, so that a resume boots it
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/pause-disk", operation_id = "pause_sandbox_disk",
+    params(("id" = String, Path)),
+    responses((status = 200, description = "It is paused, and would survive a power cut", body = Sandbox)))]
+pub async fn pause_disk(core: SharedCore, Path(id): Path<String>) -> Answer<Json<Sandbox>> {
+    Ok(Json(describe(&core.sandbox(&id)?.pause(true).await?)))
 }
 
 /// Resume a sandbox, unless it runs already
@@ -56,8 +64,9 @@ pub async fn save(
     core: SharedCore,
     caller: Who,
     Path(id): Path<String>,
-    Body(SaveSandbox { name }, _): Body<SaveSandbox>,
+    Body(SaveSandbox { name, disk_only }, _): Body<SaveSandbox>,
 ) -> Answer<(StatusCode, Json<Template>)> {
-    let saved = copies::save_as_template(&core.sandboxes, caller.0, core.sandbox(&id)?, &name).await?;
+    let saved =
+        copies::save_as_template(&core.sandboxes, caller.0, core.sandbox(&id)?, &name, disk_only).await?;
     Ok((StatusCode::CREATED, Json(saved.describe())))
 }

@@ -52,6 +52,7 @@ pub fn router(core: Arc<Core>) -> Router {
         .route("/v1/sandboxes/{id}/usage", get(sandboxes::usage))
         .route("/v1/sandboxes/{id}/timeout", put(lifecycle::set_timeout))
         .route("/v1/sandboxes/{id}/pause", post(lifecycle::pause))
+        .route("/v1/sandboxes/{id}/pause-disk", post(lifecycle::pause_disk))
         .route("/v1/sandboxes/{id}/resume", post(lifecycle::resume))
         .route("/v1/sandboxes/{id}/fork", post(lifecycle::fork))
         .route("/v1/sandboxes/{id}/save", post(lifecycle::save))

@@ -51,18 +51,32 @@ pub enum Request {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pauser {
-    Owner,
+    Owner {
+        disk_only: bool,
+    },
     /// The timeout that its owner set.
     Timeout,
     /// No quota stops it, and no reserve.
     Drain,
 }
 
+impl Pauser {
+    /// Says whether the pause is to leave out the memory.
+    pub fn keeps_only_disk(self, profile: &Profile) -> bool {
+        match self {
+            Self::Owner { disk_only } => disk_only,
+            Self::Timeout => profile.pause_disk_only,
+            Self::Drain => false,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Resumer {
     /// With `boot`, it boots from its disk and loses its memory.
     Owner { timeout_ms: Option<u64>, boot: bool },
-    /// A request needs the guest. That resumes only a sandbox that wakes on use, or that a drain has paused.
+    /// A request needs the guest. That resumes only a sandbox that wakes on use, or that a drain has paused. It
+    /// never boots one, since the servers that the request may be for would be gone.
     Use,
     /// The host takes work again. That resumes only a sandbox that a drain has paused.
     EndOfDrain,

@@ -45,7 +45,11 @@ pub fn on_outcome(
     let error = match (stage, outcome) {
         (SavingStage::WritingFiles, Ok(Outcome::Saved { files, console })) => {
             let paused = Paused {
-                pause: Pause { files, paused_at: transition.now.timestamp(Duration::ZERO) },
+                pause: Pause {
+                    files,
+                    paused_at: transition.now.timestamp(Duration::ZERO),
+                    is_disk_only: by.keeps_only_disk(&transition.profile),
+                },
                 by: if by == Pauser::Drain { PausedBy::Drain } else { PausedBy::Owner },
                 warning: None,
             };

@@ -27,7 +27,7 @@ pub fn begin(transition: &mut Transition, status: Status, by: Resumer, asker: Ti
 fn applies_to(by: Resumer, paused: &Paused, profile: &Profile) -> bool {
     match (by, paused.by) {
         (Resumer::Owner { .. }, _) | (_, PausedBy::Drain) => true,
-        (Resumer::Use, PausedBy::Owner) => profile.wakes_on_use,
+        (Resumer::Use, PausedBy::Owner) => profile.wakes_on_use && !paused.pause.is_disk_only,
         (Resumer::EndOfDrain, PausedBy::Owner) | (_, PausedBy::Crash) => false,
     }
 }
@@ -44,7 +44,7 @@ fn start(transition: &mut Transition, paused: Paused, by: Resumer, asker: Ticket
 
 pub fn on_outcome(transition: &mut Transition, resuming: Resuming, outcome: Result<Outcome>) -> State {
     let Resuming { paused, profile, by, asker, stage } = resuming;
-    let boot = matches!(by, Resumer::Owner { boot: true, .. });
+    let boot = paused.pause.is_disk_only || matches!(by, Resumer::Owner { boot: true, .. });
     let as_paused = transition.sandbox(Status::Paused(paused.clone()));
     let stage = match (stage, outcome) {
         (ResumingStage::KeepingEntry, Ok(_)) => {

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 const ANN: Ticket = Ticket(1);
 const BOB: Ticket = Ticket(2);
+const OWNER: Pauser = Pauser::Owner { disk_only: false };
 const RESUME: Request = Request::Resume(Resumer::Owner { timeout_ms: None, boot: false });
 
 struct Story {
@@ -99,7 +100,7 @@ fn with_volume(profile: &mut Profile) {
 #[test]
 fn a_pause_writes_the_files_then_the_row_and_only_then_kills_the_worker() {
     let mut story = Story::new(|_| {});
-    assert_eq!(story.ask(ANN, Request::Pause(Pauser::Owner)), ["Save"]);
+    assert_eq!(story.ask(ANN, Request::Pause(OWNER)), ["Save"]);
     assert_eq!(story.finish(saved()), ["Commit"]);
     assert_eq!(story.shown().state, SandboxState::Running);
     assert_eq!(story.finish(Outcome::Done), ["RetireWorker", "KeepEntry", "Answer"]);
@@ -109,7 +110,7 @@ fn a_pause_writes_the_files_then_the_row_and_only_then_kills_the_worker() {
 #[test]
 fn a_guest_runs_on_only_after_the_row_of_its_failed_pause_is_replaced() {
     let mut story = Story::new(|_| {});
-    story.ask(ANN, Request::Pause(Pauser::Owner));
+    story.ask(ANN, Request::Pause(OWNER));
     story.finish(saved());
     assert_eq!(story.fail(), ["RecordRunning", "Flush", "AbandonSave", "Answer"]);
     assert_eq!(story.shown().state, SandboxState::Running);
@@ -118,7 +119,7 @@ fn a_guest_runs_on_only_after_the_row_of_its_failed_pause_is_replaced() {
 #[test]
 fn a_vm_that_dies_after_its_files_are_written_loses_nothing() {
     let mut story = Story::new(|_| {});
-    story.ask(ANN, Request::Pause(Pauser::Owner));
+    story.ask(ANN, Request::Pause(OWNER));
     story.finish(saved());
     story.tell(crash());
     story.finish(Outcome::Done);
@@ -128,7 +129,7 @@ fn a_vm_that_dies_after_its_files_are_written_loses_nothing() {
 #[test]
 fn a_resumed_guest_runs_only_once_its_row_says_so() {
     let mut story = Story::new(|_| {});
-    story.pause(Pauser::Owner);
+    story.pause(OWNER);
     assert_eq!(story.ask(ANN, RESUME), ["KeepEntry"]);
     assert_eq!(story.finish(Outcome::Done), ["Load"]);
     assert_eq!(story.finish(loaded()), ["Commit"]);
@@ -140,7 +141,7 @@ fn a_resumed_guest_runs_only_once_its_row_says_so() {
 #[test]
 fn a_booted_guest_needs_no_telling_to_go_on() {
     let mut story = Story::new(|_| {});
-    story.pause(Pauser::Owner);
+    story.pause(OWNER);
     story.ask(ANN, Request::Resume(Resumer::Owner { timeout_ms: None, boot: true }));
     story.finish(Outcome::Done);
     story.finish(loaded());
@@ -150,7 +151,7 @@ fn a_booted_guest_needs_no_telling_to_go_on() {
 #[test]
 fn a_resume_that_fails_keeps_the_old_timeout() {
     let mut story = Story::new(|profile| profile.timeout_ms = Some(5));
-    story.pause(Pauser::Owner);
+    story.pause(OWNER);
     story.ask(ANN, Request::Resume(Resumer::Owner { timeout_ms: Some(9), boot: false }));
     story.finish(Outcome::Done);
     assert_eq!(story.fail(), ["RetireWorker", "Answer"]);
@@ -160,12 +161,12 @@ fn a_resume_that_fails_keeps_the_old_timeout() {
 #[test]
 fn after_a_crash_only_its_owner_takes_it_back_to_its_last_pause() {
     let mut story = Story::new(|profile| profile.wakes_on_use = true);
-    story.pause(Pauser::Owner);
+    story.pause(OWNER);
     story.resume();
     assert_eq!(story.tell(crash()), ["RecordInterruption", "RetireWorker", "KeepEntry"]);
     assert!(story.shown().interrupted && !story.shown().wake);
     assert_eq!(story.ask(ANN, Request::Resume(Resumer::Use)), ["Answer"]);
-    story.ask(ANN, Request::Pause(Pauser::Owner));
+    story.ask(ANN, Request::Pause(OWNER));
     assert_eq!(story.last_error().code, ErrorCode::Paused);
 
     story.resume();
@@ -176,7 +177,7 @@ fn after_a_crash_only_its_owner_takes_it_back_to_its_last_pause() {
 #[test]
 fn a_removal_cuts_a_pause_short_and_fails_those_who_wait() {
     let mut story = Story::new(|_| {});
-    story.ask(ANN, Request::Pause(Pauser::Owner));
+    story.ask(ANN, Request::Pause(OWNER));
     story.ask(Ticket(3), Request::SetTimeout(5));
     assert_eq!(story.ask(BOB, Request::Remove), ["Interrupt"]);
     story.tell(Event::VmEnded(Ending::new(EndCause::Deleted, "it was deleted")));
@@ -192,7 +193,7 @@ fn a_removal_cuts_a_pause_short_and_fails_those_who_wait() {
 #[test]
 fn a_removal_lets_a_guest_write_out_its_volumes_and_says_if_that_fails() {
     let mut story = Story::new(with_volume);
-    story.ask(ANN, Request::Pause(Pauser::Owner));
+    story.ask(ANN, Request::Pause(OWNER));
     assert!(story.ask(BOB, Request::Remove).is_empty());
     assert_eq!(story.fail(), ["Answer", "WriteOutVolumes"]);
     story.fail();
@@ -203,7 +204,7 @@ fn a_removal_lets_a_guest_write_out_its_volumes_and_says_if_that_fails() {
 #[test]
 fn a_paused_sandbox_is_not_removed_under_the_holder_of_its_turn() {
     let mut story = Story::new(|_| {});
-    story.pause(Pauser::Owner);
+    story.pause(OWNER);
     story.ask(ANN, Request::TakeTurn);
     assert!(story.ask(BOB, Request::Remove).is_empty());
     story.tell(Event::TurnOver { turn: ANN, next: None });
@@ -213,7 +214,7 @@ fn a_paused_sandbox_is_not_removed_under_the_holder_of_its_turn() {
 #[test]
 fn a_backup_can_refresh_the_entry_during_a_turn() {
     let mut story = Story::new(|_| {});
-    story.pause(Pauser::Owner);
+    story.pause(OWNER);
     story.ask(ANN, Request::TakeTurn);
     assert!(story.ask(BOB, RESUME).is_empty());
     assert_eq!(story.ask(Ticket(3), Request::RefreshEntry), ["KeepEntry"]);
@@ -223,7 +224,7 @@ fn a_backup_can_refresh_the_entry_during_a_turn() {
 #[test]
 fn a_client_that_leaves_during_a_pause_does_not_wake_the_sandbox() {
     let mut story = Story::new(|profile| profile.wakes_on_use = true);
-    story.ask(ANN, Request::Pause(Pauser::Owner));
+    story.ask(ANN, Request::Pause(OWNER));
     story.ask(BOB, Request::Resume(Resumer::Use));
     story.tell(Event::TurnOver { turn: BOB, next: None });
     story.finish(saved());
@@ -237,7 +238,7 @@ fn one_who_gives_up_waiting_for_the_turn_never_gets_it() {
     story.ask(BOB, Request::TakeTurn);
     story.tell(Event::TurnOver { turn: BOB, next: None });
     assert!(story.tell(Event::TurnOver { turn: ANN, next: None }).is_empty());
-    assert_eq!(story.ask(ANN, Request::Pause(Pauser::Owner)), ["Save"]);
+    assert_eq!(story.ask(ANN, Request::Pause(OWNER)), ["Save"]);
 }
 
 #[test]
@@ -263,7 +264,7 @@ fn an_owner_can_keep_a_drained_sandbox_paused() {
     let mut story = Story::new(|_| {});
     story.pause(Pauser::Drain);
     assert!(story.shown().drained);
-    assert_eq!(story.ask(ANN, Request::Pause(Pauser::Owner)), ["Commit"]);
+    assert_eq!(story.ask(ANN, Request::Pause(OWNER)), ["Commit"]);
     story.finish(Outcome::Done);
     assert_eq!(story.ask(BOB, Request::Resume(Resumer::EndOfDrain)), ["Answer"]);
 }
@@ -285,7 +286,7 @@ fn a_crash_that_the_first_release_recorded_as_an_end_still_leads_back_to_the_las
     let mut story = Story::new(|_| {});
     story.tell(crash());
     story.finish(Outcome::Closed { console: Vec::new(), lost_writes: None });
-    let last_pause = Some(Pause { files: "files".into(), paused_at: "noon".into() });
+    let last_pause = Some(Pause { files: "files".into(), paused_at: "noon".into(), is_disk_only: false });
     let found =
         Found { sandbox: story.machine.sandbox().unwrap(), last_pause, worker: FoundWorker::NotNeeded };
     story.machine = Machine::adopt(found, at(0)).0;

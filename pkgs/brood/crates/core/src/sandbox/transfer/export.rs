@@ -164,7 +164,7 @@ pub async fn import(
     }
     let (files, _files) = host.keeper.publish(folder, &profile.id).await?;
 
-    let pause = Pause { files, paused_at: profile.created_at.clone() };
+    let pause = Pause { files, paused_at: profile.created_at.clone(), is_disk_only: false };
     let status = Status::Paused(Paused { pause, by: PausedBy::Owner, warning: None });
     let sandbox = admit_paused(shared, to_record(&Sandbox { profile: Arc::new(profile), status })).await?;
     // Its row is enough for now. The next resume, backup or daemon tries again.

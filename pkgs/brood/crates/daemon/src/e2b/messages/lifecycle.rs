@@ -1,4 +1,4 @@
-//! The requests that time, resume and copy a sandbox.
+//! The requests that time, pause, resume and copy a sandbox.
 
 use crate::e2b::unknown_fields::UnknownFields;
 use serde::Deserialize;
@@ -26,6 +26,17 @@ pub struct Refresh {
 }
 
 #[derive(Deserialize)]
+pub struct Pause {
+    /// With `false`, only the disk is kept.
+    pub memory: Option<bool>,
+    /// This changes nothing: no guest is paused unless it has answered, and has written out its disks.
+    #[serde(rename = "requireHealthyGuest")]
+    pub _strict: Option<bool>,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+#[derive(Deserialize)]
 pub struct Fork {
     #[serde(rename = "timeout")]
     pub timeout_seconds: Option<u64>,
@@ -37,6 +48,8 @@ pub struct Fork {
 #[derive(Deserialize)]
 pub struct Snapshot {
     pub name: Option<String>,
+    /// With `false`, only the disk is kept.
+    pub memory: Option<bool>,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }

@@ -27,6 +27,9 @@ pub struct NewSandbox {
     pub metadata: Option<Env>,
     pub env_vars: Option<Env>,
     pub volume_mounts: Option<Vec<VolumeMount>>,
+    /// With `false`, a pause at the timeout keeps only the disk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub auto_pause_memory: Option<bool>,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }

@@ -126,7 +126,7 @@ impl Scenario {
 
     fn any_request(&mut self) -> Request {
         match self.rng.u8(..100) {
-            ..20 => Request::Pause(Pauser::Owner),
+            ..20 => Request::Pause(Pauser::Owner { disk_only: false }),
             20..28 => Request::Pause(Pauser::Drain),
             28..55 => Request::Resume(Resumer::Owner { timeout_ms: None, boot: false }),
             55..58 => Request::Resume(Resumer::Owner { timeout_ms: Some(50_000), boot: false }),
