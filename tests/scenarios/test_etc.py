@@ -1,4 +1,4 @@
-"""The files that the agent provides in /etc, across boots from one disk."""
+"""The files that the agent provides in /etc, across boots from one disk and in copies of a sandbox."""
 
 from host import brood, inspect, sh
 
@@ -34,3 +34,20 @@ def test_a_saved_template_that_boots_keeps_the_edits_under_each_sandboxs_own_id(
     child = brood("create", "saved", "--source", "cold")
     assert inspect(child)["source"] == "cold"
     assert sh(child, f"cat {FILES}") == edited.replace(parent, child)
+
+
+def test_each_copy_of_a_sandbox_has_the_edits_under_its_own_id(tiny):
+    parent = brood("create", "tiny")
+    sh(parent, f"{EDIT}; sed -i s/none/none/ /etc/hostname")
+    child = brood("fork", parent)
+    hosts = sh(child, "echo 192.0.2.2 appended >>/etc/hosts; cat /etc/hosts")
+    brood("file", "write", child, "/etc/hosts", input=f"192.0.2.3 written\n{hosts}\n".encode())
+    brood("pause", child)
+    brood("resume", child)
+    edited = sh(child, f"mv /etc/hosts /etc/hosts~; cp /etc/hosts~ /etc/hosts; cat {FILES}")
+    assert edited.count(child) == 2 and parent not in edited
+    assert {"db", "appended", "written"} <= set(edited.split())
+
+    brood("save", child, "saved")
+    grandchild = brood("create", "saved")
+    assert sh(grandchild, f"cat {FILES}") == edited.replace(child, grandchild)

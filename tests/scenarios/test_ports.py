@@ -1,4 +1,4 @@
-"""The ways in to a server on a guest's loopback: forwarded ports, and preview URLs."""
+"""The ways in to a server in a guest: forwarded ports, and preview URLs."""
 
 import json
 import socket
@@ -47,6 +47,17 @@ def serving():
     number = brood("exec", "-d", sandbox, "python3", "-c", SERVER)
     until(lambda: brood("logs", sandbox, number))
     return sandbox
+
+
+def test_a_server_that_is_bound_to_the_hostname_or_to_eth0_is_reached(tiny):
+    sandbox = brood("create", "tiny", "--no-network")
+    eth0 = sh(sandbox, "ip -4 -o address show eth0").split()[3].partition("/")[0]
+    sh(sandbox, "mkdir /www; echo 1 >/www/index.html")
+    for port, address in ((8001, "$HOSTNAME"), (8002, eth0)):
+        sh(sandbox, f"httpd -h /www -p {address}:{port}")
+        host, token = preview(sandbox, port)
+        assert visit(host, f"/?brood_token={token}") == (200, 1)
+    assert "0.0.0.0:800" not in sh(sandbox, "netstat -ltn")
 
 
 def test_a_preview_passes_http_and_websockets_for_its_token_alone(serving):

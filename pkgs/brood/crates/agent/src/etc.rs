@@ -2,18 +2,23 @@
 //! disk are from an earlier boot, and are the user's by now.
 
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, FileType, statat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, openat2, statat};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::net::Ipv4Addr;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+/// What `/etc/hosts` gives for the sandbox's own name, as on Debian.
+pub const OWN_NAME_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
 /// How much of a file is searched for a name.
 const MAX_TEXT: u64 = 1 << 20;
 /// A sandbox's id ends in this many random hex digits.
 const ID_DIGITS: usize = 14;
 
 pub struct Provided {
+    folder: File,
+    name: &'static str,
     /// `None` if there is nothing that the agent can write to.
     file: Option<File>,
     /// Whether this boot made it.
@@ -22,8 +27,9 @@ pub struct Provided {
 
 impl Provided {
     /// `disk` is the root folder of the writable disk. A file that stays needs no room, so a full disk boots too.
-    pub fn open(disk: &File, name: &str) -> Result<Self> {
+    pub fn open(disk: &File, name: &'static str) -> Result<Self> {
         fs::create_dir_all("/etc").context("the image's /etc is not a folder")?;
+        let folder = File::open("/etc")?;
         let path = fs::canonicalize("/etc")?.join(name);
         let mut options = File::options();
         options.read(true).write(true);
@@ -32,11 +38,22 @@ impl Provided {
         {
             // Opening a pipe could hang, and what a link leads to is not ours.
             let file = about.is_file().then(|| options.open(&path).ok()).flatten();
-            return Ok(Self { file, is_new: false });
+            return Ok(Self { folder, name, file, is_new: false });
         }
         let _ = fs::remove_file(&path);
         let file = unless_full(options.create_new(true).open(&path));
-        Ok(Self { file: file.with_context(|| format!("cannot create /etc/{name}"))?, is_new: true })
+        let file = file.with_context(|| format!("cannot create /etc/{name}"))?;
+        Ok(Self { folder, name, file, is_new: true })
+    }
+
+    /// Turns to the file that has the name now. `sed -i` and most editors put a new one in place of the old.
+    pub fn reopen(&mut self) {
+        // The agent must not wait for a pipe. Nor may it enter a mount, whose FUSE server would be frozen now.
+        let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let bounds = ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+        let file = openat2(&self.folder, self.name, flags, Mode::empty(), bounds).map(File::from);
+        self.file = file.ok().filter(|file| file.metadata().is_ok_and(|about| about.is_file()));
+        self.is_new = false;
     }
 
     /// Only a new file gets the text.
@@ -108,10 +125,40 @@ mod tests {
     const OLD: &str = "ab0123456789abcd";
     const NEW: &str = "cdffffffffffffff";
 
+    fn hosts_in(folder: &Path, text: &[u8]) -> Provided {
+        fs::write(folder.join("hosts"), text).unwrap();
+        let mut hosts =
+            Provided { folder: File::open(folder).unwrap(), name: "hosts", file: None, is_new: false };
+        hosts.reopen();
+        hosts
+    }
+
+    #[test]
+    fn the_file_that_has_the_name_is_renamed_unless_it_is_a_link_or_a_pipe() {
+        let folder = tempfile::tempdir().unwrap();
+        let [path, backup] = ["hosts", "hosts~"].map(|name| folder.path().join(name));
+        let mut hosts = hosts_in(folder.path(), OLD.as_bytes());
+        let mut fork = || {
+            hosts.reopen();
+            hosts.rename(OLD.as_bytes(), NEW.as_bytes());
+        };
+        fs::rename(&path, &backup).unwrap();
+        fs::write(&path, format!("{OLD} edited")).unwrap();
+        fork();
+        assert_eq!(fs::read_to_string(&path).unwrap(), format!("{NEW} edited"));
+
+        fs::remove_file(&path).unwrap();
+        std::os::unix::fs::symlink(&backup, &path).unwrap();
+        fork();
+        fs::remove_file(&path).unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, &path, Mode::from(0o600)).unwrap();
+        fork();
+        assert_eq!(fs::read_to_string(&backup).unwrap(), OLD);
+    }
+
     fn after_a_boot(text: &[u8]) -> Vec<u8> {
-        let file = tempfile::tempfile().unwrap();
-        file.write_all_at(text, 0).unwrap();
-        let kept = Provided { file: Some(file), is_new: false };
+        let folder = tempfile::tempdir().unwrap();
+        let kept = hosts_in(folder.path(), text);
         kept.fill("ours").unwrap();
         if let Some(old) = earlier_id(&kept.text()) {
             kept.rename(old, NEW.as_bytes());

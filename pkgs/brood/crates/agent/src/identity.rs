@@ -1,6 +1,6 @@
 //! What sets a clone apart from its siblings: its name and its random numbers.
 
-use crate::etc::{Provided, earlier_id};
+use crate::etc::{OWN_NAME_ADDRESS, Provided, earlier_id};
 use anyhow::{Context, Result};
 use std::fs::File;
 use std::io;
@@ -33,6 +33,12 @@ impl Identity {
         })
     }
 
+    /// For when the user may have replaced them.
+    pub fn reopen_files(&mut self) {
+        self.hostname.reopen();
+        self.hosts.reopen();
+    }
+
     pub fn assume(&mut self, name: &str, seed: [u8; 32]) -> Result<()> {
         self.reseed(seed).context("cannot reseed the kernel's generator")?;
         // The entropy device's driver keeps 64 bytes in hand, which every clone would hand out. A read that succeeds
@@ -46,7 +52,7 @@ impl Identity {
             return Ok(());
         }
         rustix::system::sethostname(name.as_bytes())?;
-        let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{name}\n");
+        let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost\n{OWN_NAME_ADDRESS}\t{name}\n");
         for (file, text) in [(&self.hostname, format!("{name}\n")), (&self.hosts, hosts)] {
             if let Some(old) = &old {
                 file.rename(old.as_bytes(), name.as_bytes());

@@ -112,6 +112,10 @@ impl Server {
         match message {
             ToAgent::Ping => frame::encode_into(&mut self.outbox, &FromAgent::Pong),
             ToAgent::Identify { hostname, seed, interface } => {
+                // Only a guest that was saved has run its user's commands. A template's clone is spared the work.
+                if self.is_waking {
+                    self.identity.reopen_files();
+                }
                 self.identity.assume(&hostname, seed)?;
                 // Root in the sandbox may have changed the interface before a pause or a fork.
                 if let Err(error) = self.network.assume(interface) {

@@ -1,18 +1,35 @@
-//! A connection to a server on the loopback.
+//! A connection to a server in the guest.
 
 use super::stream::begin;
+use crate::etc::OWN_NAME_ADDRESS;
 use brood_wire::command::CHUNK;
+use brood_wire::net::GATEWAY;
 use rustix::event::{PollFd, PollFlags, poll};
 use std::fs::File;
 use std::io::{ErrorKind, Read, Result, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, TcpStream, UdpSocket};
+
+/// Tries each of the guest's own addresses, since a server may be bound to just one.
+fn connect(port: u16) -> Result<TcpStream> {
+    let at = |address: IpAddr| TcpStream::connect((address, port));
+    at(Ipv4Addr::LOCALHOST.into()).or_else(|first_error| {
+        at(Ipv6Addr::LOCALHOST.into())
+            .or_else(|_| at(OWN_NAME_ADDRESS.into()))
+            .or_else(|_| at(outward_address()?))
+            .or(Err(first_error))
+    })
+}
+
+/// The address of eth0. Connecting a UDP socket sends nothing, and only has the kernel choose the source.
+fn outward_address() -> Result<IpAddr> {
+    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+    socket.connect((GATEWAY, 53))?;
+    Ok(socket.local_addr()?.ip())
+}
 
 /// Ends when the server closes its side.
 pub fn relay(port: u16, mut input: &File, out: &mut File) -> Result<()> {
-    // A server for `localhost` may have picked either.
-    let addresses = [IpAddr::V6(Ipv6Addr::LOCALHOST), IpAddr::V4(Ipv4Addr::LOCALHOST)];
-    let [six, four] = addresses.map(|address| SocketAddr::new(address, port));
-    let mut server = TcpStream::connect(four).or_else(|error| TcpStream::connect(six).or(Err(error)))?;
+    let mut server = connect(port)?;
     server.set_nodelay(true)?;
     server.set_nonblocking(true)?;
     begin(out)?;
