@@ -78,10 +78,12 @@ test('files are written, watched, listed and signed for', async (t) => {
   const { files } = sandbox
   assert.ok(await files.makeDir('w'))
   const seen = []
-  const watch = await files.watchDir('w', (it) => seen.push(`${it.type} ${it.name}`), { timeoutMs: 0 })
-  await files.write([{ path: 'w/é b', data: new Uint8Array([0, 255]).buffer }, { path: 'w/empty', data: '' }])
-  await until(() => seen.length >= 4)
-  assert.deepEqual(seen, ['create é b', 'write é b', 'create empty', 'write empty'])
+  const metadata = { author: 'Ann' }
+  const watch = await files.watchDir('w', (it) => seen.push(it), { timeoutMs: 0, includeEntry: true })
+  await files.write([{ path: 'w/é b', data: new Uint8Array([0, 255]).buffer }, { path: 'w/empty', data: '' }], { metadata })
+  await until(() => seen.length >= 6)
+  const ofNewFile = (name) => ['create', 'chmod', 'write'].map((type) => [type, name, metadata])
+  assert.deepEqual(seen.map((it) => [it.type, it.name, it.entry.metadata]), ['é b', 'empty'].flatMap(ofNewFile))
   await watch.stop()
   assert.deepEqual([...(await files.read('w/é b', { format: 'bytes' }))], [0, 255])
   assert.equal(await files.read('w/empty'), '')

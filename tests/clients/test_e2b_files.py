@@ -6,7 +6,7 @@ import random
 import e2b
 import pytest
 from e2b import FileType, Sandbox
-from lab import PATIENCE, fetch, until
+from lab import PATIENCE, fetch
 
 
 @pytest.fixture
@@ -70,29 +70,41 @@ def test_folders_are_made_listed_moved_and_removed(sandbox):
 
 
 @pytest.mark.old_too
-def test_a_watcher_reports_each_change_once(sandbox):
-    files, seen = sandbox.files, []
+def test_a_poll_has_all_the_changes_before_it(sandbox):
+    files = sandbox.files
     files.write("w/sub/old", "")
     watcher = files.watch_dir("w", recursive=True)
-    files.write("w/sub/old", "again")
-    files.write("w/new", "text")
+
+    def poll():
+        return [f"{it.type.value} {it.name}" for it in watcher.get_new_events()]
+
+    files.write("/home/user/w/new", "text")
+    assert poll() == ["create new", "chmod new", "write new"]
+    files.write("/home/user/w/sub/old", "again")
+    assert set(poll()) == {"write sub/old"}
     files.rename("w/new", "w/moved")
     files.remove("w/moved")
-
-    def is_done():
-        seen.extend(f"{it.type.value} {it.name}" for it in watcher.get_new_events())
-        return "remove moved" in seen
-
-    until(is_done)
-    assert seen == ["write sub/old", "create new", "write new", "rename new", "create moved", "remove moved"]
+    assert poll() == ["rename new", "create moved", "remove moved"]
     watcher.stop()
 
 
-def test_the_sdk_learns_from_the_version_what_files_cannot_do(sandbox):
-    with pytest.raises(e2b.TemplateException, match="metadata"):
-        sandbox.files.write("a", "", metadata={"k": "v"})
-    with pytest.raises(e2b.TemplateException, match="entry info"):
-        sandbox.files.watch_dir("/tmp", include_entry=True)
+def test_metadata_follows_a_file_until_the_next_write(sandbox):
+    files = sandbox.files
+    metadata = {"author": 'Ann "B"', "empty": ""}
+    files.make_dir("w")
+    watcher = files.watch_dir("w", include_entry=True, allow_network_mounts=True)
+    written = files.write_files([{"path": path, "data": "1"} for path in ("w/a", "w/b\\")], metadata=metadata)
+    assert [it.metadata for it in written] == [metadata] * 2
+    assert [(it.name, it.metadata) for it in files.list("w")] == [("a", metadata), ("b\\", metadata)]
+    assert watcher.get_new_events()[0].entry == files.get_info("w/a")
+    assert files.rename("w/a", "c").metadata == metadata
+
+    # This is within E2B's limit, but ext4 needs some bytes of its own for each key.
+    with pytest.raises(e2b.InvalidArgumentException, match="no room"):
+        files.write("c", "2", metadata={f"k{n}": "v" * 56 for n in range(60)})
+    assert (files.read("c"), files.get_info("c").metadata) == ("1", metadata)
+    files.write("c", "3")
+    assert files.get_info("c").metadata is None
 
 
 @pytest.mark.old_too

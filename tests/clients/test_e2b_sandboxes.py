@@ -54,7 +54,7 @@ def test_a_sandbox_is_created_described_connected_to_and_killed():
     sandbox = Sandbox.create(timeout=1000, metadata={"job": "7"}, envs={"WHO": "wörld"})
     id, info = sandbox.sandbox_id, sandbox.get_info()
     assert (info.template_id, info.state, info.metadata) == ("base", SandboxState.RUNNING, {"job": "7"})
-    assert (info.cpu_count, info.memory_mb, info.envd_version) == (1, 256, "0.5.7")
+    assert (info.cpu_count, info.memory_mb, info.envd_version) == (1, 256, "0.6.4")
     assert (info.end_at - info.started_at).total_seconds() == pytest.approx(1000, abs=5)
 
     again = Sandbox.connect(id, timeout=10)

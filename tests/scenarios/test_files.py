@@ -5,7 +5,7 @@ import socket
 from urllib.parse import quote
 
 import pytest
-from host import api, brood, failure, get, request, sh, until
+from host import api, brood, failure, get, request, sh, spawn, until
 
 
 def route(sandbox, path, action="", query=""):
@@ -66,6 +66,26 @@ def test_a_write_that_breaks_off_or_does_not_fit_leaves_the_old_file(tiny):
     assert "No space left" in failure("file", "write", sandbox, "/d/file", input=bytes(20 << 20))
     until(lambda: sh(sandbox, "cat /sys/fs/cgroup/commands/pids.current; :") == "2")
     assert (read(sandbox, "/d/file"), sh(sandbox, "ls -A /d")) == (b"old", "file")
+
+    # The disk has room for this once, but not for a copy of it too.
+    brood("file", "write", sandbox, "/d/file", input=bytes(9 << 20))
+    assert sh(sandbox, "wc -c </d/file; ls -A /d").split() == [str(9 << 20), "file"]
+    sh(sandbox, "echo old >/d/file; ln /d/file /d/twin")
+    assert "No space left" in failure("file", "write", sandbox, "/d/file", input=bytes(9 << 20))
+    assert sh(sandbox, "cat /d/file /d/twin; du -k /d/file").split() == ["old", "old", "4", "/d/file"]
+
+
+def test_a_write_keeps_the_inode_unless_the_file_is_a_running_program(tiny):
+    sandbox = brood("create", "tiny")
+    sh(sandbox, "mkdir -m 777 /d; cp $(readlink -f /bin/sh) /d/sh")
+    as_user = "&user=1000"
+    assert api("PUT", route(sandbox, "/d/log", query=as_user), b"one\n")[0] == 204
+    following = spawn(sandbox, "exec /d/sh -c 'tail -f /d/log; :'")
+    until(lambda: brood("logs", sandbox, following) == "one")
+    assert api("PUT", route(sandbox, "/d/sh"), b"replaced")[0] == 204
+    assert api("PUT", route(sandbox, "/d/log", query=as_user), b"one\ntwo\n")[0] == 204
+    until(lambda: brood("logs", sandbox, following) == "one\ntwo")
+    assert sh(sandbox, "test -x /d/sh && cat /d/sh") == "replaced"
 
 
 def test_a_watch_follows_a_tree_until_it_is_removed(tiny):

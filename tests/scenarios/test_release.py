@@ -134,6 +134,21 @@ def check_the_writer(writer, lines):
     assert read_volume("held") == [*lines, "last"]
 
 
+def check_the_released_agent(sandbox, key):
+    """It serves E2B's file calls, and lives on after one that it does not know."""
+    connect = f"/sandboxes/{sandbox}/connect"
+    token = api("POST", connect, {"timeout": 3600}, {"X-API-Key": key}, address=TCP)[1]["envdAccessToken"]
+
+    def envd(path, body, headers):
+        return api("POST", path, body, {"E2b-Sandbox-Id": sandbox, "X-Access-Token": token, **headers}, TCP)
+
+    assert envd("/files?path=upload", b"plain", {})[0] == 200
+    status, refusal = envd("/files?path=upload", b"with metadata", {"X-Metadata-K": "v"})
+    assert status == 501 and "earlier release" in refusal["message"]
+    stat = envd("/filesystem.Filesystem/Stat", {"path": "upload"}, {"Content-Type": "application/json"})
+    assert stat[1]["entry"]["size"] == "5"
+
+
 def check_all_is_accounted_for():
     eventually(check_nothing_is_left_over)
     assert get("/v1/unclaimed") == []
@@ -175,11 +190,14 @@ def test_all_that_the_release_made_works_after_an_update(tmp_path):
     assert client.returncode == 0
     assert inventory() == before
 
+    admin = brood("key", "create", "operator", "--admin")
     for sandbox, word in ((stored.running, "running"), (stored.woken, "woken")):
         assert runs(inspect(sandbox)["worker_pid"], RELEASE / "bin/brood-zygote")
         check_mark(sandbox, word)
+        check_the_released_agent(sandbox, admin)
         brood("pause", sandbox)
         brood("resume", sandbox)
+        check_the_released_agent(sandbox, admin)
         check_mark(sandbox, word)
     assert api("POST", f"/v1/sandboxes/{stored.running}/commands/{waiting}/stdin", b"late\n")[0] == 204
     until(lambda: brood("logs", stored.running, waiting).split() == ["early", "late"])

@@ -65,7 +65,7 @@ impl Command {
             failure: None,
             owes_pid: spec.tell_pid,
             is_terminal: launched.terminal.is_some(),
-            is_writer: matches!(spec.task, Some(Task::Write { .. } | Task::Unpack(_))),
+            is_writer: spec.task.as_ref().is_some_and(Task::writes_files),
             held_open: launched.terminal,
             outputs: outputs.map(|(stream, pipe)| Output { stream, pipe, owed: 0 }).collect(),
             in_flight: 0,

@@ -5,6 +5,7 @@ use crate::user;
 use brood_wire::command::TerminalSize;
 use brood_wire::command::{DEFAULT_PATH, LOGIN_USER, Obstacle, Spec};
 use brood_wire::frame;
+use brood_wire::task::Task;
 use rustix::fs::{Gid, OFlags, Uid, fchown, fcntl_setfl};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, ioctl_tiocsctty, setsid};
@@ -39,6 +40,9 @@ pub struct Launched {
 /// Forks and returns. All that depends on the sandbox's files happens in the child, so that a FIFO
 /// in place of `/etc/passwd` cannot hang the agent.
 pub fn launch(spec: &Spec, cgroup: &Cgroup, null: &File) -> io::Result<Launched> {
+    if spec.task.as_ref().is_some_and(Task::writes_files) {
+        crate::tasks::turns::prepare()?;
+    }
     let (stdin, outputs, stdio) = match spec.tty {
         Some(size) => terminal(size, spec.stdin)?,
         None => pipes(spec.stdin, null)?,

@@ -7,6 +7,7 @@ use crate::identity::Identity;
 use crate::launch::launch;
 use crate::network::Network;
 use crate::signals::mask_signal;
+use crate::tasks::turns;
 use crate::volumes::FileSystems;
 use anyhow::{Context, Result};
 use brood_wire::agent::{FromAgent, PORT, ToAgent, VERSION};
@@ -20,7 +21,10 @@ use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+/// How long a freeze waits for the writes that are copying their bytes into a file.
+const LAST_COPIES: Duration = Duration::from_secs(10);
 
 pub struct Server {
     identity: Identity,
@@ -128,6 +132,7 @@ impl Server {
                 }
             }
             ToAgent::Freeze { disk } => {
+                let _no_copy_begins = turns::wait_for_all(LAST_COPIES);
                 if disk {
                     self.cgroups.freeze(true);
                 }

@@ -4,6 +4,7 @@ use crate::command::{CommandId, Event, Input};
 use crate::net::Interface;
 use serde::{Deserialize, Serialize};
 
+/// The first release loads no guest that has another, so a new task raises [`crate::task::REVISION`] instead.
 pub const VERSION: u32 = 2;
 /// The host's vsock port.
 pub const PORT: u32 = 1;

@@ -5,13 +5,21 @@
 //! write one byte first, once they have opened what they were given. Records are [`crate::frame`]s.
 
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
+/// Counts the additions to [`Task`]. The first release's agent has revision 0, and dies of a task that it does not know.
+pub const REVISION: u32 = 1;
 pub const OTHER_FAILURE: u8 = 255;
 /// Linux's limit.
 pub const MAX_PATH: usize = 4095;
 pub const MAX_LISTED: usize = 100_000;
 /// What every name in a packed archive starts with.
 pub const ARCHIVE_ROOT: &str = "root";
+/// What the name of an xattr starts with if it is part of a file's [`Metadata`]. Programs written for E2B look there.
+pub const METADATA_PREFIX: &str = "user.e2b.";
+
+/// The keys and values that a client has put on a file. The keys lack [`METADATA_PREFIX`].
+pub type Metadata = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Task {
@@ -61,6 +69,23 @@ pub enum Task {
     Survey {
         path: String,
         depth: u32,
+    },
+    /// Like `Write`, and the file then has this metadata and no other.
+    WriteWithMetadata {
+        path: String,
+        metadata: Metadata,
+    },
+    /// Like `Survey`, with a [`Detailed`] for each entry.
+    SurveyWithMetadata {
+        path: String,
+        depth: u32,
+    },
+    /// Like `Watch`, but streams [`Notice`]s. Each byte of standard input asks for one [`Notice::CaughtUp`].
+    WatchWithNotices {
+        path: String,
+        recursive: bool,
+        /// Whether to describe what has changed.
+        with_entries: bool,
     },
 }
 
@@ -122,6 +147,22 @@ pub struct Surveyed {
     pub group: String,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Detailed {
+    pub entry: Surveyed,
+    /// A link has that of what it leads to. Keys and values that are not UTF-8 are left out.
+    pub metadata: Metadata,
+}
+
+/// One record of a [`Task::WatchWithNotices`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Notice {
+    /// The entry is there if it was asked for, and if the path was neither removed nor moved away.
+    Change(FileEvent, Option<Box<Detailed>>),
+    /// Every change from before the question has been sent.
+    CaughtUp,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Placement {
     /// A folder, which is made if need be.
@@ -135,6 +176,22 @@ pub struct Placement {
 
 impl Task {
     pub fn takes_input(&self) -> bool {
-        matches!(self, Self::Write { .. } | Self::Unpack(_) | Self::Connect(_) | Self::Place(_))
+        self.writes_files()
+            || matches!(self, Self::Connect(_) | Self::Place(_) | Self::WatchWithNotices { .. })
+    }
+
+    /// Whether it puts whole files in place of others, which must not be cut off half-way.
+    pub fn writes_files(&self) -> bool {
+        matches!(self, Self::Write { .. } | Self::WriteWithMetadata { .. } | Self::Unpack(_))
+    }
+
+    /// The first [`REVISION`] that has it.
+    pub fn revision(&self) -> u32 {
+        match self {
+            Self::WriteWithMetadata { .. }
+            | Self::SurveyWithMetadata { .. }
+            | Self::WatchWithNotices { .. } => 1,
+            _ => 0,
+        }
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// The first released version, which every worker still speaks.
 const OLDEST_VERSION: u32 = 2;
 
@@ -127,6 +127,8 @@ pub enum Call {
     Detach(CommandId),
     /// The guest's writes wait while the host's disk has fewer bytes free than this.
     KeepFree(u64),
+    /// The newest [`crate::task::REVISION`] that both the worker and its guest's agent know.
+    AgentRevision,
     /// Stands for a call of a later version. It is never sent, and stays the last variant.
     #[serde(skip)]
     Unknown,
@@ -137,6 +139,7 @@ impl Call {
     pub fn version(&self) -> u32 {
         match self {
             Self::KeepFree(_) => 3,
+            Self::AgentRevision => 4,
             _ => OLDEST_VERSION,
         }
     }
@@ -220,6 +223,7 @@ pub enum Reply {
     Loaded { next_command: CommandId, vmm_setup: Duration },
     Bytes(u64),
     Pid(Option<u32>),
+    Revision(u32),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use brood_vmm::{Disks, Likeness};
 use brood_wire::agent::ToAgent;
 use brood_wire::command::{CommandId, End, Event, Input, Obstacle, Spec};
+use brood_wire::task::REVISION;
 use brood_wire::worker::{Call, FromWorker, Lease, Phases, Reply};
 use std::time::{Duration, Instant};
 
@@ -98,6 +99,7 @@ impl Session {
             Call::Usage => return Ok(Reply::Usage(self.terms.as_ref().context(NOT_LEASED)?.usage(&self.vm))),
             Call::Console => return Ok(Reply::Console(self.vm.console())),
             Call::DiskBytes => return Ok(Reply::Bytes(self.vm.disk_bytes()?)),
+            Call::AgentRevision => return Ok(Reply::Revision(self.agent_revision.min(REVISION))),
             Call::Commands => return Ok(Reply::Commands(self.guest.commands.summaries())),
             Call::Read { command, offset, .. } => {
                 let record = background::find(&self.guest.commands, command)?;

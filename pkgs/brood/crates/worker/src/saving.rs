@@ -72,7 +72,8 @@ impl Session {
             next_command: self.hello.next_command,
             commands: self.guest.commands.trimmed(SAVED_OUTPUT),
         };
-        self.vm.snapshot(&state, &memory, postcard::to_stdvec(&(FORMAT, conversation))?)?;
+        let notes = postcard::to_stdvec(&(FORMAT, conversation, self.agent_revision))?;
+        self.vm.snapshot(&state, &memory, notes)?;
         self.vm.with_disk(|ours| clone_into(ours, &disk))?.context("cannot copy its disk")
     }
 
@@ -80,8 +81,9 @@ impl Session {
         let [state, memory, image, disk] = self.take_files()?;
         self.add_volumes(volumes)?;
         let notes = self.vm.restore(&state, &memory, Disks { image, disk }, Likeness::Compatible);
-        let conversation = notes.and_then(|notes| parse(&notes)).map_err(BadSnapshot)?;
+        let (conversation, revision) = notes.and_then(|notes| parse(&notes)).map_err(BadSnapshot)?;
         self.guest.agent_version = Some(conversation.agent);
+        self.agent_revision = revision;
         self.guest.decoder.push(&conversation.half_a_message);
         let unanswered = || PendingPing { call: None, phases: Phases::default(), since: Instant::now() };
         self.pings.extend(std::iter::repeat_with(unanswered).take(conversation.pings.into()));
@@ -99,19 +101,23 @@ impl Session {
     }
 }
 
-fn parse(notes: &[u8]) -> Result<Conversation> {
+/// Returns the conversation and the agent's revision. The first release wrote no revision.
+fn parse(notes: &[u8]) -> Result<(Conversation, u32)> {
     let (format, rest) = postcard::take_from_bytes::<u32>(notes).context("it holds no commands")?;
     ensure!(format == FORMAT, "its commands have format {format}, from a later release");
-    postcard::from_bytes(rest).context("its commands are malformed")
+    let (conversation, rest) = postcard::take_from_bytes(rest).context("its commands are malformed")?;
+    Ok((conversation, postcard::from_bytes(rest).unwrap_or(0)))
 }
 
 #[test]
 fn the_first_releases_commands_are_read_whole_and_so_are_a_later_ones() {
     let released = include_bytes!("../released/commands");
-    let conversation = parse(released).unwrap();
+    let (conversation, revision) = parse(released).unwrap();
+    assert_eq!(revision, 0);
     assert_eq!(conversation.commands.summaries()[0].argv[2], "echo out; echo err >&2; exit 3");
     assert_eq!(postcard::to_stdvec(&(FORMAT, conversation)).unwrap(), released);
 
-    let with_a_later_agent_and_field = [&[1, 9], &released[2..], &[7]].concat();
-    assert_eq!(parse(&with_a_later_agent_and_field).unwrap().agent, 9);
+    let with_a_later_agent_and_field = [&[1, 9], &released[2..], &[5, 7]].concat();
+    let (conversation, revision) = parse(&with_a_later_agent_and_field).unwrap();
+    assert_eq!((conversation.agent, revision), (9, 5));
 }

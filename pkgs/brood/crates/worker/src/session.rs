@@ -30,6 +30,8 @@ pub struct Session {
     /// The connection to the daemon, while there is one.
     pub control: Option<Control>,
     pub guest: Guest,
+    /// Which tasks the agent knows. Only a guest that was loaded can have another release's agent.
+    pub agent_revision: u32,
     pub clients: Clients,
     /// What the worker tells each daemon that connects.
     pub hello: Hello,
@@ -58,6 +60,7 @@ impl Session {
             listener,
             control: None,
             guest: Guest::default(),
+            agent_revision: brood_wire::task::REVISION,
             clients: Clients::default(),
             hello: Hello { setup, ..Hello::default() },
             pings: VecDeque::new(),

@@ -1,33 +1,45 @@
 //! Putting a file in place only once it is whole. Until then it has no name, so a task that is cut off leaves nothing.
 
 use super::stream::copy;
-use crate::signals::mask_signal;
-use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags, fallocate, linkat, open};
-use rustix::io::Errno;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Result, Seek};
 use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// With a pid, the name that a file has just before it replaces another.
 pub const BESIDE: &str = ".brood-";
 /// Where bytes can wait when their own folder has no place for them. The last exists in every sandbox.
 const SHARED_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
-/// While it lives, a task that is abandoned carries on. See [`crate::command::Command::accept`].
-struct Uninterrupted;
+/// While it lives, signals wait. So a task that is abandoned carries on; see [`crate::command::Command::accept`].
+pub struct Uninterrupted {
+    earlier_mask: libc::sigset_t,
+}
 
 impl Uninterrupted {
-    fn begin() -> Self {
-        mask_signal(libc::SIG_BLOCK, libc::SIGTERM);
-        Self
+    pub fn begin() -> Self {
+        // SAFETY: all zeros is the empty set, and each call gets pointers to these live locals.
+        unsafe {
+            let mut all = std::mem::zeroed();
+            let mut earlier_mask = std::mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::sigprocmask(libc::SIG_BLOCK, &all, &mut earlier_mask);
+            Self { earlier_mask }
+        }
     }
 }
 
 impl Drop for Uninterrupted {
     fn drop(&mut self) {
-        mask_signal(libc::SIG_UNBLOCK, libc::SIGTERM);
+        // SAFETY: the call reads a set that outlives it.
+        unsafe { libc::sigprocmask(libc::SIG_SETMASK, &self.earlier_mask, std::ptr::null_mut()) };
     }
+}
+
+/// A path that leads to an open file, even if that has no name.
+pub fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 /// An empty file with no name, on the folder's file system.
@@ -37,8 +49,7 @@ pub fn create(folder: &Path) -> Result<File> {
 
 /// Gives a file from [`create`] its name, in place of whatever has it.
 pub fn publish(draft: &File, path: &Path) -> Result<()> {
-    let nameless = format!("/proc/self/fd/{}", draft.as_raw_fd());
-    replace(path, |name| Ok(linkat(CWD, &nameless, CWD, name, AtFlags::SYMLINK_FOLLOW)?))
+    replace(path, |name| Ok(linkat(CWD, path_of(draft), CWD, name, AtFlags::SYMLINK_FOLLOW)?))
 }
 
 /// Has `make` create `path`, or if that exists, something beside it that then takes its place in one step.
@@ -60,21 +71,4 @@ pub fn spool(folder: &Path, input: &mut impl Read) -> Result<File> {
     copy(input, &mut spool)?;
     spool.rewind()?;
     Ok(spool)
-}
-
-/// Changes the file itself, with no way to be cut off or to run out of room half-way.
-pub fn overwrite(file: &mut File, mut spool: File) -> Result<()> {
-    let _uninterrupted = Uninterrupted::begin();
-    let old_length = file.metadata()?.len();
-    let new_length = spool.metadata()?.len();
-    // Other errors are from files that take no room, such as those in /proc.
-    if let Err(error @ (Errno::NOSPC | Errno::DQUOT)) =
-        fallocate(&*file, FallocateFlags::KEEP_SIZE, 0, new_length)
-    {
-        // This gives back the room that it did get.
-        file.set_len(old_length)?;
-        return Err(error.into());
-    }
-    copy(&mut spool, file)?;
-    if new_length < old_length { file.set_len(new_length) } else { Ok(()) }
 }

@@ -2,7 +2,7 @@
 
 use super::{files, pack::pack, unpack::unpack};
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 use tar::{Builder, EntryType, Header};
@@ -109,29 +109,6 @@ fn a_name_that_leads_outside_the_folder_fails_the_copy() {
         assert!(unpack(text(&inside), &archive(&[(EntryType::Regular, name, "x")])[..]).is_err(), "{name}");
         assert_eq!(names(top.path()), ["inside"]);
     }
-}
-
-struct Broken;
-
-impl Read for Broken {
-    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
-        Err(io::Error::other("broken"))
-    }
-}
-
-#[test]
-fn a_file_with_two_names_is_changed_only_by_a_whole_write() {
-    let folder = tempfile::tempdir().unwrap();
-    let [file, twin] = ["file", "twin"].map(|name| folder.path().join(name));
-    fs::write(&file, "older").unwrap();
-    fs::hard_link(&file, &twin).unwrap();
-    files::write(text(&file), None, &mut b"half".chain(Broken)).unwrap_err();
-    assert_eq!(fs::read_to_string(&twin).unwrap(), "older");
-    for new in ["new", "longer than ever", ""] {
-        files::write(text(&file), None, &mut new.as_bytes()).unwrap();
-        assert_eq!(fs::read_to_string(&twin).unwrap(), new);
-    }
-    assert_eq!(names(folder.path()), ["file", "twin"]);
 }
 
 /// Gives the file another length once the first of its bytes have been sent.

@@ -2,12 +2,16 @@
 
 use super::draft::BESIDE;
 use super::stream::{begin, send};
-use brood_wire::task::{FileChange, FileEvent};
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use super::survey::Owners;
+use brood_wire::task::{FileChange, FileEvent, Notice};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::inotify::{self, CreateFlags, Event, ReadFlags, WatchFlags};
+use rustix::io::{Errno, ioctl_fionread, retry_on_intr};
+use serde::Serialize;
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{Error, Result};
+use std::io::{Error, Read, Result};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -22,58 +26,84 @@ const CHANGES: [(ReadFlags, FileChange); 6] = [
     (ReadFlags::QUEUE_OVERFLOW, FileChange::Overflow),
 ];
 
+/// The size of an event that has no name.
+const SMALLEST_EVENT: u64 = 16;
+
 struct Watches<'a> {
     inotify: &'a OwnedFd,
     paths: HashMap<i32, PathBuf>,
     recursive: bool,
+    root: PathBuf,
+    /// The number of the root's watch.
+    top: i32,
+    /// The cookie of the latest rename by which a draft took a file's place.
+    replacing: Option<u32>,
 }
 
 /// Ends when what it watches is removed or moved.
 pub fn watch(path: &str, recursive: bool, out: &mut File) -> Result<()> {
-    let inotify = inotify::init(CreateFlags::empty())?;
-    let root = std::path::absolute(path)?;
-    let mut watches = Watches { inotify: &inotify, paths: HashMap::new(), recursive };
-    let top = watches.add(&root)?;
-    watches.descend(&root, |_| Ok(()))?;
-    begin(out)?;
-    let mut tell = |kind, path: &Path| send(out, &FileEvent { kind, path: path.to_string_lossy().into() });
-    tell(FileChange::Watching, &root)?;
+    follow(path, recursive, None, out, |kind, path| FileEvent { kind, path: path.to_string_lossy().into() })
+}
+
+pub fn watch_with_notices(
+    path: &str,
+    recursive: bool,
+    with_entries: bool,
+    questions: &File,
+    out: &mut File,
+) -> Result<()> {
+    follow(path, recursive, Some(questions), out, |kind, path| {
+        // After a removal or a move, the path may lead to another file already.
+        let is_there = matches!(kind, FileChange::Created | FileChange::Written | FileChange::Attributes);
+        let entry = if with_entries && is_there { Owners::read().look_closely_at(path).ok() } else { None };
+        Notice::Change(FileEvent { kind, path: path.to_string_lossy().into() }, entry.map(Box::new))
+    })
+}
+
+fn follow<Record: Serialize>(
+    path: &str,
+    recursive: bool,
+    mut questions: Option<&File>,
+    mut out: &File,
+    make_record: impl Fn(FileChange, &Path) -> Record,
+) -> Result<()> {
+    let inotify = inotify::init(CreateFlags::NONBLOCK)?;
+    let mut watches = Watches::begin(&inotify, std::path::absolute(path)?, recursive)?;
+    begin(&mut out)?;
+    let mut tell = move |kind, path: &Path| send(&mut out, &make_record(kind, path));
+    tell(FileChange::Watching, &watches.root)?;
     let mut buffer = [MaybeUninit::uninit(); 16 << 10];
     let mut reader = inotify::Reader::new(&inotify, &mut buffer);
-    let mut replacing = None;
     loop {
-        let event = reader.next()?;
-        let flags = event.events();
-        let folder = watches.paths.get(&event.wd()).unwrap_or(&root);
-        let path =
-            event.file_name().map_or(folder.clone(), |name| folder.join(OsStr::from_bytes(name.to_bytes())));
-        let kind = CHANGES.iter().find(|(flag, _)| flags.intersects(*flag)).map(|(_, kind)| *kind);
-        if is_being_written(&path, kind) {
-            replacing = flags.contains(ReadFlags::MOVED_FROM).then(|| event.cookie()).or(replacing);
-            continue;
-        }
-        match (kind, event.file_name(), event.wd() == top) {
-            (Some(FileChange::Created), ..) if replacing == Some(event.cookie()) => {}
-            (Some(FileChange::Overflow), ..) => tell(FileChange::Overflow, &root)?,
-            (Some(kind @ (FileChange::Removed | FileChange::Moved)), None, true) => return tell(kind, &root),
-            (None, _, true) if flags.contains(ReadFlags::IGNORED) => return Ok(()),
-            // A folder below is spoken for by its parent.
-            (None, ..) | (_, None, false) => {}
-            (Some(_), ..) if !watches.paths.contains_key(&event.wd()) => {}
-            (Some(kind), ..) => {
-                tell(kind, &path)?;
-                match kind {
-                    _ if !(recursive && flags.contains(ReadFlags::ISDIR)) => {}
-                    // It may have gained entries before we could watch it.
-                    FileChange::Created if watches.add(&path).is_ok() => {
-                        watches.descend(&path, |found| tell(FileChange::Created, found))?;
-                    }
-                    FileChange::Moved | FileChange::Removed => watches.forget(&path),
-                    _ => {}
-                }
+        let is_asked = wait(&inotify, &mut questions)?;
+        // Only the events that wait now come before the answer, so that a flood of later ones cannot hold it up.
+        let mut most = ioctl_fionread(&inotify)? / SMALLEST_EVENT;
+        while most > 0 || !reader.is_buffer_empty() {
+            most = most.saturating_sub(1);
+            let event = match reader.next() {
+                Err(Errno::AGAIN) => break,
+                event => event?,
+            };
+            if !watches.handle(&event, &mut tell)? {
+                return Ok(());
             }
         }
+        if is_asked {
+            send(&mut out, &Notice::CaughtUp)?;
+        }
     }
+}
+
+/// Waits for an event or a question, and says whether it has taken a question.
+fn wait(inotify: &OwnedFd, questions: &mut Option<&File>) -> Result<bool> {
+    let mut fds = vec![PollFd::new(inotify, PollFlags::IN)];
+    fds.extend(questions.map(|input| PollFd::new(input, PollFlags::IN)));
+    retry_on_intr(|| poll(&mut fds, None))?;
+    let Some(mut input) = questions.filter(|_| !fds[1].revents().is_empty()) else { return Ok(false) };
+    if input.read(&mut [0])? == 0 {
+        *questions = None;
+    }
+    Ok(questions.is_some())
 }
 
 /// Whether it is one of the names that a [`super::draft`] has. `#INODE` is the kernel's for none.
@@ -84,7 +114,57 @@ fn is_being_written(path: &Path, kind: Option<FileChange>) -> bool {
         || (has("#") && matches!(kind, Some(FileChange::Written | FileChange::Attributes)) && !path.exists())
 }
 
-impl Watches<'_> {
+impl<'a> Watches<'a> {
+    fn begin(inotify: &'a OwnedFd, root: PathBuf, recursive: bool) -> Result<Self> {
+        let mut watches =
+            Self { inotify, paths: HashMap::new(), recursive, root: root.clone(), top: 0, replacing: None };
+        watches.top = watches.add(&root)?;
+        watches.descend(&root, |_| Ok(()))?;
+        Ok(watches)
+    }
+
+    /// Tells what the event means, and says whether the watch goes on.
+    fn handle(
+        &mut self,
+        event: &Event,
+        tell: &mut impl FnMut(FileChange, &Path) -> Result<()>,
+    ) -> Result<bool> {
+        let flags = event.events();
+        let folder = self.paths.get(&event.wd()).unwrap_or(&self.root);
+        let path =
+            event.file_name().map_or(folder.clone(), |name| folder.join(OsStr::from_bytes(name.to_bytes())));
+        let kind = CHANGES.iter().find(|(flag, _)| flags.intersects(*flag)).map(|(_, kind)| *kind);
+        if is_being_written(&path, kind) {
+            self.replacing = flags.contains(ReadFlags::MOVED_FROM).then(|| event.cookie()).or(self.replacing);
+            return Ok(true);
+        }
+        match (kind, event.file_name(), event.wd() == self.top) {
+            (Some(FileChange::Created), ..) if self.replacing == Some(event.cookie()) => {}
+            (Some(FileChange::Overflow), ..) => tell(FileChange::Overflow, &self.root)?,
+            (Some(kind @ (FileChange::Removed | FileChange::Moved)), None, true) => {
+                tell(kind, &self.root)?;
+                return Ok(false);
+            }
+            (None, _, true) if flags.contains(ReadFlags::IGNORED) => return Ok(false),
+            // A folder below is spoken for by its parent.
+            (None, ..) | (_, None, false) => {}
+            (Some(_), ..) if !self.paths.contains_key(&event.wd()) => {}
+            (Some(kind), ..) => {
+                tell(kind, &path)?;
+                match kind {
+                    _ if !(self.recursive && flags.contains(ReadFlags::ISDIR)) => {}
+                    // It may have gained entries before we could watch it.
+                    FileChange::Created if self.add(&path).is_ok() => {
+                        self.descend(&path, |found| tell(FileChange::Created, found))?;
+                    }
+                    FileChange::Moved | FileChange::Removed => self.forget(&path),
+                    _ => {}
+                }
+            }
+        }
+        Ok(true)
+    }
+
     fn add(&mut self, path: &Path) -> Result<i32> {
         let wanted = CHANGES[..5].iter().fold(0, |bits, (flags, _)| bits | flags.bits());
         let id = inotify::add_watch(self.inotify, path, WatchFlags::from_bits_retain(wanted))?;

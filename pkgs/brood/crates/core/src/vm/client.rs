@@ -44,11 +44,33 @@ impl WorkerClient {
 
     /// Sends a call only if the worker knows it, and says whether it did. A worker of the first release would hang up.
     pub fn tell_if_known(&self, call: Call) -> bool {
-        let is_known = self.shared.version.get().is_some_and(|version| *version >= call.version());
+        let is_known = self.knows(&call);
         if is_known {
             self.tell(call, Vec::new());
         }
         is_known
+    }
+
+    fn knows(&self, call: &Call) -> bool {
+        self.shared.version.get().is_some_and(|version| *version >= call.version())
+    }
+
+    /// Says what the guest's agent can be asked, as a [`brood_wire::task::REVISION`]. The guest must be there already.
+    pub async fn agent_revision(&self) -> Result<u32> {
+        if let Some(revision) = self.shared.agent_revision.get() {
+            return Ok(*revision);
+        }
+        self.hello().await?;
+        if !self.knows(&Call::AgentRevision) {
+            return Ok(0);
+        }
+        match self.call(Call::AgentRevision, Vec::new()).await? {
+            Reply::Revision(revision) => {
+                let _ = self.shared.agent_revision.set(revision);
+                Ok(revision)
+            }
+            other => refuse!(Internal, "the worker answered {other:?}"),
+        }
     }
 
     /// Takes a seat for a visitor of a preview, unless `most` are taken. Dropping the seat gives it back.

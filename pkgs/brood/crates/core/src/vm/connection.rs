@@ -49,6 +49,8 @@ pub struct ConnectionState {
     pub routes: Mutex<Routes>,
     /// The newest version of the protocol that the worker speaks.
     pub version: SetOnce<u32>,
+    /// This is set once the worker has been asked for it.
+    pub agent_revision: SetOnce<u32>,
     pub hello: SetOnce<Hello>,
     pub ending: SetOnce<Ending>,
     /// This is set once the process is gone.

@@ -5,7 +5,7 @@ use super::output::{CommandEvent, OwnedCommand};
 use crate::error::{Context, Detail, Error, Result};
 use crate::refuse;
 use brood_api::ErrorCode;
-use brood_wire::command::{CHUNK, End, Input, Obstacle, Spec, Stream, UNKNOWN_USER};
+use brood_wire::command::{CHUNK, CommandId, End, Input, Obstacle, Spec, Stream, UNKNOWN_USER};
 use brood_wire::frame::Decoder;
 use brood_wire::task::{MAX_PATH, Task};
 use bytes::Bytes;
@@ -34,6 +34,19 @@ pub struct GuestTask {
     decoder: Decoder,
 }
 
+/// The standard input of a task.
+#[derive(Clone)]
+pub struct TaskInput {
+    worker: WorkerClient,
+    id: CommandId,
+}
+
+impl TaskInput {
+    pub async fn write(&self, bytes: &[u8]) -> Result<()> {
+        self.worker.write_stdin(self.id, None, bytes).await
+    }
+}
+
 pub fn checked(path: String) -> Result<String> {
     if !(1..=MAX_PATH).contains(&path.len()) || path.contains('\0') {
         refuse!(BadRequest, "a path has 1 to {MAX_PATH} bytes, and no NUL");
@@ -50,14 +63,20 @@ pub fn not_started(why: String) -> Error {
 fn describe(task: &Task) -> String {
     match task {
         Task::Read(path) | Task::Pack(path) => format!("read {path:?}"),
-        Task::Write { path, .. } | Task::Unpack(path) => format!("write {path:?}"),
+        Task::Write { path, .. } | Task::WriteWithMetadata { path, .. } | Task::Unpack(path) => {
+            format!("write {path:?}")
+        }
         Task::Stat { path, .. } => format!("examine {path:?}"),
-        Task::Survey { path, depth: 0 } => format!("examine {path:?}"),
-        Task::List(path) | Task::Survey { path, .. } => format!("list {path:?}"),
+        Task::Survey { path, depth: 0 } | Task::SurveyWithMetadata { path, depth: 0 } => {
+            format!("examine {path:?}")
+        }
+        Task::List(path) | Task::Survey { path, .. } | Task::SurveyWithMetadata { path, .. } => {
+            format!("list {path:?}")
+        }
         Task::MakeFolder(path) => format!("make {path:?}"),
         Task::Move { from, to } => format!("move {from:?} to {to:?}"),
         Task::Remove { path, .. } => format!("remove {path:?}"),
-        Task::Watch { path, .. } => format!("watch {path:?}"),
+        Task::Watch { path, .. } | Task::WatchWithNotices { path, .. } => format!("watch {path:?}"),
         Task::Export { .. } => "read the files".into(),
         Task::Place(_) => "write the files".into(),
         Task::Connect(port) => format!("connect to port {port} of the sandbox"),
@@ -68,6 +87,13 @@ impl GuestTask {
     pub async fn start(worker: WorkerClient, spec: Spec) -> Result<Self> {
         let task = spec.task.as_ref().context("it is no task")?;
         let what = describe(task);
+        if task.revision() > 0 && task.revision() > worker.agent_revision().await? {
+            refuse!(
+                Unsupported,
+                "cannot {what} with these options, because an earlier release of brood booted the sandbox's guest; \
+                 pause it, and resume it with `--boot`"
+            );
+        }
         let is_connection = matches!(task, Task::Connect(_));
         let running = worker.start(spec).await?;
         Ok(Self {
@@ -154,10 +180,20 @@ impl GuestTask {
         }
     }
 
-    pub async fn records<T: DeserializeOwned>(mut self, most: usize) -> Result<Vec<T>> {
+    pub async fn records<T: DeserializeOwned>(self, most: usize) -> Result<Vec<T>> {
+        self.weighed_records(most, |_| 0).await
+    }
+
+    /// For records that can take far more memory than the guest sent. `overhead` says how many bytes more.
+    pub async fn weighed_records<T: DeserializeOwned>(
+        mut self,
+        most: usize,
+        overhead: impl Fn(&T) -> usize,
+    ) -> Result<Vec<T>> {
         let mut records = Vec::new();
         let mut spent = 0;
         while let Some(record) = self.next_record(&mut spent).await? {
+            spent += overhead(&record);
             if spent > MAX_RECORDS_BYTES || records.len() == most {
                 refuse!(
                     TooLarge,
@@ -168,6 +204,11 @@ impl GuestTask {
             records.push(record);
         }
         Ok(records)
+    }
+
+    /// Returns the way to give the task input while its output is read.
+    pub fn input(&self) -> TaskInput {
+        TaskInput { worker: self.worker.clone(), id: self.running.id }
     }
 
     /// Gives the task its input, and waits for its end. The task learns that the input is over only if all arrived.

@@ -17,6 +17,7 @@ mod daemon_crashes;
 mod dockerfiles;
 mod drain;
 mod dropped_requests;
+mod e2b_files;
 mod e2b_ports;
 mod faults;
 mod keys;

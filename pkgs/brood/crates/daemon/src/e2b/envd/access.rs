@@ -71,7 +71,8 @@ impl Visit {
             Query::<SignedQuery>::try_from_uri(&head.uri).map_err(|it| Error::bad_request(it.body_text()))?;
         let is_signed = head.uri.path() == FILES && query.signature.is_some();
         if is_signed && query.signature_expiration.is_some_and(|time| time < now()) {
-            refuse!(Unauthorized, "the signature has expired");
+            // Clients compare these words with envd's.
+            refuse!(Unauthorized, "signature is already expired");
         }
         let is_signed_with = signature_checker(&query, &head.method);
         let id = match id {

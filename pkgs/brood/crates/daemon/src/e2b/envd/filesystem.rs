@@ -8,7 +8,7 @@ use crate::http::Answer;
 use axum::{Extension, Json};
 use brood_api::ErrorCode;
 use brood_core::refuse;
-use brood_wire::task::{FileInfo, FileKind, MAX_LISTED, Surveyed, Task};
+use brood_wire::task::{Detailed, FileInfo, FileKind, Surveyed, Task};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -33,7 +33,8 @@ fn permissions(kind: FileKind, mode: u32) -> String {
     text
 }
 
-fn describe(Surveyed { path, about, leads_to, owner, group }: Surveyed) -> Entry {
+pub fn describe(Detailed { entry, metadata }: Detailed) -> Entry {
+    let Surveyed { path, about, leads_to, owner, group } = entry;
     let FileInfo { name, kind, size, mode, modified_ms, target, .. } = about;
     let modified_ms = u64::try_from(modified_ms).unwrap_or(0).min(LAST_MS);
     let modified = SystemTime::UNIX_EPOCH + Duration::from_millis(modified_ms);
@@ -56,11 +57,12 @@ fn describe(Surveyed { path, about, leads_to, owner, group }: Surveyed) -> Entry
         modified_time: humantime::format_rfc3339_millis(modified).to_string(),
         is_symlink: symlink_target.is_some(),
         symlink_target,
+        metadata,
     }
 }
 
 async fn entry_at(visit: &Visit, path: &str) -> Answer<Json<OneEntry>> {
-    let entry = describe(visit.examine(path).await?);
+    let entry = describe(visit.examine_closely(path).await?);
     Ok(Json(OneEntry { entry }))
 }
 
@@ -69,10 +71,8 @@ pub async fn stat(visit: Extension<Visit>, Message(request): Message<PathRequest
 }
 
 pub async fn list(visit: Extension<Visit>, Message(request): Message<PathRequest>) -> Answer<Json<Listing>> {
-    let path = from_home(&request.path)?;
-    let survey = visit.start(Task::Survey { path, depth: request.depth.max(1) }).await?;
-    let mut entries: Vec<Surveyed> = survey.records(MAX_LISTED).await?;
-    entries.sort_by(|a, b| Path::new(&a.path).cmp(Path::new(&b.path)));
+    let mut entries = visit.survey(&request.path, request.depth.max(1)).await?;
+    entries.sort_by(|a, b| Path::new(&a.entry.path).cmp(Path::new(&b.entry.path)));
     Ok(Json(Listing { entries: entries.into_iter().map(describe).collect() }))
 }
 
@@ -125,6 +125,10 @@ pub async fn remove(
 mod tests {
     use super::*;
     use serde_json::json;
+
+    fn describe(entry: Surveyed) -> Entry {
+        super::describe(Detailed { entry, metadata: Default::default() })
+    }
 
     fn file() -> Surveyed {
         let about = FileInfo {

@@ -4,15 +4,18 @@
 mod access;
 mod browsers;
 mod connect;
+mod disposition;
 mod fault;
 mod filesystem;
 mod form;
 mod messages;
+mod metadata;
 mod process;
 mod protocol;
 mod transfer;
 mod visit;
 mod watch;
+mod watchers;
 
 pub use access::Searches;
 pub use browsers::for_browsers;
@@ -49,10 +52,10 @@ pub fn router() -> Router {
         .route("/filesystem.Filesystem/Move", post(filesystem::rename))
         .route("/filesystem.Filesystem/Remove", post(filesystem::remove))
         .route("/filesystem.Filesystem/WatchDir", post(watch::stream))
-        .route("/filesystem.Filesystem/CreateWatcher", post(watch::create))
-        .route("/filesystem.Filesystem/GetWatcherEvents", post(watch::poll))
-        .route("/filesystem.Filesystem/RemoveWatcher", post(watch::remove))
+        .route("/filesystem.Filesystem/CreateWatcher", post(watchers::create))
+        .route("/filesystem.Filesystem/GetWatcherEvents", post(watchers::poll))
+        .route("/filesystem.Filesystem/RemoveWatcher", post(watchers::remove))
         .fallback(no_route)
         .method_not_allowed_fallback(no_route)
-        .with_state(Arc::<watch::Watchers>::default())
+        .with_state(Arc::<watchers::Watchers>::default())
 }

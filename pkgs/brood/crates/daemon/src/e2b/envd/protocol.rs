@@ -3,8 +3,8 @@
 use crate::http::Target;
 use axum::http::HeaderMap;
 
-/// The SDKs tell from the version what they may ask for. Their next feature, in 0.6.2, is metadata on files.
-pub const VERSION: &str = "0.5.7";
+/// The SDKs tell from the version what they may ask for. This is the highest that any of them looks for.
+pub const VERSION: &str = "0.6.4";
 pub const PORT: u16 = 49983;
 pub const FILES: &str = "/files";
 pub const HEALTH: &str = "/health";

@@ -2,6 +2,7 @@
 
 use super::messages::transfer::{FileQuery, WrittenFile};
 use super::visit::{Visit, from_home};
+use super::{disposition, metadata};
 use crate::e2b::errors::unsupported;
 use crate::http::Answer;
 use crate::http::extract::{Query, chunks};
@@ -12,7 +13,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use brood_core::{Error, Result, refuse};
 use brood_wire::command::CHUNK;
-use brood_wire::task::Task;
+use brood_wire::task::{Metadata, Task};
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, TryStreamExt};
@@ -51,16 +52,14 @@ pub async fn upload(
     headers: HeaderMap,
     body: axum::body::Body,
 ) -> Answer<Response> {
-    if headers.keys().any(|name| name.as_str().starts_with("x-metadata-")) {
-        return Err(unsupported("metadata on files").into());
-    }
+    let metadata = metadata::from_headers(&headers)?;
     let path = path.filter(|path| !path.is_empty());
     let body = decode(&headers, body)?;
     let kind = headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
     let written = match (multer::parse_boundary(kind), path) {
-        (Ok(boundary), path) => write_form(&visit, path, body, boundary).await?,
+        (Ok(boundary), path) => write_form(&visit, path, &metadata, body, boundary).await?,
         (Err(_), _) if kind.starts_with("multipart/") => refuse!(BadRequest, "the form has no boundary"),
-        (Err(_), Some(path)) => vec![write(&visit, &path, body).await?],
+        (Err(_), Some(path)) => vec![write(&visit, &path, &metadata, body).await?],
         (Err(_), None) => refuse!(BadRequest, "the upload has no `path`"),
     };
     Ok(Json(written).into_response())
@@ -124,6 +123,7 @@ impl Backlog {
 async fn write_form(
     visit: &Visit,
     path: Option<String>,
+    metadata: &Metadata,
     body: BoxStream<'static, Result<Bytes>>,
     boundary: String,
 ) -> Result<Vec<WrittenFile>> {
@@ -139,7 +139,7 @@ async fn write_form(
         if part.name() != Some("file") {
             continue;
         }
-        let Some(path) = path.clone().or_else(|| part.file_name().map(String::from)) else {
+        let Some(path) = path.clone().or_else(|| file_name(&part)) else {
             refuse!(BadRequest, "a file of the form has no name, and the upload has no `path`");
         };
         if written.len() == MAX_FILES {
@@ -147,7 +147,7 @@ async fn write_form(
         }
         backlog.take(PART_BYTES + path.len());
         let bytes = part.map_err(invalid).inspect_ok(|chunk| backlog.take(chunk.len()));
-        written.push(write(visit, &path, bytes).await?);
+        written.push(write(visit, &path, metadata, bytes).await?);
     }
     if written.is_empty() {
         refuse!(BadRequest, "the form has no part named `file`");
@@ -155,12 +155,23 @@ async fn write_form(
     Ok(written)
 }
 
+fn file_name(part: &multer::Field) -> Option<String> {
+    let header = part.headers().get(CONTENT_DISPOSITION)?;
+    disposition::file_name(str::from_utf8(header.as_bytes()).ok()?)
+}
+
+/// The file loses whatever metadata it had.
 async fn write(
     visit: &Visit,
     path: &str,
+    metadata: &Metadata,
     bytes: impl Stream<Item = Result<Bytes>> + Unpin,
 ) -> Result<WrittenFile> {
-    visit.start(Task::Write { path: from_home(path)?, mode: None }).await?.feed(bytes).await?;
+    let mut task = Task::WriteWithMetadata { path: from_home(path)?, metadata: metadata.clone() };
+    if metadata.is_empty() && !visit.can(&task).await? {
+        task = Task::Write { path: from_home(path)?, mode: None };
+    }
+    visit.start(task).await?.feed(bytes).await?;
     let absolute = if path.starts_with('/') { path.into() } else { visit.examine(path).await?.path };
-    Ok(WrittenFile::at(absolute))
+    Ok(WrittenFile::at(absolute, metadata.clone()))
 }

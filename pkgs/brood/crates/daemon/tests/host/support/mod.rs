@@ -11,7 +11,7 @@ mod requests;
 mod routes;
 mod waiting;
 
-pub use client::{Client, Exchange};
+pub use client::{Answer, Client, Exchange};
 pub use host::Host;
 pub use image::{Image, pack};
 pub use requests::{GeneratedKey, ids, mounts};

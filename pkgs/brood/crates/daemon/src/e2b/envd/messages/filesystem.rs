@@ -1,5 +1,6 @@
 //! The messages of `filesystem.Filesystem`, except for those of watches.
 
+use brood_wire::task::Metadata;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
@@ -44,6 +45,8 @@ pub struct Entry {
     pub modified_time: String,
     pub is_symlink: bool,
     pub symlink_target: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Metadata::is_empty")]
+    pub metadata: Metadata,
 }
 
 #[derive(Serialize)]

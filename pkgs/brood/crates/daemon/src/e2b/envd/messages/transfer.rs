@@ -1,5 +1,6 @@
 //! The queries and the answer of `/files`.
 
+use brood_wire::task::Metadata;
 use serde::{Deserialize, Serialize};
 
 #[derive(Deserialize)]
@@ -24,12 +25,14 @@ pub struct WrittenFile {
     #[serde(rename = "type")]
     kind: &'static str,
     path: String,
+    #[serde(skip_serializing_if = "Metadata::is_empty")]
+    metadata: Metadata,
 }
 
 impl WrittenFile {
-    pub fn at(path: String) -> Self {
+    pub fn at(path: String, metadata: Metadata) -> Self {
         let name = std::path::Path::new(&path).file_name().and_then(|name| name.to_str());
-        Self { name: name.map(String::from), kind: "file", path }
+        Self { name: name.map(String::from), kind: "file", path, metadata }
     }
 }
 
@@ -38,5 +41,5 @@ fn a_written_file_has_its_name_and_its_whole_path() {
     use serde_json::json;
 
     let expected = json!({"name": "b.txt", "type": "file", "path": "/a/b.txt"});
-    assert_eq!(json!(WrittenFile::at("/a/b.txt".into())), expected);
+    assert_eq!(json!(WrittenFile::at("/a/b.txt".into(), Metadata::new())), expected);
 }

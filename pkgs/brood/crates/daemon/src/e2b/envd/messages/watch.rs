@@ -1,14 +1,15 @@
 //! The messages with which `filesystem.Filesystem` watches a folder.
 
+use super::filesystem::Entry;
 use serde::{Deserialize, Serialize};
 
+/// The request also has `allowNetworkMounts`. brood watches a folder on any file system, so that changes nothing.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Watch {
     pub path: String,
     pub recursive: bool,
     pub include_entry: bool,
-    pub allow_network_mounts: bool,
 }
 
 /// One message of a watch's stream.
@@ -26,6 +27,8 @@ pub struct Change {
     pub name: String,
     #[serde(rename = "type")]
     pub kind: ChangeKind,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub entry: Option<Box<Entry>>,
 }
 
 #[derive(Serialize)]
@@ -58,7 +61,7 @@ pub struct PolledChanges {
 fn a_change_is_the_same_in_a_stream_and_in_a_poll() {
     use serde_json::json;
 
-    let change = || Change { name: "a/b".into(), kind: ChangeKind::Chmod };
+    let change = || Change { name: "a/b".into(), kind: ChangeKind::Chmod, entry: None };
     let expected = json!({"name": "a/b", "type": "EVENT_TYPE_CHMOD"});
     let stream = [WatchEvent::Start {}, WatchEvent::Filesystem(change()), WatchEvent::Keepalive {}];
     assert_eq!(json!(stream), json!([{"start": {}}, {"filesystem": expected}, {"keepalive": {}}]));

@@ -4,6 +4,7 @@
 //! outlives any daemon.
 
 mod commands;
+mod files;
 mod guest;
 mod machine;
 mod platform;

@@ -1,6 +1,7 @@
 //! What a fake worker does for each of the daemon's calls.
 
 use super::commands::Commands;
+use super::files::agent_revision;
 use super::guest::{Guest, load, store};
 use brood_wire::agent::Volume;
 use brood_wire::command::{CommandId, Input};
@@ -97,6 +98,7 @@ impl Session {
             Call::Extend { label, timeout } => self.extend(label, timeout),
             Call::Label(label) | Call::Amend { label, .. } => self.hello.label = Some(label),
             Call::Console => return Ok(Reply::Console(self.console().into())),
+            Call::AgentRevision => return Ok(Reply::Revision(agent_revision(self.guest()?))),
             Call::Usage => return Ok(Reply::Usage(Usage::default())),
             Call::DiskBytes => return Ok(Reply::Bytes(self.guest()?.disk_bytes())),
             Call::Background(id, spec) => {

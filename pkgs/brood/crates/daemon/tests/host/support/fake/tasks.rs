@@ -1,9 +1,10 @@
 //! The tasks that a fake guest's agent knows: those of a Dockerfile's build, and two servers that send back what they get.
 
+use super::files;
 use super::guest::Guest;
 use brood_wire::command::End;
 use brood_wire::parcel::{self, Attributes, Content, Item};
-use brood_wire::task::{OTHER_FAILURE, Task};
+use brood_wire::task::Task;
 
 const ECHO_PORT: u16 = 7;
 /// Its server answers an HTTP request with that request's head.
@@ -29,7 +30,7 @@ pub fn advance(task: &Task, guest: &mut Guest, stdin: &mut Stdin, output: &mut V
         Task::Place(placement) if stdin.is_closed => place(guest, &placement.destination, &stdin.bytes),
         // The daemon removes only the agent's own files, and a fake guest has none.
         Task::Place(_) | Task::Remove { .. } => {}
-        _ => return Some(End::Exited(OTHER_FAILURE)),
+        _ => return files::advance(task, guest, &mut stdin.bytes, stdin.is_closed, output),
     }
     (stdin.is_closed || !task.takes_input()).then_some(End::Exited(0))
 }

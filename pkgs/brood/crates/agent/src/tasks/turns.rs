@@ -1,0 +1,72 @@
+//! Taking turns at changing a file in place. Two writers must not mix their bytes, and a disk must not be saved with
+//! half of a copy.
+//!
+//! The locks are on a file of the agent's own, one byte for each inode number. A lock on the user's file would have
+//! to wait for the user's programs, which may hold theirs for good.
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use std::fs::File;
+use std::io::{Error, Result};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::MetadataExt;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+static LOCKS: OnceLock<OwnedFd> = OnceLock::new();
+
+/// The turn ends when this is dropped, or when its process dies.
+pub struct Turn {
+    _lock: File,
+}
+
+/// The agent calls this before it forks a writer, so that all writers have the same file.
+pub fn prepare() -> Result<()> {
+    if LOCKS.get().is_none() {
+        let _ = LOCKS.set(memfd_create("turns", MemfdFlags::CLOEXEC)?);
+    }
+    Ok(())
+}
+
+/// A writer must keep this open.
+pub fn descriptor() -> Option<RawFd> {
+    LOCKS.get().map(AsRawFd::as_raw_fd)
+}
+
+/// Waits until no other task is changing the file.
+pub fn wait_for(file: &File) -> Result<Turn> {
+    // Files that happen to share a byte only wait for each other.
+    let byte = file.metadata()?.ino() % (1 << 62);
+    lock(libc::F_OFD_SETLKW, byte.cast_signed(), 1)
+}
+
+/// Waits until no task is changing any file. It gives up after `patience`, since a task may have been stopped.
+pub fn wait_for_all(patience: Duration) -> Option<Turn> {
+    const TO_THE_END: i64 = 0;
+    let deadline = Instant::now() + patience;
+    loop {
+        match lock(libc::F_OFD_SETLK, 0, TO_THE_END) {
+            Err(error) if error.raw_os_error() == Some(libc::EAGAIN) && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            outcome => return outcome.ok(),
+        }
+    }
+}
+
+fn lock(command: i32, start: i64, length: i64) -> Result<Turn> {
+    let shared = descriptor().ok_or_else(|| Error::other("no file has been written yet"))?;
+    // A lock belongs to one opening of the file, so each turn needs its own.
+    let file = File::options().write(true).open(format!("/proc/self/fd/{shared}"))?;
+    let range = libc::flock {
+        l_type: libc::F_WRLCK.try_into().map_err(Error::other)?,
+        l_whence: 0,
+        l_start: start,
+        l_len: length,
+        l_pid: 0,
+    };
+    // SAFETY: the call reads one live local.
+    if unsafe { libc::fcntl(file.as_raw_fd(), command, &range) } < 0 {
+        return Err(Error::last_os_error());
+    }
+    Ok(Turn { _lock: file })
+}
