@@ -14,6 +14,7 @@ mod capacity;
 mod configuration;
 mod crashes;
 mod daemon_crashes;
+mod disk_only;
 mod dockerfiles;
 mod drain;
 mod dropped_requests;
