@@ -187,7 +187,8 @@ def test_signals_are_heard_while_the_output_is_blocked(sandbox):
         assert client.wait() == 143
 
 
-def test_running_out_of_memory_is_named_and_spares_the_agent(sandbox):
+def test_running_out_of_memory_is_named_and_spares_the_agent(tiny):
+    sandbox = brood("create", "tiny")
     hog = "dd if=/dev/zero of=/dev/null bs=240M count=1"
     assert "ran out of memory" in failure("exec", sandbox, *hog.split(), status=137)
     assert "ran out of memory" in failure("exec", sandbox, "sh", "-c", f"{hog}; exit $?", status=137)

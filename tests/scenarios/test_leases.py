@@ -65,14 +65,14 @@ def test_a_run_with_a_key_runs_once_and_can_be_joined_after_a_crash():
     assert "which has ended: its command exited with status 0" in failure(*run)
 
 
-def test_inspect_says_why_a_run_ended_with_the_end_of_its_console():
+def test_inspect_says_why_a_run_ended_with_the_end_of_its_console(tiny):
     for options, script, cause, last_words in (
         ((), "echo bye >/dev/console; sleep 1; exit 3", "exited", "bye"),
         (("--timeout", 3), "sleep 999", "timed_out", ""),
         ((), "dd if=/dev/zero of=/dev/null bs=240M count=1", "out_of_memory", "Out of memory"),
         ((), "echo c >/proc/sysrq-trigger", "panicked", "Kernel panic"),
     ):
-        attempt("run", *options, "base", "sh", "-c", script)
+        attempt("run", *options, "tiny", "sh", "-c", script)
         sandbox = brood("ls", "-aq").split()[-1]
         assert (ending(sandbox), last_words in inspect(sandbox)["console_tail"]) == (cause, True)
         assert last_words in brood("logs", sandbox) and last_words in brood("inspect", sandbox)

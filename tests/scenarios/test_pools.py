@@ -28,7 +28,8 @@ PHASES = ("orchestration_ms", "vmm_setup_ms", "start_ms", "guest_ready_ms")
 
 def test_50_concurrent_runs_against_a_pool_of_4_succeed_and_leave_nothing(hot_pool):
     assert full_pool()["hot"] == 4
-    with ThreadPoolExecutor(50) as clients:
+    # Each is promised 1 GiB, and uses little of that.
+    with settings(memory_overcommit=32), ThreadPoolExecutor(50) as clients:
         results = list(
             clients.map(lambda n: attempt("run", "base", "sh", "-c", f"echo {n} $HOSTNAME"), range(50))
         )

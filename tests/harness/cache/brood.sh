@@ -98,8 +98,8 @@ need_data_disk() {
 
 # build_data_disk OUT DAEMON BASE-IMAGE
 build_data_disk() {
-  # Each build of the daemon makes one. The newest few stay, for labs that are about to boot.
-  find "$CACHE" -maxdepth 1 -name 'data-disk-*' -printf '%T@ %p\0' | sort -zrn | tail -zn +5 | cut -zd ' ' -f 2- |
+  # Each build of the daemon makes one for each image. The newest few stay, for labs that are about to boot.
+  find "$CACHE" -maxdepth 1 -name 'data-disk-*' -printf '%T@ %p\0' | sort -zrn | tail -zn +7 | cut -zd ' ' -f 2- |
     as_root xargs -0 rm -rf
   # shellcheck disable=SC2016 # The inner shell expands these.
   in_tools --ro-bind "$3/oci" /images/base --chdir "$1" bash -euc '

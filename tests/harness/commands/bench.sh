@@ -18,7 +18,7 @@ install_sdk() {
 # make_bench_kit KIT SHARE: makes a kit with the benchmarks' program, and puts the E2B SDK in SHARE/sdk.
 make_bench_kit() {
   local kit=$1 share=$2 binaries tools requirement sdk
-  make_kit "$kit"
+  make_small_kit "$kit"
   binaries=$(need_binaries)
   install "$binaries/brood-bench" "$kit/install/usr/bin"
   # These are the shipped defaults, but for room to promise 500 sandboxes their memory.

@@ -5,7 +5,7 @@
 dev_soak() {
   local work=$1
   shift
-  make_kit "$work/kit"
+  make_small_kit "$work/kit"
   if [[ ${1:-} == --faults ]]; then
     add_release "$work/kit"
     soak_with_faults "$work/kit" "${@:2}"

@@ -10,10 +10,24 @@
 
 # make_kit KIT
 make_kit() {
-  local kit=$1 machine base_image test_images scenarios qemu kernel binaries data_disk
+  local base_image
+  base_image=$(need_base_image)
+  make_kit_with "$1" "$base_image"
+}
+
+# make_small_kit KIT: its `base` is the small image, in 256 MiB. Such a lab boots sooner, and holds more sandboxes.
+make_small_kit() {
+  local small_image
+  small_image=$(need_small_image)
+  make_kit_with "$1" "$small_image"
+  touch "$1/install/etc/lab/small-base"
+}
+
+# make_kit_with KIT BASE-IMAGE
+make_kit_with() {
+  local kit=$1 base_image=$2 machine test_images scenarios qemu kernel binaries data_disk
   # What is downloaded comes first, since `./dev test` compiles for the linters meanwhile.
   machine=$(need_lab_root)
-  base_image=$(need_base_image)
   test_images=$(need_test_images)
   scenarios=$(need_compiled_scenarios "$machine" "$test_images")
   qemu=$(need_qemu)
@@ -38,7 +52,7 @@ install_brood() (
   umask 022
   install -D -t "$root/usr/bin" "$binaries"/brood{,-daemon,-net,-zygote}
   install -D -t "$root/usr/lib/brood" "$(agent_beside "$binaries")" "$kernel"
-  install -D -t "$root/usr/lib/lab" "$guest/run-command"
+  install -D -t "$root/usr/lib/lab" "$guest"/{make-templates,run-command}
   install -D -m 644 -t "$root$units" "$REPO"/pkgs/brood/units/* "$guest"/*.{service,socket}
   install -D -m 644 -t "$root/etc/brood" "$guest/config.toml"
   mkdir -p "$root"/etc/{lab,sysusers.d} "$wanted"/{sockets.target,multi-user.target,brood.service}.wants

@@ -4,7 +4,7 @@
 check_api() {
   local kit=$1/kit venv
   venv=$(need_venv schemathesis -r "$REPO/tests/api/requirements.txt")
-  make_kit "$kit"
+  make_small_kit "$kit"
   say 'the API against its OpenAPI file, by schemathesis'
   beside_lab "$kit" timeout 15m "$venv/python" -B -m pytest -p no:cacheprovider -q --tb=short --durations=5 "$REPO/tests/api"
 }

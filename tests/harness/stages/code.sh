@@ -45,7 +45,7 @@ lint_go() {
 lint_shell() {
   say shellcheck
   local scripts
-  mapfile -t scripts < <(tracked dev .ci/run '*.sh' tests/harness/lab/guest/{init,run-command})
+  mapfile -t scripts < <(tracked dev .ci/run '*.sh' tests/harness/lab/guest/{init,make-templates,run-command})
   in_tools shellcheck --external-sources "${scripts[@]}"
 }
 

@@ -11,7 +11,7 @@ boot_and_test() {
 
 check_host-kernels() {
   local work=$1 older newer
-  make_kit "$work/kit"
+  make_small_kit "$work/kit"
   older=$(need_older_lab_root)
   newer=$(need_lab_root)
   mkdir "$work/share"

@@ -96,7 +96,7 @@ test_rendered_files() {
 
 boot_rendered_files() {
   local work=$1
-  make_kit "$work/kit"
+  make_small_kit "$work/kit"
   say 'the lab, booted with the rendered files'
   # shellcheck disable=SC2016 # The inner shell expands these.
   in_appliance_tools --chdir "$work/root" sh -ec 'cp -a hosts/lab-first etc

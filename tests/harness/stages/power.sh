@@ -5,7 +5,7 @@ check_power() {
   local work=$1 faster_tsc
   local lab=(boot_lab "$work/kit" --numa --disk "$work/data.img" --share "$work/share")
   local python=(env PYTHONPATH=/src/tests/scenarios timeout 10m python3)
-  make_kit "$work/kit"
+  make_small_kit "$work/kit"
   mkdir "$work/share"
   say 'a power loss, on a lab with two NUMA nodes'
   # This boot cannot succeed, since the lab stops under it.
