@@ -1,53 +1,25 @@
 """These tests run beside the lab, in a network namespace from which nothing else can be reached."""
 
 import os
-import socket
 from pathlib import Path
 
+import domain
 import pytest
-import wildcard
 
 pytest.register_assert_rewrite("lab")
 
 from lab import DOMAIN, KEY, URL, api, sh  # noqa: E402
 
-SET_UP = f"""
-systemd-run -q -E PYTHONPATH=/src/tests/scenarios python3 -B /src/tests/clients/inside.py
-cd /etc/brood
-request() {{ openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 2 "$@" 2>/dev/null; }}
-request -subj /CN=lab -keyout ca.key -out ca.crt -addext keyUsage=keyCertSign
-request -subj /CN={DOMAIN} -keyout tls.key -out tls.crt -CA ca.crt -CAkey ca.key \\
-  -addext 'subjectAltName=DNS:*.{DOMAIN}' -addext basicConstraints=CA:FALSE
-chmod 644 tls.key
-cat >>config.toml <<END
-preview_url = "https://{DOMAIN}"
-tls_certificate = "/etc/brood/tls.crt"
-tls_key = "/etc/brood/tls.key"
-END
-cat >/run/systemd/system/brood-tls.socket <<END
-[Socket]
-Service=brood.service
-ListenStream=127.0.0.1:443
-FileDescriptorName=tls
-END
-systemctl daemon-reload
-systemctl stop brood.service
-systemctl start brood-tls.socket brood.service
-until [ -e /run/world-is-up ]; do sleep 0.2; done
-cat ca.crt
-"""
+START_THE_WORLD = "systemd-run -q -E PYTHONPATH=/src/tests/scenarios python3 -B /src/tests/clients/inside.py"
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _lab():
-    # A run that a test starts finds it all done.
-    if "NODE_EXTRA_CA_CERTS" in os.environ:
-        return
-    assert [name for _, name in socket.if_nameindex()] == ["lo"]
-    authority = Path("ca.crt").absolute()
-    authority.write_text(sh(SET_UP))
-    os.environ.update(SSL_CERT_FILE=str(authority), NODE_EXTRA_CA_CERTS=str(authority))
-    wildcard.serve(DOMAIN)
+    # A run that a test starts finds the world up, and one under `./dev beside` finds the domain.
+    sh(f"[ -e /run/world-is-up ] || {START_THE_WORLD}")
+    if "NODE_EXTRA_CA_CERTS" not in os.environ:
+        os.environ.update(domain.set_up(Path.cwd()))
+    sh("until [ -e /run/world-is-up ]; do sleep 0.2; done")
 
 
 @pytest.fixture(autouse=True)

@@ -2,27 +2,22 @@
 
 import json
 import os
-import socket
 import time
 import urllib.error
 import urllib.request
 
+import domain
+import link
+
 URL, KEY, ADMIN_KEY = (os.environ[f"BROOD_TEST_{name}"] for name in ("URL", "KEY", "ADMIN_KEY"))
-DOMAIN = "brood.test"
-SHELL = ("127.0.0.1", 7022)
+DOMAIN = domain.DOMAIN
+SHELL = (link.LOOPBACK, link.SHELL)
 # In seconds. It only ends a test that would otherwise hang.
 PATIENCE = 300
 # Web servers of the lab's outside world, which answer with their own address.
 NEAR, FAR = "203.0.113.2", "198.51.100.2"
 
-
-def sh(script):
-    """The output of a script that root runs in the lab, and that must succeed."""
-    with socket.create_connection(SHELL, PATIENCE) as shell:
-        shell.sendall(f"(set -e\n{script}\n) </dev/null; printf '\\n%d' $?; exit\n".encode())
-        output, _, status = shell.makefile().read().rpartition("\n")
-    assert status == "0", output
-    return output.strip()
+sh = link.run_in_lab
 
 
 def fetch(url, body=None, method=None, headers=None):

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# `./dev lab` and `./dev demo`.
+# `./dev lab`, `./dev beside` and `./dev demo`.
 
 # dev_lab WORK [--release] [--kit KIT] [OPTION-OF-BOOT_LAB...] [-- COMMAND...]
 dev_lab() {
@@ -30,6 +30,33 @@ dev_lab() {
   fi
   if $wants_release; then add_release "$kit"; fi
   boot_lab "$kit" "${arguments[@]}" "$@"
+}
+
+# dev_beside WORK [--kit KIT] [--] COMMAND...
+dev_beside() {
+  local work=$1 kit='' groups
+  shift
+  while (($#)); do
+    case $1 in
+    --kit)
+      kit=$(realpath "${2:?$1 needs a folder}")
+      shift 2
+      ;;
+    --) shift && break ;;
+    -*) die "beside has no option $1" ;;
+    *) break ;;
+    esac
+  done
+  (($#)) || die 'beside needs a command'
+  if [[ -z $kit ]]; then
+    kit=$work/kit
+    make_kit "$kit"
+  fi
+  # The way into the network namespace leads through root, and loses the caller's variables and identity.
+  env -0 >"$work/environment"
+  read -ra groups < <(id -G)
+  beside_lab "$kit" /usr/bin/python3 -B "$REPO/tests/harness/lab/beside.py" --folder "$PWD" \
+    --environment "$work/environment" --groups "${groups[@]}" --user "$EUID" -- "$@"
 }
 
 dev_demo() {

@@ -26,6 +26,8 @@ API, HTTPS, SHELL = 7070, 443, 7022
 # The connection's number, the kind, and the length of what follows.
 HEADER = struct.Struct(">IBI")
 FAILURE = 125
+# In seconds. It only ends a script that would otherwise hang.
+PATIENCE = 300
 
 
 class Kind(enum.IntEnum):
@@ -110,6 +112,21 @@ class Link:
         in_background(write)
 
 
+def run_in_lab(script: str) -> str:
+    """For COMMAND to call. Returns the output of a script that root runs in the lab, and that must succeed."""
+    with socket.create_connection((LOOPBACK, SHELL), PATIENCE) as shell:
+        shell.sendall(f"(set -e\n{script}\n) </dev/null; printf '\\n%d' $?; exit\n".encode())
+        output, _, status = shell.makefile().read().rpartition("\n")
+    if status != "0":
+        raise RuntimeError(f"a script in the lab ended with status {status}:\n{output}")
+    return output.strip()
+
+
+def exit_status(return_code: int) -> int:
+    """As a shell gives it, since Python's is negative after a signal."""
+    return return_code if return_code >= 0 else 128 - return_code
+
+
 def inside() -> int:
     def key(*arguments: str) -> str:
         return subprocess.check_output(["brood", "key", "create", *arguments], text=True).strip()
@@ -137,7 +154,7 @@ def outside(from_lab: str, to_lab: str, *command: str) -> int:
         client.terminate()
 
     in_background(receive)
-    return client.wait()
+    return exit_status(client.wait())
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ build_fleet_programs() {
 test_fleet() {
   local work=$1 python=$2 programs
   programs=$(need_fleet_programs)
-  make_kit "$work/kit"
+  make_small_kit "$work/kit"
   # HAProxy's maps are in the Nix store, which is in the cache.
   nix eval --impure --raw --expr "import $REPO/tests/fleet/gateway.nix \"$work\"" |
     sed "s|/nix/store/|$CACHE&|g" >"$work/haproxy.cfg"
@@ -24,7 +24,7 @@ test_fleet() {
   as_root bwrap --die-with-parent --unshare-net --unshare-pid --cap-add ALL --dev-bind / / --proc /proc --chdir "$work" \
     --ro-bind "$work/resolv.conf" "$(realpath /etc/resolv.conf)" \
     --clearenv --setenv PATH /usr/sbin:/usr/bin:/sbin:/bin --setenv HOME "$work" --setenv LANG C.UTF-8 \
-    --setenv BROOD_CACHE "$CACHE" --setenv PYTHONPATH "$REPO/tests/clients:$REPO/pkgs/brood-roll-out" \
+    --setenv BROOD_CACHE "$CACHE" --setenv PYTHONPATH "$REPO/tests/harness/lab:$REPO/pkgs/brood-roll-out" \
     --setenv BROOD_TEST_PROGRAMS "$programs" --setenv BROOD_TEST_KIT "$work/kit" \
     --setenv BROOD_TEST_BINARIES "$work/kit/install/usr/bin" \
     timeout 25m "$python" -B -m pytest -p no:cacheprovider -xv --tb=short --durations=5 "$REPO/tests/fleet" </dev/null

@@ -3,12 +3,13 @@
 import socket
 import socketserver
 import threading
+from typing import Any
 
 
-def serve(domain):
+def serve(domain: str) -> None:
     suffix = b"".join(bytes([len(it)]) + it.encode() for it in domain.split("."))
 
-    def answer(request, client, _server):
+    def answer(request: Any, client: Any, _server: object) -> Any:
         query, listener = request
         name, _, rest = query[12:].partition(b"\0")
         is_ours = name.lower().endswith(suffix)
