@@ -10,7 +10,7 @@
     brood = {
       # All its sandboxes belong to one tenant, who has nothing to learn from a sibling thread.
       appliance.smt = true;
-      # For FUSE and containers.
+      # For containers.
       kernel = (import ../pkgs pkgs).guest-kernel-full;
       settings.max_sandboxes = 32;
       metrics.openFirewall = true;

@@ -84,6 +84,9 @@ def test_time_never_runs_backwards_between_restored_vcpus_and_an_idle_guest_rest
     hops = "[(os.sched_setaffinity(0, [n % 2]), time.monotonic_ns())[1] for n in range(200)]"
     code = f"import os, time; times = {hops}; print(times == sorted(times))"
     assert brood("exec", sandbox, "python3", "-Sc", code) == "True"
+    # Each vCPU is a core of its own, and the cores share a socket and a cache.
+    lists = "topology/thread_siblings_list topology/package_cpus_list cache/index[23]/shared_cpu_list"
+    assert sh(sandbox, f"cd /sys/devices/system/cpu/cpu1; cat {lists}").split() == ["1", "0-1", "1", "0-1"]
 
     def cpu_ms_in_a_second():
         before = get(f"/v1/sandboxes/{sandbox}/usage")["cpu_ms"]

@@ -18,8 +18,8 @@ def test_podman_runs_containers_on_the_full_kernel():
     with settings(kernels={"full": FULL_KERNEL}):
         build("engine", f"oci:{IMAGES}/podman", "--kernel", "full", "--memory", "512")
         sandbox = brood("create", "-v", "containers:/var/lib/containers", "engine")
-        has_fuse = "grep -cw fuse /proc/filesystems; true"
-        assert (sh(sandbox, has_fuse), brood("run", "base", "sh", "-c", has_fuse)) == ("1", "0")
+        has_bpf = "grep -cw bpf /proc/filesystems; true"
+        assert (sh(sandbox, has_bpf), brood("run", "base", "sh", "-c", has_bpf)) == ("1", "0")
         brood("cp", IMAGES / "tiny", f"{sandbox}:/tiny")
         image = podman("pull", "--quiet", "oci:/tiny")
 

@@ -1,4 +1,4 @@
-# Its guests can run containers and FUSE.
+# Its guests can run containers.
 { pkgs, ... }:
 
 {

@@ -23,8 +23,8 @@
     def release_of(worker):
         return host.sh(f"readlink /nix/var/nix/gcroots/brood/{worker}")
 
-    def has_fuse(command):
-        return "fuse" in host.sh(f"brood {command} -- cat /proc/filesystems")
+    def has_bpf(command):
+        return "bpf" in host.sh(f"brood {command} -- cat /proc/filesystems")
 
     for specialisation in ("next", None):
         with subtest(f"switch to {specialisation or 'the booted system'}"):
@@ -40,9 +40,9 @@
                     assert host.sh(f"readlink /proc/{host.pid(unit)}/exe") == f"{package}/{program}"
                 assert host.pid("brood-workers.service") == holder
 
-                # Only the next release's kernel has FUSE.
-                assert has_fuse("run idle") == (specialisation == "next")
-                assert has_fuse(f"exec {sandbox}") != (specialisation == "next")
+                # Only the next release's kernel has BPF.
+                assert has_bpf("run idle") == (specialisation == "next")
+                assert has_bpf(f"exec {sandbox}") != (specialisation == "next")
 
                 assert old_release not in {release_of(member) for member in host.full_pool("idle", hot=2)}
                 assert f"/gcroots/brood/{sandbox}" in host.sh(f"nix-store --query --roots {old_release}")
