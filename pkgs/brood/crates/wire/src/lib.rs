@@ -5,7 +5,7 @@
 //! | [`zygote`] | the daemon and the zygote |
 //! | [`net`] | the daemon and `brood-net` |
 //! | [`worker`], [`end`] | the daemon and a worker |
-//! | [`agent`], [`command`], [`task`], [`parcel`] | a worker and its guest's agent |
+//! | [`agent`], [`command`], [`task`], [`volume`], [`parcel`] | a worker and its guest's agent |
 //!
 //! The protocols are [`frame`]s of postcard, which identifies variants and fields by
 //! position. Workers outlive daemons and paused guests outlive workers, in updates and in rollbacks, so:
@@ -25,5 +25,6 @@ pub mod limits;
 pub mod net;
 pub mod parcel;
 pub mod task;
+pub mod volume;
 pub mod worker;
 pub mod zygote;

@@ -4,6 +4,7 @@
 //! One that fails exits with the `errno`, or with [`OTHER_FAILURE`], and says why on standard error. Those that stream
 //! write one byte first, once they have opened what they were given. Records are [`crate::frame`]s.
 
+use crate::volume::{VolumeAction, VolumeTask};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -87,6 +88,8 @@ pub enum Task {
         /// Whether to describe what has changed.
         with_entries: bool,
     },
+    /// Works on the files of a mounted volume.
+    Volume(VolumeTask),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -183,6 +186,7 @@ impl Task {
     /// Whether it puts whole files in place of others, which must not be cut off half-way.
     pub fn writes_files(&self) -> bool {
         matches!(self, Self::Write { .. } | Self::WriteWithMetadata { .. } | Self::Unpack(_))
+            || matches!(self, Self::Volume(VolumeTask { action: VolumeAction::Write { .. }, .. }))
     }
 
     /// The first [`REVISION`] that has it.
@@ -190,7 +194,8 @@ impl Task {
         match self {
             Self::WriteWithMetadata { .. }
             | Self::SurveyWithMetadata { .. }
-            | Self::WatchWithNotices { .. } => 1,
+            | Self::WatchWithNotices { .. }
+            | Self::Volume(_) => 1,
             _ => 0,
         }
     }

@@ -14,6 +14,7 @@ mod survey;
 mod tests;
 pub mod turns;
 mod unpack;
+mod volume;
 mod watch;
 mod write;
 #[cfg(test)]
@@ -54,6 +55,7 @@ pub fn perform(task: &Task) -> ! {
         Task::WatchWithNotices { path, recursive, with_entries } => {
             watch::watch_with_notices(path, *recursive, *with_entries, &input, &mut out)
         }
+        Task::Volume(task) => volume::perform(task, &mut input, &mut out),
         Task::Pack(path) => pack::pack(path, &mut out),
         Task::Unpack(path) => unpack::unpack(path, &mut input),
         Task::Connect(port) => port::relay(*port, &input, &mut out),

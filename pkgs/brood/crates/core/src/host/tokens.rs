@@ -1,4 +1,4 @@
-//! The tokens that open one sandbox to somebody who has no API key. Each is an HMAC, so none is stored.
+//! The tokens that open one sandbox or volume to somebody who has no API key. Each is an HMAC, so none is stored.
 
 use super::keys::ActiveKey;
 use crate::error::Result;
@@ -17,13 +17,15 @@ pub struct Tokens {
 #[derive(Clone)]
 pub struct Signer(String);
 
-/// What a token opens that lasts as long as its sandbox. The variant's name is part of what is signed.
+/// What a token opens that lasts as long as its sandbox or volume. The variant's name is part of what is signed.
 #[derive(Clone, Copy, Debug)]
 pub enum Scope {
     /// Commands and files.
     Envd,
     /// The previews of all ports.
     Traffic,
+    /// A volume's files.
+    Volume,
 }
 
 impl Tokens {

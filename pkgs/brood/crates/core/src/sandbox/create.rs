@@ -129,6 +129,7 @@ pub async fn create(shared: &Arc<Sandboxes>, mut order: Order) -> Result<Created
     let listeners =
         order.request.ports.iter_mut().map(|port| shared.ports.bind(port)).collect::<Result<_>>()?;
     let request = &order.request;
+    shared.volumes.make_way(&request.volumes).await;
     let intent = Intent::new(order.owner.as_deref(), Amounts::running(1, order.template.spec.shape));
     let _reserved = shared.ledger.reserve(intent.with_mounts(&request.volumes))?;
     let volumes = shared.volumes.open(&request.volumes).await?;

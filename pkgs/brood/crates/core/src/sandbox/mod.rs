@@ -27,6 +27,8 @@ mod stored;
 pub mod transfer;
 pub mod tunnel;
 mod view;
+pub mod volume_content;
+mod volume_vms;
 pub mod volumes;
 
 pub use describe::describe;

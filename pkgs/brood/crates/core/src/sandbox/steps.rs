@@ -125,6 +125,7 @@ async fn load(
 ) -> Result<Outcome> {
     let Sandboxes { host, launcher, ledger, .. } = shared;
     let id = &profile.id;
+    shared.volumes.make_way(&profile.volumes).await;
     let reservation =
         ledger.reserve(Intent::new(profile.owner.as_deref(), Amounts::running(1, profile.shape)))?;
     check_supported(&profile.requires)?;

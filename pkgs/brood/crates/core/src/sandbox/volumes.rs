@@ -4,6 +4,7 @@
 //! sandbox from mounting it while the last is still writing it out.
 
 use super::registry::Registry;
+use super::volume_vms::VolumeVms;
 use crate::error::{Context, Error, Result};
 use crate::host::keys::Caller;
 use crate::host::quotas::{Amounts, Intent, Ledger};
@@ -30,13 +31,15 @@ pub struct Volumes {
     launcher: Arc<Launcher>,
     ledger: Arc<Ledger>,
     registry: Arc<Registry>,
+    pub(super) vms: Arc<VolumeVms>,
     /// One journal is replayed at a time.
     replaying: tokio::sync::Mutex<()>,
 }
 
 impl Volumes {
     pub(super) fn new(launcher: Arc<Launcher>, ledger: Arc<Ledger>, registry: Arc<Registry>) -> Self {
-        Self { launcher, ledger, registry, replaying: Default::default() }
+        let vms = Arc::new(VolumeVms::new(launcher.clone(), ledger.clone()));
+        Self { launcher, ledger, registry, vms, replaying: Default::default() }
     }
 
     pub async fn create(self: &Arc<Self>, caller: &Caller, request: CreateVolume) -> Result<Volume> {
@@ -94,12 +97,28 @@ impl Volumes {
     }
 
     /// Refuses a volume that a running or paused sandbox has.
-    pub fn remove(&self, caller: &Caller, name: &str) -> Result<()> {
+    pub async fn remove(&self, caller: &Caller, name: &str) -> Result<()> {
         let name = caller.qualify(name);
-        if let Some(user) = self.ledger.users_of(&name).first() {
-            refuse!(Conflict, "the volume {name} is in use by {}", user.name);
-        }
+        self.check_unused(&name)?;
+        let _turn = self.vms.make_way(&name, false).await;
+        // A create may have come meanwhile.
+        self.check_unused(&name)?;
         self.launcher.host.volumes.remove(&name)
+    }
+
+    fn check_unused(&self, name: &str) -> Result<()> {
+        match self.ledger.users_of(name).first() {
+            Some(user) => refuse!(Conflict, "the volume {name} is in use by {}", user.name),
+            None => Ok(()),
+        }
+    }
+
+    /// Ends the VMs that serve calls on these volumes, so that a sandbox can have their part of its key's quotas.
+    pub(super) async fn make_way(&self, mounts: &[Mount]) {
+        for mount in mounts {
+            // It is boxed so that a create with no volume need not copy its large future.
+            Box::pin(self.vms.make_way(&mount.volume, mount.read_only)).await;
+        }
     }
 
     pub(super) async fn open(&self, mounts: &[Mount]) -> Result<Vec<OpenedVolume>> {
@@ -125,21 +144,30 @@ impl Volumes {
 
     /// Opens the volume's file, once no worker holds a lock on it that is in the way.
     pub async fn lock(&self, name: &str, read_only: bool) -> Result<File> {
-        let files = &self.launcher.host.volumes;
-        files.get(name)?;
-        let file = File::options().read(true).write(!read_only).open(files.path(name)?);
-        let file = file.with_context(|| format!("cannot open the volume {name}"))?;
+        let _turn = self.vms.make_way(name, read_only).await;
         let locking = async {
             loop {
-                match if read_only { file.try_lock_shared() } else { file.try_lock() } {
-                    Err(TryLockError::WouldBlock) => tokio::time::sleep(LOCK_INTERVAL).await,
-                    locked => return Ok(locked?),
+                match self.try_lock(name, read_only)? {
+                    Some(file) => return Ok(file),
+                    None => tokio::time::sleep(LOCK_INTERVAL).await,
                 }
             }
         };
         let what = format!("waiting for the last sandbox to let go of the volume {name}");
-        self.launcher.in_time(&what, locking).await?;
-        Ok(file)
+        self.launcher.in_time(&what, locking).await
+    }
+
+    /// Returns `None` if a worker's lock is in the way.
+    pub(super) fn try_lock(&self, name: &str, read_only: bool) -> Result<Option<File>> {
+        let files = &self.launcher.host.volumes;
+        files.get(name)?;
+        let file = File::options().read(true).write(!read_only).open(files.path(name)?);
+        let file = file.with_context(|| format!("cannot open the volume {name}"))?;
+        match if read_only { file.try_lock_shared() } else { file.try_lock() } {
+            Ok(()) => Ok(Some(file)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// A reader cannot replay a journal, and the host must not parse what a guest wrote. So a VM of our own does it.
@@ -160,7 +188,7 @@ impl Volumes {
 }
 
 /// Whether ext4's superblock says that it is mounted for writing, as it does after a crash.
-fn needs_replay(volume: &File) -> Result<bool> {
+pub(super) fn needs_replay(volume: &File) -> Result<bool> {
     const INCOMPATIBLE_FEATURES: u64 = 1024 + 0x60;
     const RECOVER: u8 = 4;
     let mut features = [0];

@@ -9,11 +9,12 @@ use crate::support::blocking;
 use brood_api::Volume;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
 const FOLDER: &str = "volumes";
 const SUFFIX: &str = ".ext4";
@@ -41,13 +42,25 @@ impl VolumeFiles {
         Ok(path_in(self.store.root(), name))
     }
 
+    fn metadata(&self, name: &str) -> Result<Metadata> {
+        match self.path(name).map(fs::metadata) {
+            Ok(Ok(about)) => Ok(about),
+            Ok(Err(error)) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+            _ => refuse!(NotFound, "there is no volume {name:?}; `brood volume ls` lists them"),
+        }
+    }
+
+    /// Returns a text that sets the volume apart from any other that has its name, earlier or later. No guest can
+    /// change it.
+    pub fn identity(&self, name: &str) -> Result<String> {
+        let about = self.metadata(name)?;
+        let born = about.created().ok().and_then(|date| date.duration_since(UNIX_EPOCH).ok());
+        Ok(format!("{} {}", about.ino(), born.unwrap_or_default().as_nanos()))
+    }
+
     /// The file does not say which sandboxes have it, so `sandboxes` is empty.
     pub fn get(&self, name: &str) -> Result<Volume> {
-        let about = match self.path(name).map(fs::metadata) {
-            Ok(Ok(about)) => about,
-            Ok(Err(error)) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
-            _ => refuse!(NotFound, "there is no volume {name:?}; `brood volume ls` lists them"),
-        };
+        let about = self.metadata(name)?;
         Ok(Volume {
             name: name.into(),
             size_mib: (about.len() >> 20).try_into()?,

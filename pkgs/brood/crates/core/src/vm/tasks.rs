@@ -8,6 +8,7 @@ use brood_api::ErrorCode;
 use brood_wire::command::{CHUNK, CommandId, End, Input, Obstacle, Spec, Stream, UNKNOWN_USER};
 use brood_wire::frame::Decoder;
 use brood_wire::task::{MAX_PATH, Task};
+use brood_wire::volume::{VolumeAction, VolumeTask};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use rustix::io::Errno;
@@ -80,6 +81,18 @@ fn describe(task: &Task) -> String {
         Task::Export { .. } => "read the files".into(),
         Task::Place(_) => "write the files".into(),
         Task::Connect(port) => format!("connect to port {port} of the sandbox"),
+        Task::Volume(VolumeTask { path, action, .. }) => {
+            let verb = match action {
+                VolumeAction::Describe => "examine",
+                VolumeAction::List { .. } => "list",
+                VolumeAction::Read => "read",
+                VolumeAction::Write { .. } => "write",
+                VolumeAction::MakeFolder { .. } => "make",
+                VolumeAction::SetAccess(_) => "change",
+                VolumeAction::Remove => "remove",
+            };
+            format!("{verb} {path:?} of the volume")
+        }
     }
 }
 
@@ -90,7 +103,7 @@ impl GuestTask {
         if task.revision() > 0 && task.revision() > worker.agent_revision().await? {
             refuse!(
                 Unsupported,
-                "cannot {what} with these options, because an earlier release of brood booted the sandbox's guest; \
+                "cannot {what} in this way, because an earlier release of brood booted the sandbox's guest; \
                  pause it, and resume it with `--boot`"
             );
         }

@@ -34,6 +34,6 @@ pub async fn inspect(core: SharedCore, caller: Who, Path(name): Path<String>) ->
 #[utoipa::path(delete, path = "/v1/volumes/{name}", operation_id = "delete_volume", params(("name" = String, Path)),
     responses((status = 204, description = "It is gone")))]
 pub async fn remove(core: SharedCore, caller: Who, Path(name): Path<String>) -> Answer<StatusCode> {
-    core.sandboxes.volumes.remove(&caller, &name)?;
+    core.sandboxes.volumes.remove(&caller, &name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -10,6 +10,7 @@ mod machine;
 mod platform;
 mod session;
 mod tasks;
+mod volume;
 mod worker;
 
 pub use machine::Machine;

@@ -1,7 +1,7 @@
 //! The tasks that a fake guest's agent knows: those of a Dockerfile's build, and two servers that send back what they get.
 
-use super::files;
 use super::guest::Guest;
+use super::{files, volume};
 use brood_wire::command::End;
 use brood_wire::parcel::{self, Attributes, Content, Item};
 use brood_wire::task::Task;
@@ -30,6 +30,9 @@ pub fn advance(task: &Task, guest: &mut Guest, stdin: &mut Stdin, output: &mut V
         Task::Place(placement) if stdin.is_closed => place(guest, &placement.destination, &stdin.bytes),
         // The daemon removes only the agent's own files, and a fake guest has none.
         Task::Place(_) | Task::Remove { .. } => {}
+        Task::Volume(task) => {
+            return volume::advance(task, guest, stdin.is_closed.then_some(&stdin.bytes), output);
+        }
         _ => return files::advance(task, guest, &mut stdin.bytes, stdin.is_closed, output),
     }
     (stdin.is_closed || !task.takes_input()).then_some(End::Exited(0))
