@@ -238,10 +238,7 @@ def test_what_is_not_supported_is_named():
         "`dnsServers`": lambda: sandbox.update_network({"dns_servers": [NEAR]}),
         "`memory: false`": lambda: sandbox.pause(mode="filesystem"),
         "a retention": lambda: sandbox.set_paused_retention(60),
-        "template tags": lambda: Sandbox.create("base:v1"),
-        "the volume API": lambda: e2b.Volume.create("data"),
         "secrets": lambda: e2b.Secret.list().next_items(),
-        "describing templates": lambda: e2b.Template.list().next_items(),
     }
     for feature, call in calls.items():
         with pytest.raises(Exception, match=f"501: brood does not support {feature}"):

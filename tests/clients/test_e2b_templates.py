@@ -70,8 +70,8 @@ def test_a_build_logs_in_to_a_registry_and_refuses_what_it_cannot_do():
     with pytest.raises(e2b.BuildException, match="the base: cannot pull"):
         build(Template().from_image(private, username="ann", password="wrong"), api_key=ADMIN_KEY)
     build(Template().from_image(private, username="ann", password="sesame"), api_key=ADMIN_KEY)
-    with pytest.raises(e2b.BuildException, match="does not support template tags"):
-        build(Template().from_image("tiny"), "other:v1")
+    with pytest.raises(e2b.BuildException, match="not a tag name"):
+        build(Template().from_image("tiny"), "other:v/1")
     with pytest.raises(e2b.BuildException, match='does not support logging in to "aws"'):
         build(Template().from_aws_registry("tiny", "id", "secret", "region"))
     with pytest.raises(e2b.BuildException, match="not a template name"):

@@ -15,7 +15,7 @@ use crate::host::quotas::{Amounts, Intent};
 use crate::pools::ladder::timings;
 use crate::refuse;
 use crate::state::defaults::Defaults;
-use crate::state::names::check_name;
+use crate::state::names::check_template_name;
 use crate::state::record::{Purpose, check_supported};
 use crate::state::spec::Spec;
 use crate::state::{saved, stamps};
@@ -172,7 +172,7 @@ async fn save_now(
 ) -> Result<Entry> {
     let Sandboxes { host, templates, ledger, .. } = &*shared;
     let id = original.id();
-    check_name("template", &name)?;
+    check_template_name(&name)?;
     templates.check_free(&name)?;
     let turn = original.take_turn().await?;
     let origin = turn.defaults().await?.origin.clone();

@@ -7,7 +7,7 @@ use super::template::Template;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::state::db::{Db, TemplateRow};
-use crate::state::names::check_name;
+use crate::state::names::check_template_name;
 use crate::state::spec::Spec;
 use crate::state::store::Store;
 use brood_api::policy::Policy;
@@ -86,7 +86,7 @@ fn spec_of(request: &BuildTemplate, image: &Image) -> Result<Spec> {
 
 fn name_for(request: &BuildTemplate, spec: &Spec) -> Result<String> {
     let Some(name) = &request.name else { return Ok(spec.default_name()) };
-    check_name("template", name)?;
+    check_template_name(name)?;
     Ok(name.clone())
 }
 

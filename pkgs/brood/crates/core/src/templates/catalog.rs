@@ -1,18 +1,21 @@
 //! The templates that exist now, by name. Looking one up never waits.
 
 use super::template::Template;
+use crate::clock::format_date;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::host::keys::Caller;
 use crate::host::quotas::TemplateCensus;
-use crate::state::db::TemplateRow;
-use crate::state::names::owner_of;
+use crate::state::db::{BuildRecord, TemplateRow};
+use crate::state::names::{family_of, owner_of, tag_of, with_tag};
 use crate::state::saved;
 use crate::support::lock;
 use brood_api::{ErrorCode, SetPool, TemplateSize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::UNIX_EPOCH;
 
 #[derive(Clone)]
 pub struct Entry {
@@ -24,6 +27,7 @@ pub struct Entry {
     pub(super) pool_declared: bool,
     /// The other sizes whose snapshots are kept.
     sizes: Vec<Arc<Template>>,
+    build: Option<BuildRecord>,
 }
 
 impl Entry {
@@ -36,17 +40,28 @@ impl Entry {
         brood_api::Template { declared: self.declared, sizes, ..self.template.describe() }
     }
 
-    /// What it counts for in a quota.
-    pub fn storage_mib(&self) -> u64 {
-        let Template { spec, image, .. } = &*self.template;
+    /// Says which build it came from. One with no record is known by its spec, and dated by its root disk.
+    pub fn build(&self) -> BuildRecord {
+        self.build.clone().unwrap_or_else(|| {
+            let about = self.template.image.path.metadata();
+            let date = about.and_then(|about| about.created().or(about.modified()));
+            BuildRecord::at(&self.template.spec_hash, format_date(date.unwrap_or(UNIX_EPOCH)))
+        })
+    }
+
+    /// Returns its files, each with the bytes that it counts for in a quota.
+    fn counted_files(&self) -> Vec<(PathBuf, u64)> {
+        let Template { spec, image, snapshot, .. } = &*self.template;
         if spec.saved.is_some() {
-            return u64::from(spec.shape.memory_mib + spec.disk_mib);
+            return vec![(snapshot.path.clone(), u64::from(spec.shape.memory_mib + spec.disk_mib) << 20)];
         }
         let snapshots = self.each_size().map(|size| &size.snapshot.path);
         let files = snapshots.flat_map(|folder| saved::FILES.map(|name| folder.join(name)));
-        let blocks =
-            files.chain([image.path.clone()]).flat_map(std::fs::metadata).map(|about| about.blocks());
-        blocks.sum::<u64>().div_ceil(2048)
+        let measure = |path: PathBuf| {
+            let bytes = path.metadata().ok()?.blocks() * 512;
+            Some((path, bytes))
+        };
+        files.chain([image.path.clone()]).filter_map(measure).collect()
     }
 
     /// Its own size comes first.
@@ -64,8 +79,21 @@ impl Entry {
             declared: self.declared,
             pool_declared: self.pool_declared,
             sizes: self.sizes.iter().map(|size| size.spec.shape).collect(),
+            build: self.build.clone(),
         }
     }
+}
+
+/// Returns what each template counts for in a quota, in MiB. Files that the tags of a family share count once.
+pub(super) fn storage_mib(entries: &[Entry]) -> Vec<u64> {
+    let mut counted = BTreeSet::new();
+    let size_of = |entry: &Entry| {
+        let family = family_of(&entry.template.name);
+        let mut files = entry.counted_files();
+        files.retain(|(path, _)| counted.insert((family.clone(), path.clone())));
+        files.iter().map(|(_, bytes)| bytes).sum::<u64>().div_ceil(1 << 20)
+    };
+    entries.iter().map(size_of).collect()
 }
 
 type Subscriber = Box<dyn Fn(&[Entry]) + Send + Sync>;
@@ -91,11 +119,11 @@ impl Catalog {
 
     /// Makes an entry with the kernel and agent now in force. It holds its files, and is not yet in the catalog.
     pub(super) fn entry_for(&self, row: TemplateRow) -> Entry {
-        let TemplateRow { name, image, spec, pool, declared, pool_declared, sizes } = row;
+        let TemplateRow { name, image, spec, pool, declared, pool_declared, sizes, build } = row;
         let store = &self.host.store;
         let template = Template::new(name, image, spec, self.host.settings.now().boot_files.clone(), store);
         let sizes = sizes.into_iter().map(|shape| template.resized(shape, store).into()).collect();
-        Entry { template: Arc::new(template), pool, declared, pool_declared, sizes }
+        Entry { template: Arc::new(template), pool, declared, pool_declared, sizes, build }
     }
 
     pub(super) fn insert(&self, rows: Vec<TemplateRow>) {
@@ -139,14 +167,28 @@ impl Catalog {
     /// Returns the host's name for what the caller calls `name`. A key's own template comes before one of that name
     /// that all keys share. Other keys' do not exist for it.
     pub fn name_for(&self, caller: &Caller, name: &str) -> Result<String> {
-        let own = caller.qualify(name);
-        if caller.is_admin() || self.has(&own) {
-            Ok(own)
-        } else if owner_of(name).is_none() {
-            Ok(name.into())
-        } else {
-            Err(unknown(name))
+        let Some(tag) = tag_of(name) else { return own_or_shared(caller, name, |own| self.has(own)) };
+        let family = self.family_for(caller, &family_of(name))?;
+        let tagged = with_tag(&family, tag);
+        if self.has(&tagged) {
+            return Ok(tagged);
         }
+        // The id of a build serves as a tag too.
+        let built = self.family(&family).into_iter().find(|entry| entry.build().id == tag);
+        Ok(built.map_or(tagged, |entry| entry.template.name.clone()))
+    }
+
+    /// Like [`Self::name_for`], for a name with all its tags.
+    pub fn family_for(&self, caller: &Caller, name: &str) -> Result<String> {
+        own_or_shared(caller, name, |own| !self.family(own).is_empty())
+    }
+
+    /// Returns the template of this name and its tags.
+    pub fn family(&self, family: &str) -> Vec<Entry> {
+        let short = family.split('@').next().unwrap_or_default();
+        let entries = lock(&self.entries);
+        let near = entries.range(short.to_owned()..).take_while(|(name, _)| name.starts_with(short));
+        near.filter(|(name, _)| family_of(name) == family).map(|(_, entry)| entry.clone()).collect()
     }
 
     pub fn get_for(&self, caller: &Caller, name: &str) -> Result<Entry> {
@@ -160,7 +202,7 @@ impl Catalog {
 
 impl TemplateCensus for Catalog {
     fn sizes_of(&self, owner: &str) -> Vec<u64> {
-        self.owned_by(owner).map(|entry| entry.storage_mib()).collect()
+        storage_mib(&Vec::from_iter(self.owned_by(owner)))
     }
 
     fn roots_saved_by(&self, owner: &str) -> Vec<String> {
@@ -174,6 +216,17 @@ impl TemplateCensus for Catalog {
     }
 }
 
-fn unknown(name: &str) -> Error {
+fn own_or_shared(caller: &Caller, name: &str, exists: impl Fn(&str) -> bool) -> Result<String> {
+    let own = caller.qualify(name);
+    if caller.is_admin() || exists(&own) {
+        Ok(own)
+    } else if owner_of(name).is_none() {
+        Ok(name.into())
+    } else {
+        Err(unknown(name))
+    }
+}
+
+pub(super) fn unknown(name: &str) -> Error {
     Error::new(ErrorCode::NotFound, format!("there is no template {name:?}; `brood template ls` lists them"))
 }

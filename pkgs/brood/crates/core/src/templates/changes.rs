@@ -1,7 +1,7 @@
 //! Adding, replacing and removing templates, so that the catalog, the database and `kept/` agree.
 
 use super::build::{self, spec_for};
-use super::catalog::{Catalog, Entry};
+use super::catalog::{Catalog, Entry, storage_mib};
 use super::dockerfile::Steps;
 use super::images::Finder;
 use super::job::BuildJob;
@@ -15,9 +15,9 @@ use crate::host::Host;
 use crate::host::keys::Caller;
 use crate::host::quotas::{Amounts, Intent, Ledger, Reservation};
 use crate::refuse;
-use crate::state::db::TemplateRow;
+use crate::state::db::{BuildRecord, TemplateRow};
 use crate::state::kept::{KeptItem, template_subject};
-use crate::state::names::owner_of;
+use crate::state::names::{family_of, owner_of};
 use crate::state::spec::Spec;
 use crate::support::blocking;
 use brood_api::limits::{self, MAX_TEMPLATES};
@@ -45,7 +45,7 @@ pub struct Templates {
     pub(super) host: Arc<Host>,
     snapshots: Arc<Snapshots>,
     /// Keeps the catalog and the database in step. Lookups never wait for it.
-    writing: tokio::sync::Mutex<()>,
+    pub(super) writing: tokio::sync::Mutex<()>,
 }
 
 impl Templates {
@@ -81,7 +81,7 @@ impl Templates {
             Ok(entry) => entry.declared,
             Err(_) => {
                 author == Author::Configuration
-                    || self.host.settings.now().config.templates.contains_key(name)
+                    || self.host.settings.now().config.templates.contains_key(&family_of(name))
             }
         };
         match (is_declared, author) {
@@ -96,13 +96,43 @@ impl Templates {
         }
     }
 
-    /// Counts a template whose files exist, so that their size is known, against its key's quotas.
-    fn reserve(&self, new: &Entry) -> Result<Reservation> {
-        let name = &new.template.name;
-        let old = self.catalog.get(name).ok();
-        let storage_mib = new.storage_mib().saturating_sub(old.as_ref().map_or(0, Entry::storage_mib));
-        let amounts = Amounts { storage_mib, templates: old.is_none().into(), ..Amounts::default() };
-        self.ledger.reserve(Intent::new(owner_of(name), amounts))
+    /// Counts templates of one family against their key's quotas. Their files exist, so their size is known.
+    fn reserve(&self, family: &str, new: &[TemplateRow]) -> Result<Reservation> {
+        let before = self.catalog.family(family);
+        let mut after = before.clone();
+        after.retain(|old| new.iter().all(|row| row.name != old.template.name));
+        after.extend(new.iter().map(|row| self.catalog.entry_for(row.clone())));
+        let added = after.len() - before.len();
+        if added > 0 && self.catalog.count() + added > MAX_TEMPLATES {
+            refuse!(AtCapacity, "this host has its limit of {MAX_TEMPLATES} templates");
+        }
+        let total_mib = |entries: &[Entry]| storage_mib(entries).iter().sum::<u64>();
+        let storage_mib = total_mib(&after).saturating_sub(total_mib(&before));
+        let amounts = Amounts { storage_mib, templates: added.try_into()?, ..Amounts::default() };
+        self.ledger.reserve(Intent::new(owner_of(family), amounts))
+    }
+
+    /// Stores one build under each of these names of its family. A template that had one of them is replaced, and its
+    /// pool stays. The caller holds `writing`.
+    pub(super) async fn put_build(&self, build: TemplateRow, names: &[String], author: Author) -> Result<()> {
+        let mut rows = Vec::new();
+        for name in names {
+            self.check_free_for(name, author)?;
+            let mut row = TemplateRow { name: name.clone(), ..build.clone() };
+            if let Ok(old) = self.catalog.get(name) {
+                row.pool = old.pool;
+                row.pool_declared = old.pool_declared;
+                if old.template.spec == row.spec {
+                    row.sizes = old.row().sizes;
+                }
+            }
+            rows.push(row);
+        }
+        let _reserved = self.reserve(&family_of(&build.name), &rows)?;
+        for row in rows {
+            self.put(row).await?;
+        }
+        Ok(())
     }
 
     /// Adds a template whose files were saved from a sandbox. One that had the name is replaced, and its pool stays.
@@ -115,12 +145,10 @@ impl Templates {
         estimate: Reservation,
     ) -> Result<Entry> {
         let _writing = self.writing.lock().await;
-        self.check_free(name)?;
-        let pool = self.catalog.get(name).ok().and_then(|old| old.pool);
-        let row = TemplateRow { pool, ..TemplateRow::new(name.into(), image, spec) };
+        let row =
+            TemplateRow { build: Some(BuildRecord::begin()), ..TemplateRow::new(name.into(), image, spec) };
         drop(estimate);
-        let _reserved = self.reserve(&self.catalog.entry_for(row.clone()))?;
-        self.put(row).await?;
+        self.put_build(row, &[name.into()], Author::Api).await?;
         self.catalog.get(name)
     }
 
@@ -140,6 +168,7 @@ impl Templates {
         if let Some(name) = job.request.name.as_ref().filter(|_| job.request.dockerfile.is_some()) {
             self.check_free_for(name, author)?;
         }
+        let record = job.recipe.as_ref().map_or_else(BuildRecord::begin, |recipe| recipe.record.clone());
         let outcome = tokio::select! {
             made = job.progress.unless_cancelled(self.make_files(&job, author)) => made,
             () = job.caller.revoked() => Err(Error::new(ErrorCode::Unauthorized, "the build's key was revoked")),
@@ -158,12 +187,13 @@ impl Templates {
                 && (author == Author::Api || old.template.origin == new.template.origin)
         };
         let is_replaced = !old.as_ref().is_some_and(is_same);
-        if is_replaced {
+        // The client of a recipe was told the build's id, and looks for that even if nothing else has changed.
+        if is_replaced || job.recipe.is_some() {
             job.drop_estimates();
-            let _reserved = self.reserve(&new)?;
-            let pool = old.as_ref().and_then(|old| old.pool);
-            let pool_declared = old.is_some_and(|old| old.pool_declared);
-            self.put(TemplateRow { pool, pool_declared, ..new.row() }).await?;
+            let mut names = vec![name.clone()];
+            names.extend(job.recipe.iter().flat_map(|recipe| recipe.other_names.clone()));
+            let row = TemplateRow { build: Some(record.finished_now()), ..new.row() };
+            self.put_build(row, &names, author).await?;
         } else if has_made_files {
             self.try_to_keep(name).await;
         }
@@ -268,6 +298,11 @@ impl Templates {
     /// Its pool goes with it. Its sandboxes run on.
     pub(super) async fn remove(&self, name: &str, author: Author) -> Result<()> {
         let _writing = self.writing.lock().await;
+        self.delete(name, author).await
+    }
+
+    /// The caller holds `writing`.
+    pub(super) async fn delete(&self, name: &str, author: Author) -> Result<()> {
         self.check_author(name, author)?;
         self.catalog.get(name)?;
         self.host.db.delete_template(name.into()).await?;

@@ -14,6 +14,7 @@ pub mod recipe;
 pub mod requests;
 mod snapshots;
 pub(crate) mod startup;
+pub mod tags;
 mod template;
 pub mod uploads;
 

@@ -3,6 +3,7 @@
 use super::template::Template;
 use super::uploads::Archive;
 use crate::error::Result;
+use crate::state::db::BuildRecord;
 use brood_dockerfile::{Config, Step};
 use std::sync::Arc;
 
@@ -24,4 +25,8 @@ pub struct Recipe {
     pub archives: Vec<(String, Archive)>,
     /// The first step that is run again even if it is cached.
     pub fresh_from: Option<usize>,
+    /// The id and the start that its client has been told.
+    pub record: BuildRecord,
+    /// The host's names for the further tags that the build gets. They have been checked, and are of its family.
+    pub other_names: Vec<String>,
 }

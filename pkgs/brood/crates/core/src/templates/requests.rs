@@ -51,8 +51,11 @@ async fn check_and_build(
         reference = options.context.as_deref().unwrap_or_default();
     }
     let upload = templates.uploads.take(reference)?;
+    let is_new = request.name.as_ref().is_none_or(|name| !templates.catalog.has(name));
+    let other_names = recipe.iter().flat_map(|recipe| &recipe.other_names);
+    let new_tags = other_names.filter(|name| !templates.catalog.has(name)).count();
     let estimate = Amounts {
-        templates: request.name.as_ref().is_none_or(|name| !templates.catalog.has(name)).into(),
+        templates: u64::from(is_new) + u64::try_from(new_tags)?,
         vcpus: largest_vm.vcpus.into(),
         memory_mib: largest_vm.memory_mib.into(),
         // The size of the archive stands in for that of the root disk, which is not known yet.

@@ -3,7 +3,7 @@
 use super::messages::lifecycle::{Connect, Fork, Pause, Refresh, Snapshot, Timeout};
 use super::messages::sandboxes::{ForkedSandbox, SandboxDetails};
 use super::messages::templates::SnapshotInfo;
-use super::names::{short_name, untagged};
+use super::names::{short_name, without_default_tag};
 use super::sandboxes::{details, timeout_ms};
 use crate::http::extract::{Body, Path};
 use crate::http::{Answer, SharedCore, Who};
@@ -125,8 +125,13 @@ pub async fn snapshot(
     let disk_only = request.memory == Some(false);
     let name = request.name.unwrap_or_else(|| format!("snapshot-{}", random_hex::<8>()));
     let original = core.sandbox(&id)?;
-    let saved =
-        copies::save_as_template(&core.sandboxes, caller.0.clone(), original, untagged(&name)?, disk_only)
-            .await?;
+    let saved = copies::save_as_template(
+        &core.sandboxes,
+        caller.0.clone(),
+        original,
+        without_default_tag(&name),
+        disk_only,
+    )
+    .await?;
     Ok((StatusCode::CREATED, Json(SnapshotInfo::named(short_name(&caller, &saved.template.name)))))
 }

@@ -2,7 +2,7 @@
 
 use super::errors::unsupported;
 use super::messages::sandboxes::ListedSandbox;
-use super::names::{short_name, untagged};
+use super::names::is_meant_by;
 use super::paging::Paging;
 use super::sandboxes::summary;
 use crate::http::extract::Query;
@@ -45,7 +45,7 @@ impl Filter {
                         });
                     }
                 }
-                ("template", _) => filter.template = Some(untagged(&value)?.into()),
+                ("template", _) => filter.template = Some(value),
                 ("startedAfter", _) => filter.started_after = Some(parse_time(&value).ok_or_else(wrong)?),
                 ("order", "asc" | "desc") => paging.is_descending = value == "desc",
                 ("order", _) => return Err(wrong()),
@@ -64,7 +64,7 @@ impl Filter {
             && sandbox.is_alive()
             && (self.states.is_empty() || self.states.contains(&sandbox.state()))
             && self.metadata.iter().all(|(name, value)| profile.metadata.get(name) == Some(value))
-            && self.template.as_ref().is_none_or(|name| name == short_name(caller, &profile.template))
+            && self.template.as_ref().is_none_or(|name| is_meant_by(name, caller, &profile.template))
             && self.started_after.is_none_or(|time| started() >= Some(time))
     }
 }

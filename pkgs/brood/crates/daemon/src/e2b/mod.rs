@@ -1,6 +1,6 @@
 //! The E2B protocol, as an adapter over the core that `/v1` uses. `docs/reference/e2b.md` says where the two differ.
 //!
-//! The API for sandboxes and templates is routed here, and takes an API key. [`envd`] answers for the daemon that E2B
+//! The API for sandboxes, templates and volumes is routed here, and takes an API key. [`envd`] answers for the daemon that E2B
 //! runs inside each sandbox.
 
 mod builds;
@@ -16,6 +16,8 @@ mod paging;
 mod routing;
 mod sandboxes;
 mod state;
+mod tags;
+mod template_listing;
 mod templates;
 mod unknown_fields;
 
@@ -27,7 +29,7 @@ use crate::http::owner_only;
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::middleware::from_fn_with_state;
-use axum::routing::{any, delete, get, post, put};
+use axum::routing::{any, get, post, put};
 use brood_api::MAX_REQUEST;
 use brood_core::Core;
 use routing::{alive_only, no_route};
@@ -56,8 +58,13 @@ pub fn router(core: Arc<Core>) -> Router {
         .merge(sandboxes.clone())
         .nest("/v2", sandboxes)
         .route("/snapshots", get(templates::snapshots))
-        .route("/templates/{name}", delete(templates::remove))
-        .route("/templates/tags", any(no_route))
+        .route("/templates", get(template_listing::all))
+        .route("/v2/templates", get(template_listing::page))
+        .route("/templates/{name}", get(template_listing::inspect).delete(templates::remove))
+        .route("/v2/templates/{name}", get(template_listing::inspect))
+        .route("/templates/{name}/builds", get(template_listing::builds))
+        .route("/templates/{name}/tags", get(tags::list))
+        .route("/templates/tags", post(tags::assign).delete(tags::remove))
         .route("/templates/aliases/{name}", get(templates::find))
         .route("/v3/templates", post(builds::create))
         .route("/templates/{name}/files/{hash}", get(builds::upload_link))

@@ -1,8 +1,7 @@
 //! How the protocol names templates and volumes.
 
-use super::errors::unsupported;
-use brood_core::Result;
 use brood_core::host::keys::Caller;
+use brood_core::state::names::family_of;
 
 /// Drops the owner from the name of the caller's own template or volume, because the caller never wrote it.
 pub fn short_name<'a>(caller: &Caller, name: &'a str) -> &'a str {
@@ -12,11 +11,21 @@ pub fn short_name<'a>(caller: &Caller, name: &'a str) -> &'a str {
     }
 }
 
-/// Drops the tag from a template's name. A template has one version, which the protocol calls `default`.
-pub fn untagged(name: &str) -> Result<&str> {
-    match name.split_once(':') {
-        None => Ok(name),
-        Some((name, "default")) => Ok(name),
-        Some(_) => Err(unsupported(format_args!("template tags, as in {name:?}"))),
-    }
+/// Drops the tag `default`, which is what the protocol calls a template's name without a tag.
+pub fn without_default_tag(name: &str) -> &str {
+    name.strip_suffix(":default").unwrap_or(name)
+}
+
+/// Returns what the protocol calls a template's id, which is the same for all its tags.
+pub fn template_id(caller: &Caller, name: &str) -> String {
+    family_of(short_name(caller, name))
+}
+
+/// Says whether a filter of a listing means this template. One without a tag means all the tags of its name.
+pub fn is_meant_by(filter: &str, caller: &Caller, template: &str) -> bool {
+    without_default_tag(filter) == short_name(caller, template) || filter == template_id(caller, template)
+}
+
+pub fn untagged(name: &str) -> brood_core::Result<&str> {
+    Ok(without_default_tag(name))
 }

@@ -24,14 +24,11 @@ const ROOTS: [&str; 9] = [
 ];
 
 /// A part of a path that brood does not serve, and the feature that it stands for. The first match is named.
-const MISSING_FEATURES: [(&str, &str); 7] = [
+const MISSING_FEATURES: [(&str, &str); 4] = [
     ("paused-retention", "a retention for paused sandboxes"),
     ("secrets", "secrets"),
-    ("volumes", "the volume API; make volumes with `brood volume create`, and mount them by name"),
-    ("tags", "template tags"),
     ("logs", "logs; `brood logs` shows a sandbox's console"),
     ("metrics", "the metrics of several sandboxes at once"),
-    ("templates", "describing templates and their builds; use `brood template ls`"),
 ];
 
 /// Says whether the path is one of the protocol's, even if brood does not serve it.

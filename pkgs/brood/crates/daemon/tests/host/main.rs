@@ -20,6 +20,7 @@ mod drain;
 mod dropped_requests;
 mod e2b_files;
 mod e2b_ports;
+mod e2b_templates;
 mod faults;
 mod keys;
 mod leases;

@@ -15,7 +15,7 @@ use crate::sandbox::parts::Sandboxes;
 use crate::sandbox::stored::{profile_of, to_record};
 use crate::state::defaults::Defaults;
 use crate::state::ingress::Ingress;
-use crate::state::names::check_name;
+use crate::state::names::check_template_name;
 use crate::state::record::{Purpose, Record, StoredSandbox, check_supported};
 use crate::state::saved::{self, FILES};
 use crate::templates::images;
@@ -58,7 +58,7 @@ impl Manifest {
         if !manifest.sandbox.volumes.is_empty() {
             refuse!(BadRequest, "its sandbox has volumes");
         }
-        check_name("template", &manifest.sandbox.template)?;
+        check_template_name(&manifest.sandbox.template)?;
         policy::check(&manifest.sandbox.network, &manifest.defaults.origin.network, true)?;
         manifest.defaults.check()?;
         Ok(manifest)

@@ -5,6 +5,7 @@ mod keys;
 mod rows;
 mod sandboxes;
 mod schema;
+mod template_builds;
 mod templates;
 #[cfg(test)]
 mod tests;
@@ -13,5 +14,6 @@ mod thread;
 pub use host::Mark;
 pub use keys::KeyHolder;
 pub use rows::Rows;
+pub use template_builds::BuildRecord;
 pub use templates::TemplateRow;
 pub use thread::{Db, Receipt};

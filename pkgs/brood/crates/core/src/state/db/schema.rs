@@ -53,6 +53,14 @@ pub const ADDITIONS: &str = "
         was_declared INTEGER NOT NULL,
         is_declared INTEGER NOT NULL
     ) STRICT;
+    CREATE TABLE IF NOT EXISTS template_builds (
+        template TEXT PRIMARY KEY,
+        spec_hash TEXT NOT NULL,
+        id TEXT NOT NULL,
+        started_at TEXT NOT NULL,
+        finished_at TEXT NOT NULL,
+        named_at TEXT NOT NULL
+    ) STRICT;
 ";
 
 pub fn connect(path: &Path) -> Result<Connection> {

@@ -1,6 +1,7 @@
 //! The rows of templates.
 
 use super::rows::Rows;
+use super::template_builds::{self, BuildRecord};
 use super::thread::Db;
 use crate::error::Result;
 use crate::state::spec::Spec;
@@ -20,12 +21,24 @@ pub struct TemplateRow {
     pub pool_declared: bool,
     /// The other sizes whose snapshots are kept, oldest first.
     pub sizes: Vec<Shape>,
+    /// The first release recorded none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub build: Option<BuildRecord>,
 }
 
 impl TemplateRow {
     /// Makes the row of a template from the API, with no pool.
     pub fn new(name: String, image: String, spec: Spec) -> Self {
-        Self { name, image, spec, pool: None, declared: false, pool_declared: false, sizes: Vec::new() }
+        Self {
+            name,
+            image,
+            spec,
+            pool: None,
+            declared: false,
+            pool_declared: false,
+            sizes: Vec::new(),
+            build: None,
+        }
     }
 }
 
@@ -35,13 +48,18 @@ impl Db {
             let mut query =
                 db.prepare("SELECT name, image, spec, pool, declared, pool_declared, sizes FROM templates")?;
             let rows = query.query_map([], |row| Ok((row.get(0)?, read(row)?)))?;
-            Ok(Rows::sort("template", rows.collect::<Result<_, _>>()?))
+            let mut rows = Rows::sort("template", rows.collect::<Result<_, _>>()?);
+            for row in &mut rows.readable {
+                row.build = template_builds::read(db, &row.name, &row.spec)?;
+            }
+            Ok(rows)
         })
         .await
     }
 
     pub async fn put_template(&self, row: TemplateRow) -> Result<()> {
         self.run(move |db| {
+            let transaction = db.unchecked_transaction()?;
             let unknown = unknown_of_pool(db, &row.name)?;
             let values = params![
                 row.name,
@@ -55,13 +73,23 @@ impl Db {
             let upsert = "INSERT INTO templates (name, image, spec, pool, declared, pool_declared, sizes)
                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT (name)
                 DO UPDATE SET image = ?2, spec = ?3, pool = ?4, declared = ?5, pool_declared = ?6, sizes = ?7";
-            Ok(db.execute(upsert, values).map(drop)?)
+            db.execute(upsert, values)?;
+            if let Some(build) = &row.build {
+                template_builds::write(db, &row.name, &row.spec, build)?;
+            }
+            Ok(transaction.commit()?)
         })
         .await
     }
 
     pub async fn delete_template(&self, name: String) -> Result<()> {
-        self.run(move |db| Ok(db.execute("DELETE FROM templates WHERE name = ?", [name]).map(drop)?)).await
+        self.run(move |db| {
+            let transaction = db.unchecked_transaction()?;
+            db.execute("DELETE FROM templates WHERE name = ?", [&name])?;
+            template_builds::delete(db, &name)?;
+            Ok(transaction.commit()?)
+        })
+        .await
     }
 }
 
@@ -78,7 +106,8 @@ fn read(row: &Row) -> rusqlite::Result<serde_json::Result<TemplateRow>> {
         let (spec, unknown) = Unknown::split(spec.as_bytes())?;
         let pool = pool.map(|pool| lenient::from_slice(pool.as_bytes())).transpose()?;
         let sizes = lenient::from_slice(sizes.as_bytes())?;
-        Ok(TemplateRow { name, image, spec: Spec { unknown, ..spec }, pool, declared, pool_declared, sizes })
+        let spec = Spec { unknown, ..spec };
+        Ok(TemplateRow { name, image, spec, pool, declared, pool_declared, sizes, build: None })
     };
     Ok(parse())
 }

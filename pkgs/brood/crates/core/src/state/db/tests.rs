@@ -94,3 +94,19 @@ async fn writes_that_fail_are_kept_and_the_last_of_each_row_counts() {
     assert_eq!(db.console(PAUSED.into()).await.unwrap(), b"later");
     assert_eq!(db.sandboxes().await.unwrap().readable[3].sandbox.id, PAUSED);
 }
+
+#[tokio::test]
+async fn a_builds_record_ends_when_the_first_release_replaces_its_template() {
+    let (db, _folder) = released("");
+    let recorded = async || db.templates().await.unwrap().readable.into_iter().find_map(|row| row.build);
+    let row = db.templates().await.unwrap().readable.remove(0);
+    let build = BuildRecord::begin();
+    db.put_template(TemplateRow { build: Some(build.clone()), ..row }).await.unwrap();
+    assert_eq!(recorded().await.unwrap().id, build.id);
+
+    // Like that release's statement, this one names no columns.
+    let replace = "REPLACE INTO templates
+        SELECT name, image, json_set(spec, '$.disk_mib', 77), pool, declared, pool_declared, sizes FROM templates";
+    db.run(move |db| Ok(db.execute(replace, [])?)).await.unwrap();
+    assert!(recorded().await.is_none());
+}

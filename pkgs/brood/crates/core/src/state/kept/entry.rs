@@ -9,7 +9,7 @@
 use crate::error::{Context, Result};
 use crate::refuse;
 use crate::state::db::TemplateRow;
-use crate::state::names::owner_of;
+use crate::state::names::{family_of, owner_of, tag_of};
 use crate::state::record::Record;
 use crate::state::saved::ROOT_LINK;
 use crate::state::spec::Spec;
@@ -65,9 +65,18 @@ impl KeptItem {
         match self {
             Self::Sandbox(record) => record.saved.clone().unwrap_or_default(),
             Self::Template(row) => match &row.spec.saved {
-                Some(saved) => saved.clone(),
-                None => format!("template-{}", &row.spec.hash(&row.name)[..24]),
+                // Several tags may have the same saved files.
+                Some(saved) if tag_of(&row.name).is_none() => saved.clone(),
+                _ => format!("template-{}", &row.spec.hash(&row.name)[..24]),
             },
+        }
+    }
+
+    /// Returns a text that is the same for the tags of one build, whose entries link to the same files.
+    pub fn files_id(&self) -> String {
+        match self {
+            Self::Sandbox(_) => self.entry_name(),
+            Self::Template(row) => row.spec.hash(&family_of(&row.name)),
         }
     }
 

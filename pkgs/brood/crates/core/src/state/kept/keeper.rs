@@ -23,6 +23,7 @@ pub struct Current {
     /// This is empty for a template.
     pub paused_at: String,
     owner: Option<String>,
+    files_id: String,
     bytes: u64,
 }
 
@@ -61,7 +62,9 @@ impl Keeper {
     /// Measures the room that a key's paused sandboxes and templates really take.
     pub fn bytes_of(&self, owner: &str) -> u64 {
         let current = lock(&self.current);
-        current.values().filter(|entry| entry.owner.as_deref() == Some(owner)).map(|entry| entry.bytes).sum()
+        let own = current.values().filter(|entry| entry.owner.as_deref() == Some(owner));
+        let by_files: HashMap<_, _> = own.map(|entry| (&entry.files_id, entry.bytes)).collect();
+        by_files.values().sum()
     }
 
     /// Tells the database of saved files before they get their name, so that what a crash leaves half-done is not taken
@@ -121,6 +124,7 @@ impl Keeper {
         let current = Current {
             paused_at: item.paused_at().unwrap_or_default().into(),
             owner: item.owner().map(Into::into),
+            files_id: item.files_id(),
             // Saved memory may run on a root that all keys share.
             bytes: entry::bytes_of(&self.path(&name), item.saved().is_none()),
             name: name.clone(),

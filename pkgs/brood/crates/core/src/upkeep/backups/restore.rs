@@ -12,7 +12,7 @@ use crate::sandbox::transfer::format::have_same_bytes;
 use crate::sandbox::transfer::{export, take_in};
 use crate::state::db::KeyHolder;
 use crate::state::kept::KeptItem;
-use crate::state::names::{check_name, owner_of};
+use crate::state::names::{check_name, check_template_name, owner_of};
 use crate::state::store::names_in;
 use crate::support::{blocking, to_completion};
 use crate::upkeep::owners::{clear_name, first_belonging, note_keys};
@@ -234,7 +234,7 @@ fn check(item: &KeptItem, entry_name: &str, tree: &Path) -> Result<()> {
             if let Some(pool) = &row.pool {
                 limits::pool(pool).map_err(Error::bad_request)?;
             }
-            check_name("template", &row.name)
+            check_template_name(&row.name)
         }
     }
 }

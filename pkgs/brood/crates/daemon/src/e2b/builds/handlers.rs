@@ -4,7 +4,7 @@ use super::messages::{AcceptedBuild, BuildStatus, LogWindow, NewBuild, Phase, Re
 use super::steps;
 use super::table::{Build, Builds};
 use crate::e2b::errors::unsupported;
-use crate::e2b::names::untagged;
+use crate::e2b::messages::templates::Size;
 use crate::http::extract::{Body, Path, Query};
 use crate::http::{Answer, SharedCore, Who};
 use axum::Json;
@@ -13,13 +13,13 @@ use axum::http::StatusCode;
 use brood_api::name::Name;
 use brood_api::{BuildTemplate, Credential, Dockerfile, Pull};
 use brood_core::host::keys::Caller;
-use brood_core::state::names::check_name;
-use brood_core::support::random_hex;
-use brood_core::templates::build::shape_of;
+use brood_core::state::db::BuildRecord;
+use brood_core::state::names::{DEFAULT_TAG, check_name, family_of, tag_of};
 use brood_core::templates::progress::BuildProgress;
 use brood_core::templates::recipe::{Foundation, Recipe};
-use brood_core::templates::requests;
+use brood_core::templates::{requests, tags};
 use brood_core::{Core, Error, Result, refuse};
+use brood_wire::zygote::Shape;
 use std::sync::Arc;
 
 // A template gets the CPUs and the memory that it would get from E2B.
@@ -33,32 +33,33 @@ pub async fn create(
     Body(new, _): Body<NewBuild>,
 ) -> Answer<(StatusCode, Json<AcceptedBuild>)> {
     new.unknown.check()?;
-    if new.tags.iter().flatten().any(|tag| tag != "default") {
-        return Err(unsupported("template tags").into());
-    }
     let tagged_name = new.name.or(new.alias).unwrap_or_default();
-    let name = untagged(&tagged_name)?;
-    check_name("template", &caller.qualify(name))?;
+    let name = family_of(&tagged_name);
+    let family = caller.qualify(&name);
+    check_name("template", &family)?;
+    let mut tags = new.tags.unwrap_or_default();
+    tags.extend(tag_of(&tagged_name).map(String::from));
+    // As with E2B, a build that is given tags leaves the name without a tag as it is.
+    if tags.is_empty() {
+        tags.insert(DEFAULT_TAG.into());
+    }
+    let names = tags::names_of(&family, &tags)?;
     // The disk is an eighth larger than the free space, because the file system's own tables take some of it.
     let free_mib = new.min_free_disk_mb.unwrap_or(0);
     let disk_mib = free_mib.saturating_add(free_mib / 8).max(MIN_DISK_MIB);
-    let request = BuildTemplate {
-        name: Some(name.into()),
-        vcpus: Some(new.cpu_count.unwrap_or(DEFAULT_VCPUS)),
-        memory_mib: Some(new.memory_mb.unwrap_or(DEFAULT_MEMORY_MIB)),
-        disk_mib: Some(disk_mib),
-        ..BuildTemplate::default()
-    };
-    shape_of(&request).check().map_err(Error::bad_request)?;
+    let vcpus = new.cpu_count.unwrap_or(DEFAULT_VCPUS);
+    let memory_mib = new.memory_mb.unwrap_or(DEFAULT_MEMORY_MIB);
+    Shape { vcpus, memory_mib }.check().map_err(Error::bad_request)?;
     brood_api::limits::disk(disk_mib).map_err(Error::bad_request)?;
 
-    let id = random_hex::<16>();
-    let count = builds.add(id.clone(), Build::new(caller.owner(), name.into(), request))?;
+    let build = Build::new(&caller, family, names, Size { vcpus, memory_mib, disk_mib });
+    let id = build.record.id.clone();
+    let count = builds.add(build)?;
     // The task that expires builds ends with the last of them, so the first one starts it again.
     if count == 1 {
         tokio::spawn(async move { builds.expire().await });
     }
-    Ok((StatusCode::ACCEPTED, Json(AcceptedBuild::new(name, id))))
+    Ok((StatusCode::ACCEPTED, Json(AcceptedBuild::new(&name, id, tags))))
 }
 
 pub async fn start(
@@ -68,10 +69,13 @@ pub async fn start(
     Path([template, id]): Path<[String; 2]>,
     Body(start, _): Body<Start>,
 ) -> Answer<StatusCode> {
-    let Some(mut request) = builds.with(&caller, &template, &id, |build| build.request.take())? else {
+    let take = |build: &mut Build| Some((build.request.take()?, build.record.clone(), build.names.clone()));
+    let Some((mut request, record, mut names)) = builds.with(&caller, &template, &id, take)? else {
         refuse!(Conflict, "the build has been started already");
     };
-    let recipe = prepare(&core, &builds, &caller, &mut request, start);
+    // The request has the first name.
+    let other_names = names.split_off(1);
+    let recipe = prepare(&core, &builds, &caller, &mut request, start, record, other_names);
     builds.drop_unwanted_archives(&caller.owner());
     let recipe = recipe.inspect_err(|_| builds.remove(&id))?;
     tokio::spawn(async move {
@@ -94,6 +98,8 @@ fn prepare(
     caller: &Caller,
     request: &mut BuildTemplate,
     start: Start,
+    record: BuildRecord,
+    other_names: Vec<String>,
 ) -> Result<Recipe> {
     start.unknown.check()?;
     let memory_mib = request.memory_mib.max(Some(Dockerfile::MEMORY_MIB));
@@ -107,8 +113,7 @@ fn prepare(
             Foundation::Image(image)
         }
         (None, Some(name)) => {
-            let name = core.catalog.name_for(caller, untagged(&name)?)?;
-            let template = core.catalog.get(&name)?.template;
+            let template = core.catalog.get_for(caller, &name)?.template;
             let spec = template.spec.clone();
             if spec.saved.is_some() {
                 return Err(unsupported("building on a snapshot of a sandbox"));
@@ -129,7 +134,7 @@ fn prepare(
     request.pull = if start.force { Pull::Always } else { Pull::Missing };
     request.dockerfile = Some(options);
     let archives = builds.archives.open(&caller.owner(), steps::hashes(&start.steps))?;
-    steps::recipe(foundation, start.steps, archives, start.force)
+    steps::recipe(foundation, start.steps, archives, start.force, record, other_names)
 }
 
 fn credential(Registry { kind, username, password }: Registry) -> Result<Credential> {

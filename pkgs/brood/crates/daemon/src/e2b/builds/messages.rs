@@ -2,6 +2,7 @@
 
 use crate::e2b::unknown_fields::UnknownFields;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", expecting = "struct Asked")]
@@ -9,7 +10,7 @@ pub struct NewBuild {
     pub name: Option<String>,
     /// This names the template when `name` is missing.
     pub alias: Option<String>,
-    pub tags: Option<Vec<String>>,
+    pub tags: Option<BTreeSet<String>>,
     pub cpu_count: Option<u8>,
     #[serde(rename = "memoryMB")]
     pub memory_mb: Option<u32>,
@@ -27,19 +28,19 @@ pub struct AcceptedBuild {
     public: bool,
     names: [String; 1],
     aliases: [String; 1],
-    tags: [String; 0],
+    tags: BTreeSet<String>,
 }
 
 impl AcceptedBuild {
     /// A template has one name, which serves as its id and its alias too.
-    pub fn new(template: &str, id: String) -> Self {
+    pub fn new(template: &str, id: String, tags: BTreeSet<String>) -> Self {
         Self {
             template: template.into(),
             id,
             public: false,
             names: [template.into()],
             aliases: [template.into()],
-            tags: [],
+            tags,
         }
     }
 }
@@ -150,9 +151,9 @@ mod tests {
     use serde_json::json;
 
     #[test]
-    fn an_accepted_build_has_its_name_everywhere_and_no_tags() {
-        let expected = json!({"templateID": "a", "buildID": "b", "public": false, "names": ["a"], "aliases": ["a"], "tags": []});
-        assert_eq!(json!(AcceptedBuild::new("a", "b".into())), expected);
+    fn an_accepted_build_has_its_name_everywhere() {
+        let expected = json!({"templateID": "a", "buildID": "b", "public": false, "names": ["a"], "aliases": ["a"], "tags": ["v1"]});
+        assert_eq!(json!(AcceptedBuild::new("a", "b".into(), ["v1".into()].into())), expected);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use super::messages::GivenStep;
 use crate::e2b::errors::unsupported;
 use brood_api::{Env, Startup};
+use brood_core::state::db::BuildRecord;
 use brood_core::state::defaults::check_env;
 use brood_core::templates::recipe::{Foundation, Recipe};
 use brood_core::templates::uploads::Archive;
@@ -85,6 +86,8 @@ pub fn recipe(
     given: Vec<GivenStep>,
     archives: Vec<(String, Archive)>,
     force: bool,
+    record: BuildRecord,
+    other_names: Vec<String>,
 ) -> Result<Recipe> {
     if given.len() > MAX_STEPS {
         refuse!(TooLarge, "the build is over the limit of {MAX_STEPS} steps");
@@ -94,7 +97,7 @@ pub fn recipe(
     let archives = archives.into_iter().map(|(hash, file)| (archive_name(&hash), file)).collect();
     let steps = Arc::new(move |config: &mut Config| plan(&given, is_from_image, config));
     let fresh_from = if force { Some(0) } else { first_forced };
-    Ok(Recipe { foundation, steps, archives, fresh_from })
+    Ok(Recipe { foundation, steps, archives, fresh_from, record, other_names })
 }
 
 fn archive_name(hash: &str) -> String {

@@ -2,13 +2,18 @@
 
 use super::archives::Archives;
 use super::log::Log;
+use super::messages::Phase;
+use crate::e2b::envd;
+use crate::e2b::messages::templates::{BuildInfo, BuildState, Size};
 use brood_api::BuildTemplate;
+use brood_core::clock::format_date;
 use brood_core::host::keys::Caller;
+use brood_core::state::db::BuildRecord;
 use brood_core::support::lock;
 use brood_core::{Result, refuse};
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use tokio::time::{Instant, sleep};
 
 const MAX_BUILDS: usize = 256;
@@ -25,16 +30,65 @@ pub struct Builds {
 
 pub struct Build {
     owner: Option<String>,
-    template: String,
+    /// The host's name for its template, without a tag.
+    family: String,
     asked_at: Instant,
+    pub record: BuildRecord,
+    /// The host's names for the tags that it is to get.
+    pub names: Vec<String>,
+    size: Size,
     /// The start of the build takes the request away.
     pub request: Option<BuildTemplate>,
     pub log: Log,
 }
 
 impl Build {
-    pub fn new(owner: Option<String>, template: String, request: BuildTemplate) -> Self {
-        Self { owner, template, asked_at: Instant::now(), request: Some(request), log: Log::default() }
+    pub fn new(caller: &Caller, family: String, names: Vec<String>, size: Size) -> Self {
+        let request = BuildTemplate {
+            name: names.first().cloned(),
+            vcpus: Some(size.vcpus),
+            memory_mib: Some(size.memory_mib),
+            disk_mib: Some(size.disk_mib),
+            ..BuildTemplate::default()
+        };
+        Self {
+            owner: caller.owner(),
+            family,
+            asked_at: Instant::now(),
+            record: BuildRecord::begin(),
+            names,
+            size,
+            request: Some(request),
+            log: Log::default(),
+        }
+    }
+
+    fn is_of(&self, caller: &Caller, template: &str) -> bool {
+        self.owner == caller.owner() && self.family == caller.qualify(template)
+    }
+
+    fn state(&self) -> BuildState {
+        match self.log.phase() {
+            _ if self.is_waiting() => BuildState::Waiting,
+            Phase::Waiting | Phase::Building => BuildState::Building,
+            Phase::Ready => BuildState::Ready,
+            Phase::Error { .. } => BuildState::Error,
+        }
+    }
+
+    fn describe(&self) -> BuildInfo {
+        let finished_at = self.log.ended_at().map(|at| format_date(SystemTime::now() - at.elapsed()));
+        BuildInfo {
+            id: self.record.id.clone(),
+            status: self.state(),
+            created_at: self.record.started_at.clone(),
+            updated_at: finished_at.clone().unwrap_or_else(|| self.record.started_at.clone()),
+            finished_at,
+            size: self.size.clone(),
+            envd_version: envd::VERSION,
+            tags: Vec::new(),
+            is_for_default: self.names.contains(&self.family),
+        }
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -49,7 +103,7 @@ impl Build {
 
 impl Builds {
     /// Adds a build, and returns how many there are with it.
-    pub fn add(&self, id: String, build: Build) -> Result<usize> {
+    pub fn add(&self, build: Build) -> Result<usize> {
         let mut builds = lock(&self.by_id);
         let of_owner = builds.iter().filter(|(_, other)| other.owner == build.owner);
         if of_owner.clone().count() >= MAX_OF_A_KEY {
@@ -63,7 +117,7 @@ impl Builds {
         } else if builds.len() >= MAX_BUILDS {
             refuse!(AtCapacity, "this host keeps track of its limit of {MAX_BUILDS} builds");
         }
-        builds.insert(id, build);
+        builds.insert(build.record.id.clone(), build);
         Ok(builds.len())
     }
 
@@ -76,12 +130,25 @@ impl Builds {
         action: impl FnOnce(&mut Build) -> T,
     ) -> Result<T> {
         match lock(&self.by_id).get_mut(id) {
-            Some(build) if build.owner == caller.owner() && build.template == template => Ok(action(build)),
+            Some(build) if build.is_of(caller, template) => Ok(action(build)),
             _ => {
                 let why = "it is forgotten after an hour, or when the host's daemon restarts";
                 refuse!(NotFound, "{template} has no build {id:?}; {why}")
             }
         }
+    }
+
+    /// Describes the caller's builds of a template that wait, are under way or have failed.
+    pub fn unready(&self, caller: &Caller, template: &str) -> Vec<BuildInfo> {
+        let builds = lock(&self.by_id);
+        let own = builds.values().filter(|build| build.is_of(caller, template));
+        own.filter(|build| build.state() != BuildState::Ready).map(Build::describe).collect()
+    }
+
+    /// Makes sure that a template that was removed is not still known by its failed builds.
+    pub fn forget_failures(&self, caller: &Caller, template: &str) {
+        lock(&self.by_id)
+            .retain(|_, build| !build.is_of(caller, template) || build.state() != BuildState::Error);
     }
 
     pub fn remove(&self, id: &str) {

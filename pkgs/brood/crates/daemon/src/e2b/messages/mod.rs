@@ -4,4 +4,5 @@ pub mod lifecycle;
 pub mod metrics;
 pub mod network;
 pub mod sandboxes;
+pub mod tags;
 pub mod templates;
