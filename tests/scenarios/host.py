@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -24,12 +25,16 @@ CGROUPS = Path("/sys/fs/cgroup/system.slice/brood-workers.service")
 TCP = ("127.0.0.1", 7070)
 # It only ends a test that would otherwise hang.
 PATIENCE = 300
+# What a build prints while it is silent for long. Whether it is depends on the machine's speed.
+REMINDER = re.compile(rb"^brood: .* \(\d+ s so far\)\n", re.MULTILINE)
 
 
 def attempt(*arguments, input=b"", **options):
-    return subprocess.run(
+    result = subprocess.run(
         ["brood", *map(str, arguments)], input=input, capture_output=True, timeout=PATIENCE, **options
     )
+    result.stderr = REMINDER.sub(b"", result.stderr)
+    return result
 
 
 def brood(*arguments, **options):

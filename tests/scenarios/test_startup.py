@@ -5,6 +5,8 @@ import json
 from host import (
     IMAGES,
     NEXT,
+    REMINDER,
+    background,
     brood,
     build,
     failure,
@@ -37,10 +39,11 @@ def test_a_sandbox_from_any_rung_begins_with_its_server_up():
     assert sh(sandbox, "hostname") == sandbox
 
 
-def test_a_start_command_with_no_check_runs_to_its_end():
-    build(
-        "prepared", TINY, "--start", '["sh", "-c", "sleep 1; echo done >/tmp/mark"]', "--ready-timeout", "3m"
-    )
+def test_a_start_command_with_no_check_runs_to_its_end_while_a_pipe_hears_of_it():
+    options = ("--start", '["sh", "-c", "sleep 6; echo done >/tmp/mark"]', "--ready-timeout", "3m", "--json")
+    output, progress = background("template", "build", "prepared", "--image", TINY, *options).communicate()
+    assert b"brood: making the snapshot (" in progress and REMINDER.sub(b"", progress) == b""
+    assert json.loads(output)["template"]["name"] == "prepared"
     assert get("/v1/templates/prepared")["startup"]["timeout_ms"] == 180_000
     assert brood("run", "prepared", "cat", "/tmp/mark") == "done"
     assert "start command" in brood("template", "ls")

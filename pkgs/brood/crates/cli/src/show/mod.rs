@@ -7,6 +7,7 @@ mod log;
 mod objects;
 mod output;
 mod progress;
+mod reminders;
 pub mod table;
 mod text;
 

@@ -1,9 +1,10 @@
-//! How far a build is: its steps and their output, and on a terminal its bars.
+//! How far a build is: its steps and their output, with bars on a terminal and reminders elsewhere.
 
 use super::log::Log;
 use super::output::pass_on;
+use super::reminders::Reminders;
 use super::text::{inert, line, short};
-use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
 use std::time::Duration;
@@ -15,6 +16,8 @@ pub struct BuildProgress {
     layers: BTreeMap<String, ProgressBar>,
     /// Only for a terminal. A file or a pipe gets the output as it is.
     log: Option<Log>,
+    /// Only for a file or a pipe.
+    reminders: Option<Reminders>,
     /// Whether the output stopped within a line.
     mid_line: bool,
 }
@@ -27,6 +30,7 @@ impl Default for BuildProgress {
             bars: MultiProgress::with_draw_target(target),
             status: None,
             layers: BTreeMap::new(),
+            reminders: log.is_none().then(Reminders::start),
             log,
             mid_line: false,
         }
@@ -35,13 +39,21 @@ impl Default for BuildProgress {
 
 impl BuildProgress {
     pub fn status(&mut self, text: &str) {
+        self.remind_of(text);
         if !self.bars.is_hidden() {
             self.spinner("{spinner} {wide_msg}").set_message(inert(text));
         }
     }
 
+    fn remind_of(&self, activity: &str) {
+        if let Some(reminders) = &self.reminders {
+            reminders.set_activity(activity);
+        }
+    }
+
     /// The status line, as a count of the bytes that were sent.
     pub fn upload(&mut self) -> ProgressBar {
+        self.remind_of("sending the context");
         self.spinner("{spinner} sending the context: {bytes}").clone()
     }
 
@@ -56,6 +68,7 @@ impl BuildProgress {
     pub fn step(&mut self, number: u32, of: u32, text: &str, cached: bool) {
         self.end_line();
         self.status("");
+        self.remind_of(&format!("step {number} of {of}"));
         self.print(&line(&format!("[{number}/{of}] {text}{}", if cached { " (cached)" } else { "" })));
     }
 
@@ -80,13 +93,19 @@ impl BuildProgress {
 
     /// A build goes on though nobody reads this.
     fn print(&self, text: &str) {
-        if !text.is_empty() {
-            let _ = self.bars.suspend(|| pass_on(io::stderr(), text.as_bytes()));
+        if text.is_empty() {
+            return;
         }
+        if let Some(reminders) = &self.reminders {
+            reminders.note_output(text);
+        }
+        let _ = self.bars.suspend(|| pass_on(io::stderr(), text.as_bytes()));
     }
 
     /// Only layers that are on their way have a bar, since an image can have more than a screen has lines.
     pub fn layer(&mut self, digest: String, bytes: u64, size: u64) {
+        let amount = format!("{} of {}", HumanBytes(bytes), HumanBytes(size));
+        self.remind_of(&format!("pulling the layer {}: {amount}", short(&digest)));
         if bytes >= size {
             if let Some(layer) = self.layers.remove(&digest) {
                 layer.finish_and_clear();
