@@ -6,6 +6,7 @@ use brood_core::host::keys::{ActiveKey, MAX_CONNECTIONS};
 use brood_core::refuse;
 use brood_core::support::lock;
 use futures_util::future::select_all;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
@@ -16,6 +17,7 @@ pub struct Visitor {
     keys: watch::Sender<Vec<Arc<ActiveKey>>>,
     /// Its place among the connections of each of those keys.
     places: Mutex<Vec<OwnedSemaphorePermit>>,
+    is_trusted: AtomicBool,
 }
 
 /// The kind of socket that a connection came in on.
@@ -29,7 +31,12 @@ pub enum Door {
 
 impl Visitor {
     pub fn new(door: Door) -> Self {
-        Self { door, keys: watch::Sender::default(), places: Mutex::default() }
+        Self {
+            door,
+            keys: watch::Sender::default(),
+            places: Mutex::default(),
+            is_trusted: AtomicBool::new(false),
+        }
     }
 
     /// Counts the connection against the key, and makes it end with the key.
@@ -39,6 +46,7 @@ impl Visitor {
         let mut places = lock(&self.places);
         places.retain(|place| may_have_other_requests && !Arc::ptr_eq(place.semaphore(), &key.connections));
         let Ok(place) = key.connections.clone().try_acquire_owned() else {
+            self.is_trusted.store(false, Relaxed);
             refuse!(OverQuota, "the key has its limit of {MAX_CONNECTIONS} connections");
         };
         places.push(place);
@@ -51,6 +59,16 @@ impl Visitor {
 
     pub fn has_key(&self) -> bool {
         !self.keys.borrow().is_empty()
+    }
+
+    /// Records that a request has shown an API key or a sandbox's access token. A visitor to a public port shows
+    /// neither, although its connection counts against the sandbox's key.
+    pub fn trust(&self) {
+        self.is_trusted.store(true, Relaxed);
+    }
+
+    pub fn is_trusted(&self) -> bool {
+        self.is_trusted.load(Relaxed)
     }
 
     /// Waits until one of the connection's keys is revoked.

@@ -13,6 +13,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use brood_api::ErrorCode;
 use brood_core::host::keys::{ActiveKey, Caller, MAX_REQUESTS, MAX_UNREAD_KIB};
+use brood_core::host::tokens::Scope;
 use brood_core::{Core, Error, refuse};
 use bytes::Bytes;
 use hyper::body::Body as _;
@@ -85,16 +86,31 @@ impl Gate {
     async fn preview(&self, target: Target, request: Request, visitor: &Visitor) -> Answer<Response> {
         let key = self.core.owner_key(&target.id);
         let version = request.version();
+        let earns_trust = self.earns_trust(visitor, &target.id, request.headers()).await;
         let answer = previews::serve(&self.core, target, request).await?;
         if let Some(key) = key {
             visitor.note(&key, version)?;
         }
+        if earns_trust {
+            visitor.trust();
+        }
         Ok(answer)
+    }
+
+    /// Whether a connection that is not trusted yet shows the sandbox's access token. Some requests pass without it.
+    async fn earns_trust(&self, visitor: &Visitor, id: &str, headers: &HeaderMap) -> bool {
+        if visitor.is_trusted() {
+            return false;
+        }
+        let Some(token) = headers.get("x-access-token") else { return false };
+        let signer = self.core.signer_for(id).await;
+        signer.is_ok_and(|signer| signer.accepts(Scope::Envd, id, token.as_bytes()))
     }
 
     async fn with_key(&self, router: &Router, mut request: Request, visitor: &Visitor) -> Answer<Response> {
         let key = self.authenticate(request.headers())?;
         visitor.note(&key, request.version())?;
+        visitor.trust();
         request.extensions_mut().insert(Caller::Key(key.clone()));
         let method = request.method();
         let path = request.uri().path();
@@ -130,6 +146,9 @@ impl Gate {
             && let Err(refusal) = visitor.note(key, head.version)
         {
             return form.restate(core, id.as_deref(), refusal.into_response());
+        }
+        if self.earns_trust(visitor, &visit.id, &head.headers).await {
+            visitor.trust();
         }
         head.extensions.insert(visit.clone());
         head.extensions.insert(key.clone());

@@ -1,5 +1,6 @@
 //! One connection of HTTP/1, and how it ends when the daemon stops.
 
+use super::idle::IdleLimit;
 use crate::http::Undelivered;
 use axum::response::Response;
 use brood_core::host::stopping::Stopping;
@@ -8,7 +9,7 @@ use futures_util::TryFutureExt;
 use hyper::body::Body as _;
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use std::convert::Infallible;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -24,7 +25,7 @@ pub type Request = hyper::Request<hyper::body::Incoming>;
 pub async fn converse<F: Future<Output = Result<Response, Infallible>>>(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     answer: impl Fn(Request) -> F,
-    head_time: Option<Duration>,
+    idle_limit: Option<IdleLimit>,
     stopping: &Stopping,
 ) {
     let asked = SetOnce::new();
@@ -48,7 +49,10 @@ pub async fn converse<F: Future<Output = Result<Response, Infallible>>>(
         })
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(head_time);
+    builder.header_read_timeout(idle_limit.as_ref().map(|limit| limit.for_stranger));
+    if let Some(limit) = idle_limit {
+        builder.timer(limit);
+    }
     let mut connection =
         std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
     tokio::select! {

@@ -4,6 +4,7 @@ mod certificates;
 mod daemon;
 mod gate;
 mod http1;
+mod idle;
 mod listeners;
 mod process;
 mod remote;

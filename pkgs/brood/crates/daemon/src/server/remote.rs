@@ -2,6 +2,7 @@
 
 use super::gate::Gate;
 use super::http1::{FLUSH, Request, converse};
+use super::idle::{IdleLimit, STRANGERS_TIME};
 use crate::fleet::WEIGHT_PROTOCOL;
 use crate::http::{Door, Visitor};
 use axum::body::Body;
@@ -22,8 +23,6 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-/// How long a TLS handshake may take, and the head of each request, idle time included.
-const HEAD_TIME: Duration = Duration::from_secs(30);
 /// The E2B SDKs put the commands of all their sandboxes on one connection.
 const MAX_STREAMS: u32 = 1024;
 /// How many answers a client with no key may leave unread.
@@ -39,13 +38,14 @@ pub async fn serve(socket: OwnedFd, door: Door, gate: Arc<Gate>) -> Option<()> {
     let stream = TcpStream::from_std(socket.into()).ok()?;
     stream.set_nodelay(true).ok()?;
     let visitor = Arc::new(Visitor::new(door));
+    let idle_limit = IdleLimit::of(visitor.clone());
     let core = &gate.daemon.core;
     let stopping = &core.host.stopping;
     let answer = |request: Request| gate.clone().admit(request.map(Body::new), visitor.clone()).map(Ok);
     let conversation = async {
         let (acceptor, name, needs) = match door {
             Door::Plain => {
-                converse(stream, answer, Some(HEAD_TIME), stopping).await;
+                converse(stream, answer, Some(idle_limit), stopping).await;
                 return Some(());
             }
             Door::Tls => (gate.daemon.certificates().api.clone(), "tls", "tls_certificate and tls_key"),
@@ -59,14 +59,14 @@ pub async fn serve(socket: OwnedFd, door: Door, gate: Arc<Gate>) -> Option<()> {
             tracing::warn!("closed a connection to the socket named {name}: the configuration lacks {needs}");
             return None;
         };
-        let stream = timeout(HEAD_TIME, acceptor.accept(stream)).await.ok()?.ok()?;
+        let stream = timeout(STRANGERS_TIME, acceptor.accept(stream)).await.ok()?.ok()?;
         match stream.get_ref().1.alpn_protocol() {
-            Some(b"h2") => multiplex(stream, answer, &visitor, stopping).await,
+            Some(b"h2") => multiplex(stream, answer, &idle_limit, stopping).await,
             Some(WEIGHT_PROTOCOL) => {
                 let weight = readiness::weight(core).unwrap_or(0);
                 let _ = timeout(FLUSH, tell_weight(stream, weight)).await;
             }
-            _ => converse(stream, answer, Some(HEAD_TIME), stopping).await,
+            _ => converse(stream, answer, Some(idle_limit), stopping).await,
         }
         Some(())
     };
@@ -101,13 +101,14 @@ impl Drop for Counted {
     }
 }
 
-/// Serves a connection of HTTP/2. Like one of HTTP/1, it ends when it has been idle for [`HEAD_TIME`].
+/// Serves a connection of HTTP/2. Like one of HTTP/1, it ends when it has been idle for too long.
 async fn multiplex<F: Future<Output = Result<Response, Infallible>> + Send + 'static>(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     answer: impl Fn(Request) -> F,
-    visitor: &Visitor,
+    idle_limit: &IdleLimit,
     stopping: &Stopping,
 ) {
+    let visitor = &idle_limit.visitor;
     // A request is open until its answer's body is dropped, and thinking until that answer begins.
     let open = watch::Sender::new(0);
     let thinking = watch::Sender::new(0);
@@ -126,11 +127,11 @@ async fn multiplex<F: Future<Output = Result<Response, Infallible>> + Send + 'st
             })
         })
     });
-    let idle = async |time| {
+    let idle = async |limit: &IdleLimit| {
         let mut count = open.subscribe();
         loop {
             _ = count.wait_for(|count| *count == 0).await.is_ok();
-            if timeout(time, count.changed()).await.is_err() {
+            if timeout(limit.current(), count.changed()).await.is_err() {
                 break;
             }
         }
@@ -148,7 +149,7 @@ async fn multiplex<F: Future<Output = Result<Response, Infallible>> + Send + 'st
         _ = &mut connection => return,
         () = piled_up() => return,
         () = stopping.begun() => {}
-        () = idle(HEAD_TIME) => {}
+        () = idle(idle_limit) => {}
     }
     // Requests that are on their way are still answered. The client sends later ones on a new connection.
     connection.as_mut().graceful_shutdown();
@@ -157,10 +158,69 @@ async fn multiplex<F: Future<Output = Result<Response, Infallible>> + Send + 'st
         _ = thinking.subscribe().wait_for(|count| *count == 0).await.is_ok();
         sleep(FLUSH).await;
     };
+    // A client that has been told to leave gets no more time than a stranger.
+    let leaving_limit = IdleLimit { for_trusted: idle_limit.for_stranger, ..idle_limit.clone() };
     tokio::select! {
         _ = connection => {}
         () = piled_up() => {}
         () = last_call => {}
-        () = idle(HEAD_TIME) => {}
+        () = idle(&leaving_limit) => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use hyper::client::conn::{http1, http2};
+    use tokio::task::JoinHandle;
+
+    const SHORT: Duration = Duration::from_millis(200);
+
+    /// Makes one request, and leaves the connection idle. The task ends when the server has closed it.
+    async fn idle_connection(is_http2: bool, shows_key: bool) -> JoinHandle<()> {
+        let (client, server) = tokio::io::duplex(1 << 16);
+        let visitor = Arc::new(Visitor::new(Door::Tls));
+        let limit =
+            IdleLimit { visitor: visitor.clone(), for_stranger: SHORT, for_trusted: Duration::from_hours(1) };
+        let answer = move |_| {
+            if shows_key {
+                visitor.trust();
+            }
+            std::future::ready(Ok(Response::new(Body::empty())))
+        };
+        let served = tokio::spawn(async move {
+            match is_http2 {
+                true => multiplex(server, answer, &limit, &Stopping::default()).await,
+                false => converse(server, answer, Some(limit), &Stopping::default()).await,
+            }
+        });
+        let request = hyper::Request::get("https://api.brood.test/").body(Body::empty()).unwrap();
+        // Each sender is kept, since a client closes the connection once it has none.
+        if is_http2 {
+            let (mut sender, connection) =
+                http2::handshake(TokioExecutor::new(), TokioIo::new(client)).await.unwrap();
+            let kept = sender.clone();
+            tokio::spawn(connection.map(|_| drop(kept)));
+            sender.send_request(request).await.unwrap();
+        } else {
+            let (mut sender, connection) = http1::handshake(TokioIo::new(client)).await.unwrap();
+            let connection = tokio::spawn(connection);
+            sender.send_request(request).await.unwrap();
+            tokio::spawn(connection.map(|_| drop(sender)));
+        }
+        served
+    }
+
+    #[tokio::test]
+    async fn only_a_connection_that_has_shown_a_key_may_idle_for_long() {
+        for is_http2 in [false, true] {
+            let trusted = idle_connection(is_http2, true).await;
+            // Two in a row, so that the trusted one has idled for twice their limit.
+            for _ in 0..2 {
+                let stranger = idle_connection(is_http2, false).await;
+                timeout(Duration::from_mins(1), stranger).await.expect("the stranger stays").unwrap();
+            }
+            assert!(!trusted.is_finished());
+        }
     }
 }
