@@ -31,6 +31,8 @@ def _leave_nothing_behind():
         ("templates", "name", ["base"]),
     ]:
         for each in api("GET", f"/v1/{kind}")[1]:
+            if "outlives" in each.get("metadata", {}):
+                continue
             assert each[field] in kept or api("DELETE", f"/v1/{kind}/{each[field]}")[0] == 204
 
 

@@ -9,7 +9,7 @@ use crate::http::extract::{Body, Path};
 use crate::http::{Answer, SharedCore, Who};
 use axum::Json;
 use axum::http::StatusCode;
-use brood_api::{ErrorCode, ForkSandbox, ResumeSandbox, SandboxState};
+use brood_api::{ErrorCode, ForkSandbox, OnTimeout, ResumeSandbox, SandboxState};
 use brood_core::clock::Now;
 use brood_core::sandbox::{PausedBy, copies, describe};
 use brood_core::support::random_hex;
@@ -34,8 +34,12 @@ pub async fn connect(
     Body(request, _): Body<Connect>,
 ) -> Answer<(StatusCode, Json<SandboxDetails>)> {
     let before = core.sandbox(&id)?.describe();
-    let same_shape = [("cpuCount", before.vcpus.into()), ("memoryMB", before.memory_mib.into())];
-    request.unknown.check_allowing(&same_shape)?;
+    let unchanged = [
+        ("cpuCount", before.vcpus.into()),
+        ("memoryMB", before.memory_mib.into()),
+        ("autoPause", matches!(before.on_timeout, OnTimeout::Pause).into()),
+    ];
+    request.unknown.check_allowing(&unchanged)?;
     let is_paused = before.state == SandboxState::Paused;
     let wanted_ms = timeout_ms(request.timeout_seconds);
     let takes_new_timeout = ends_within(&core, &id, wanted_ms)? || is_paused;
