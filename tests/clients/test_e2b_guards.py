@@ -25,6 +25,7 @@ def test_every_route_refuses_a_missing_or_foreign_key():
         ("GET", ""),
         ("DELETE", ""),
         ("GET", "/metrics"),
+        ("GET", "/logs"),
         ("PUT", "/network"),
     ]
     for method, rest in own:

@@ -54,7 +54,7 @@ def test_a_sandbox_is_created_described_connected_to_and_killed():
     sandbox = Sandbox.create(timeout=1000, metadata={"job": "7"}, envs={"WHO": "wörld"})
     id, info = sandbox.sandbox_id, sandbox.get_info()
     assert (info.template_id, info.state, info.metadata) == ("base", SandboxState.RUNNING, {"job": "7"})
-    assert (info.cpu_count, info.memory_mb, info.envd_version) == (1, 256, "0.6.4")
+    assert (info.cpu_count, info.memory_mb, info.envd_version) == (1, 1024, "0.6.4")
     assert (info.end_at - info.started_at).total_seconds() == pytest.approx(1000, abs=5)
 
     again = Sandbox.connect(id, timeout=10)
@@ -110,15 +110,36 @@ def test_listing_goes_by_time_and_template_in_either_order():
 @pytest.mark.old_too
 def test_metrics_show_what_the_guest_uses():
     sandbox = Sandbox.create()
-    (idle,) = sandbox.get_metrics()
+    idle = sandbox.get_metrics()[-1]
     sandbox.commands.run("head -c 20M /dev/zero | tee /dev/shm/held >stored; sync")
     sandbox.commands.run("while :; do :; done", background=True)
-    (busy,) = sandbox.get_metrics()
-    assert 200 << 20 < busy.mem_total <= 256 << 20 and busy.disk_total == 1 << 30 and busy.cpu_count == 1
+    busy = sandbox.get_metrics()[-1]
+    assert 900 << 20 < busy.mem_total <= 1024 << 20 and busy.disk_total == 1 << 30 and busy.cpu_count == 1
     assert busy.mem_used - idle.mem_used > 15 << 20 and busy.disk_used - idle.disk_used > 15 << 20
     assert 0 < busy.cpu_used_pct <= 100
-    with pytest.raises(e2b.SandboxException, match="history of metrics"):
-        sandbox.get_metrics(end=now() - datetime.timedelta(days=1))
+    assert sandbox.get_metrics(end=now() - datetime.timedelta(days=1)) == []
+
+    # A range that has ended has only the samples that were taken unasked.
+    later = busy.timestamp + datetime.timedelta(seconds=2)
+    past = until(lambda: sandbox.get_metrics(start=later, end=now() - datetime.timedelta(seconds=2)))
+    assert past[0].cpu_used_pct > 0 and past[0].mem_used - idle.mem_used > 15 << 20
+
+
+def test_a_log_names_programs_and_none_of_their_secrets():
+    sandbox = Sandbox.create(envs={"OF_SANDBOX": "secret-1"})
+    script = "echo $OF_SANDBOX $OF_COMMAND secret-3; exit 3"
+    process = sandbox.commands.run(script, envs={"OF_COMMAND": "secret-2"}, background=True)
+    with pytest.raises(e2b.CommandExitException):
+        process.wait()
+    sandbox.kill()
+    status, answer = api("GET", f"/v2/sandboxes/{sandbox.sandbox_id}/logs")
+    assert status == 200 and "secret" not in str(answer)
+    assert [entry["message"] for entry in answer["logs"]] == [
+        "the sandbox was created",
+        f"the process {process.pid} started: echo",
+        f"the process {process.pid} ended with status 3",
+        "the sandbox was killed",
+    ]
 
 
 @pytest.mark.old_too
@@ -142,6 +163,23 @@ def test_a_paused_sandbox_can_reboot():
     assert (sandbox.pause(), sandbox.pause()) == (True, False)
     sandbox.connect(on_resume="reboot")
     assert sandbox.commands.list() == [] and count(sandbox) >= before
+
+
+def test_a_pause_or_a_snapshot_of_the_file_system_has_what_was_never_synced():
+    sandbox = Sandbox.create(envs={"KEPT": "yes"})
+    written = sandbox.commands.run("head -c 3M /dev/urandom | tee data | sha256sum").stdout
+    sandbox.commands.run("touch /dev/shm/lost; sleep 1000", background=True, timeout=0)
+    snapshot = sandbox.create_snapshot(mode="filesystem")
+    assert len(sandbox.commands.list()) == 1
+    assert sandbox.commands.run("echo later >note; echo $KEPT").stdout == "yes\n"
+    sandbox.pause(mode="filesystem", strict=True)
+    sandbox.connect(request_timeout=PATIENCE)
+    copy = Sandbox.create(snapshot.snapshot_id, request_timeout=PATIENCE)
+    for booted in (sandbox, copy):
+        assert booted.commands.list() == []
+        assert booted.commands.run("sha256sum <data; ls /dev/shm").stdout == written
+    assert sandbox.commands.run("cat note; echo $KEPT").stdout == "later\nyes\n"
+    assert not copy.files.exists("note")
 
 
 def test_forks_and_snapshots_begin_where_their_original_was():
@@ -236,7 +274,6 @@ def test_what_is_not_supported_is_named():
         "`exposeLocalhostPorts: false`": lambda: Sandbox.create(network={"expose_localhost_ports": False}),
         "`pausedRetentionSeconds`": lambda: Sandbox.create(lifecycle={"paused_retention": 60}),
         "`dnsServers`": lambda: sandbox.update_network({"dns_servers": [NEAR]}),
-        "`memory: false`": lambda: sandbox.pause(mode="filesystem"),
         "a retention": lambda: sandbox.set_paused_retention(60),
         "secrets": lambda: e2b.Secret.list().next_items(),
     }

@@ -60,7 +60,7 @@ impl Driver {
             host: launcher.host.clone(),
             effects,
         };
-        let handle = Handle::new(sender, driver.effects.views(), visit, launcher);
+        let handle = Handle::new(sender, driver.effects.views(), visit, launcher, driver.effects.log.clone());
         (driver, handle)
     }
 

@@ -1,5 +1,6 @@
 //! All that one sandbox owns, and what each of its machine's actions does to that.
 
+use super::log::{Level, Log, Topic};
 use super::machine::{Action, Activity, Announcement, Chore, Outcome, Step, Ticket};
 use super::model::{Profile, Sandbox};
 use super::parts::Sandboxes;
@@ -15,9 +16,10 @@ use crate::state::kept::sandbox_subject;
 use crate::state::record::Purpose;
 use crate::state::stamps;
 use crate::state::store::{Artifact, ArtifactKind};
+use crate::support::lock;
 use crate::vm::{Claim, WorkerClient};
 use brood_wire::worker::Call;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use tokio::sync::watch;
 
 pub struct Effects {
@@ -30,6 +32,7 @@ pub struct Effects {
     /// Its root disk and the files of its last pause, which the store keeps for as long as they are held.
     files: Vec<Arc<Artifact>>,
     is_in_history: bool,
+    pub log: Arc<Mutex<Log>>,
 }
 
 /// What is left to the driver of an action, once its quick part is done.
@@ -54,7 +57,16 @@ impl Effects {
             shared.launcher.workers.network.set_owner_soon(sandbox.id(), sandbox.owner());
         }
         let view = watch::Sender::new(View { sandbox, activity, guest });
-        Self { shared, view, vm, remains: None, ports: None, files, is_in_history: false }
+        Self {
+            shared,
+            view,
+            vm,
+            remains: None,
+            ports: None,
+            files,
+            is_in_history: false,
+            log: Arc::default(),
+        }
     }
 
     pub fn views(&self) -> watch::Receiver<View> {
@@ -169,12 +181,25 @@ impl Effects {
         let subject =
             Subject { id: &profile.id, template: &profile.template, owner: profile.owner.as_deref() };
         let events = &self.shared.host.events;
+        let log = |level, message: &str| lock(&self.log).add(level, Topic::Sandbox, message);
         match announcement {
-            Announcement::Paused => events.changed(subject, "paused"),
-            Announcement::Resumed => events.changed(subject, "resumed"),
-            Announcement::Interrupted { cause, reason } => events.interrupted(subject, cause, &reason),
+            Announcement::Paused => {
+                log(Level::Info, "the sandbox was paused");
+                events.changed(subject, "paused");
+            }
+            Announcement::Resumed => {
+                log(Level::Info, "the sandbox was resumed");
+                events.changed(subject, "resumed");
+            }
+            Announcement::Interrupted { cause, reason } => {
+                log(Level::Error, &format!("the sandbox is back at its last pause: {reason}"));
+                events.interrupted(subject, cause, &reason);
+            }
             Announcement::Ended { cause, reason } => events.ended(subject, cause, &reason),
-            Announcement::Warning(warning) => tracing::warn!(id = profile.id, "{warning}"),
+            Announcement::Warning(warning) => {
+                log(Level::Warn, &warning);
+                tracing::warn!(id = profile.id, "{warning}");
+            }
         }
     }
 

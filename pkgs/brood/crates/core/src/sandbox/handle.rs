@@ -4,8 +4,10 @@
 //! leaves nothing half-done.
 
 use super::describe::describe;
+use super::log::{self, Log};
 use super::machine::{Activity, Pauser, Request, Resumer, Ticket};
 use super::model::{PausedBy, Profile, Sandbox, Status, unknown};
+use super::samples::Samples;
 use super::view::{Guest, View};
 use crate::error::{Context, Error, Result};
 use crate::host::keys::{ActiveKey, Caller};
@@ -13,13 +15,13 @@ use crate::host::policy;
 use crate::state::defaults::Defaults;
 use crate::state::saved;
 use crate::state::store::{Artifact, ArtifactKind};
-use crate::support::kibibytes;
+use crate::support::{kibibytes, lock};
 use crate::vm::tasks::GuestTask;
 use crate::vm::{Ending, Launcher, VisitToken, WorkerClient};
 use brood_api::{Network, ResumeSandbox, Usage, limits};
 use brood_wire::task::Task;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub(super) enum Message {
@@ -48,6 +50,8 @@ struct Inner {
     visit: VisitToken,
     /// It is a `run` of an earlier daemon, whose client has yet to come back.
     is_orphan: AtomicBool,
+    log: Arc<Mutex<Log>>,
+    samples: Mutex<Samples>,
 }
 
 impl Handle {
@@ -56,9 +60,19 @@ impl Handle {
         view: watch::Receiver<View>,
         visit: VisitToken,
         launcher: Arc<Launcher>,
+        log: Arc<Mutex<Log>>,
     ) -> Self {
         let id = view.borrow().sandbox.id().into();
-        Self(Arc::new(Inner { id, inbox, view, launcher, visit, is_orphan: false.into() }))
+        Self(Arc::new(Inner {
+            id,
+            inbox,
+            view,
+            launcher,
+            visit,
+            is_orphan: false.into(),
+            log,
+            samples: Mutex::default(),
+        }))
     }
 
     pub fn id(&self) -> &str {
@@ -80,6 +94,26 @@ impl Handle {
 
     pub fn describe(&self) -> brood_api::Sandbox {
         self.look(describe)
+    }
+
+    pub fn log(&self) -> MutexGuard<'_, Log> {
+        lock(&self.0.log)
+    }
+
+    /// Returns the oldest first.
+    pub fn log_entries(&self) -> Vec<log::Entry> {
+        let sandbox = self.sandbox();
+        self.log().entries(&sandbox)
+    }
+
+    pub fn samples(&self) -> MutexGuard<'_, Samples> {
+        lock(&self.0.samples)
+    }
+
+    /// Says whether it runs, with no change under way.
+    pub(super) fn is_at_rest(&self) -> bool {
+        let view = self.0.view.borrow();
+        view.activity == Activity::Idle && view.sandbox.is_running()
     }
 
     /// Returns the key that it belongs to, if that is still in force.
@@ -108,11 +142,7 @@ impl Handle {
     pub async fn awake(&self) -> Result<WorkerClient> {
         // This comes first, so that its timeout cannot pause it again between the resume and the request.
         let visit = self.0.visit.clone();
-        let is_ready = {
-            let view = self.0.view.borrow();
-            view.activity == Activity::Idle && view.sandbox.is_running()
-        };
-        if !is_ready {
+        if !self.is_at_rest() {
             let (_place, answer) = self.ask_revocably(Request::Resume(Resumer::Use));
             answer.await?;
         }

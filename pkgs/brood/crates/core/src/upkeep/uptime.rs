@@ -6,7 +6,7 @@ use crate::host::Host;
 use crate::host::settings::{LiveSettings, Settings};
 use crate::parts::Core;
 use crate::refuse;
-use crate::sandbox::recovery;
+use crate::sandbox::{measuring, recovery};
 use crate::templates::images;
 use crate::vm::Platform;
 use brood_config::Config;
@@ -40,6 +40,7 @@ pub async fn start(
     tokio::spawn(refresh_entries(core.clone()));
     tokio::spawn(shortage::guard_disk(core.clone()));
     tokio::spawn(shortage::guard_memory(core.clone()));
+    tokio::spawn(measuring::sample_forever(core.sandboxes.clone()));
     tokio::spawn(host.store.clone().collect_forever());
     tokio::spawn(core.pools.clone().reconcile_forever());
     tokio::spawn(core.declared.clone().reconcile_forever());

@@ -1,82 +1,93 @@
-//! A sandbox's metrics. They are measured when asked for, so that an idle guest is never woken for them.
+//! What sandboxes use, now and in the past.
 
-use super::envd::Visit;
-use super::errors::unsupported;
-use super::messages::metrics::{Range, Sample};
+use super::messages::metrics::{Latest, Range, Sample, Selection};
 use crate::http::extract::{Path, Query};
-use crate::http::{Answer, SharedCore};
+use crate::http::{Answer, Peers, SharedCore, Who};
 use axum::Json;
-use brood_api::{ErrorCode, SandboxState};
-use brood_core::support::kibibytes;
-use brood_core::{Error, Result};
-use brood_wire::task::Task;
-use std::time::{Duration, Instant, SystemTime};
+use axum::response::{IntoResponse, Response};
+use brood_api::ErrorCode;
+use brood_core::clock::epoch_ms;
+use brood_core::refuse;
+use brood_core::sandbox::{Handle, Profile, Sandbox, measuring, samples};
+use futures_util::future::join_all;
+use serde_json::json;
+use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
 
-/// The use of the CPU is averaged over this time.
-const CPU_WINDOW: Duration = Duration::from_millis(100);
-/// A range that ended this long ago still counts as reaching the present, because E2B samples at this interval.
-const RECENT_SECONDS: u64 = 5;
-const MAX_MEMINFO_BYTES: usize = 64 << 10;
+const MAX_SELECTED: usize = 100;
 
-/// The guest's memory in bytes, as its kernel counts it.
-struct Memory {
-    total: u64,
-    available: u64,
-    cached: u64,
-}
-
-pub async fn measure(
+/// A range that reaches the present ends with a sample that is taken now, if the sandbox runs.
+pub async fn history(
     core: SharedCore,
     Path(id): Path<String>,
     Query(Range { start, end }): Query<Range>,
 ) -> Answer<Json<Vec<Sample>>> {
-    let sandbox = core.sandbox(&id)?.describe();
-    let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
-    let at = end.unwrap_or(now).min(now);
-    if at + RECENT_SECONDS < now {
-        return Err(unsupported("the history of metrics; ask for a range that reaches the present").into());
+    let sandbox = core.sandbox(&id)?;
+    let now = epoch_ms() / 1000;
+    let start = start.unwrap_or(0);
+    let end = end.unwrap_or(u64::MAX);
+    let mut found = sandbox.samples().between(start, end);
+    // A client's present is rounded down, so it can be the second before ours.
+    let reaches_present = start <= now.min(end) && end.saturating_add(1) >= now;
+    if reaches_present {
+        match measuring::sample_now(&sandbox).await {
+            Ok(mut fresh) => {
+                fresh.at = fresh.at.min(end);
+                found.retain(|sample| sample.at < fresh.at);
+                found.push(fresh);
+            }
+            Err(error) if error.code == ErrorCode::Paused => {}
+            Err(error) => return Err(error.into()),
+        }
     }
-    if sandbox.state == SandboxState::Paused || start.is_some_and(|start| start > at) {
-        return Ok(Json(Vec::new()));
-    }
-    let worker = core.sandbox(&id)?.worker()?;
-    let visit = Visit { core: core.0.clone(), id, user: None };
-    let measuring = async {
-        let cpu_before = worker.usage().await?.cpu;
-        let began = Instant::now();
-        tokio::time::sleep(CPU_WINDOW).await;
-        let cpu_used = worker.usage().await?.cpu.saturating_sub(cpu_before);
-        let busy_cpus = cpu_used.div_duration_f64(began.elapsed());
-        let memory = read_memory(&visit).await?;
-        let disk_used = worker.disk_bytes().await?;
-        Ok(Sample {
-            timestamp: humantime::format_rfc3339(SystemTime::UNIX_EPOCH + Duration::from_secs(at))
-                .to_string(),
-            timestamp_unix: at,
-            cpu_count: sandbox.vcpus,
-            cpu_used_pct: (busy_cpus * 100.0 / f64::from(sandbox.vcpus)).min(100.0),
-            mem_total: memory.total,
-            mem_used: memory.total.saturating_sub(memory.available),
-            mem_cache: memory.cached,
-            disk_total: u64::from(sandbox.disk_mib) << 20,
-            disk_used,
-        })
-    };
-    let sample = core.launcher.in_time("measuring the guest", measuring).await?;
-    Ok(Json(vec![sample]))
+    let profile = sandbox.profile();
+    Ok(Json(found.iter().map(|sample| describe(&profile, sample)).collect()))
 }
 
-async fn read_memory(visit: &Visit) -> Result<Memory> {
-    let mut reading = visit.start(Task::Read("/proc/meminfo".into())).await?.opened().await?;
-    let mut text = Vec::new();
-    while text.len() < MAX_MEMINFO_BYTES
-        && let Some(chunk) = reading.next().await?
-    {
-        text.extend(chunk);
+/// Leaves out each sandbox that is not the caller's, does not run, or does not answer.
+pub async fn latest(
+    core: SharedCore,
+    caller: Who,
+    Query(Selection { sandbox_ids }): Query<Selection>,
+    peers: Peers,
+) -> Answer<Response> {
+    let ids: BTreeSet<_> = sandbox_ids.split(',').collect();
+    if ids.len() > MAX_SELECTED {
+        refuse!(BadRequest, "the request names more than {MAX_SELECTED} sandboxes");
     }
-    let field = |name| match kibibytes(&String::from_utf8_lossy(&text), name) {
-        Ok(count) => Ok(count.saturating_mul(1024)),
-        Err(_) => Err(Error::new(ErrorCode::GuestFailed, format!("the guest's /proc/meminfo lacks {name}"))),
+    let ours = ids.into_iter().filter_map(|id| core.sandboxes.registry.get_for(&caller, id).ok());
+    let running = ours.filter(|sandbox| sandbox.look(Sandbox::is_running));
+    let mut all = Latest::default();
+    all.sandboxes.extend(join_all(running.map(latest_of)).await.into_iter().flatten());
+    for answer in peers.items {
+        all.sandboxes.extend(serde_json::from_value::<Latest>(answer)?.sandboxes);
+    }
+    Ok((peers.unanswered, Json(all)).into_response())
+}
+
+async fn latest_of(sandbox: Handle) -> Option<(String, serde_json::Value)> {
+    let oldest_wanted = (epoch_ms() / 1000).saturating_sub(measuring::INTERVAL.as_secs());
+    let stored = sandbox.samples().latest().filter(|sample| sample.at >= oldest_wanted);
+    let sample = match stored {
+        Some(sample) => sample,
+        None => {
+            tokio::time::timeout(measuring::INTERVAL, measuring::sample_now(&sandbox)).await.ok()?.ok()?
+        }
     };
-    Ok(Memory { total: field("MemTotal:")?, available: field("MemAvailable:")?, cached: field("Cached:")? })
+    Some((sandbox.id().into(), json!(describe(&sandbox.profile(), &sample))))
+}
+
+fn describe(profile: &Profile, sample: &samples::Sample) -> Sample {
+    Sample {
+        timestamp: humantime::format_rfc3339(SystemTime::UNIX_EPOCH + Duration::from_secs(sample.at))
+            .to_string(),
+        timestamp_unix: sample.at,
+        cpu_count: profile.shape.vcpus,
+        cpu_used_pct: sample.cpu_percent,
+        mem_total: sample.memory.total,
+        mem_used: sample.memory.used,
+        mem_cache: sample.memory.cached,
+        disk_total: u64::from(profile.disk_mib) << 20,
+        disk_used: sample.disk_bytes,
+    }
 }

@@ -6,8 +6,10 @@
 mod builds;
 pub mod envd;
 mod errors;
+mod killed_logs;
 mod lifecycle;
 mod listing;
+mod logs;
 mod messages;
 mod metrics;
 mod names;
@@ -29,7 +31,7 @@ use crate::http::owner_only;
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::middleware::from_fn_with_state;
-use axum::routing::{any, get, post, put};
+use axum::routing::{get, post, put};
 use brood_api::MAX_REQUEST;
 use brood_core::Core;
 use routing::{alive_only, no_route};
@@ -38,7 +40,7 @@ use std::sync::Arc;
 /// Each request must carry its caller as an extension, except for those to [`UPLOADS`].
 pub fn router(core: Arc<Core>) -> Router {
     let one_sandbox = Router::new()
-        .route("/sandboxes/{id}", get(sandboxes::inspect).delete(sandboxes::kill))
+        .route("/sandboxes/{id}", get(sandboxes::inspect).delete(logs::keep_and_kill))
         .route("/sandboxes/{id}/connect", post(lifecycle::connect))
         .route("/sandboxes/{id}/resume", post(lifecycle::connect))
         .route("/sandboxes/{id}/timeout", post(lifecycle::set_timeout))
@@ -46,15 +48,16 @@ pub fn router(core: Arc<Core>) -> Router {
         .route("/sandboxes/{id}/pause", post(lifecycle::pause))
         .route("/sandboxes/{id}/fork", post(lifecycle::fork))
         .route("/sandboxes/{id}/snapshots", post(lifecycle::snapshot))
-        .route("/sandboxes/{id}/metrics", get(metrics::measure))
+        .route("/sandboxes/{id}/metrics", get(metrics::history))
         .route("/sandboxes/{id}/network", put(network::update))
         .route_layer(from_fn_with_state(core.clone(), alive_only))
         .route_layer(from_fn_with_state(core.clone(), owner_only));
-    // Without a route of its own, `metrics` would be taken for a sandbox's id.
-    let sandboxes = one_sandbox.route("/sandboxes/metrics", any(no_route));
+    let sandboxes = one_sandbox.route("/sandboxes/metrics", get(metrics::latest));
     Router::new()
         .route("/sandboxes", post(sandboxes::create).get(listing::running))
         .route("/v2/sandboxes", post(sandboxes::create).get(listing::page))
+        .route("/sandboxes/{id}/logs", get(logs::lines))
+        .route("/v2/sandboxes/{id}/logs", get(logs::entries))
         .merge(sandboxes.clone())
         .nest("/v2", sandboxes)
         .route("/snapshots", get(templates::snapshots))

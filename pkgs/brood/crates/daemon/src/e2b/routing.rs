@@ -24,12 +24,8 @@ const ROOTS: [&str; 9] = [
 ];
 
 /// A part of a path that brood does not serve, and the feature that it stands for. The first match is named.
-const MISSING_FEATURES: [(&str, &str); 4] = [
-    ("paused-retention", "a retention for paused sandboxes"),
-    ("secrets", "secrets"),
-    ("logs", "logs; `brood logs` shows a sandbox's console"),
-    ("metrics", "the metrics of several sandboxes at once"),
-];
+const MISSING_FEATURES: [(&str, &str); 2] =
+    [("paused-retention", "a retention for paused sandboxes"), ("secrets", "secrets")];
 
 /// Says whether the path is one of the protocol's, even if brood does not serve it.
 pub fn has_route(path: &str) -> bool {

@@ -89,7 +89,12 @@ async fn ask(
             refuse!(Internal, "it answered {}", head.status);
         }
         let bytes = Limited::new(body, MAX_BYTES).collect().await.map_err(with_causes)?;
-        Ok((serde_json::from_slice(&bytes.to_bytes())?, head.headers))
+        // An answer that is no list counts as one item.
+        let items = match serde_json::from_slice(&bytes.to_bytes())? {
+            Value::Array(items) => items,
+            other => vec![other],
+        };
+        Ok((items, head.headers))
     };
     // The connection does nothing unless it is polled, and ends with the exchange.
     let (answer, _) = tokio::join!(exchange, connection);

@@ -19,6 +19,7 @@ mod dockerfiles;
 mod drain;
 mod dropped_requests;
 mod e2b_files;
+mod e2b_history;
 mod e2b_ports;
 mod e2b_templates;
 mod faults;

@@ -11,6 +11,7 @@ mod form;
 mod messages;
 mod metadata;
 mod process;
+mod process_log;
 mod protocol;
 mod transfer;
 mod visit;

@@ -7,6 +7,7 @@ use super::messages::process::{
     Config, Data, Exit, InputEvent, ListedProcess, Output, ProcessEvent, ProcessList, ProcessMessage, Pty,
     Resize, Selected, Selector, SendInput, Signal, SignalName, Start,
 };
+use super::process_log;
 use super::visit::{Visit, from_home};
 use crate::http::Answer;
 use axum::http::HeaderMap;
@@ -114,6 +115,7 @@ pub async fn start(
     }
     let note = Note { envs: command.env, cwd, tag: request.tag }.encode()?;
     let (following, pid) = Following::start(worker, spec, note).await?;
+    process_log::note_start(&visit, &process_log::program_of(&command.argv), pid);
     Ok(follow(&visit, &headers, following, pid, is_terminal))
 }
 
@@ -149,7 +151,12 @@ fn follow(
                 };
                 (Ok(ProcessEvent::Data(output)), Some((following, visit)))
             }
-            Ok(CommandEvent::Ended(end)) => (describe_end(&visit, end).map(ProcessEvent::End), None),
+            Ok(CommandEvent::Ended(end)) => {
+                if let Some(pid) = pid {
+                    process_log::note_end(&visit, pid, &end);
+                }
+                (describe_end(&visit, end).map(ProcessEvent::End), None)
+            }
             Err(error) => (Err(visit.fault(&error)), None),
         })
     });

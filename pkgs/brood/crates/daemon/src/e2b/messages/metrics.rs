@@ -1,12 +1,25 @@
-//! The query for a sandbox's metrics, and one sample of them.
+//! The queries for sandboxes' metrics, and their samples.
 
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 /// Both ends are in seconds since 1970.
 #[derive(Deserialize)]
 pub struct Range {
     pub start: Option<u64>,
     pub end: Option<u64>,
+}
+
+#[derive(Deserialize)]
+pub struct Selection {
+    /// With commas between them.
+    pub sandbox_ids: String,
+}
+
+/// Each sandbox's latest [`Sample`], by its id. Those of other hosts pass through unread.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Latest {
+    pub sandboxes: BTreeMap<String, serde_json::Value>,
 }
 
 /// All sizes are in bytes.

@@ -7,6 +7,8 @@ use brood_wire::task::{
     Detailed, FileChange, FileEvent, FileInfo, FileKind, Notice, REVISION, Surveyed, Task,
 };
 
+const MEMINFO: &str = "MemTotal: 1000 kB\nMemAvailable: 600 kB\nCached: 100 kB\n";
+
 /// A test gives a guest the first release's agent by writing this file.
 pub fn agent_revision(guest: &Guest) -> u32 {
     if guest.read("/released-agent").is_some() { 0 } else { REVISION }
@@ -28,6 +30,7 @@ pub fn advance(
             assert!(guest.write(path, str::from_utf8(input).unwrap()));
             guest.memory.insert(metadata_name(path), serde_json::to_string(metadata).unwrap());
         }
+        Task::Read(path) if path == "/proc/meminfo" => output.extend(format!("\0{MEMINFO}").bytes()),
         Task::Survey { path, depth: 0 } => encode_into(output, &examine(guest, path).entry),
         Task::SurveyWithMetadata { path, depth: 0 } => encode_into(output, &examine(guest, path)),
         Task::Watch { .. } | Task::WatchWithNotices { .. } => {
