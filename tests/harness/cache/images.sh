@@ -37,6 +37,19 @@ build_small_image() {
   pack_root "$1"
 }
 
+# Debian with the programs of the stage `programs`. It lacks Chromium's setuid helper, so Chromium needs namespaces.
+need_programs_image() {
+  cached programs-image "$(digest "$(declare -f build_programs_image pack_root)")" \
+    'an image with Chromium and PostgreSQL, about 3 minutes' build_programs_image
+}
+
+build_programs_image() {
+  # shellcheck disable=SC2016 # mmdebstrap gives its hooks the root as $1.
+  bootstrap trixie "$1/root.tar" --variant=apt --include='chromium-headless-shell fonts-dejavu-core postgresql bubblewrap' \
+    --customize-hook='chroot "$1" useradd --create-home user'
+  pack_root "$1"
+}
+
 # pack_root FOLDER: turns FOLDER/root.tar into the OCI layout FOLDER/oci.
 pack_root() {
   in_tools --chdir "$1" sh -ec 'umoci init --layout oci

@@ -82,7 +82,7 @@ usual_stages() {
 
 slow_stages() {
   local run=$1
-  in_turn "$run" same-kernel full-kernel host-kernels
+  in_turn "$run" same-kernel full-kernel host-kernels programs
   if [[ ${E2B:-} ]]; then
     in_turn "$run" e2b
   else
@@ -100,6 +100,7 @@ skip_slow_stages() {
   skip "$run" 'the stage same-kernel, which builds the guest kernel twice and compares the two: it needs --all'
   skip "$run" 'the stage full-kernel, which builds that guest kernel, and runs Podman and an update on it: it needs --all'
   skip "$run" 'the stage host-kernels, which resumes sandboxes on another host kernel: it needs --all'
+  skip "$run" 'the stage programs, which runs Chromium and PostgreSQL in a sandbox: it needs --all'
   skip "$run" "the stage e2b, which runs E2B's own tests: it needs --all and E2B=DIR, a checkout of e2b-dev/E2B"
   skip "$run" 'the stage image, which builds and boots the appliance and runs the NixOS tests: it needs --all and NIXPKGS=DIR'
 }
