@@ -157,6 +157,17 @@ pub struct Detailed {
     pub metadata: Metadata,
 }
 
+/// One record of a [`Task::Volume`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct VolumeEntry {
+    pub path: String,
+    pub about: FileInfo,
+    /// In milliseconds since 1970.
+    pub accessed_ms: i64,
+    /// When its inode last changed, in milliseconds since 1970.
+    pub changed_ms: i64,
+}
+
 /// One record of a [`Task::WatchWithNotices`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {

@@ -1,7 +1,6 @@
 //! The task that works on the files of a mounted volume. It runs as root, and sees the volume as the root folder, so no
 //! path or link leads out of it. One that changes the volume succeeds only once the change is on the volume's disk.
 
-use crate::task::FileInfo;
 use serde::{Deserialize, Serialize};
 
 /// The user and the group of what is made without saying whose it is. In most images that is the first ordinary user.
@@ -20,9 +19,9 @@ pub struct VolumeTask {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum VolumeAction {
-    /// One [`VolumeEntry`].
+    /// One [`crate::task::VolumeEntry`].
     Describe,
-    /// A [`VolumeEntry`] for each entry down to this depth.
+    /// The same for each entry down to this depth.
     List {
         depth: u32,
     },
@@ -50,16 +49,6 @@ pub struct FileAccess {
     pub uid: Option<u32>,
     pub gid: Option<u32>,
     pub mode: Option<u32>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct VolumeEntry {
-    pub path: String,
-    pub about: FileInfo,
-    /// In milliseconds since 1970.
-    pub accessed_ms: i64,
-    /// When its inode last changed, in milliseconds since 1970.
-    pub changed_ms: i64,
 }
 
 impl VolumeAction {

@@ -2,7 +2,8 @@
 
 use super::stream::{copy, send};
 use super::{draft, export, files};
-use brood_wire::volume::{DEFAULT_OWNER, FileAccess, VolumeAction, VolumeEntry, VolumeTask};
+use brood_wire::task::VolumeEntry;
+use brood_wire::volume::{DEFAULT_OWNER, FileAccess, VolumeAction, VolumeTask};
 use rustix::fs::{AtFlags, CWD, linkat, syncfs};
 use rustix::io::Errno;
 use std::fs::{self, File, Permissions};

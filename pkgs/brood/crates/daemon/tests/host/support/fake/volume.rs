@@ -3,8 +3,8 @@
 use super::guest::Guest;
 use brood_wire::command::End;
 use brood_wire::frame;
-use brood_wire::task::{FileInfo, FileKind, OTHER_FAILURE};
-use brood_wire::volume::{VolumeAction, VolumeEntry, VolumeTask};
+use brood_wire::task::{FileInfo, FileKind, OTHER_FAILURE, VolumeEntry};
+use brood_wire::volume::{VolumeAction, VolumeTask};
 
 const ENOENT: u8 = 2;
 /// A read of this file begins, and never ends.
