@@ -84,26 +84,35 @@ class Server:
             time.sleep(0.02)
 
 
-@pytest.fixture(scope="session")
-def _running(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("home")
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    program = [sys.executable, "-B", "-m", "brood_interpreter", "--port", str(port)]
+        return probe.getsockname()[1]
+
+
+def program_and_environment(port, folder):
+    program = [sys.executable, "-m", "brood_interpreter", "--port", str(port), "--folder", folder]
     environment = {
         "PATH": os.environ["PATH"],
         "HOME": str(folder),
-        "PYTHONPATH": str(PACKAGE),
         "LANG": "C.UTF-8",
+        "PYTHONPATH": str(PACKAGE),
+        "PYTHONDONTWRITEBYTECODE": "1",
     }
-    process = subprocess.Popen([*program, "--folder", folder, "serve"], env=environment, cwd="/")
-    server = Server(port, folder)
-    server.until(
-        lambda: process.poll() is not None
-        or subprocess.run([*program, "ready"], env=environment).returncode == 0
-    )
-    assert process.poll() is None
+    return program, environment
+
+
+@pytest.fixture(scope="session")
+def _running(tmp_path_factory):
+    server = Server(free_port(), tmp_path_factory.mktemp("home"))
+    program, environment = program_and_environment(server.port, server.folder)
+    process = subprocess.Popen([*program, "serve"], env=environment, cwd="/")
+
+    def is_ready():
+        assert process.poll() is None
+        return subprocess.run([*program, "ready"], env=environment).returncode == 0
+
+    server.until(is_ready)
     yield server
     process.send_signal(signal.SIGKILL)
 

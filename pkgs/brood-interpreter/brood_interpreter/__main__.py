@@ -1,39 +1,56 @@
-"""`serve` is the template's start command, and `ready` its readiness check."""
+"""`serve` is the template's start command, and `ready` its readiness check.
+
+The daemon runs `start` when it finds no server, as after a boot from the sandbox's disk.
+"""
 
 import argparse
 import http.client
+import subprocess
 import sys
+import time
 
 from . import ADDRESS
 
+POLL_SECONDS = 0.05
 
-def check_ready(port: int) -> None:
-    """The server listens from its start but answers only once it is warm, so this waits and need not be repeated."""
+
+def is_ready(port: int) -> bool:
+    """The server listens from its start but answers only once it is warm, so this waits for one that is warming up."""
     connection = http.client.HTTPConnection(ADDRESS[0], port)
     try:
         connection.request("GET", "/health")
-        status = connection.getresponse().status
-    except OSError as error:
-        sys.exit(f"the code interpreter does not answer: {error}")
-    if status != 200:
-        sys.exit(f"the code interpreter answered with status {status}")
+        return connection.getresponse().status == 200
+    except OSError:
+        return False
+
+
+def start(port: int, folder: str) -> bool:
+    """Leaves a server running. Of two that start at once, one gets the port and serves both."""
+    argv = [sys.executable, "-m", "brood_interpreter", "serve", "--port", str(port), "--folder", folder]
+    nowhere = subprocess.DEVNULL
+    server = subprocess.Popen(argv, stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True)
+    while server.poll() is None:
+        if is_ready(port):
+            return True
+        time.sleep(POLL_SECONDS)
+    return is_ready(port)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="brood_interpreter")
-    parser.add_argument("action", choices=["serve", "ready"])
+    parser.add_argument("action", choices=["serve", "ready", "start"])
     parser.add_argument("--port", type=int, default=ADDRESS[1])
-    parser.add_argument(
-        "--folder", default="/home/user", help="where a context starts, unless it names a folder"
-    )
-    arguments = parser.parse_args()
-    if arguments.action == "ready":
-        check_ready(arguments.port)
-        return
+    parser.add_argument("--folder", default="/home/user", help="where a context starts, unless it names one")
+    options = parser.parse_args()
+    if options.action == "serve":
+        # The check is run again and again, and needs none of this.
+        from .server import serve
 
-    from .server import serve
-
-    serve(arguments.port, arguments.folder)
+        serve(options.port, options.folder)
+    elif options.action == "start" and not start(options.port, options.folder):
+        sys.exit("the code interpreter did not start; `serve` shows why")
+    elif options.action == "ready" and not is_ready(options.port):
+        sys.exit("the code interpreter does not answer")
 
 
 main()

@@ -21,6 +21,8 @@ lint_python() {
   local mypy=("$linters/python" -m mypy --strict --cache-dir "$CACHE/mypy")
   "${mypy[@]}" "$REPO"/tests/{harness/{lab,appliance},bench,fixtures,alerts,docs}/*.py "$REPO/tests/stand_in" \
     "$REPO/pkgs/brood/crates/bench/src/workloads.py" "$REPO/pkgs/brood-roll-out/brood_roll_out"
+  # The interpreter's libraries are not installed here. Their types are few, and IPython's functions have none.
+  "${mypy[@]}" --ignore-missing-imports --allow-subclassing-any "$REPO/pkgs/brood-interpreter/brood_interpreter"
   # The soak borrows two of the scenarios' modules, which have no types.
   MYPYPATH=$REPO/tests/scenarios "${mypy[@]}" --follow-imports silent \
     --untyped-calls-exclude host --untyped-calls-exclude release "$REPO"/tests/soak/*.py

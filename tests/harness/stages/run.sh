@@ -57,7 +57,7 @@ in_two_labs() {
   fi
 }
 
-checks_without_a_lab() { in_turn "$1" lint unit alerts kernel nix docs; }
+checks_without_a_lab() { in_turn "$1" lint unit interpreter alerts kernel nix docs; }
 
 # With an empty cache, this lane downloads while the other compiles.
 builds_then_fleet() {
