@@ -119,7 +119,7 @@ in
 
     acl has_host var(txn.host) -m found
     acl names_host req.fhdr(brood-host) -m found
-    acl creates path /v1/sandboxes /v1/run /sandboxes /v2/sandboxes
+    acl creates path /v1/sandboxes /v1/run /v1/code /sandboxes /v2/sandboxes
     http-request set-var(txn.host,ifnotset) req.fhdr(brood-host),map_str(${byName})
     http-request return ${
       error "404" "not_found" "the fleet has no host of the name in the Brood-Host header"

@@ -256,6 +256,72 @@ type Capacity struct {
 	Sandboxes int64 `json:"sandboxes"`
 }
 
+// Cell defines model for Cell.
+type Cell struct {
+	Code string `json:"code"`
+
+	// Context The name of the state to run in, which is made if it is new. By default each language has one.
+	Context *string `json:"context,omitempty"`
+
+	// Env Over the sandbox's, for this cell alone.
+	Env map[string]string `json:"env,omitempty,omitzero"`
+
+	// Language `python`, `javascript` or `bash`. By default that of `context`, or else `python`.
+	Language *string `json:"language,omitempty"`
+
+	// Restart Empty the context first, which also ends a cell that is running there.
+	Restart bool `json:"restart,omitempty,omitzero"`
+
+	// TimeoutMs After this long, the cell is interrupted. Its context keeps its state.
+	TimeoutMs *int64 `json:"timeout_ms,omitempty"`
+}
+
+// CellError What a cell raised. For bash, the name is `ExitStatus` and the value is the status.
+type CellError struct {
+	Name      string `json:"name"`
+	Traceback string `json:"traceback"`
+	Value     string `json:"value"`
+}
+
+// CellOutcome The JSON answer for a cell.
+type CellOutcome struct {
+	Error    *CellError   `json:"error,omitempty"`
+	Results  []CellResult `json:"results"`
+	Stderr   string       `json:"stderr"`
+	Stdout   string       `json:"stdout"`
+	TimedOut bool         `json:"timed_out"`
+
+	// Truncated Whether output past the first 4 MiB of a stream, or results past 16 MiB or 1,000, were dropped. A streamed answer
+	// has no such limits.
+	Truncated bool `json:"truncated"`
+}
+
+// CellResult The value of a cell's last expression, or something that it displayed, in each form that it has.
+type CellResult struct {
+	// Data A table of pandas, as a list of values for each column's name.
+	Data any     `json:"data,omitempty,omitzero"`
+	HTML *string `json:"html,omitempty"`
+
+	// IsMainResult Whether it is the value of the last expression.
+	IsMainResult bool `json:"is_main_result"`
+
+	// Jpeg In base64.
+	Jpeg *string `json:"jpeg,omitempty"`
+
+	// JSON A list, a dictionary or a plain object, as JSON.
+	JSON     any     `json:"json,omitempty,omitzero"`
+	Latex    *string `json:"latex,omitempty"`
+	Markdown *string `json:"markdown,omitempty"`
+
+	// Pdf In base64.
+	Pdf *string `json:"pdf,omitempty"`
+
+	// Png In base64.
+	Png  *string `json:"png,omitempty"`
+	Svg  *string `json:"svg,omitempty"`
+	Text *string `json:"text,omitempty"`
+}
+
 // Check One line of `brood doctor`.
 type Check struct {
 	// Fix What to do about it, unless it passed.
@@ -838,6 +904,12 @@ type Run struct {
 	Sandbox CreateSandbox `json:"sandbox"`
 }
 
+// RunCell defines model for RunCell.
+type RunCell struct {
+	Cell    Cell          `json:"cell"`
+	Sandbox CreateSandbox `json:"sandbox"`
+}
+
 // Sandbox defines model for Sandbox.
 type Sandbox struct {
 	// Address Of its `eth0`, while it runs. Nothing outside can connect to it.
@@ -1249,6 +1321,16 @@ type WatchFilesParams struct {
 	Recursive *bool `form:"recursive,omitempty" json:"recursive,omitempty"`
 }
 
+// RunCode calls POST /v1/code: Create a sandbox, run a cell of code in it, and delete it
+func (c *Client) RunCode(ctx context.Context, body RunCell) (CellOutcome, error) {
+	return ask[CellOutcome](ctx, c, request{
+		method: "POST",
+		path:   route("/v1/code"),
+		accept: "application/json",
+		json:   body,
+	})
+}
+
 // GetDiskUsage calls GET /v1/disk: List what takes room in the state folder, and what holds it
 func (c *Client) GetDiskUsage(ctx context.Context) ([]DiskItem, error) {
 	return ask[[]DiskItem](ctx, c, request{
@@ -1457,6 +1539,16 @@ func (c *Client) GetSandbox(ctx context.Context, id string) (Sandbox, error) {
 		method: "GET",
 		path:   route("/v1/sandboxes/{id}", id),
 		accept: "application/json",
+	})
+}
+
+// ExecCode calls POST /v1/sandboxes/{id}/code: Run a cell of code in a sandbox, whose interpreter keeps its state from one cell to the next
+func (c *Client) ExecCode(ctx context.Context, id string, body Cell) (CellOutcome, error) {
+	return ask[CellOutcome](ctx, c, request{
+		method: "POST",
+		path:   route("/v1/sandboxes/{id}/code", id),
+		accept: "application/json",
+		json:   body,
 	})
 }
 

@@ -194,6 +194,7 @@ def replace_zeros(body):
 def make_plausible(label, body, world):
     """Few generated names are usable. A string only replaces a string, so a malformed body stays so."""
     names = {
+        "POST /v1/code": {"template": "base"},
         "POST /v1/keys": {"name": f"made-{successes[label]}"},
         "POST /v1/run": {"template": "base"},
         "POST /v1/sandboxes": {"template": "base"},
@@ -202,7 +203,7 @@ def make_plausible(label, body, world):
     }.get(label, {})
     if label == f"POST {SANDBOX}/files/move":
         names = {"from": world.file, "to": f"{FOLDER}/moved"}
-    holder = body.get("sandbox") if label == "POST /v1/run" else body
+    holder = body.get("sandbox") if label in ("POST /v1/run", "POST /v1/code") else body
     if isinstance(holder, dict):
         holder.update({field: name for field, name in names.items() if isinstance(holder.get(field), str)})
     if label in ("POST /v1/run", f"POST {SANDBOX}/exec", f"POST {SANDBOX}/commands"):
@@ -215,7 +216,7 @@ def make_plausible(label, body, world):
 
 
 def make_quick(label, body):
-    if label in ("POST /v1/sandboxes", "POST /v1/run"):
+    if label in ("POST /v1/sandboxes", "POST /v1/run", "POST /v1/code"):
         # Another size or rung means a cold boot, and a low limit makes a command crawl.
         for slow in ("vcpus", "memory_mib", "source", "limits"):
             body.get("sandbox", body).pop(slow, None)
@@ -265,8 +266,11 @@ def test_generated_requests(case, world):
 
 
 def test_the_generated_requests_were_not_all_refused():
-    # These would need an image, a pool, a template or a paused sandbox to spare, a lost database, or an upgrade of the connection.
+    # These would need an image, a pool, a template or a paused sandbox to spare, a lost database, an upgrade of the
+    # connection, or a code interpreter, which the stage `clients` has.
     out_of_reach = {
+        "POST /v1/code",
+        f"POST {SANDBOX}/code",
         "POST /v1/imports",
         "POST /v1/host/restore",
         "POST /v1/unclaimed/{name}/recover",

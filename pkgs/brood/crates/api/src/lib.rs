@@ -11,6 +11,7 @@ pub mod reference;
 pub mod stream;
 
 mod backups;
+mod cells;
 mod commands;
 mod conversions;
 mod disk;
@@ -26,8 +27,8 @@ mod templates;
 mod volumes;
 
 pub use {
-    backups::*, commands::*, disk::*, dockerfiles::*, files::*, fleet::*, host::*, keys::*, network::*,
-    pulls::*, sandboxes::*, templates::*, volumes::*,
+    backups::*, cells::*, commands::*, disk::*, dockerfiles::*, files::*, fleet::*, host::*, keys::*,
+    network::*, pulls::*, sandboxes::*, templates::*, volumes::*,
 };
 
 use serde::{Deserialize, Serialize};

@@ -1,4 +1,4 @@
-//! The streamed answer of `run` and `exec`: frames of a kind byte, a big-endian `u32` length and a
+//! The streamed answer of `run`, `exec` and `code`: frames of a kind byte, a big-endian `u32` length and a
 //! payload. Clients skip kinds that they do not know.
 
 pub const MEDIA_TYPE: &str = "application/vnd.brood.stream";
@@ -12,6 +12,10 @@ pub const STDERR: u8 = 2;
 pub const EXIT: u8 = 3;
 /// Last, in place of `EXIT`: [`crate::Error`] as JSON.
 pub const ERROR: u8 = 4;
+/// Of a cell, whose answer has no `STARTED`: [`crate::CellResult`] as JSON.
+pub const RESULT: u8 = 5;
+/// Last for a cell, in place of `EXIT`: [`crate::CellEnd`] as JSON.
+pub const CELL_END: u8 = 6;
 
 pub fn encode(kind: u8, payload: &[u8]) -> Vec<u8> {
     let length = u32::try_from(payload.len()).expect("payloads come from frames, which are bounded");

@@ -3,6 +3,7 @@
 mod arguments;
 mod backups;
 mod client;
+mod code;
 mod command;
 mod compose;
 mod copy;
@@ -48,6 +49,7 @@ async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
     match action {
         Action::Run(options) => return command::run(&client()?, options).await,
         Action::Exec { options, id, argv } => return command::exec(&client()?, &id, options, argv).await,
+        Action::Code(options) => return code::run(&client()?, options).await,
         Action::Ps { id, json } => {
             show::either(json, &command::list(&client()?, &id).await?, |all| show::commands(all))?
         }

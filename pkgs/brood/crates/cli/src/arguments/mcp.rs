@@ -10,6 +10,9 @@ pub struct Options {
     /// The template of a sandbox for which the model names none
     #[arg(long, default_value = "base", value_name = "NAME")]
     pub template: String,
+    /// The template of a sandbox that run_code makes
+    #[arg(long, default_value = brood_api::INTERPRETER_TEMPLATE, value_name = "NAME")]
+    pub code_template: String,
     /// The registries whose images the model may name; '' for none
     #[arg(long, default_value = "docker.io", value_delimiter = ',', value_name = "LIST")]
     pub registries: Vec<String>,

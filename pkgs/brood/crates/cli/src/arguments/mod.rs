@@ -1,5 +1,6 @@
 //! The command line. The comments here are its help.
 
+mod code;
 mod commands;
 pub mod compose;
 mod files;
@@ -10,7 +11,7 @@ mod resources;
 mod sandboxes;
 pub mod values;
 
-pub use {commands::*, files::*, images::*, resources::*, sandboxes::*, values::Forward};
+pub use {code::*, commands::*, files::*, images::*, resources::*, sandboxes::*, values::Forward};
 
 use brood_api::DEFAULT_SOCKET;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -96,6 +97,10 @@ pub enum Action {
         #[arg(trailing_var_arg = true, required = true, value_name = "COMMAND")]
         argv: Vec<String>,
     },
+    /// Run a cell of Python, JavaScript or bash in the code interpreter
+    ///
+    /// It prints the cell's output and the value of its last expression, and exits 1 if the cell raised an error.
+    Code(CodeOptions),
     /// List a sandbox's commands
     Ps {
         id: String,

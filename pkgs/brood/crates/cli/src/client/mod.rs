@@ -1,12 +1,14 @@
 //! HTTP to the daemon, with a connection for each request.
 
 mod body;
+mod cells;
 mod duplex;
 mod key;
 mod remote;
 mod transport;
 
 pub use body::{Body, Lines, produced, read_from};
+pub use cells::CellOutput;
 pub use key::{idempotency_key, random_hex};
 pub use remote::Unreachable;
 

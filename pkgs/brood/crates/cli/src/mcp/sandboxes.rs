@@ -92,16 +92,17 @@ struct Destroyed {
     destroyed: String,
 }
 
-#[tool_router(router = sandbox_tools, vis = "pub(super)")]
 impl Server {
-    /// Create a sandbox: a fresh, isolated Linux virtual machine. Its files and processes stay from one call
-    /// to the next, until it is destroyed or its timeout passes.
-    #[tool(annotations(title = "Create a sandbox", destructive_hint = false))]
-    async fn create_sandbox(&self, Parameters(create): Parameters<Create>) -> Result<Json<Sandbox>, Failure> {
+    pub(super) async fn create(
+        &self,
+        template: String,
+        env: Env,
+        lifetime_ms: u64,
+    ) -> anyhow::Result<api::Sandbox> {
         let request = CreateSandbox {
-            timeout_ms: Some(self.lifetime(create.timeout_seconds)?),
-            template: self.template(create.template, create.image).await?,
-            env: create.env,
+            timeout_ms: Some(lifetime_ms),
+            template,
+            env,
             metadata: self.mark(),
             network: self.options.network.clone().policy(),
             ..Default::default()
@@ -109,8 +110,19 @@ impl Server {
         let key = idempotency_key(None)?;
         let body = || Body::keyed(&request, &key);
         let _room = self.admit(1).await?;
-        let sandbox: api::Sandbox = self.client.insist(Method::POST, "/v1/sandboxes", body).await?;
-        Ok(Json(sandbox.into()))
+        self.client.insist(Method::POST, "/v1/sandboxes", body).await
+    }
+}
+
+#[tool_router(router = sandbox_tools, vis = "pub(super)")]
+impl Server {
+    /// Create a sandbox: a fresh, isolated Linux virtual machine. Its files and processes stay from one call
+    /// to the next, until it is destroyed or its timeout passes.
+    #[tool(annotations(title = "Create a sandbox", destructive_hint = false))]
+    async fn create_sandbox(&self, Parameters(create): Parameters<Create>) -> Result<Json<Sandbox>, Failure> {
+        let lifetime_ms = self.lifetime(create.timeout_seconds)?;
+        let template = self.template(create.template, create.image).await?;
+        Ok(Json(self.create(template, create.env, lifetime_ms).await?.into()))
     }
 
     /// List the sandboxes that you can use.

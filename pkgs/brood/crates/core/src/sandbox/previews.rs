@@ -6,7 +6,7 @@ use crate::clock::{epoch_ms, timestamp};
 use crate::error::Result;
 use crate::host::Host;
 use crate::refuse;
-use brood_api::{CreatePreview, Preview};
+use brood_api::{CreatePreview, INTERPRETER_PORT, Preview};
 use std::time::Duration;
 
 /// The name of the query parameter, and of the cookie, that holds the token.
@@ -22,6 +22,9 @@ pub async fn create(
     let ttl_ms = ttl_ms.unwrap_or(DEFAULT_TTL_MS);
     if port == 0 || !(1..=MAX_TTL_MS).contains(&ttl_ms) {
         refuse!(BadRequest, "a preview is for a port from 1 to 65535, and lasts 1 ms to 30 days");
+    }
+    if port == INTERPRETER_PORT {
+        refuse!(BadRequest, "port {port} is the code interpreter's, and has no previews");
     }
     sandbox.look(|sandbox| sandbox.check_alive())?;
     let id = sandbox.id();

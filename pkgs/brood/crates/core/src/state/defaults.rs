@@ -54,6 +54,10 @@ impl Defaults {
         Self { env, user: image.user.clone(), workdir, origin, unknown: Default::default() }
     }
 
+    pub fn env(&self) -> &Env {
+        &self.env
+    }
+
     pub fn with_env(&self, env: &Env) -> Self {
         let mut merged = self.clone();
         merged.env.extend(env.clone());

@@ -6,6 +6,7 @@
 mod builds;
 pub mod envd;
 mod errors;
+pub mod interpreter;
 mod killed_logs;
 mod lifecycle;
 mod listing;

@@ -132,7 +132,7 @@ pub async fn details(core: &Core, caller: &Caller, sandbox: &Sandbox) -> Result<
         summary: summary(core, caller, sandbox),
         domain: config.preview_url.split_once("://").map(|(_, domain)| domain.into()),
         envd_access_token: signer.token(Scope::Envd, id),
-        traffic_access_token: (!is_public).then(|| signer.token(Scope::Traffic, id)),
+        traffic_access_token: signer.token(Scope::Traffic, id),
         allow_internet_access: sandbox.network.enabled,
         network: NetworkDetails {
             allow_public_traffic: is_public,

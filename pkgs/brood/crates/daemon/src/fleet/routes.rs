@@ -8,7 +8,7 @@ use brood_core::{Core, Error, Result, refuse};
 
 /// The route of a gateway's health check, which takes no API key.
 pub const HEALTH: &str = "/fleet/health";
-const CREATES: [&str; 4] = ["/v1/sandboxes", "/v1/run", "/sandboxes", "/v2/sandboxes"];
+const CREATES: [&str; 5] = ["/v1/sandboxes", "/v1/run", "/v1/code", "/sandboxes", "/v2/sandboxes"];
 
 /// Refuses a request that names another host and that no gateway has seen. One that was meant for another host must not
 /// drain this one, say.
@@ -25,7 +25,7 @@ pub fn check_name(core: &Core, headers: &HeaderMap) -> Result<()> {
 pub fn check_route(core: &Core, method: &Method, path: &str) -> Result<()> {
     let is_declared = |name: &str| core.host.settings.now().config.templates.contains_key(name);
     match path.split('/').skip(1).collect::<Vec<_>>()[..] {
-        ["v1", "run"] | ["v1" | "v2", "sandboxes", ..] | ["sandboxes", ..] => Ok(()),
+        ["v1", "run" | "code"] | ["v1" | "v2", "sandboxes", ..] | ["sandboxes", ..] => Ok(()),
         ["v1", "templates"] if method == Method::GET => Ok(()),
         ["v1", "templates", name] | ["templates", "aliases", name]
             if method == Method::GET

@@ -11,7 +11,7 @@ use axum::Router;
 use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use brood_api::ErrorCode;
+use brood_api::{ErrorCode, INTERPRETER_PORT};
 use brood_core::host::keys::{ActiveKey, Caller, MAX_REQUESTS, MAX_UNREAD_KIB};
 use brood_core::host::tokens::Scope;
 use brood_core::{Core, Error, refuse};
@@ -59,6 +59,13 @@ impl Gate {
         let named = Target::of(request.headers(), &core.host.settings.now().config.preview_url);
         let target = named.or_else(|| e2b::envd::target(request.headers()));
         match (target.map(Target::clipped), request.uri().path()) {
+            (Some(target), _) if target.port == INTERPRETER_PORT => {
+                let answering = |request| async {
+                    let answer = self.interpret(&target.id, request, &visitor).await.into_response();
+                    e2b::envd::Form::Http.restate(core, Some(&target.id), answer)
+                };
+                e2b::envd::for_browsers(request, answering).await
+            }
             (Some(target), _) if target.port != e2b::envd::PORT => {
                 self.preview(target, request, &visitor).await.into_response()
             }
@@ -130,6 +137,24 @@ impl Gate {
             fleet::mark_refusal(&mut answer);
         }
         Ok(answer)
+    }
+
+    /// Serves a request for a sandbox's code interpreter.
+    async fn interpret(&self, id: &str, request: Request, visitor: &Visitor) -> Answer<Response> {
+        let (head, body) = request.into_parts();
+        e2b::interpreter::admit(&self.core, id, &head).await?;
+        let key = self.core.owner_key(id);
+        if let Some(key) = &key {
+            visitor.note(key, head.version)?;
+        }
+        if self.earns_trust(visitor, id, &head.headers).await {
+            visitor.trust();
+        }
+        let answering = async {
+            let answer = e2b::interpreter::serve(&self.core, id, Request::from_parts(head, body)).await;
+            answer.map_err(Failure::from).into_response()
+        };
+        charge(key.as_deref(), answering).await
     }
 
     /// Serves a request of the envd protocol. It has no `id` if it is for a signed URL on a plain address.

@@ -22,7 +22,7 @@ use std::convert::Infallible;
 use std::future::pending;
 
 /// How much of each of stdout and stderr a JSON answer holds.
-const MAX_COLLECTED: usize = 4 << 20;
+pub const MAX_COLLECTED: usize = 4 << 20;
 
 /// An answer with less output than this is out of our hands as soon as it is written.
 const SOCKET_BUFFER: usize = 32 << 10;
@@ -40,8 +40,7 @@ impl Format {
         stranded: &Stranded,
         command: &Command,
     ) -> Answer<Self> {
-        let mut accepted = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
-        if accepted.any(|value| value.contains(stream::MEDIA_TYPE)) {
+        if accepts_frames(headers) {
             return Ok(Self::Frames(is_via_gateway.then(|| stranded.clone())));
         }
         if command.stdin {
@@ -56,6 +55,11 @@ impl Format {
             Self::Json(encoding) => collect(attachment, encoding).await,
         }
     }
+}
+
+pub fn accepts_frames(headers: &HeaderMap) -> bool {
+    let mut accepted = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
+    accepted.any(|value| value.contains(stream::MEDIA_TYPE))
 }
 
 async fn collect(mut attachment: Attachment, encoding: Encoding) -> Answer<Response> {
@@ -166,6 +170,6 @@ impl Drop for Frames {
     }
 }
 
-fn json_frame(kind: u8, value: &impl Serialize) -> Vec<u8> {
+pub fn json_frame(kind: u8, value: &impl Serialize) -> Vec<u8> {
     stream::encode(kind, &serde_json::to_vec(value).expect("our bodies are plain data"))
 }

@@ -1,7 +1,7 @@
 //! The OpenAPI description, which is generated from the routes.
 
 use super::{
-    background, backups, builds, commands, files, fleet, host, keys, lifecycle, network, sandboxes,
+    background, backups, builds, cells, commands, files, fleet, host, keys, lifecycle, network, sandboxes,
     templates, volumes,
 };
 use brood_api as api;
@@ -20,6 +20,8 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
         commands::stdin,
         commands::signal,
         commands::resize,
+        cells::run,
+        cells::exec,
         background::start,
         background::list,
         background::log,
@@ -80,7 +82,7 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
         host::events,
         host::metrics,
     ),
-    components(schemas(api::Started, api::Error))
+    components(schemas(api::Started, api::CellEnd, api::Error))
 )]
 struct Routes;
 

@@ -5,6 +5,7 @@ mod attachment;
 mod background;
 mod backups;
 mod builds;
+mod cells;
 mod commands;
 mod description;
 mod files;

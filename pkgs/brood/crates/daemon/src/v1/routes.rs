@@ -2,7 +2,7 @@
 
 use super::stranded::Stranded;
 use super::{
-    background, backups, builds, commands, files, fleet, host, keys, lifecycle, network, sandboxes,
+    background, backups, builds, cells, commands, files, fleet, host, keys, lifecycle, network, sandboxes,
     templates, volumes,
 };
 use crate::http::{Failure, admins_only, owner_only};
@@ -39,6 +39,7 @@ pub fn router(core: Arc<Core>) -> Router {
     // These narrow what they show and do to the caller's own.
     let for_all = Router::new()
         .route("/v1/run", post(commands::run))
+        .route("/v1/code", post(cells::run))
         .route("/v1/sandboxes", post(sandboxes::create).get(sandboxes::list))
         .route("/v1/templates", post(builds::build).get(templates::list))
         .route("/v1/templates/{name}", get(templates::inspect).delete(templates::remove))
@@ -57,6 +58,7 @@ pub fn router(core: Arc<Core>) -> Router {
         .route("/v1/sandboxes/{id}/fork", post(lifecycle::fork))
         .route("/v1/sandboxes/{id}/save", post(lifecycle::save))
         .route("/v1/sandboxes/{id}/exec", post(commands::exec))
+        .route("/v1/sandboxes/{id}/code", post(cells::exec))
         .route("/v1/sandboxes/{id}/commands", post(background::start).get(background::list))
         .route("/v1/sandboxes/{id}/commands/{command}", delete(background::remove))
         .route("/v1/sandboxes/{id}/commands/{command}/log", get(background::log))

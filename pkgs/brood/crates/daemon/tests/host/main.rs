@@ -11,6 +11,7 @@ mod support;
 mod api;
 mod backups;
 mod capacity;
+mod cells;
 mod configuration;
 mod crashes;
 mod daemon_crashes;

@@ -87,8 +87,8 @@ pub struct SandboxDetails {
     pub summary: SandboxSummary,
     pub domain: Option<String>,
     pub envd_access_token: String,
-    /// A sandbox that takes public traffic has none.
-    pub traffic_access_token: Option<String>,
+    /// Even a sandbox that takes public traffic has one, for the SDKs' calls on its code interpreter's contexts.
+    pub traffic_access_token: String,
     pub allow_internet_access: bool,
     pub network: NetworkDetails,
     pub lifecycle: Lifecycle,
@@ -170,7 +170,7 @@ mod tests {
             summary: summary(),
             domain: None,
             envd_access_token: "token".into(),
-            traffic_access_token: None,
+            traffic_access_token: "other".into(),
             allow_internet_access: true,
             network: NetworkDetails { allow_public_traffic: true, mask_request_host: None, egress },
             lifecycle: Lifecycle { on_timeout: TimeoutAction::Kill, auto_resume: false },

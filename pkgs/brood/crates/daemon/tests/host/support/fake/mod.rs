@@ -6,6 +6,7 @@
 mod commands;
 mod files;
 mod guest;
+mod interpreter;
 mod machine;
 mod platform;
 mod session;

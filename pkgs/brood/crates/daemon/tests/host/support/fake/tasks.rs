@@ -1,7 +1,8 @@
-//! The tasks that a fake guest's agent knows: those of a Dockerfile's build, and two servers that send back what they get.
+//! The tasks that a fake guest's agent knows: those of a Dockerfile's build, and connections to a few servers.
 
 use super::guest::Guest;
-use super::{files, volume};
+use super::{files, interpreter, volume};
+use brood_api::INTERPRETER_PORT;
 use brood_wire::command::End;
 use brood_wire::parcel::{self, Attributes, Content, Item};
 use brood_wire::task::Task;
@@ -20,12 +21,15 @@ pub struct Stdin {
 /// Takes the task as far as its input allows, and returns its end if it has one.
 pub fn advance(task: &Task, guest: &mut Guest, stdin: &mut Stdin, output: &mut Vec<u8>) -> Option<End> {
     // A task that streams says with its first byte that it has opened what it was given.
-    if output.is_empty() && matches!(task, Task::Connect(ECHO_PORT | WEB_PORT) | Task::Export { .. }) {
+    if output.is_empty()
+        && matches!(task, Task::Connect(ECHO_PORT | WEB_PORT | INTERPRETER_PORT) | Task::Export { .. })
+    {
         output.push(0);
     }
     match task {
         Task::Connect(ECHO_PORT) => output.append(&mut stdin.bytes),
         Task::Connect(WEB_PORT) => answer_with_head(stdin, output),
+        Task::Connect(INTERPRETER_PORT) => interpreter::answer(stdin, output),
         Task::Export { root, sources } => export(guest, root, sources, output),
         Task::Place(placement) if stdin.is_closed => place(guest, &placement.destination, &stdin.bytes),
         // The daemon removes only the agent's own files, and a fake guest has none.

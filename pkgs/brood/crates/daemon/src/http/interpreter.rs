@@ -1,0 +1,108 @@
+//! Requests to the code interpreter, which is an HTTP server on a sandbox's loopback.
+
+use axum::body::Body;
+use axum::http::header::{CONTENT_TYPE, HOST};
+use axum::http::{Method, Request, Response};
+use brood_api::{Command, Env, ErrorCode, INTERPRETER_PORT, INTERPRETER_TEMPLATE};
+use brood_core::sandbox::Handle;
+use brood_core::sandbox::tunnel::{self, Tunnel};
+use brood_core::vm::CommandEvent;
+use brood_core::{Error, Result, refuse};
+use brood_wire::command::End;
+use http_body_util::BodyExt;
+use hyper_util::rt::TokioIo;
+use serde::{Deserialize, Serialize};
+use tokio::io::DuplexStream;
+
+const START: [&str; 4] = ["python3", "-m", "brood_interpreter", "start"];
+const START_TIMEOUT_MS: u64 = 10 * 60 * 1000;
+
+/// A cell as E2B's SDKs send it.
+#[derive(Serialize, Deserialize)]
+pub struct Execution {
+    pub code: String,
+    pub language: Option<String>,
+    pub context_id: Option<String>,
+    pub env_vars: Option<Env>,
+    /// The SDKs have neither this nor `restart`.
+    #[serde(skip_deserializing)]
+    pub may_create_context: bool,
+    #[serde(skip_deserializing)]
+    pub restart: bool,
+}
+
+/// Starts a cell. The answer has an event on each line, and dropping it interrupts the cell.
+pub async fn execute(sandbox: &Handle, execution: Execution) -> Result<Response<Body>> {
+    #[derive(Serialize)]
+    struct WithVariables<'a> {
+        #[serde(flatten)]
+        execution: Execution,
+        /// The interpreter was started before the sandbox existed, so it has none of them.
+        sandbox_env_vars: &'a Env,
+    }
+    let _in_use = sandbox.awake().await?;
+    let defaults = sandbox.defaults().await?;
+    let body = serde_json::to_vec(&WithVariables { execution, sandbox_env_vars: defaults.env() })?;
+    call(sandbox, Method::POST, "/execute", body.into()).await
+}
+
+/// Sends the guest nothing of the client's request but these, so it sees no token.
+pub async fn call(sandbox: &Handle, method: Method, path: &str, body: Body) -> Result<Response<Body>> {
+    let request = Request::builder()
+        .method(method)
+        .uri(path)
+        .header(HOST, "localhost")
+        .header(CONTENT_TYPE, "application/json")
+        .body(body)
+        .map_err(Error::bad_request)?;
+    let (stream, tunnel) = connect(sandbox).await?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(broke_off)?;
+    tokio::spawn(connection);
+    let answer = sender.send_request(request).await.map_err(broke_off)?;
+    // The body holds the tunnel, which so ends as soon as nobody reads the answer any more.
+    Ok(answer.map(|body| {
+        Body::new(body.map_frame(move |frame| {
+            let _held = &tunnel;
+            frame
+        }))
+    }))
+}
+
+pub fn broke_off(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorCode::PortClosed, format!("the sandbox's code interpreter broke off: {cause}"))
+}
+
+/// The interpreter is usually running from the snapshot. It is not after a boot from the sandbox's disk, or if a cell
+/// has killed it.
+async fn connect(sandbox: &Handle) -> Result<(DuplexStream, Tunnel)> {
+    match tunnel::connect(sandbox, INTERPRETER_PORT).await {
+        Err(error) if error.code == ErrorCode::PortClosed => start(sandbox).await?,
+        outcome => return outcome,
+    }
+    tunnel::connect(sandbox, INTERPRETER_PORT).await
+}
+
+async fn start(sandbox: &Handle) -> Result<()> {
+    let command = Command {
+        argv: START.map(String::from).into(),
+        user: Some("0".into()),
+        workdir: Some("/".into()),
+        timeout_ms: Some(START_TIMEOUT_MS),
+        ..Command::default()
+    };
+    let worker = sandbox.awake().await?;
+    let mut running = worker.start(sandbox.defaults().await?.resolve(&command, false)?).await?;
+    loop {
+        match running.next().await? {
+            CommandEvent::Output(..) => {}
+            CommandEvent::Ended(End::Exited(0)) => return Ok(()),
+            CommandEvent::Ended(_) => refuse!(
+                PortClosed,
+                "no code interpreter runs in the sandbox, and `{}` failed; use a template that has one, such as \
+                 {INTERPRETER_TEMPLATE}",
+                START.join(" ")
+            ),
+        }
+    }
+}
