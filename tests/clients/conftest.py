@@ -28,7 +28,7 @@ def _leave_nothing_behind():
     for kind, field, kept in [
         ("sandboxes", "id", []),
         ("volumes", "name", []),
-        ("templates", "name", ["base"]),
+        ("templates", "name", ["base", "code-interpreter-v1"]),
     ]:
         for each in api("GET", f"/v1/{kind}")[1]:
             if "outlives" in each.get("metadata", {}):

@@ -17,6 +17,7 @@ CLI = os.environ["BROOD_TEST_CLI"]
 # Each tool that takes a sandbox, with its other arguments.
 ON_A_SANDBOX = {
     "run_command": {"command": "true"},
+    "run_code": {"code": "1"},
     "read_command_output": {"command_id": 1},
     "kill_command": {"command_id": 1},
     "read_file": {"path": "/etc/passwd"},
@@ -90,7 +91,9 @@ def test_the_tools_describe_themselves(mode):
         assert "at most 2000 bytes" in tools.client.instructions
         assert tools("list_sandboxes") == {"sandboxes": []}
     assert set(listed) == {"create_sandbox", "list_sandboxes", *ON_A_SANDBOX}
-    assert all(it.description and it.output_schema and it.annotations.title for it in listed.values())
+    assert all(it.description and it.annotations.title for it in listed.values())
+    # Its answer can have images, which structured content cannot hold.
+    assert [name for name, it in listed.items() if not it.output_schema] == ["run_code"]
     harmless = {name for name, it in listed.items() if it.annotations.read_only_hint}
     assert harmless == {"list_sandboxes", "read_file", "read_command_output"}
 

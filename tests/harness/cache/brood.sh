@@ -86,25 +86,27 @@ build_release() {
   rm -r "$out/source"
 }
 
-# need_data_disk BINARIES BASE-IMAGE: prints the lab's /var/lib/brood, which is XFS with reflinks. `base` is imported
-# here, outside the emulator, where that takes seconds instead of minutes.
+# need_data_disk BINARIES BASE-IMAGE [INTERPRETER-IMAGE]: prints the lab's /var/lib/brood, which is XFS with reflinks.
+# The images are imported here, outside the emulator, where that takes seconds instead of minutes.
 need_data_disk() {
-  local daemon=$1/brood-daemon base_image=$2 key entry
+  local daemon=$1/brood-daemon images=("${@:2}") key entry
   # The key has the program that writes the disk, since no list of its source files stays complete.
-  key=$(digest "$(basename "$base_image")" "$(declare -f build_data_disk)" "$daemon")
-  entry=$(cached data-disk "$key" "the lab's data disk" build_data_disk "$daemon" "$base_image")
+  key=$(digest "${images[@]##*/}" "$(declare -f build_data_disk)" "$daemon")
+  entry=$(cached data-disk "$key" "the lab's data disk" build_data_disk "$daemon" "${images[@]}")
   echo "$entry/data.img"
 }
 
-# build_data_disk OUT DAEMON BASE-IMAGE
+# build_data_disk OUT DAEMON BASE-IMAGE [INTERPRETER-IMAGE]
 build_data_disk() {
+  local mounts=(--tmpfs /images --ro-bind "$3/oci" /images/base)
+  (($# == 3)) || mounts+=(--ro-bind "$4/oci" /images/code-interpreter-v1)
   # Each build of the daemon makes one for each image. The newest few stay, for labs that are about to boot.
   find "$CACHE" -maxdepth 1 -name 'data-disk-*' -printf '%T@ %p\0' | sort -zrn | tail -zn +7 | cut -zd ' ' -f 2- |
     as_root xargs -0 rm -rf
   # shellcheck disable=SC2016 # The inner shell expands these.
-  in_tools --ro-bind "$3/oci" /images/base --chdir "$1" bash -euc '
+  in_tools "${mounts[@]}" --chdir "$1" bash -euc '
     mkdir state
-    "$1" import state base oci:/images/base
+    for image in /images/*; do "$1" import state "${image##*/}" "oci:$image"; done
     {
       printf "%s\n" unused "0 0" "d--700 0 0" "state.db ---600 0 0 state/state.db" "images d--700 0 0"
       for image in state/images/*; do echo "${image##*/} ---600 0 0 $image"; done

@@ -1,13 +1,14 @@
 # shellcheck shell=bash
 # `./dev lab`, `./dev beside` and `./dev demo`.
 
-# dev_lab WORK [--release] [--kit KIT] [OPTION-OF-BOOT_LAB...] [-- COMMAND...]
+# dev_lab WORK [--release] [--interpreter] [--kit KIT] [OPTION-OF-BOOT_LAB...] [-- COMMAND...]
 dev_lab() {
-  local work=$1 kit='' wants_release=false arguments=()
+  local work=$1 kit='' wants_release=false wants_interpreter=false arguments=()
   shift
   while (($#)); do
     case $1 in
     --release) wants_release=true ;;
+    --interpreter) wants_interpreter=true ;;
     --kit)
       kit=${2:?$1 needs a folder}
       shift
@@ -29,6 +30,7 @@ dev_lab() {
     add_next_build "$kit"
   fi
   if $wants_release; then add_release "$kit"; fi
+  if $wants_interpreter; then add_interpreter "$kit"; fi
   boot_lab "$kit" "${arguments[@]}" "$@"
 }
 
@@ -51,6 +53,7 @@ dev_beside() {
   if [[ -z $kit ]]; then
     kit=$work/kit
     make_kit "$kit"
+    add_interpreter "$kit"
   fi
   # The way into the network namespace leads through root, and loses the caller's variables and identity.
   env -0 >"$work/environment"

@@ -65,6 +65,16 @@ install_brood() (
   ln -s /dev/null "$wanted/docker-registry.service"
 )
 
+# add_interpreter KIT: gives the kit's labs the template code-interpreter-v1. Each takes minutes longer to start.
+add_interpreter() {
+  local kit=$1 base_image image data_disk
+  base_image=$(dirname "$(readlink "$kit/images/base")")
+  image=$(need_interpreter_image)
+  data_disk=$(need_data_disk "$kit/install/usr/bin" "$base_image" "$image")
+  ln -sf "$data_disk" "$kit/data.img"
+  ln -s "$image/oci" "$kit/images/code-interpreter-v1"
+}
+
 # add_release KIT: gives the kit's labs the released commit, at /images/release.
 add_release() {
   local release

@@ -46,6 +46,7 @@ check_clients() {
   tools_venv=$(need_venv client-tools -r "$REPO/tests/clients/tools/requirements.txt")
   oldest_venv=$(need_venv oldest-client -r "$REPO/tests/clients/tools/requirements-oldest.txt")
   make_kit "$kit"
+  add_interpreter "$kit"
   local settings=("BROOD_TEST_CLI=$kit/install/usr/bin/brood" "BROOD_TEST_OLD_PYTHON=$old_venv/python")
   settings+=("BROOD_TEST_TOOLS_PYTHON=$tools_venv/python" "BROOD_TEST_OLDEST_PYTHON=$oldest_venv/python")
 
