@@ -83,6 +83,9 @@ def test_creates_spread_and_a_listing_has_them_all(one, two):
         while pages.has_next:
             listed += [each.sandbox_id for each in pages.next_items()]
         assert listed == in_order[::-1]
+    selection = f"{URL}/sandboxes/metrics?sandbox_ids={','.join(made)}"
+    _, metrics = fetch(selection, headers={"X-API-Key": KEYS["client"]})
+    assert sorted(json.loads(metrics)["sandboxes"]) == sorted(made)
     assert "there is no sandbox" in failure("inspect", "ccccc3" + "0" * 14)
 
 

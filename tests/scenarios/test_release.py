@@ -190,6 +190,10 @@ def test_all_that_the_release_made_works_after_an_update(tmp_path):
     assert client.returncode == 0
     assert inventory() == before
 
+    # The released worker does not know how to save a disk alone.
+    brood("save", "--disk-only", stored.running, "disk-only")
+    assert brood("run", "disk-only", "sh", "-c", "cat /file; ls /dev/shm") == "running"
+
     admin = brood("key", "create", "operator", "--admin")
     for sandbox, word in ((stored.running, "running"), (stored.woken, "woken")):
         assert runs(inspect(sandbox)["worker_pid"], RELEASE / "bin/brood-zygote")
@@ -222,12 +226,18 @@ def test_the_release_serves_after_a_rollback_and_nothing_is_gone_after_the_next_
     brood("save", stored.paused, "doomed")
     doomed = marked("doomed")
     brood("pause", doomed)
+    disk_only = marked("unsynced")
+    brood("pause", "--disk-only", disk_only)
     before = inventory()
 
     with released_host():
         assert inventory() == before
         for sandbox, word in ((old, "old"), (stored.running, "running"), (stored.woken, "woken")):
             check_mark(sandbox, word)
+        assert "--boot" in failure("resume", disk_only)
+        brood("save", disk_only, "disk-only")
+        brood("resume", "--boot", disk_only)
+        assert sh(disk_only, "cat /file") == "unsynced"
         # The next daemon must neither undo these changes, nor take what they remove for lost.
         brood("rm", doomed)
         brood("template", "rm", "doomed")
@@ -250,5 +260,6 @@ def test_the_release_serves_after_a_rollback_and_nothing_is_gone_after_the_next_
         check_mark(sandbox, word)
     check_template("saved", "saved")
     check_template("changed", "changed")
+    assert brood("run", "disk-only", "sh", "-c", "cat /file; ls /dev/shm") == "unsynced"
     check_the_export(tmp_path / "export")
     check_the_writer(stored.writer, ["held", "changed"])

@@ -129,7 +129,7 @@ impl Vm {
     /// Writes a paused VM into two empty files. Syncing and naming them is up to the caller.
     pub fn snapshot(&self, state: &File, memory: &File, notes: Vec<u8>) -> Result<()> {
         self.expect(State::Paused)?;
-        self.bus.flush_volumes().context("cannot write out its volumes")?;
+        self.flush_volumes()?;
         let mut sections = Sections::default();
         sections.put("notes", &ByteBuf::from(notes))?;
         self.host.save(self.fd, &self.vcpus.fds(), &mut sections)?;
@@ -156,6 +156,11 @@ impl Vm {
     /// Makes sure that the host has lost no write to the writable disk.
     pub fn flush_disk(&self) -> Result<()> {
         self.bus.disk.with_device(|block| block.flush()).context("cannot write out its disk")
+    }
+
+    /// Syncs what the guest has written to its volumes.
+    pub fn flush_volumes(&self) -> Result<()> {
+        self.bus.flush_volumes().context("cannot write out its volumes")
     }
 
     /// The guest's writes wait while the host's disk has fewer bytes free than this.

@@ -129,6 +129,10 @@ pub enum Call {
     KeepFree(u64),
     /// The newest [`crate::task::REVISION`] that both the worker and its guest's agent know.
     AgentRevision,
+    /// Descriptor: the disk, empty. It is like `Save`, and writes neither the state nor the memory.
+    SaveDisk {
+        patience: Duration,
+    },
     /// Stands for a call of a later version. It is never sent, and stays the last variant.
     #[serde(skip)]
     Unknown,
@@ -139,7 +143,7 @@ impl Call {
     pub fn version(&self) -> u32 {
         match self {
             Self::KeepFree(_) => 3,
-            Self::AgentRevision => 4,
+            Self::AgentRevision | Self::SaveDisk { .. } => 4,
             _ => OLDEST_VERSION,
         }
     }

@@ -3,7 +3,7 @@
 use crate::background;
 use crate::commands::{CommandKind, CommandRecord, Replay};
 use crate::connection::Connection;
-use crate::freeze::FreezeState;
+use crate::freeze::{Destination, FreezeState};
 use crate::lease::Terms;
 use crate::refusal::{BadRequest, BadSnapshot, Full, NoCommand};
 use crate::session::Session;
@@ -72,7 +72,14 @@ impl Session {
             Call::Seal => self.seal(),
             Call::Freeze => self.freeze_all_disks(),
             Call::Continue => self.continue_guest()?,
-            Call::Save { patience } => return self.begin_saving(number, patience).map(|()| None),
+            Call::Save { patience } => {
+                let files = Destination::Machine(self.take_files()?);
+                return self.begin_saving(number, files, patience).map(|()| None);
+            }
+            Call::SaveDisk { patience } => {
+                let files = Destination::Disk(self.take_files()?);
+                return self.begin_saving(number, files, patience).map(|()| None);
+            }
             Call::Read { command, offset, reader: Some(reader) } => {
                 return self.clients.wait_for_output(command, reader, offset, number).map(|()| None);
             }

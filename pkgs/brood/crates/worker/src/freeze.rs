@@ -15,10 +15,17 @@ pub enum FreezeState {
     /// The guest's volumes are being frozen, because its timeout has passed. The worker ends after that.
     Closing { watch: WriteOutWatch, has_failed: bool },
     /// All of the guest's disks are being frozen. The worker saves it into `files` once the agent has answered.
-    Saving { call: u64, files: [File; 3], watch: WriteOutWatch },
+    Saving { call: u64, files: Destination, watch: WriteOutWatch },
     /// The guest has been saved or loaded, and its vCPUs are stopped too. A loaded guest gets `hostname` when it
     /// continues.
     Held { hostname: Option<String> },
+}
+
+/// The empty files that a guest is saved into.
+pub enum Destination {
+    /// The state, the memory and the disk.
+    Machine([File; 3]),
+    Disk([File; 1]),
 }
 
 /// Watches a guest that is writing out its disks. The guest must make some progress in each `period`.

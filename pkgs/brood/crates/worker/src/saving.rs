@@ -4,7 +4,7 @@
 //! conversation with the agent goes into the snapshot's notes.
 
 use crate::commands::{CommandKind, Commands};
-use crate::freeze::{FreezeState, WriteOutWatch};
+use crate::freeze::{Destination, FreezeState, WriteOutWatch};
 use crate::refusal::BadSnapshot;
 use crate::session::{PendingPing, Session};
 use anyhow::{Context, Result, ensure};
@@ -36,8 +36,7 @@ struct Conversation {
 }
 
 impl Session {
-    pub fn begin_saving(&mut self, call: u64, patience: Duration) -> Result<()> {
-        let files = self.take_files()?;
+    pub fn begin_saving(&mut self, call: u64, files: Destination, patience: Duration) -> Result<()> {
         ensure!(
             matches!(self.freeze_state, FreezeState::Thawed),
             "the sandbox is ending, or is being saved already"
@@ -61,9 +60,23 @@ impl Session {
         }
     }
 
-    fn save(&mut self, [state, memory, disk]: [File; 3]) -> Result<()> {
+    fn save(&mut self, files: Destination) -> Result<()> {
         self.vm.pause()?;
         self.vm.flush_disk()?;
+        let disk = match files {
+            Destination::Machine([state, memory, disk]) => {
+                self.save_memory(&state, &memory)?;
+                disk
+            }
+            Destination::Disk([disk]) => {
+                self.vm.flush_volumes()?;
+                disk
+            }
+        };
+        self.vm.with_disk(|ours| clone_into(ours, &disk))?.context("cannot copy its disk")
+    }
+
+    fn save_memory(&mut self, state: &File, memory: &File) -> Result<()> {
         let conversation = Conversation {
             // A template's snapshot is made again for each agent.
             agent: self.guest.agent_version.unwrap_or(brood_wire::agent::VERSION),
@@ -73,8 +86,7 @@ impl Session {
             commands: self.guest.commands.trimmed(SAVED_OUTPUT),
         };
         let notes = postcard::to_stdvec(&(FORMAT, conversation, self.agent_revision))?;
-        self.vm.snapshot(&state, &memory, notes)?;
-        self.vm.with_disk(|ours| clone_into(ours, &disk))?.context("cannot copy its disk")
+        self.vm.snapshot(state, memory, notes)
     }
 
     pub fn load(&mut self, hostname: String, volumes: &[Volume]) -> Result<()> {

@@ -51,7 +51,8 @@ impl WorkerClient {
         is_known
     }
 
-    fn knows(&self, call: &Call) -> bool {
+    /// A worker that has yet to greet us knows nothing.
+    pub(super) fn knows(&self, call: &Call) -> bool {
         self.shared.version.get().is_some_and(|version| *version >= call.version())
     }
 

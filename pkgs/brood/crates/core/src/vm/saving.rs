@@ -32,7 +32,8 @@ impl Drop for Hold {
 /// Writes the guest of the worker `id`, with its commands, into an empty folder.
 pub async fn save_into(launcher: &Launcher, worker: &WorkerClient, id: &str, folder: &Path) -> Result<Hold> {
     let files = FILES.iter().map(|name| File::create_new(folder.join(name))).collect::<Result<_, _>>()?;
-    let hold = save(launcher, worker, files).await?;
+    let patience = launcher.host.settings.now().config.ready_timeout;
+    let hold = save(worker, Call::Save { patience }, files, patience).await?;
     // Its programs may have kept these addresses, which its policy opens or closes by their names.
     let names = launcher.workers.network.names(id).await?;
     if !names.is_empty() {
@@ -44,18 +45,22 @@ pub async fn save_into(launcher: &Launcher, worker: &WorkerClient, id: &str, fol
 
 /// Writes only the guest's disk into an empty folder. The guest first writes out all that it has cached.
 pub async fn save_disk_into(launcher: &Launcher, worker: &WorkerClient, folder: &Path) -> Result<Hold> {
-    // A worker saves all of a guest. The state and the memory go to files without a name, which are never synced.
-    let state = tempfile::tempfile_in(folder)?;
-    let memory = tempfile::tempfile_in(folder)?;
-    let hold = save(launcher, worker, vec![state, memory, File::create_new(folder.join(DISK))?]).await?;
+    let disk = File::create_new(folder.join(DISK))?;
+    let patience = launcher.host.settings.now().config.ready_timeout;
+    let hold = if worker.knows(&Call::SaveDisk { patience }) {
+        save(worker, Call::SaveDisk { patience }, vec![disk], patience).await?
+    } else {
+        // An earlier release's worker saves all of a guest. The state and the memory go to files without a name.
+        let files = vec![tempfile::tempfile_in(folder)?, tempfile::tempfile_in(folder)?, disk];
+        save(worker, Call::Save { patience }, files, patience).await?
+    };
     saved::mark_as_disk_only(folder)?;
     Ok(hold)
 }
 
-async fn save(launcher: &Launcher, worker: &WorkerClient, files: Vec<File>) -> Result<Hold> {
+async fn save(worker: &WorkerClient, call: Call, files: Vec<File>, patience: Duration) -> Result<Hold> {
     let hold = Hold::new(worker);
-    let patience = launcher.host.settings.now().config.ready_timeout;
-    let written = tokio::time::timeout(patience + WRITE_TIMEOUT, worker.call(Call::Save { patience }, files));
+    let written = tokio::time::timeout(patience + WRITE_TIMEOUT, worker.call(call, files));
     written.await.context("writing it took too long")??;
     Ok(hold)
 }

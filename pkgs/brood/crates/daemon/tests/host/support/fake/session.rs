@@ -77,7 +77,11 @@ impl Session {
                 });
             }
             Call::Snapshot => self.write_machine(&files[0], &files[1])?,
-            Call::Save { .. } => self.save(&files)?,
+            Call::Save { .. } => {
+                self.save_disk(&files[2])?;
+                self.write_machine(&files[0], &files[1])?;
+            }
+            Call::SaveDisk { .. } => self.save_disk(&files[0])?,
             Call::Continue => {
                 self.is_held = false;
                 self.guest()?.thaw();
@@ -204,14 +208,13 @@ impl Session {
         Ok(())
     }
 
-    fn save(&mut self, files: &[File]) -> Result<(), Refusal> {
+    fn save_disk(&mut self, copy: &File) -> Result<(), Refusal> {
         if self.is_held {
             return Err(Refusal::Other("the sandbox is ending, or is being saved already".into()));
         }
         self.guest()?.seal();
         self.is_held = true;
-        self.write_machine(&files[0], &files[1])?;
-        brood_wire::files::clone_into(&self.guest()?.disk, &files[2]).unwrap();
+        brood_wire::files::clone_into(&self.guest()?.disk, copy).unwrap();
         Ok(())
     }
 }

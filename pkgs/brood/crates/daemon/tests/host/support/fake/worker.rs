@@ -131,6 +131,7 @@ fn files_of(call: &Call) -> usize {
         Call::Plug(_) | Call::Serve(..) | Call::RecordWorkingSet => 1,
         Call::Snapshot => 2,
         Call::Save { .. } => 3,
+        Call::SaveDisk { .. } => 1,
         Call::Boot { .. } | Call::Restore { .. } => 4,
         Call::Load { volumes, .. } => 4 + volumes.len(),
         Call::Mount(volumes) => volumes.len(),
