@@ -15,12 +15,14 @@ def main() -> None:
     parser.add_argument("--qemu", type=Path, required=True, help="the lab's QEMU, with its firmware")
     parser.add_argument("--host-kernel", type=Path, required=True, help="Debian's kernel package, unpacked")
     parser.add_argument("--linux-source", type=Path, required=True, help="the guest kernels' source")
+    parser.add_argument("--node", type=Path, required=True, help="the prefix of conda-forge's Node.js")
     parser.add_argument("derivations", nargs="+")
     options = parser.parse_args()
 
     os.umask(0o022)
     graph = Graph.load(options.derivations)
-    filler = Filler(graph, Materials(options.qemu, options.host_kernel, options.linux_source))
+    materials = Materials(options.qemu, options.host_kernel, options.linux_source, options.node)
+    filler = Filler(graph, materials)
     try:
         filler.provide_for([graph[path] for path in options.derivations])
     except NoStandIn as error:

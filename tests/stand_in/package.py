@@ -19,6 +19,7 @@ class Materials:
     qemu: Path
     host_kernel: Path
     linux_source: Path
+    node: Path
 
 
 class Supplier(Protocol):

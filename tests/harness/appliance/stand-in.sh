@@ -57,15 +57,17 @@ offline_nix() {
 
 # fill_stand_in STAND-IN DERIVATION...: gives the store what those need from third parties. Only this step has a network.
 fill_stand_in() {
-  local stand_in=$1 tools qemu host_kernel
+  local stand_in=$1 tools qemu host_kernel node
   tools=$(need_tools)
   qemu=$(need_qemu)
   host_kernel=$(need_host_kernel)
+  node=$(need_from_conda node nodejs=22)
+  [[ $node ]] || die 'this needs micromamba, to fetch the stand-in for Node.js'
   local network=(--ro-bind-try /etc/resolv.conf /etc/resolv.conf --ro-bind-try /etc/pip.conf /etc/pip.conf
     --ro-bind /etc/ssl/certs/ca-certificates.crt /mnt/machine.crt
     --setenv SSL_CERT_FILE /mnt/machine.crt --setenv PIP_CERT /mnt/machine.crt)
   in_stand_in "$stand_in" "${network[@]}" --chdir /src/tests flock /nix/filling.lock unshare --mount-proc \
-    python3 -B -m stand_in --qemu "$qemu" --host-kernel "$host_kernel" \
+    python3 -B -m stand_in --qemu "$qemu" --host-kernel "$host_kernel" --node "${node%/bin}" \
     --linux-source "$tools/usr/src/linux-source-6.12.tar.xz" "${@:2}" >&2 </dev/null
 }
 

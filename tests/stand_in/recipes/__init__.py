@@ -6,6 +6,7 @@ from ..graph import Derivation, NoStandIn
 from ..package import Recipe
 from . import compiled, downloads, languages, machines, system, toolchain
 from .plain import RECIPES as PLAIN
+from .plain import blank
 
 # By a pattern for the name without its version. The first match counts.
 RECIPES: dict[str, Recipe] = {
@@ -21,6 +22,9 @@ RECIPES: dict[str, Recipe] = {
 def recipe_for(derivation: Derivation) -> Recipe:
     if derivation.output_hash:
         return downloads.recipe_for(derivation)
+    # matplotlib has it for windows, which nothing here opens. It is part of Python's source, and not in the index.
+    if derivation.package.endswith("-tkinter"):
+        return blank()
     # Only Python's packages have this output.
     if "dist" in derivation.outputs:
         return languages.python_package

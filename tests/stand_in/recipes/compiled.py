@@ -87,6 +87,22 @@ def dbus_broker(package: Package) -> None:
         package.copy(staged / "usr/lib/systemd", "lib/systemd")
 
 
+@needs("gcc", "libc6-dev", "libpam0g-dev", "make")
+def sudo(package: Package) -> None:
+    """It loads its policy from a folder that is compiled in."""
+    with source_of("sudo") as source:
+        options = ["--with-pam", "--with-rundir=/run/sudo", "--with-vardir=/var/db/sudo", "--sysconfdir=/etc"]
+        options += ["--disable-log-server", "--disable-log-client", "--disable-openssl", "--disable-nls"]
+        options += [f"--prefix={package.out}", f"--sbindir={package.bin}", "--disable-static", "CFLAGS=-O0"]
+        run("./configure", *options, folder=source)
+        run("make", folder=source)
+        run("make", "install", f"DESTDIR={source}/staged", folder=source)
+        shutil.move(source / "staged" / package.out.relative_to("/"), package.out)
+    # Nothing in the store may be setuid.
+    (package.bin / "sudo").chmod(0o755)
+    package.library_folders.append(package.input("linux-pam").lib)
+
+
 SYSTEMD_LIBRARIES = """
     libacl1-dev libarchive-dev libblkid-dev libcrypt-dev libcryptsetup-dev libcurl4-openssl-dev libfdisk-dev libfido2-dev
     libkmod-dev liblzma-dev libmount-dev libpam0g-dev libpcre2-dev libseccomp-dev libssl-dev libtss2-dev libzstd-dev
@@ -160,4 +176,4 @@ def systemd(package: Package) -> None:
     package.loads += sorted(name for name in optional if (debian.LIBRARIES / name).exists())
 
 
-RECIPES = {"dbus-broker": dbus_broker, "kmod": kmod, "linux-pam": pam, "systemd": systemd}
+RECIPES = {"dbus-broker": dbus_broker, "kmod": kmod, "linux-pam": pam, "sudo": sudo, "systemd": systemd}

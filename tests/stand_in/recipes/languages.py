@@ -1,4 +1,4 @@
-"""Python and Perl, with their libraries."""
+"""Python, Perl and Node.js, with their libraries."""
 
 import shutil
 from pathlib import Path
@@ -37,7 +37,21 @@ def compile_bytecode(folder: Path) -> None:
     )
 
 
-@needs(PYTHON)
+def add_ensurepip(package: Package, library: Path) -> None:
+    """`python -m venv` needs it. Debian keeps it, and the wheel that it installs, in packages of their own."""
+    package.copy_below(f"/usr/lib/{PYTHON}", library, [f"{PYTHON}-venv"])
+    wheels = library / "ensurepip/_bundled"
+    package.copy_below("/usr/share/python-wheels", wheels, ["python3-pip-whl"])
+    edit(library / "ensurepip/__init__.py", "sysconfig.get_config_var('WHEEL_PKG_DIR')", f"'{wheels}'")
+
+
+def add_headers(package: Package) -> None:
+    package.copy(f"/usr/include/{PYTHON}", f"include/{PYTHON}")
+    # The one that was copied only includes this.
+    package.copy(f"/usr/include/x86_64-linux-gnu/{PYTHON}/pyconfig.h", f"include/{PYTHON}/pyconfig.h")
+
+
+@needs(PYTHON, f"{PYTHON}-venv", f"lib{PYTHON}-dev", "python3-pip-whl")
 def python(package: Package) -> None:
     if not package.derivation.attributes["version"].startswith(f"{VERSION}."):
         raise NoStandIn(f"nixpkgs has {package.derivation.name}, and the stand-in has {PYTHON}")
@@ -50,6 +64,8 @@ def python(package: Package) -> None:
     package.write(f"{SITE}/README.txt", "")
     (library / "EXTERNALLY-MANAGED").unlink(missing_ok=True)
     edit(library / "sysconfig/__init__.py", "prefix_scheme = 'posix_local'", "prefix_scheme = 'posix_prefix'")
+    add_ensurepip(package, library)
+    add_headers(package)
     compile_bytecode(library)
 
 
@@ -69,6 +85,8 @@ def python_package(package: Package) -> None:
     for dependency in dependencies:
         package.supplier.fill(dependency)
     install_wheel(package, package.out / SITE)
+    # The libraries that a wheel brings need each other, and do not all say where.
+    package.library_folders += (package.out / SITE).glob("*.libs")
     if package.derivation.attributes["pname"] == "installer":
         # nixpkgs' hook names the interpreter, which here is always the running one.
         option = '    parser.add_argument("--executable")\n'
@@ -115,4 +133,25 @@ def perl_module(derivation: Derivation) -> Recipe:
     return Recipe(["perl", name], make)
 
 
-RECIPES = {"perl": perl, "python3": python, "ruff": program_in_wheel, "ty": program_in_wheel}
+@needs()
+def node(package: Package) -> None:
+    """Debian's needs files in /usr/share and has changed npm, so this is conda-forge's."""
+    prefix = package.supplier.materials.node
+    package.copy(prefix / "bin/node", "bin/node")
+    package.library_folders.append(prefix / "lib")
+    # Its OpenSSL would look below that prefix, which not every user may enter.
+    package.wrap("node", before="export OPENSSL_CONF=/dev/null")
+    npm = package.output("npm") / "lib/node_modules/npm"
+    package.copy(prefix / "lib/node_modules/npm", npm)
+    for name in ("npm", "npx"):
+        edit(npm / f"bin/{name}-cli.js", "#!/usr/bin/env node", f"#!{package.bin}/node")
+        package.link(package.output("npm") / "bin" / name, npm / f"bin/{name}-cli.js")
+
+
+RECIPES = {
+    "nodejs-slim": node,
+    "perl": perl,
+    "python3": python,
+    "ruff": program_in_wheel,
+    "ty": program_in_wheel,
+}

@@ -61,7 +61,7 @@ def library(source_package: str, soname: str) -> Recipe:
 SAME_NAME = """
     acl attr bc btrfs-progs cpio dash diffutils dosfstools e2fsprogs ed erofs-utils findutils git gzip haproxy hello
     iproute2 jq kexec-tools less logrotate nftables parted patch patchelf pigz podman procps rsync scdoc
-    skopeo socat strace sudo umoci xfsprogs
+    skopeo socat strace umoci unzip wget xfsprogs zip
 """.split()
 
 # Nothing that is built or tested here runs these.
@@ -69,7 +69,7 @@ NEVER_RUN = """
     bash-completion bind brotli dhcpcd fortify-headers glibc-locales gmp gmp-with-cxx gnupg grafana grub
     hicolor-icon-theme isl libidn2 libmpc libressl libunistring man-db mdadm mkpasswd mpfr nano netpbm
     nix-bash-completions nixos-configuration-reference-manpage nixos-manual-html pcre2 simple-dark-gray-bootloader
-    sound-theme-freedesktop texinfo texinfo-interactive time tpm2-tss vhost-device-vsock w3m xauth xwininfo zlib
+    sound-theme-freedesktop texinfo texinfo-interactive time tpm2-tss vhost-device-vsock w3m xauth xwininfo
 """.split()
 
 RECIPES = {
@@ -91,6 +91,7 @@ RECIPES = {
     "diffutils-static": programs("diffutils"),
     "distribution": programs("docker-registry", links={"registry": "docker-registry"}),
     "dnsmasq": programs("dnsmasq-base"),
+    "expat": library("libexpat1", "libexpat.so.1"),
     "findutils-static": programs("findutils"),
     "fontconfig": programs("fontconfig", files={"/etc/fonts": "etc/fonts"}),
     "gawk*": programs("gawk", links={"awk": "gawk"}),
@@ -110,6 +111,7 @@ RECIPES = {
     "libarchive": programs("libarchive-tools"),
     "libcap": programs("libcap2-bin"),
     "libfido2": library("libfido2-1", "libfido2.so.1"),
+    "libxcrypt": library("libcrypt1", "libcrypt.so.1"),
     "libxslt": programs("xsltproc"),
     "lndir": data("xutils-dev", {"/usr/bin/lndir": "bin/lndir"}),
     "ncurses": programs("ncurses-bin", "ncurses-base", files={"/usr/share/terminfo": "share/terminfo"}),
@@ -139,5 +141,6 @@ RECIPES = {
     "virtiofsd": data("virtiofsd", {"/usr/libexec/virtiofsd": "bin/virtiofsd"}),
     "which": data("debianutils", {"/usr/bin/which": "bin/which"}),
     "xz": programs("xz-utils", files={f"{debian.LIBRARIES}/liblzma.so.5": "lib/liblzma.so.5"}),
+    "zlib": library("zlib1g", "libz.so.1"),
     "zstd": programs("zstd", files={f"{debian.LIBRARIES}/libzstd.so.1": "lib/libzstd.so.1"}),
 }

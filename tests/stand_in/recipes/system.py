@@ -117,6 +117,16 @@ def openssl(package: Package) -> None:
     package.wrap("openssl", before=f"export OPENSSL_CONF={package.out}/etc/ssl/openssl.cnf")
 
 
+@needs("git")
+def git(package: Package) -> None:
+    package.copy("/usr/bin/git", "bin/git")
+    helpers = [it for it in debian.files("git") if it.parent == Path("/usr/lib/git-core")]
+    package.copy_into("libexec/git-core", helpers)
+    package.copy("/usr/share/git-core/templates", "share/git-core/templates")
+    folders = f"GIT_EXEC_PATH={package.out}/libexec/git-core GIT_TEMPLATE_DIR={package.out}/share/git-core/templates"
+    package.wrap("git", before=f"export {folders}")
+
+
 @needs("ca-certificates")
 def certificates(package: Package) -> None:
     package.copy("/etc/ssl/certs/ca-certificates.crt", "etc/ssl/certs/ca-bundle.crt")
@@ -182,6 +192,7 @@ RECIPES = {
     "busybox-static-*": static_busybox,
     "dbus": dbus,
     "fakeroot": fakeroot,
+    "git-minimal": git,
     "iptables": iptables,
     "lvm2": lvm,
     "mtools": mtools,

@@ -55,6 +55,9 @@ def glibc(package: Package) -> None:
         package.copy(LIBRARIES / "gconv" / name, f"lib/gconv/{name}")
     for name in ("getconf", "getent", "iconv", "locale"):
         package.copy(f"/usr/bin/{name}", package.bin / name)
+    package.copy("/usr/bin/ldd", package.bin / "ldd")
+    package.copy("/usr/sbin/ldconfig", package.bin / "ldconfig")
+    package.copy("/usr/lib/locale/C.utf8", "lib/locale/C.utf8")
     if "getent" in package.derivation.outputs:
         package.copy("/usr/bin/getent", package.output("getent") / "bin/getent")
     # Not bash, which needs glibc first.
