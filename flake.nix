@@ -40,7 +40,7 @@
       apps.${system} = {
         bench = {
           type = "app";
-          program = lib.getExe' packages.brood "brood-bench";
+          program = lib.getExe (pkgs.callPackage ./pkgs/bench.nix { inherit (packages) brood; });
           meta.description = "Measures the brood host that it runs on, beside Firecracker if given its binary";
         };
         roll-out = {
