@@ -9,6 +9,7 @@ let
         ./brood/fleet-options.nix
         ./brood/key-options.nix
         ./brood/options.nix
+        ./brood/stock-options.nix
         ./gateway/options.nix
         ./monitoring/options.nix
         # Defaults that need it have a defaultText.
@@ -47,6 +48,15 @@ let
     option: if lib.length option.loc > 3 then lib.elemAt option.loc 2 else "general"
   ) services.brood;
 
+  titleOf =
+    name:
+    if name == "codeInterpreter" then
+      "Code interpreter"
+    else if lib.stringLength name == 3 then
+      lib.toUpper name
+    else
+      lib.toSentenceCase name;
+
   section = title: group: ''
 
     ## ${title}
@@ -68,8 +78,8 @@ in
   ```
 ''
 + section "General" groups.general
-+ lib.concatMapAttrsStringSep "" (
-  name: section (if lib.stringLength name == 3 then lib.toUpper name else lib.toSentenceCase name)
-) (removeAttrs groups [ "general" ])
++ lib.concatMapAttrsStringSep "" (name: section (titleOf name)) (
+  removeAttrs groups [ "general" ]
+)
 + section "Gateway" services.brood-gateway
 + section "Monitoring" services.brood-monitoring

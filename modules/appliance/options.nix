@@ -25,7 +25,7 @@ in
 
     healthTemplate = mkOption {
       type = types.nullOr types.str;
-      default = if config.services.brood.templates.base.enable then "base" else null;
+      default = if config.services.brood.templates.base.enable or false then "base" else null;
       defaultText = lib.literalMD "`\"base\"`, unless that is disabled";
       description = ''
         A declared template that must run `/bin/sh` before a new generation counts as good. With null,

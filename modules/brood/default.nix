@@ -130,6 +130,8 @@ in
     ./key-options.nix
     ./network.nix
     ./options.nix
+    ./stock-options.nix
+    ./stock-templates.nix
   ];
 
   config = lib.mkIf cfg.enable {

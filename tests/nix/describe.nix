@@ -12,6 +12,8 @@ let
         module
         {
           services.brood = {
+            # Each declared image becomes one of BusyBox in the lab, where the interpreter could not start.
+            codeInterpreter.enable = false;
             settings = removeAttrs (lib.importTOML ../harness/lab/guest/config.toml) [ "registries" ];
             registries = import ./lab-registries.nix lib;
           };

@@ -93,6 +93,30 @@ let
   };
   noKernels = exampleWith { kernels = { }; };
 
+  templatesOf = config: (toml config).templates;
+  stock = templatesOf appliance.config;
+  stockWith = brood: templatesOf (extended appliance { services = { inherit brood; }; });
+  ordinaryHost = templatesOf (exampleWith {
+    base.enable = true;
+    codeInterpreter.enable = true;
+  });
+  ownImages = stockWith {
+    templates = {
+      base.packages = [ example.pkgs.coreutils ];
+      code-interpreter-v1.pull = "registry.test:5000/cells:1";
+    };
+  };
+  ownSettings = stockWith {
+    templates = {
+      base.memoryMiB = 2048;
+      code-interpreter-v1.startup.timeout = "9m";
+    };
+  };
+  # The names of the stock templates that get another image.
+  imagesChangedBy =
+    brood:
+    lib.attrNames (lib.filterAttrs (name: it: it.image != stock.${name}.image) (stockWith brood));
+
   fullKernel.kernel = flake.packages.x86_64-linux.guest-kernel-full;
   awkward = "\"quoted\" \\ \${x} ü\t\n" + builtins.fromJSON ''"\u0001\u007f"'';
   digest = "sha256:${lib.strings.replicate 64 "a"}";
@@ -268,7 +292,41 @@ let
     "a registry's image is fetched by digest, without its tag" =
       pulled.sourceURL == "docker://registry.test:5000/team/app@${digest}";
 
-    "the appliance has a warm pool" = (toml appliance.config).templates.base.hot == 4;
+    "the appliance has warm pools" = stock.base.hot == 4 && stock.code-interpreter-v1.hot == 1;
+    "base has 1 GiB" = stock.base.memory_mib == 1024;
+    "the code interpreter starts before its snapshot, within the time of the appliance's check" =
+      stock.code-interpreter-v1.vcpus == 2
+      && stock.code-interpreter-v1.memory_mib == 1024
+      && toString stock.code-interpreter-v1.startup.command == "python3 -m brood_interpreter serve"
+      && toString stock.code-interpreter-v1.startup.ready == "python3 -m brood_interpreter ready"
+      && stock.code-interpreter-v1.startup.timeout == "5m"
+      && appliance.config.services.brood.appliance.healthSeconds > 5 * 60;
+    "an ordinary host has the stock templates only if it asks" =
+      lib.attrNames (templatesOf example.config) == [
+        "python"
+        "tiny"
+      ]
+      && ordinaryHost.base == removeAttrs stock.base [ "hot" ]
+      && ordinaryHost.code-interpreter-v1 == stock.code-interpreter-v1;
+    "the flake has the image of base" =
+      stock.base.image == "docker-archive:${flake.packages.x86_64-linux.base-image}";
+    "a stock template with another image has none of our settings" =
+      ownImages.base.image != stock.base.image
+      && ownImages.base.hot == 4
+      && !ownImages.base ? memory_mib
+      && !ownImages.code-interpreter-v1 ? startup;
+    "a stock template keeps the settings that are not changed" =
+      ownSettings.base == stock.base // { memory_mib = 2048; }
+      &&
+        ownSettings.code-interpreter-v1.startup == stock.code-interpreter-v1.startup // { timeout = "9m"; };
+    "the packages of base reach the code interpreter, and not the other way" =
+      imagesChangedBy { base.extraPackages = [ example.pkgs.hello ]; } == lib.attrNames stock
+      &&
+        imagesChangedBy { codeInterpreter.extraPythonPackages = python: [ python.redis ]; }
+        == [ "code-interpreter-v1" ];
+    "without base, the appliance's check needs no template" =
+      (extended appliance { services.brood.base.enable = false; }).services.brood.appliance.healthTemplate
+      == null;
     "the appliance can be switched" =
       appliance.config.nix.enable && appliance.config.system.switch.enable;
     "the appliance boots from the usual controllers" =

@@ -30,5 +30,6 @@ vmTools.runInLinuxVM (
       mkdir -p /tmp/images /var/tmp $out
       HOME=/tmp bash ${../fixtures}/build.sh /tmp/images
       cp -r /tmp/images/. ${callPackage ./programs.nix { }}/* $out
+      cp -r ${callPackage ./ordinary.nix { }}/* $out
     ''
 )

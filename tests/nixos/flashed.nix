@@ -1,4 +1,4 @@
-# For cases that boot the stock image, byte for byte and with no test backdoor. They can use what is in flashed.py.
+# For cases that boot the appliance's image, byte for byte and with no test backdoor. They can use what is in flashed.py.
 {
   config,
   flake,
@@ -8,7 +8,9 @@
 }:
 
 let
-  stock = flake.nixosConfigurations.appliance;
+  stock = flake.nixosConfigurations.appliance.extendModules {
+    modules = lib.optional config.smallTemplates ./small.nix;
+  };
   hosts = lib.mapAttrs (_: module: (stock.extendModules { modules = [ module ]; }).config) config.generations;
   systems = lib.mapAttrs (_: host: host.system.build.toplevel) hosts;
 
@@ -33,9 +35,16 @@ let
   };
 in
 {
-  options.generations = lib.mkOption {
-    type = lib.types.attrsOf lib.types.deferredModule;
-    description = "Changes to the stock system. The operator's machine has each result in its store.";
+  options = {
+    smallTemplates = lib.mkOption {
+      type = lib.types.bool;
+      default = true;
+      description = "Whether small.nix applies. Without it, the image is the very one that is shipped.";
+    };
+    generations = lib.mkOption {
+      type = lib.types.attrsOf lib.types.deferredModule;
+      description = "Changes to the flashed system. The operator's machine has each result in its store.";
+    };
   };
 
   config = {

@@ -46,6 +46,8 @@ class Host:
     def scenarios(self, *files):
         paths = " ".join(f"scenarios/{file}" for file in files or [""])
         selection = "-m differs_on_nixos" if EMULATED else ""
+        # `base` is a small one here. The test `image` runs that file against the appliance's own.
+        selection += " --ignore scenarios/test_base.py"
         self.sh(f"brood-with-base python3 -m pytest -p no:cacheprovider -v {selection} {paths} >&2")
 
     def pid(self, unit):

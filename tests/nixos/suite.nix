@@ -1,4 +1,5 @@
 # Gives a host what the lab has: `brood-with-base CMD…` runs CMD among the tests, with the template `base`.
+# Unless the host declares one, that is a small one, which keeps the tests quick.
 { lib, pkgs, ... }:
 
 let
@@ -10,6 +11,7 @@ let
       ../../README.md
       ../../pkgs/brood/openapi.json
       ../scenarios
+      ./declared_base.py
     ];
   };
 

@@ -67,6 +67,10 @@ def test_programs_and_wheels_that_were_built_elsewhere_run(sandbox):
     text, _ = as_user(sandbox, f"pip install -q {INDEX} greeting; {show}")
     assert text == GREETING
 
+    # sudo drops the variables, and a login shell may set others.
+    text, _ = as_user(sandbox, f'sudo -n bash -lc "{show}" 2>&1')
+    assert text == GREETING
+
     in_venv = f"python -m venv env; . env/bin/activate; pip install -q {INDEX} greeting; {show}"
     text, file = as_user(sandbox, in_venv)
     assert (text, file.startswith("/home/user/env/")) == (GREETING, True)

@@ -2,9 +2,17 @@
 {
   imports = [ ../flashed.nix ];
 
-  generations.suite = {
-    imports = [ ../suite.nix ];
-    services.brood.templates.base.enable = false;
+  smallTemplates = false;
+
+  generations = {
+    with-tests = ../suite.nix;
+    suite = {
+      imports = [ ../suite.nix ];
+      services.brood = {
+        base.enable = false;
+        codeInterpreter.enable = false;
+      };
+    };
   };
 
   steps = ''
@@ -39,13 +47,18 @@
             assert host.sh("hostname").startswith("brood-")
             assert host.sh("getent shadow root").split(":")[1] == "!"
 
-        with subtest("it has a full pool with no network, and nothing has failed"):
+        with subtest("it has full pools with no network, and nothing has failed"):
             assert host.sh("brood run base -- python3 -c 'print(6*7)'") == "42"
             host.wait_for_blessing()
             host.full_pool("base", hot=4)
+            host.full_pool("code-interpreter-v1", hot=1)
             host.sh("brood doctor >&2")
             host.check_no_unit_failed()
             assert "node_systemd_unit_state" in host.sh("curl -fsS http://localhost:9100/metrics")
+
+        with subtest("its code interpreter runs a cell in each language"):
+            for language, cell in {"python": "import numpy; int(numpy.prod([6, 7]))", "javascript": "6 * 7", "bash": "echo $((6 * 7))"}.items():
+                assert host.sh(f"brood code --language {language} {shlex.quote(cell)}") == "42"
 
         with subtest("its guests have written nothing in the kernel's log"):
             assert "guest rIP" not in host.sh("dmesg")
@@ -66,8 +79,14 @@
             assert host.sh(f"udevadm trigger --settle -s block && cd /dev/disk && realpath {names}").split() == sources
             assert [disk.stat().st_mtime_ns for disk in bystanders] == written
 
-        with subtest("the lab's scenarios pass under the appliance's profile"):
+        with subtest("its own base offers what the lab's does"):
             boot_operator()
+            rebuild(f"test --store-path {SYSTEMS['with-tests']}")
+            assert host.templates()["base"]["declared"]
+            pytest = "python3 -m pytest -p no:cacheprovider -v --noconftest -p declared_base"
+            host.sh(f"PYTHONPATH=scenarios:nixos brood-with-base {pytest} scenarios/test_base.py >&2")
+
+        with subtest("the lab's scenarios pass under the appliance's profile"):
             rebuild(f"test --store-path {SYSTEMS['suite']}")
             operator.shutdown()
             eventually(lambda: not host.templates(), "the declared templates are gone")
