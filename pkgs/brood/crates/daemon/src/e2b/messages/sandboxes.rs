@@ -181,7 +181,7 @@ mod tests {
             "cpuCount": 2, "memoryMB": 512, "diskSizeMB": 1024, "envdVersion": "0.5.7", "metadata": {},
             "volumeMounts": [{"name": "data", "path": "/data"}],
             "pausedRetentionSeconds": null, "expiresAt": null,
-            "domain": null, "envdAccessToken": "token", "trafficAccessToken": null, "allowInternetAccess": true,
+            "domain": null, "envdAccessToken": "token", "trafficAccessToken": "other", "allowInternetAccess": true,
             "network": {"allowPublicTraffic": true, "denyOut": ["192.0.2.1"]},
             "lifecycle": {"onTimeout": "kill", "autoResume": false},
         }});
