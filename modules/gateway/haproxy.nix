@@ -115,6 +115,8 @@ in
     http-request set-var(txn.id,ifnotset) req.fhdr(e2b-sandbox-id)
     http-request set-var(txn.id,ifnotset) path,field(4,/) if { path_beg /v1/sandboxes/ /v2/sandboxes/ }
     http-request set-var(txn.id,ifnotset) path,field(3,/) if { path_beg /sandboxes/ /template-files/ }
+    # A volume's token starts with the id of its host too.
+    http-request set-var(txn.id,ifnotset) http_auth_bearer if { path_beg /volumecontent/ }
     http-request set-var(txn.host) var(txn.id),bytes(0,6),map_str(${byId})
 
     acl has_host var(txn.host) -m found

@@ -36,7 +36,10 @@ def _leave_nothing_behind():
             assert each[field] in kept or api("DELETE", f"/v1/{kind}/{each[field]}")[0] == 204
 
 
-WAYS = {"address": {"E2B_API_URL": URL, "E2B_SANDBOX_URL": URL}, "domain": {"E2B_DOMAIN": DOMAIN}}
+WAYS = {
+    "address": {"E2B_API_URL": URL, "E2B_SANDBOX_URL": URL, "E2B_VOLUME_API_URL": URL},
+    "domain": {"E2B_DOMAIN": DOMAIN},
+}
 
 
 @pytest.fixture(autouse=True)

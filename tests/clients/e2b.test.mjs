@@ -120,4 +120,17 @@ test('a template is built, and its server answers at its host name', { skip: !by
   const { templateId } = await Template.build(template, 'js', { cpuCount: 1, memoryMB: 128 })
   const sandbox = await create(t, { template: templateId })
   assert.equal(await (await fetch(`https://${sandbox.getHost(8000)}`)).text(), 'from JavaScript')
+  await Template.assignTags('js', 'v1')
+  await Template.removeTags('js', 'v2')
+  assert.deepEqual((await Template.getTags('js')).map((each) => each.tag), ['default', 'v1'])
+})
+
+test('a volume is written, listed, read and destroyed', { skip: !byDomain }, async () => {
+  const volume = await e2b.Volume.create('js')
+  await volume.makeDir('/a')
+  assert.equal((await volume.writeFile('/a/b', 'text', { mode: 0o600 })).mode, 0o600)
+  assert.deepEqual((await volume.list('/a')).map((each) => each.path), ['/a/b'])
+  assert.deepEqual([await volume.readFile('/a/b'), await volume.exists('/c')], ['text', false])
+  await assert.rejects(volume.writeFile('/a/b', 'other'), /exists/)
+  assert.equal(await e2b.Volume.destroy(volume.volumeId), true)
 })

@@ -196,6 +196,9 @@ def test_what_is_local_to_one_host_is_refused_until_that_is_named(two):
         Sandbox.create("base")
     assert [each["name"] for each in json.loads(brood("template", "ls", "--json"))] == ["python"]
     assert brood("--on", "two", "run", "-v", "work:/work", "python", "hostname").startswith(two.id)
+    with pytest.raises(e2b.VolumeException, match="Brood-Host"):
+        e2b.Volume.connect("work")
+    assert e2b.Volume.connect("work", headers={"Brood-Host": "two"}).list("/") == []
     assert "no host of the name" in failure("--on", "three", "ls")
     assert "is declared" in failure("--on", "two", "key", "revoke", "client", key="admin")
 

@@ -23,6 +23,7 @@ mod tags;
 mod template_listing;
 mod templates;
 mod unknown_fields;
+pub mod volumes;
 
 pub use builds::UPLOADS;
 pub use errors::restate;
@@ -75,6 +76,8 @@ pub fn router(core: Arc<Core>) -> Router {
         .route(&format!("{UPLOADS}{{token}}"), put(builds::upload))
         .route("/v2/templates/{name}/builds/{build}", post(builds::start))
         .route("/templates/{name}/builds/{build}/status", get(builds::status))
+        .route("/volumes", post(volumes::create).get(volumes::list))
+        .route("/volumes/{name}", get(volumes::inspect).delete(volumes::remove))
         .fallback(no_route)
         .method_not_allowed_fallback(no_route)
         .layer(DefaultBodyLimit::max(MAX_REQUEST))

@@ -25,7 +25,3 @@ pub fn template_id(caller: &Caller, name: &str) -> String {
 pub fn is_meant_by(filter: &str, caller: &Caller, template: &str) -> bool {
     without_default_tag(filter) == short_name(caller, template) || filter == template_id(caller, template)
 }
-
-pub fn untagged(name: &str) -> brood_core::Result<&str> {
-    Ok(without_default_tag(name))
-}

@@ -4,7 +4,7 @@ use super::messages::network::NetworkDetails;
 use super::messages::sandboxes::{
     Lifecycle, NewSandbox, RunState, SandboxDetails, SandboxSummary, TimeoutAction, VolumeMount,
 };
-use super::names::{short_name, untagged};
+use super::names::{short_name, template_id, without_default_tag};
 use super::{envd, network};
 use crate::http::extract::{Body, KeyHeader, Path};
 use crate::http::{Answer, SharedCore, Who, gateway};
@@ -50,7 +50,7 @@ pub async fn create(
     let mount = |VolumeMount { name, path }| Mount { volume: name, path, read_only: false };
     let pauses = new.auto_pause == Some(true);
     let request = CreateSandbox {
-        template: untagged(&new.template)?.into(),
+        template: without_default_tag(&new.template).into(),
         env: new.env_vars.unwrap_or_default(),
         timeout_ms: Some(timeout_ms(new.timeout_seconds)),
         metadata: new.metadata.unwrap_or_default(),
@@ -94,13 +94,13 @@ pub fn summary(core: &Core, caller: &Caller, sandbox: &Sandbox) -> SandboxSummar
         name: short_name(caller, &mount.volume).into(),
         path: mount.path.clone(),
     };
-    let template = short_name(caller, &sandbox.template);
+    let template = template_id(caller, &sandbox.template);
     let end_at = sandbox.expires_at.as_deref().or(sandbox.paused_at.as_deref()).unwrap_or(NEVER);
     SandboxSummary {
         id: sandbox.id.clone(),
         host_id: core.host.id.clone(),
-        template: template.into(),
-        alias: template.into(),
+        template: template.clone(),
+        alias: template,
         state: if sandbox.state == SandboxState::Paused { RunState::Paused } else { RunState::Running },
         started_at: sandbox.created_at.clone(),
         end_at: end_at.into(),

@@ -1,7 +1,7 @@
 //! The way in from TCP: what a request is for, and whether it may pass.
 //!
-//! One for a sandbox, by its host name or its headers, needs a token of that sandbox. Any other needs an API key, and is
-//! for `/v1` or for the E2B protocol by its path.
+//! One for a sandbox, by its host name or its headers, needs a token of that sandbox. One for a volume's files needs a
+//! token of that volume. Any other needs an API key, and is for `/v1` or for the E2B protocol by its path.
 
 use super::daemon::Daemon;
 use crate::http::gateway::{self, is_for_any_host};
@@ -31,6 +31,7 @@ pub struct Gate {
     v1: Router,
     e2b: Router,
     envd: Router,
+    volume_content: Router,
 }
 
 impl Gate {
@@ -39,6 +40,7 @@ impl Gate {
         Self {
             e2b: e2b::router(core.clone()),
             envd: e2b::envd::router(),
+            volume_content: e2b::volumes::content_router(core.clone()),
             searches: Default::default(),
             daemon,
             core,
@@ -82,6 +84,9 @@ impl Gate {
                 e2b::envd::for_browsers(request, |request| self.visit(None, request, &visitor)).await
             }
             (None, path) if path.starts_with(e2b::UPLOADS) => e2b::restate(call(&self.e2b, request).await),
+            (None, path) if path.starts_with(e2b::volumes::CONTENT) => {
+                e2b::volumes::restate_content(self.with_volume_token(request, &visitor).await.into_response())
+            }
             (None, path) if e2b::has_route(path) => {
                 e2b::restate(self.with_key(&self.e2b, request, &visitor).await.into_response())
             }
@@ -155,6 +160,15 @@ impl Gate {
             answer.map_err(Failure::from).into_response()
         };
         charge(key.as_deref(), answering).await
+    }
+
+    async fn with_volume_token(&self, request: Request, visitor: &Visitor) -> Answer<Response> {
+        let (mut head, body) = request.into_parts();
+        let (key, grant) = e2b::volumes::admit(&self.core, &head).await?;
+        visitor.note(&key, head.version)?;
+        visitor.trust();
+        head.extensions.insert(grant);
+        charge(Some(&key), call(&self.volume_content, Request::from_parts(head, body))).await
     }
 
     /// Serves a request of the envd protocol. It has no `id` if it is for a signed URL on a plain address.

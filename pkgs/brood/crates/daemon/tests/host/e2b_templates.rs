@@ -47,6 +47,7 @@ fn column(client: &Client, path: &str, field: &str) -> Value {
 #[track_caller]
 fn version_of(client: &Client, template: &str) -> String {
     let created: Value = client.send("POST /sandboxes", json!({ "templateID": template })).json();
+    assert_eq!(created["templateID"], "app");
     let id = created["sandboxID"].as_str().unwrap();
     let version = client.exec(id, "echo $VERSION");
     client.remove(id).succeeds();

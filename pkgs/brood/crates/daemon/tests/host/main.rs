@@ -23,6 +23,7 @@ mod e2b_files;
 mod e2b_history;
 mod e2b_ports;
 mod e2b_templates;
+mod e2b_volumes;
 mod faults;
 mod keys;
 mod leases;
