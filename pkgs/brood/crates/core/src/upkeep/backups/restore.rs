@@ -211,6 +211,10 @@ fn check(item: &KeptItem, entry_name: &str, tree: &Path) -> Result<()> {
     if item.entry_name() != entry_name {
         refuse!(Internal, "its record is another's");
     }
+    // A tag's entry is not named after its saved files, so the check above says nothing of them.
+    if !item.saved().is_none_or(is_plain_name) {
+        refuse!(Internal, "it names no saved files");
+    }
     if !is_plain_name(item.image_id()) {
         refuse!(Internal, "it names no root disk");
     }
@@ -254,4 +258,17 @@ fn summarise(manifest: &Manifest, items: &[KeptItem], volumes: &[String]) -> Res
     restored.templates.sort();
     restored.sandboxes.sort();
     restored
+}
+
+#[test]
+fn a_tags_saved_files_cannot_lie_outside_the_store() {
+    use crate::state::{db::TemplateRow, spec::Spec};
+
+    let shape = brood_wire::zygote::Shape { vcpus: 1, memory_mib: 64 };
+    let spec =
+        Spec { saved: Some("../kept".into()), ..Spec::new("root".into(), Default::default(), shape, 16) };
+    let item = KeptItem::Template(TemplateRow::new("app:v1".into(), String::new(), spec).into());
+    let tree = tempfile::tempdir().unwrap();
+    let error = check(&item, &item.entry_name(), tree.path()).unwrap_err();
+    assert_eq!(error.to_string(), "it names no saved files");
 }
