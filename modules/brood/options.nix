@@ -225,8 +225,8 @@ in
     package = package "brood" "The CLI, daemon, zygote, `brood-net` and units.";
     agent = package "brood-agent" "The guests' PID 1, linked statically.";
     kernel = package "guest-kernel-minimal" ''
-      The guests' kernel: a package with an uncompressed `vmlinux`. `guest-kernel-full` adds what Docker,
-      FUSE and nftables need inside a guest.
+      The guests' kernel: a package with an uncompressed `vmlinux`. `guest-kernel-full` adds what Docker
+      and nftables need inside a guest.
     '';
     kernels = mkOption {
       type = types.attrsOf types.package;
