@@ -103,7 +103,9 @@ in
 
   ${defaults "clients" "any host" [ ]}
   frontend api from clients
-    ${bind listen}${if certificate == null then "" else " ssl crt ${certificate} alpn h2,http/1.1"}
+    # HTTP/1.1 goes first, because older E2B SDKs fail on a connection of HTTP/2 that was closed while idle. HAProxy has
+    # one idle timeout for all connections, and a longer one would hold for strangers too.
+    ${bind listen}${if certificate == null then "" else " ssl crt ${certificate} alpn http/1.1,h2"}
     http-request del-header brood-route
     http-request set-header x-forwarded-proto ${if certificate == null then "http" else "https"}
 

@@ -203,6 +203,17 @@ def test_what_is_local_to_one_host_is_refused_until_that_is_named(two):
     assert "is declared" in failure("--on", "two", "key", "revoke", "client", key="admin")
 
 
+def test_the_gateway_prefers_the_protocol_on_which_old_sdks_survive_an_idle_timeout():
+    def chosen(*offered):
+        context = ssl.create_default_context()
+        context.set_alpn_protocols(offered)
+        name = URL.removeprefix("https://")
+        with context.wrap_socket(socket.create_connection((name, 443)), server_hostname=name) as gateway:
+            return gateway.selected_alpn_protocol()
+
+    assert (chosen("http/1.1", "h2"), chosen("h2")) == ("http/1.1", "h2")
+
+
 def test_a_host_answers_only_those_with_a_certificate_of_the_fleet(one):
     def ask(certificate, path="/fleet/health"):
         context = ssl.create_default_context()
