@@ -116,7 +116,8 @@ def test_a_copy_into_a_sandbox_that_is_cut_off_fails_and_leaves_whole_files(box)
     sh(box, "mkdir -p /to/d; echo old >/to/d/a; echo old >/to/linked; ln /to/linked /to/twin")
 
     def has_open_draft():
-        return "(deleted)" in sh(box, "ls -l /proc/[0-9]*/fd 2>/dev/null; :")
+        # The kernel calls a file with no name `#INODE`.
+        return "/#" in sh(box, "ls -l /proc/[0-9]*/fd 2>/dev/null; :")
 
     for arguments in (("cp", "-", f"{box}:/to"), ("file", "write", box, "/to/linked")):
         with background(*arguments, stdin=subprocess.PIPE) as client:

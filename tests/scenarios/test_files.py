@@ -72,7 +72,9 @@ def test_a_write_that_breaks_off_or_does_not_fit_leaves_the_old_file(tiny):
     assert sh(sandbox, "wc -c </d/file; ls -A /d").split() == [str(9 << 20), "file"]
     sh(sandbox, "echo old >/d/file; ln /d/file /d/twin")
     assert "No space left" in failure("file", "write", sandbox, "/d/file", input=bytes(9 << 20))
-    assert sh(sandbox, "cat /d/file /d/twin; du -k /d/file").split() == ["old", "old", "4", "/d/file"]
+    assert sh(sandbox, "cat /d/file /d/twin").split() == ["old", "old"]
+    # It has given back the MiB that it reserved. ext4 may keep a block that indexed them.
+    assert int(sh(sandbox, "du -k /d/file").split()[0]) <= 8
 
 
 def test_a_write_keeps_the_inode_unless_the_file_is_a_running_program(tiny):

@@ -52,8 +52,10 @@ def serving():
 def test_a_server_that_is_bound_to_the_hostname_or_to_eth0_is_reached(tiny):
     sandbox = brood("create", "tiny", "--no-network")
     eth0 = sh(sandbox, "ip -4 -o address show eth0").split()[3].partition("/")[0]
+    # A static BusyBox does not read this file itself.
+    own_name = sh(sandbox, "grep $HOSTNAME /etc/hosts").split()[0]
     sh(sandbox, "mkdir /www; echo 1 >/www/index.html")
-    for port, address in ((8001, "$HOSTNAME"), (8002, eth0)):
+    for port, address in ((8001, own_name), (8002, eth0)):
         sh(sandbox, f"httpd -h /www -p {address}:{port}")
         host, token = preview(sandbox, port)
         assert visit(host, f"/?brood_token={token}") == (200, 1)
