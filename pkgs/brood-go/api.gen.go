@@ -942,6 +942,9 @@ type Sandbox struct {
 	// Interrupted It was running when it or its host crashed, and is back at its last pause. Only a resume brings it back.
 	Interrupted bool `json:"interrupted,omitempty,omitzero"`
 
+	// KeptUntil While it is paused, when it will be removed for that reason.
+	KeptUntil *string `json:"kept_until,omitempty"`
+
 	// Limits Beyond the vCPUs, memory and disk size that its template gives a sandbox. One that is left out does
 	// not apply.
 	Limits    Limits            `json:"limits"`
@@ -966,6 +969,9 @@ type Sandbox struct {
 	PausedAt       *string         `json:"paused_at,omitempty"`
 	Ports          []PublishedPort `json:"ports,omitempty,omitzero"`
 	PrivateNetwork *PrivateNetwork `json:"private_network,omitempty"`
+
+	// RetentionSeconds How long it may stay paused before it is removed. Only E2B's clients can set this. By default, for ever.
+	RetentionSeconds *int64 `json:"retention_seconds,omitempty"`
 
 	// Source The rung of the ladder that a sandbox came from.
 	Source   Source       `json:"source"`

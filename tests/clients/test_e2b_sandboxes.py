@@ -15,6 +15,21 @@ from lab import DOMAIN, FAR, NEAR, PATIENCE, api, fetch, new_key, sh, until
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 HERE = Path(__file__).parent
 COUNTER = "n=0; while :; do echo $((n += 1)) >next; mv next count; sleep 0.1; done"
+TLS_SERVER = """
+import http.server, ssl
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(self.headers["Host"].encode())
+
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain("own.pem")
+server = http.server.HTTPServer(("127.0.0.1", 8443), Handler)
+server.socket = context.wrap_socket(server.socket, server_side=True)
+server.serve_forever()
+"""
 
 
 def now():
@@ -243,6 +258,17 @@ def test_a_port_answers_at_its_host_name_and_a_private_one_needs_the_token():
     assert sh(over_http2) == f"{public.sandbox_id} 2"
 
 
+def test_a_server_with_its_own_certificate_gets_the_masked_host():
+    network = {"https_ports": [8443], "mask_request_host": "localhost:${PORT}"}
+    sandbox = Sandbox.create(network=network, lifecycle={"paused_retention": 3600})
+    sandbox.files.write("serve.py", TLS_SERVER)
+    certify = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=other -keyout own.pem -out own.pem"
+    sandbox.commands.run(f"{certify} && python3 serve.py", background=True, timeout=0)
+    until(lambda: fetch(f"https://{sandbox.get_host(8443)}") == (200, b"localhost:8443"))
+    info = sandbox.get_info()
+    assert network.items() <= info.network.items() and info.lifecycle["paused_retention"] == 3600
+
+
 def test_a_create_takes_a_size_a_volume_and_an_idempotency_key():
     assert api("POST", "/v1/volumes", {"name": "work@client", "size_mib": 16})[0] == 201
     options = {"memory_mb": 128, "volume_mounts": {"/work": "work"}, "idempotency_key": "once"}
@@ -272,9 +298,6 @@ def test_what_is_not_supported_is_named():
     calls = {
         "`mcp`": lambda: Sandbox.create(mcp={"duckduckgo": {}}),
         "`exposeLocalhostPorts: false`": lambda: Sandbox.create(network={"expose_localhost_ports": False}),
-        "`pausedRetentionSeconds`": lambda: Sandbox.create(lifecycle={"paused_retention": 60}),
-        "`dnsServers`": lambda: sandbox.update_network({"dns_servers": [NEAR]}),
-        "a retention": lambda: sandbox.set_paused_retention(60),
         "secrets": lambda: e2b.Secret.list().next_items(),
     }
     for feature, call in calls.items():

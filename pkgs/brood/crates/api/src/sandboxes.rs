@@ -211,6 +211,10 @@ pub struct Sandbox {
     /// It is paused without its memory and processes. A resume boots it, and use does not wake it.
     #[serde(default)]
     pub disk_only: bool,
+    /// How long it may stay paused before it is removed. Only E2B's clients can set this. By default, for ever.
+    pub retention_seconds: Option<u64>,
+    /// While it is paused, when it will be removed for that reason.
+    pub kept_until: Option<String>,
     /// A drain has paused it, and it is resumed when its host takes work again.
     #[serde(default)]
     pub drained: bool,

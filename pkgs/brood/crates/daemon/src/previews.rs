@@ -1,6 +1,6 @@
 //! Preview URLs: HTTP and WebSocket to a port of a sandbox, for whoever has a token.
 
-use crate::http::Target;
+use crate::http::{Target, guest_tls};
 use axum::body::Body;
 use axum::http::header::{self, HeaderMap, HeaderValue};
 use axum::http::{Request, Response, StatusCode};
@@ -14,6 +14,7 @@ use brood_core::state::ingress::Ingress;
 use brood_core::{Core, Error, Result, refuse};
 use hyper_util::rt::TokioIo;
 use std::sync::Arc;
+use tokio_util::either::Either;
 
 const TOKEN_HEADER: &str = "brood-preview-token";
 const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
@@ -144,6 +145,17 @@ pub async fn serve(core: &Arc<Core>, target: Target, mut request: Request<Body>)
         refuse!(AtCapacity, "the sandbox's previews have their limit of {MAX_CONNECTIONS} connections");
     };
     let (stream, tunnel) = tunnel::connect(&sandbox, target.port).await?;
+    let stream = if ingress.https_ports.contains(&target.port) {
+        let secured = guest_tls::connect(stream).await.map_err(|error| {
+            Error::new(
+                ErrorCode::PortClosed,
+                format!("port {} of the sandbox does not speak TLS: {error}", target.port),
+            )
+        });
+        Either::Right(Box::new(secured?))
+    } else {
+        Either::Left(stream)
+    };
     let not_http = |error| {
         Error::new(
             ErrorCode::PortClosed,

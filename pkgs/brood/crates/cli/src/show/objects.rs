@@ -51,6 +51,7 @@ pub fn sandbox(it: &Sandbox) -> String {
         ("state", Some(it.state.to_string())),
         ("paused", it.paused_at.clone()),
         ("saved", it.disk_only.then(|| "its disk alone, so a resume boots it".into())),
+        ("kept until", it.kept_until.clone()),
         ("ended", it.ended_at.clone()),
         ("end reason", it.end_reason.clone()),
         ("source", Some(it.source.to_string())),

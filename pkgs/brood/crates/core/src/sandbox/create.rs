@@ -14,7 +14,7 @@ use crate::pools::ladder::{self, AfterReply, Provenance, Wanted};
 use crate::refuse;
 use crate::state::defaults::{Defaults, check_env};
 use crate::state::ingress::Ingress;
-use crate::state::record::{IdempotencyKey, Purpose, check_supported};
+use crate::state::record::{IdempotencyKey, Purpose, Retention, check_supported};
 use crate::templates::Template;
 use crate::vm::{Equipment, Worker};
 use brood_api::{CreateSandbox, Network, OnTimeout, limits};
@@ -32,6 +32,7 @@ pub struct Order {
     /// Whether its previews need no token.
     pub is_public: bool,
     pub ingress: Option<Ingress>,
+    pub retention: Option<Retention>,
     /// Whether the template has another size than its own.
     is_resized: bool,
     owner: Option<String>,
@@ -98,6 +99,7 @@ pub async fn order(
         owner: caller.owner(),
         is_public: false,
         ingress: None,
+        retention: None,
         template,
         request,
         is_resized,
@@ -192,6 +194,7 @@ impl Order {
             closed_ports: None,
             is_public: self.is_public,
             ingress: self.ingress.clone(),
+            retention: self.retention,
             timeout_ms: request.timeout_ms,
             on_timeout: request.on_timeout,
             pause_disk_only: request.pause_disk_only,

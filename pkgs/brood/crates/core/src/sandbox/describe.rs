@@ -1,6 +1,7 @@
 //! How the API shows a sandbox.
 
 use super::model::{PausedBy, Sandbox, Status};
+use crate::clock::format_date;
 
 pub fn describe(sandbox: &Sandbox) -> brood_api::Sandbox {
     let profile = &*sandbox.profile;
@@ -26,6 +27,8 @@ pub fn describe(sandbox: &Sandbox) -> brood_api::Sandbox {
         on_timeout: profile.on_timeout,
         pause_disk_only: profile.pause_disk_only,
         disk_only: false,
+        retention_seconds: profile.retention.map(|retention| retention.seconds),
+        kept_until: None,
         drained: sandbox.paused_by() == Some(PausedBy::Drain),
         interrupted: sandbox.paused_by() == Some(PausedBy::Crash),
         wake: profile.wakes_on_use && sandbox.paused_by() != Some(PausedBy::Crash),
@@ -47,6 +50,7 @@ pub fn describe(sandbox: &Sandbox) -> brood_api::Sandbox {
         Status::Paused(paused) => {
             shown.paused_at = Some(paused.pause.paused_at.clone());
             shown.disk_only = paused.pause.is_disk_only;
+            shown.kept_until = paused.kept_until(profile).map(format_date);
         }
         Status::Ended(ended) => {
             shown.expires_at = ended.expires_at.clone();

@@ -13,6 +13,7 @@ use crate::error::{Context, Error, Result};
 use crate::host::keys::{ActiveKey, Caller};
 use crate::host::policy;
 use crate::state::defaults::Defaults;
+use crate::state::record::Retention;
 use crate::state::saved;
 use crate::state::store::{Artifact, ArtifactKind};
 use crate::support::{kibibytes, lock};
@@ -208,6 +209,11 @@ impl Handle {
     pub async fn set_timeout(&self, ms: u64) -> Result<Sandbox> {
         limits::timeout(ms).map_err(Error::bad_request)?;
         self.ask(Request::SetTimeout(ms)).await
+    }
+
+    /// For a paused sandbox, the time counts from now. With `None`, it stays for as long as it is paused.
+    pub async fn set_retention(&self, seconds: Option<u64>) -> Result<Sandbox> {
+        self.ask(Request::SetRetention(seconds.map(Retention::new).transpose()?)).await
     }
 
     /// A paused sandbox gets the policy when it is resumed.

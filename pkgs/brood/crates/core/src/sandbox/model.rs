@@ -3,7 +3,7 @@
 use crate::clock::Now;
 use crate::error::{Error, Result};
 use crate::state::ingress::Ingress;
-use crate::state::record::{IdempotencyKey, Purpose};
+use crate::state::record::{IdempotencyKey, Purpose, Retention};
 use brood_api::lenient::Unknown;
 use brood_api::{
     EndCause, Env, ErrorCode, Limits, Mount, Network, OnTimeout, PrivateNetwork, PublishedPort, SandboxState,
@@ -11,7 +11,7 @@ use brood_api::{
 };
 use brood_wire::zygote::Shape;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 /// A sandbox at one moment. It is cheap to copy.
 #[derive(Clone, Debug)]
@@ -56,6 +56,7 @@ pub struct Profile {
     pub on_timeout: OnTimeout,
     /// Whether a pause at its timeout keeps only its disk.
     pub pause_disk_only: bool,
+    pub retention: Option<Retention>,
     /// Whether work in the guest resumes it.
     pub wakes_on_use: bool,
     /// The features of a later release without which it must not run.
@@ -171,6 +172,14 @@ impl Paused {
     pub fn after_crash(pause: Pause, why: &str) -> Self {
         let warning = format!("it is back at its pause of {}, because {why}", pause.paused_at);
         Self { pause, by: PausedBy::Crash, warning: Some(warning) }
+    }
+
+    /// When its retention passes. That does not run for a sandbox whose owner may not know that it is paused.
+    pub fn kept_until(&self, profile: &Profile) -> Option<SystemTime> {
+        let Retention { seconds, not_before } = profile.retention.filter(|_| self.by == PausedBy::Owner)?;
+        let paused_at = humantime::parse_rfc3339(&self.pause.paused_at).ok()?;
+        let not_before = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(not_before))?;
+        paused_at.max(not_before).checked_add(Duration::from_secs(seconds))
     }
 
     /// Refuses to have files used as the sandbox's latest state when it has run on since they were written.

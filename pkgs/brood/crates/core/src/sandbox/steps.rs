@@ -231,8 +231,10 @@ async fn amend(shared: &Sandboxes, vm: &Vm, sandbox: &Sandbox, what: Amendment) 
             let call = Call::Extend { label, timeout: profile.worker_timeout() };
             launcher.in_time("reaching the worker", vm.worker.call(call, Vec::new())).await?;
         }
-        Amendment::Network => {
-            launcher.workers.network.set_policy(&profile.id, &profile.network).await?;
+        Amendment::Network | Amendment::Label => {
+            if what == Amendment::Network {
+                launcher.workers.network.set_policy(&profile.id, &profile.network).await?;
+            }
             let network_bytes_per_second = policy::bytes_per_second(&profile.network);
             vm.worker.tell(Call::Amend { label, network_bytes_per_second }, Vec::new());
         }

@@ -82,6 +82,7 @@ fn stateless_record(profile: &Profile, state: SandboxState) -> Record {
         timeout_ms: profile.timeout_ms,
         is_public: profile.is_public,
         ingress: profile.ingress.clone(),
+        retention: profile.retention,
         requires: profile.requires.clone(),
         unknown: profile.unknown.clone(),
         ..Record::new(sandbox, profile.purpose, profile.image_id.clone())
@@ -145,6 +146,7 @@ pub fn profile_of(record: &Record) -> Profile {
         closed_ports: None,
         is_public: record.is_public,
         ingress: record.ingress.clone(),
+        retention: record.retention,
         timeout_ms: record.timeout_ms,
         on_timeout: stored.on_timeout,
         pause_disk_only: stored.pause_disk_only,

@@ -4,6 +4,7 @@
 //! unknown ones are written back.
 
 use super::ingress::Ingress;
+use crate::clock::epoch_ms;
 use crate::error::Result;
 use crate::refuse;
 use brood_api::lenient::Unknown;
@@ -34,6 +35,9 @@ pub struct Record {
     /// Only a sandbox that an E2B client made has one, and none that the first release stored.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ingress: Option<Ingress>,
+    /// With none, it stays for as long as it is paused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retention: Option<Retention>,
     /// When its timeout passes, on the host's monotonic clock. The first release stored only `expires_at`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deadline: Option<Duration>,
@@ -109,6 +113,27 @@ pub struct IdempotencyKey {
     pub request: String,
 }
 
+/// How long a sandbox may stay paused before it is removed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Retention {
+    pub seconds: u64,
+    /// In seconds since 1970. The time counts from then, or from a later pause.
+    pub not_before: u64,
+}
+
+impl Retention {
+    const MIN_SECONDS: u64 = 60 * 60;
+    const MAX_SECONDS: u64 = 100 * 365 * 24 * 60 * 60;
+
+    /// Makes one that counts from now at the earliest.
+    pub fn new(seconds: u64) -> Result<Self> {
+        if !(Self::MIN_SECONDS..=Self::MAX_SECONDS).contains(&seconds) {
+            refuse!(BadRequest, "the retention is {seconds} s, and must be from an hour to 100 years");
+        }
+        Ok(Self { seconds, not_before: epoch_ms() / 1000 })
+    }
+}
+
 /// A later release names in `requires` each feature without which a sandbox must not run. This one has none of them.
 pub fn check_supported(requires: &[String]) -> Result<()> {
     if !requires.is_empty() {
@@ -128,6 +153,7 @@ impl Record {
             saved: None,
             is_public: false,
             ingress: None,
+            retention: None,
             deadline: None,
             wakes_again: false,
             requires: Vec::new(),

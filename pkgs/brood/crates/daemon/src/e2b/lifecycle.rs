@@ -1,11 +1,11 @@
 //! Timing, pausing, resuming and copying a sandbox.
 
-use super::messages::lifecycle::{Connect, Fork, Pause, Refresh, Snapshot, Timeout};
+use super::messages::lifecycle::{Connect, Fork, Pause, Refresh, SetRetention, Snapshot, Timeout};
 use super::messages::sandboxes::{ForkedSandbox, SandboxDetails};
 use super::messages::templates::SnapshotInfo;
 use super::names::{short_name, without_default_tag};
 use super::sandboxes::{details, timeout_ms};
-use crate::http::extract::{Body, Path};
+use crate::http::extract::{Body, Path, Required};
 use crate::http::{Answer, SharedCore, Who};
 use axum::Json;
 use axum::http::StatusCode;
@@ -96,6 +96,16 @@ pub async fn pause(
         ErrorCode::GuestFailed => Error::new(ErrorCode::NotFound, error),
         _ => error,
     })?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn set_retention(
+    core: SharedCore,
+    Path(id): Path<String>,
+    Required(request): Required<SetRetention>,
+) -> Answer<StatusCode> {
+    request.unknown.check()?;
+    core.sandbox(&id)?.set_retention(request.seconds).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -48,6 +48,7 @@ pub fn router(core: Arc<Core>) -> Router {
         .route("/sandboxes/{id}/timeout", post(lifecycle::set_timeout))
         .route("/sandboxes/{id}/refreshes", post(lifecycle::refresh))
         .route("/sandboxes/{id}/pause", post(lifecycle::pause))
+        .route("/sandboxes/{id}/paused-retention", put(lifecycle::set_retention))
         .route("/sandboxes/{id}/fork", post(lifecycle::fork))
         .route("/sandboxes/{id}/snapshots", post(lifecycle::snapshot))
         .route("/sandboxes/{id}/metrics", get(metrics::history))

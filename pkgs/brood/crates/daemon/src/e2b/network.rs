@@ -61,6 +61,9 @@ fn without_holes(deny: Vec<String>, holes: &[Ipv4Net]) -> Result<Vec<String>> {
 pub fn translate(egress: Egress, allow_internet_access: Option<bool>, before: &Network) -> Result<Network> {
     let mut allow = egress.allow_out.unwrap_or_default();
     let mut deny = egress.deny_out.unwrap_or_default();
+    if allow.iter().any(|entry| range(entry).is_none()) {
+        allow.extend(egress.dns_servers.iter().flatten().map(Ipv4Addr::to_string));
+    }
     // Sandboxes have no IPv6 to deny.
     deny.retain(|entry| !is_ipv6(entry));
     let given = Network { enabled: true, allow: allow.clone(), deny: deny.clone(), ..before.clone() };
@@ -93,7 +96,7 @@ pub fn describe(network: &Network) -> Egress {
         deny_out.push(EVERYWHERE.to_string());
     }
     let unless_empty = |list: Vec<String>| (!list.is_empty()).then_some(list);
-    Egress { allow_out: unless_empty(allow_out), deny_out: unless_empty(deny_out) }
+    Egress { allow_out: unless_empty(allow_out), deny_out: unless_empty(deny_out), dns_servers: None }
 }
 
 pub async fn update(
@@ -115,7 +118,7 @@ mod tests {
 
     fn egress(allow: &str, deny: &str) -> Egress {
         let list = |text: &str| (!text.is_empty()).then(|| text.split(' ').map(String::from).collect());
-        Egress { allow_out: list(allow), deny_out: list(deny) }
+        Egress { allow_out: list(allow), deny_out: list(deny), dns_servers: None }
     }
 
     fn policy(allow: &str, deny: &str) -> Result<(bool, String, String)> {
@@ -133,6 +136,18 @@ mod tests {
             policy("192.0.2.1", "192.0.2.0/29").unwrap(),
             (true, "192.0.2.1 0.0.0.0/0".into(), "192.0.2.0/32 192.0.2.2/31 192.0.2.4/30".into())
         );
+    }
+
+    #[test]
+    fn name_servers_are_allowed_only_beside_a_name() {
+        let allowed = |allow| {
+            let dns_servers = Some(vec![Ipv4Addr::new(192, 0, 2, 53)]);
+            translate(Egress { dns_servers, ..egress(allow, "0.0.0.0/0") }, None, &Network::default())
+                .unwrap()
+                .allow
+        };
+        assert_eq!(allowed("a.example"), ["a.example", "192.0.2.53"]);
+        assert_eq!(allowed("192.0.2.1"), ["192.0.2.1"]);
     }
 
     #[test]

@@ -23,10 +23,6 @@ const ROOTS: [&str; 9] = [
     "unstable",
 ];
 
-/// A part of a path that brood does not serve, and the feature that it stands for. The first match is named.
-const MISSING_FEATURES: [(&str, &str); 2] =
-    [("paused-retention", "a retention for paused sandboxes"), ("secrets", "secrets")];
-
 /// Says whether the path is one of the protocol's, even if brood does not serve it.
 pub fn has_route(path: &str) -> bool {
     let root = path.split('/').nth(1).unwrap_or_default();
@@ -49,7 +45,6 @@ pub async fn alive_only(
 /// Names the missing feature, because an SDK's user never sees the route that it called.
 pub async fn no_route(method: Method, uri: Uri) -> Failure {
     let path = uri.path();
-    let missing = MISSING_FEATURES.into_iter().find(|(word, _)| path.split('/').any(|part| part == *word));
-    let feature = missing.map_or("this route", |(_, feature)| feature);
+    let feature = if path.split('/').any(|part| part == "secrets") { "secrets" } else { "this route" };
     unsupported(format_args!("{feature} ({method} {path})")).into()
 }

@@ -16,7 +16,7 @@ use brood_core::host::policy;
 use brood_core::host::tokens::Scope;
 use brood_core::sandbox::create::{self, Created};
 use brood_core::state::ingress::Ingress;
-use brood_core::state::record::Purpose;
+use brood_core::state::record::{Purpose, Retention};
 use brood_core::{Core, Error, Result, refuse};
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
@@ -45,7 +45,10 @@ pub async fn create(
             "this host allows no public traffic; send the sandbox's traffic access token instead"
         );
     }
-    let ingress = Ingress { host_mask: new_network.mask_request_host.filter(|mask| !mask.is_empty()) };
+    let ingress = Ingress {
+        host_mask: new_network.mask_request_host.filter(|mask| !mask.is_empty()),
+        https_ports: new_network.https_ports.unwrap_or_default(),
+    };
     ingress.check().map_err(Error::bad_request)?;
     let mount = |VolumeMount { name, path }| Mount { volume: name, path, read_only: false };
     let pauses = new.auto_pause == Some(true);
@@ -73,6 +76,7 @@ pub async fn create(
     }
     order.is_public = new_network.allow_public_traffic.unwrap_or(may_be_public);
     order.ingress = Some(ingress);
+    order.retention = new.paused_retention_seconds.map(Retention::new).transpose()?;
     let (Created::New(sandbox, _) | Created::Before(sandbox)) =
         create::create(&core.sandboxes, order).await?;
     Ok((StatusCode::CREATED, Json(details(&core, &caller, &sandbox.describe()).await?)))
@@ -110,9 +114,8 @@ pub fn summary(core: &Core, caller: &Caller, sandbox: &Sandbox) -> SandboxSummar
         envd_version: envd::VERSION,
         metadata: sandbox.metadata.clone(),
         volume_mounts: sandbox.volumes.iter().map(describe_mount).collect(),
-        // A paused sandbox stays until it is killed.
-        paused_retention_seconds: None,
-        expires_at: None,
+        paused_retention_seconds: sandbox.retention_seconds,
+        expires_at: sandbox.kept_until.clone(),
     }
 }
 
@@ -137,6 +140,7 @@ pub async fn details(core: &Core, caller: &Caller, sandbox: &Sandbox) -> Result<
         network: NetworkDetails {
             allow_public_traffic: is_public,
             mask_request_host: ingress.host_mask,
+            https_ports: ingress.https_ports,
             egress: network::describe(&sandbox.network),
         },
         lifecycle: Lifecycle { on_timeout, auto_resume: sandbox.wake },

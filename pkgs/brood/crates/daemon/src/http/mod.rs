@@ -4,6 +4,7 @@ mod access;
 pub mod extract;
 mod failure;
 pub mod gateway;
+pub mod guest_tls;
 pub mod interpreter;
 mod peers;
 pub mod pem;

@@ -74,3 +74,18 @@ fn a_mask_that_is_no_host_name_is_refused() {
     }
     assert!(host.list_all().is_empty());
 }
+
+#[test]
+fn only_a_listed_port_is_reached_over_tls() {
+    let host = Host::new();
+    let tenant = host.tenant("app");
+    let (id, made) = create(&tenant, json!({ "httpsPorts": [7] }));
+    assert_eq!(made["network"]["httpsPorts"], json!([7]));
+    host.restart();
+    assert_eq!(visitor(&host, &id).ask("GET /").status, 200);
+    let of_echo_server = host.stranger().with_header("host", &format!("7-{id}.localhost"));
+    of_echo_server.ask("GET /").fails_with("does not speak TLS");
+
+    let too_many = json!({ "templateID": "base", "network": { "httpsPorts": Vec::from_iter(1..=129) } });
+    assert_eq!(tenant.send("POST /sandboxes", too_many).status, 400);
+}

@@ -22,6 +22,7 @@ mod dropped_requests;
 mod e2b_files;
 mod e2b_history;
 mod e2b_ports;
+mod e2b_retention;
 mod e2b_templates;
 mod e2b_volumes;
 mod faults;

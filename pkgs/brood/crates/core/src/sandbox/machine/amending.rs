@@ -1,10 +1,11 @@
-//! Changes that leave a sandbox in its state: a new timeout, a new network policy, or a fresh entry in `kept/`.
+//! Changes that leave a sandbox in its state: a new timeout, network policy or retention, or a fresh entry in `kept/`.
 
 use super::messages::{Action, Activity, Amendment, Chore, Outcome, Step, Ticket};
 use super::state::{Amending, Recording, RecordingStage, State};
 use super::transition::Transition;
 use crate::error::Result;
 use crate::sandbox::model::{Paused, Profile, Running, Sandbox, Status};
+use crate::state::record::Retention;
 use brood_api::Network;
 use std::sync::Arc;
 
@@ -17,12 +18,32 @@ pub fn set_timeout(transition: &mut Transition, status: Status, ms: u64, asker: 
 
 pub fn set_network(transition: &mut Transition, status: Status, network: Network, asker: Ticket) -> State {
     let new_profile = Arc::new(Profile { network, ..Profile::clone(&transition.profile) });
+    change_profile(transition, status, new_profile, Amendment::Network, asker)
+}
+
+pub fn set_retention(
+    transition: &mut Transition,
+    status: Status,
+    retention: Option<Retention>,
+    asker: Ticket,
+) -> State {
+    let new_profile = Arc::new(Profile { retention, ..Profile::clone(&transition.profile) });
+    change_profile(transition, status, new_profile, Amendment::Label, asker)
+}
+
+fn change_profile(
+    transition: &mut Transition,
+    status: Status,
+    new_profile: Arc<Profile>,
+    amendment: Amendment,
+    asker: Ticket,
+) -> State {
     match status {
         Status::Running(running) => {
             let amending = Amending { new_running: running.clone(), running, new_profile, asker };
-            tell_worker(transition, amending, Amendment::Network)
+            tell_worker(transition, amending, amendment)
         }
-        // It gets the policy when it is resumed.
+        // Its worker gets the new profile when it is resumed.
         Status::Paused(paused) => {
             transition.profile = new_profile;
             record_row(transition, paused, asker)

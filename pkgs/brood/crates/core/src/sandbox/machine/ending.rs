@@ -88,14 +88,14 @@ pub fn remove(
 ) -> State {
     let sandbox = transition.sandbox(status);
     if sandbox.is_alive() {
-        transition
-            .announce(Announcement::Ended { cause: EndCause::Deleted, reason: "it was deleted".into() });
+        let reason = if asker == Ticket::NOBODY { "its retention passed" } else { "it was deleted" };
+        transition.announce(Announcement::Ended { cause: EndCause::Deleted, reason: reason.into() });
     }
     transition.show(&sandbox, Activity::Closing);
     transition.act(Action::Release);
     transition.act(Action::DeleteRow);
     // When the history is full, each sandbox that ends removes another. That must not cost a sync to disk.
-    if asker != Ticket::NOBODY {
+    if asker != Ticket::NOBODY || sandbox.is_alive() {
         transition.chore(Chore::Flush);
     }
     transition.chore(Chore::ForgetEntry);

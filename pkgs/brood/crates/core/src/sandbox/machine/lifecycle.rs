@@ -16,6 +16,9 @@ use std::time::Duration;
 
 /// A sandbox that wakes on use is not paused while it is in use. This is the time between two looks at it.
 const BUSY_INTERVAL: Duration = Duration::from_secs(1);
+/// A retention passes on a date, which can be changed, so a paused sandbox looks at the date this often. The first look
+/// comes this long after the host's boot, so that a clock that was wrong then has been set.
+const RETENTION_INTERVAL: Duration = Duration::from_hours(1);
 
 #[derive(Debug)]
 pub struct Machine {
@@ -29,8 +32,10 @@ pub struct Machine {
     turn_holder: Option<Ticket>,
     /// How its VM ended, from then until the step under way is over.
     vm_ending: Option<Ending>,
-    /// No tick is wanted before this time.
+    /// While it runs, no tick is wanted before this time.
     next_look: Duration,
+    /// The same while it is paused.
+    next_look_at_retention: Duration,
 }
 
 impl Machine {
@@ -48,6 +53,7 @@ impl Machine {
             turn_holder: None,
             vm_ending: None,
             next_look: Duration::ZERO,
+            next_look_at_retention: RETENTION_INTERVAL,
         }
     }
 
@@ -71,11 +77,16 @@ impl Machine {
 
     /// When it wants an [`Event::Tick`], on the monotonic clock. A timeout that ends a sandbox is its worker's to enforce.
     pub fn next_tick(&self) -> Option<Duration> {
-        let State::Running(running) = &self.state else { return None };
-        if self.profile.on_timeout != OnTimeout::Pause || self.turn_holder.is_some() {
-            return None;
+        match &self.state {
+            _ if self.turn_holder.is_some() => None,
+            State::Running(running) if self.profile.on_timeout == OnTimeout::Pause => {
+                Some(running.deadline.as_ref()?.monotonic.max(self.next_look))
+            }
+            State::Paused(paused) if paused.kept_until(&self.profile).is_some() => {
+                Some(self.next_look_at_retention)
+            }
+            _ => None,
         }
-        Some(running.deadline.as_ref()?.monotonic.max(self.next_look))
     }
 
     pub fn handle(&mut self, event: Event, now: Now) -> Vec<Action> {
@@ -134,7 +145,16 @@ impl Machine {
         if self.next_tick().is_none_or(|due| now.monotonic < due) {
             return;
         }
-        if is_in_use && self.profile.wakes_on_use {
+        if let State::Paused(paused) = &self.state
+            && let Some(kept_until) = paused.kept_until(&self.profile)
+        {
+            match kept_until.duration_since(now.date) {
+                Ok(left) if !left.is_zero() => {
+                    self.next_look_at_retention = now.monotonic + left.min(RETENTION_INTERVAL)
+                }
+                _ => self.removers.push_back(Ticket::NOBODY),
+            }
+        } else if is_in_use && self.profile.wakes_on_use {
             self.next_look = now.monotonic + BUSY_INTERVAL;
         } else {
             self.queue.push_back((Ticket::NOBODY, Request::Pause(Pauser::Timeout)));
@@ -194,6 +214,7 @@ impl Machine {
             Request::Resume(by) => resuming::begin(transition, status, by, asker),
             Request::SetTimeout(ms) => amending::set_timeout(transition, status, ms, asker),
             Request::SetNetwork(network) => amending::set_network(transition, status, *network, asker),
+            Request::SetRetention(retention) => amending::set_retention(transition, status, retention, asker),
             Request::RefreshEntry => amending::refresh_entry(transition, status, asker),
             Request::Remove => ending::begin_removal(transition, status, asker),
             Request::TakeTurn => {

@@ -2,6 +2,7 @@
 
 use crate::error::Result;
 use crate::sandbox::model::{Paused, Profile, Running, Sandbox};
+use crate::state::record::Retention;
 use crate::vm::Ending;
 use brood_api::{EndCause, Network};
 use std::sync::Arc;
@@ -42,6 +43,7 @@ pub enum Request {
     /// In milliseconds from now.
     SetTimeout(u64),
     SetNetwork(Box<Network>),
+    SetRetention(Option<Retention>),
     /// Holds up all other requests until [`Event::TurnOver`], so that the asker can read the guest or its files.
     TakeTurn,
     /// Brings its entry in `kept/` up to date, and fails if that does. It needs no turn.
@@ -151,6 +153,8 @@ pub enum Step {
 pub enum Amendment {
     Timeout,
     Network,
+    /// Nothing that the worker enforces has changed.
+    Label,
 }
 
 #[derive(Debug)]

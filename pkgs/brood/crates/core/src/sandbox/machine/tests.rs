@@ -6,6 +6,7 @@ use crate::error::{Error, Result};
 use crate::sandbox::describe::describe;
 use crate::sandbox::model::{Pause, PausedBy, Profile, Running, Sandbox};
 use crate::sandbox::stored::{from_record, to_record};
+use crate::state::record::Retention;
 use crate::state::record::{Purpose, Record};
 use crate::state::released::assert_has_all_of;
 use crate::vm::Ending;
@@ -302,5 +303,50 @@ fn each_record_of_the_first_release_comes_through_the_model_whole() {
     for released in records {
         let sandbox = from_record(&Record::decode(released.as_bytes()).unwrap(), at(0));
         assert_has_all_of(&to_record(&sandbox).encode(), released.as_bytes());
+    }
+}
+
+const HOUR: u64 = 3600;
+const TICK: Event = Event::Tick { is_in_use: false };
+
+fn with_retention(profile: &mut Profile) {
+    profile.retention = Some(Retention { seconds: 2 * HOUR, not_before: 0 });
+}
+
+#[test]
+fn a_retention_counts_from_the_last_pause_or_change_and_then_removes_it() {
+    let mut story = Story::new(with_retention);
+    assert_eq!(story.machine.next_tick(), None);
+    story.pause(OWNER);
+    story.seconds = HOUR;
+    story.resume();
+    story.pause(OWNER);
+    story.seconds = 3 * HOUR - 1;
+    assert!(story.tell(TICK).is_empty());
+    assert_eq!(story.machine.next_tick(), Some(Duration::from_secs(3 * HOUR)));
+
+    story.ask(ANN, Request::SetRetention(Some(Retention { seconds: HOUR, not_before: story.seconds })));
+    story.finish(Outcome::Done);
+    story.seconds = 3 * HOUR;
+    assert!(story.tell(TICK).is_empty());
+    story.seconds = 4 * HOUR - 1;
+    assert_eq!(story.tell(TICK), ["Release", "DeleteRow", "Flush", "ForgetEntry", "Unlist", "Answer"]);
+}
+
+#[test]
+fn a_retention_spares_a_sandbox_that_is_drained_interrupted_or_being_read() {
+    let mut drained = Story::new(with_retention);
+    drained.pause(Pauser::Drain);
+    let mut interrupted = Story::new(with_retention);
+    interrupted.pause(OWNER);
+    interrupted.resume();
+    interrupted.tell(crash());
+    let mut being_read = Story::new(with_retention);
+    being_read.pause(OWNER);
+    being_read.ask(BOB, Request::TakeTurn);
+    for mut story in [drained, interrupted, being_read] {
+        story.seconds = 1000 * HOUR;
+        assert!(story.tell(TICK).is_empty());
+        assert_eq!(story.shown().state, SandboxState::Paused);
     }
 }

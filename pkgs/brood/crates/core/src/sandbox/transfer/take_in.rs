@@ -12,7 +12,7 @@ use crate::sandbox::parts::Sandboxes;
 use crate::sandbox::stored::from_record;
 use crate::state::kept::KeptItem;
 use crate::state::kept::entry::put_root_back;
-use crate::state::record::Record;
+use crate::state::record::{Record, Retention};
 use crate::state::saved::ROOT_LINK;
 use crate::state::stamps;
 use crate::state::store::{Artifact, ArtifactKind, Store, is_same_file};
@@ -104,6 +104,8 @@ async fn take_in_sandbox(shared: &Arc<Sandboxes>, mut record: Record) -> Result<
         let _ = other.remove().await;
     }
     record.sandbox.drained = false;
+    // Otherwise a sandbox from an old backup would be removed as soon as it is back.
+    record.retention = record.retention.and_then(|retention| Retention::new(retention.seconds).ok());
     stamps::spoil_memory_if_stale(&record, &shared.host.store)?;
     admit_paused(shared, record).await?.refresh_entry().await
 }

@@ -37,6 +37,15 @@ pub struct Pause {
 }
 
 #[derive(Deserialize)]
+pub struct SetRetention {
+    /// With null, a paused sandbox stays until it is killed.
+    #[serde(rename = "pausedRetentionSeconds")]
+    pub seconds: Option<u64>,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+#[derive(Deserialize)]
 pub struct Fork {
     #[serde(rename = "timeout")]
     pub timeout_seconds: Option<u64>,

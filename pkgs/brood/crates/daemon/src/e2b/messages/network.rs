@@ -2,6 +2,8 @@
 
 use crate::e2b::unknown_fields::UnknownFields;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -10,6 +12,9 @@ pub struct Egress {
     pub allow_out: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deny_out: Option<Vec<String>>,
+    /// These are allowed too, if a name is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dns_servers: Option<Vec<Ipv4Addr>>,
 }
 
 impl Egress {
@@ -27,6 +32,8 @@ pub struct NewNetwork {
     pub egress: Egress,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mask_request_host: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub https_ports: Option<BTreeSet<u16>>,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }
@@ -49,6 +56,8 @@ pub struct NetworkDetails {
     pub allow_public_traffic: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mask_request_host: Option<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub https_ports: BTreeSet<u16>,
     #[serde(flatten)]
     pub egress: Egress,
 }

@@ -30,6 +30,8 @@ pub struct NewSandbox {
     /// With `false`, a pause at the timeout keeps only the disk.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_pause_memory: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paused_retention_seconds: Option<u64>,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }
@@ -165,14 +167,19 @@ mod tests {
 
     #[test]
     fn a_sandbox_shows_what_it_lacks_as_null_but_leaves_out_an_empty_list_of_its_policy() {
-        let egress = Egress { allow_out: None, deny_out: Some(vec!["192.0.2.1".into()]) };
+        let egress = Egress { deny_out: Some(vec!["192.0.2.1".into()]), ..Egress::default() };
         let sandbox = SandboxDetails {
             summary: summary(),
             domain: None,
             envd_access_token: "token".into(),
             traffic_access_token: "other".into(),
             allow_internet_access: true,
-            network: NetworkDetails { allow_public_traffic: true, mask_request_host: None, egress },
+            network: NetworkDetails {
+                allow_public_traffic: true,
+                mask_request_host: None,
+                https_ports: Default::default(),
+                egress,
+            },
             lifecycle: Lifecycle { on_timeout: TimeoutAction::Kill, auto_resume: false },
         };
         let expected = json!({"sandbox": {

@@ -201,7 +201,10 @@ impl Scenario {
                 self.promises.is_removed = true;
                 self.note("a removal");
             }
-            Request::Resume(_) | Request::SetTimeout(_) | Request::RefreshEntry => {}
+            Request::Resume(_)
+            | Request::SetTimeout(_)
+            | Request::SetRetention(_)
+            | Request::RefreshEntry => {}
         }
     }
 
