@@ -64,7 +64,11 @@ class Server:
         return answer
 
     def finish(self, answer):
-        events = [json.loads(line.decode("ascii"), parse_constant=refuse_constant) for line in answer]
+        events = []
+        for line in answer:
+            events.append(json.loads(line.decode("ascii"), parse_constant=refuse_constant))
+            # Signs of life keep the socket's own timeout from ending a cell that hangs.
+            assert events.count({"type": "keepalive"}) < 5
         assert events.pop() == {"type": "end_of_execution"}
         return Outcome(events)
 

@@ -1,5 +1,7 @@
 """Cells of bash."""
 
+import sys
+
 import pytest
 
 
@@ -37,3 +39,15 @@ def test_a_script_cannot_take_the_kernels_descriptors_or_prompt(run):
 
 def test_a_background_job_does_not_hold_the_cell(run):
     assert run("sleep 1000 & echo on").printed() == "on\n"
+
+
+def test_a_loop_of_short_commands_is_always_interrupted(server, run):
+    for number in range(20):
+        server.start_until_output(f"x={number}; while true; do date; done", language="bash").close()
+        outcome = run("echo $x")
+        assert (outcome.printed(), outcome.of("error")) == (f"{number}\n", [])
+
+
+def test_output_survives_a_program_that_made_the_pipes_non_blocking(run):
+    run(f"{sys.executable} -c 'import os; os.set_blocking(1, False)'")
+    assert len(run("head -c 1000000 /dev/zero").printed()) == 1_000_000

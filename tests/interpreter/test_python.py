@@ -135,3 +135,39 @@ def test_a_seed_holds_until_the_host_name_changes(server):
     server.run(f"{seed}\nimport socket; socket.gethostname = lambda: 'a-clone'")
     cloned = eval(server.run(DRAW).text)
     assert cloned[0] != seeded[0] and cloned[1] != seeded[1]
+
+
+def test_contexts_have_their_own_passwords_for_multiprocessing(server):
+    code = "import multiprocessing; multiprocessing.current_process().authkey.hex()"
+    assert server.run(code).text != server.run(code, restart=True).text
+
+
+def test_a_cell_can_choose_how_multiprocessing_starts(server):
+    assert server.run("import multiprocessing; multiprocessing.set_start_method('spawn'); 1").text == "1"
+
+
+def test_prompts_in_a_string_stay(server):
+    text = "def f():\n    >>> f()\n    ... more\nIn [1]: x\n"
+    assert server.run(f"text = '''{text}'''\ntext").text == text
+
+
+def test_an_interrupted_cell_that_awaits_does_not_go_on_in_a_later_one(server):
+    code = "import asyncio\ngo = asyncio.Event(); x = 1\nasyncio.get_running_loop().call_soon(print)\nawait go.wait()\nx = 2"
+    server.start_until_output(code).close()
+    assert server.run("go.set()\nfor _ in range(9): await asyncio.sleep(0)\nx").text == "1"
+
+
+def test_what_c_has_buffered_belongs_to_its_cell(server):
+    assert server.run("import ctypes; ctypes.CDLL(None).printf(b'from C');").printed() == "from C"
+
+
+def test_output_survives_a_child_that_makes_the_pipes_non_blocking(server):
+    assert (
+        len(server.run("import os; os.set_blocking(1, False); print('x' * 999_999)").printed()) == 1_000_000
+    )
+    server.run("os.set_blocking(1, False)")
+    assert len(server.run("!head -c 1000000 /dev/zero").printed()) == 1_000_000
+
+
+def test_a_table_with_two_columns_of_one_name_has_no_data(server):
+    assert "data" not in server.run("import pandas; pandas.DataFrame([[1, 2]], columns=['a', 'a'])").result

@@ -1,16 +1,20 @@
 """The server's end of a kernel: it sends cells, passes on what comes of them, and interrupts."""
 
 import contextlib
+import math
 import os
 import select
 import signal
 import threading
+import time
 
 from .client import KEEPALIVE_SECONDS, Client
 from .factory import Factory
 from .languages import encode
 from .pipes import EventPipe, OutputPipe
 from .protocol import Cell, Event, error_event
+
+REPEAT_SECONDS = 0.1
 
 
 class Kernel:
@@ -25,6 +29,7 @@ class Kernel:
         self.exit = EventPipe(ends.exit)
         self.pipes = [*self.outputs, self.events, self.exit]
         self.count = 0
+        self.next_interrupt: float | None = None
         # Says how the process ended, once it has.
         self.ending: str | None = None
         self.was_killed = False
@@ -53,23 +58,38 @@ class Kernel:
         with self.reading:
             unsent = memoryview(encode(self.language, cell))
             has_started = False
-            is_interrupted = False
+            self.next_interrupt = None
             while self.ending is None:
                 unsent = self.send(unsent)
                 self.wait(client, is_sending=bool(unsent))
                 for event in self.read():
-                    if event["type"] == "done":
-                        return
                     if event["type"] == "started":
                         has_started = True
                         self.count += not cell.is_rehearsal
-                        event = {"type": "number_of_executions", "execution_count": self.count}
-                    client.send(event)
+                        client.send({"type": "number_of_executions", "execution_count": self.count})
+                    elif event["type"] == "done" and has_started:
+                        return
+                    elif has_started or event["type"] == "stderr":
+                        # Before the start, only the last words of a kernel that fails belong to this cell.
+                        client.send(event)
                 client.check()
-                if client.has_left and has_started and not is_interrupted:
-                    self.signal(signal.SIGINT)
-                    is_interrupted = True
+                if client.has_left and has_started:
+                    self.interrupt()
             client.send(error_event("ContextEnded", f"the context {self.ending}, and its state is lost"))
+
+    def interrupt(self) -> None:
+        """Bash and Node.js can miss a signal, so they get one at intervals until the cell ends.
+
+        Their first comes after an interval too, since Node.js has no handler for a moment as a cell begins. Python gets
+        only one, since a second would cut short its cleaning up.
+        """
+        now = time.monotonic()
+        is_python = self.language == "python"
+        if self.next_interrupt is None:
+            self.next_interrupt = now if is_python else now + REPEAT_SECONDS
+        if now >= self.next_interrupt:
+            self.signal(signal.SIGINT)
+            self.next_interrupt = math.inf if is_python else now + REPEAT_SECONDS
 
     def send(self, unsent: memoryview) -> memoryview:
         """Writes what fits, and returns the rest. A kernel may not read on until its own output has been read."""
@@ -93,7 +113,8 @@ class Kernel:
             poll.register(self.cells, select.POLLOUT)
         if not client.has_left:
             poll.register(client.connection, select.POLLRDHUP)
-        poll.poll(KEEPALIVE_SECONDS * 1000)
+        is_repeating = client.has_left and self.language != "python"
+        poll.poll(1000 * (REPEAT_SECONDS if is_repeating else KEEPALIVE_SECONDS))
 
     def read(self) -> list[Event]:
         """Reads in the reverse of the order in which a kernel writes, so that no event overtakes the output before it."""
@@ -102,9 +123,9 @@ class Kernel:
         output = [event for pipe in self.outputs for event in pipe.read()]
         if self.ending is None and (exits or self.exit.has_ended):
             self.ending = self.describe(exits[0]["status"] if exits else -signal.SIGKILL)
-        starts = [event for event in events if event["type"] == "started"]
-        others = [event for event in events if event["type"] != "started"]
-        return starts + output + others
+        kinds = [event["type"] for event in events]
+        up_to_start = kinds.index("started") + 1 if "started" in kinds else 0
+        return events[:up_to_start] + output + events[up_to_start:]
 
     def describe(self, status: int) -> str:
         if self.was_killed:

@@ -9,6 +9,8 @@ from .refusal import Refusal
 
 LANGUAGES = ("python", "javascript", "bash")
 SHORT_NAMES = {"js": "javascript"}
+# Each cell opens the pipes anew, since Node.js in an earlier one would have left them non-blocking.
+BASH_STREAMS = "</dev/null >>/proc/self/fd/1 2>>/proc/self/fd/62 61>&- 62>&-"
 
 
 def language_named(name: str) -> str:
@@ -39,9 +41,7 @@ def bash_command(cell: Cell) -> str:
     variables = [
         f"{name}={shlex.quote(value)}" for name, value in cell.variables.items() if is_bash_name(name)
     ]
-    evaluation = " ".join(
-        [*variables, "builtin eval --", shlex.quote(cell.code), "</dev/null 2>&62 61>&- 62>&-"]
-    )
+    evaluation = " ".join([*variables, "builtin eval --", shlex.quote(cell.code), BASH_STREAMS])
     # Each change is evaluated by itself, since one to a read-only variable would otherwise abort the whole line.
     steps = ["__brood_start", *(f"builtin eval {shlex.quote(change)}" for change in changes), evaluation]
     # An interrupt that came too late for the last cell can cost bash the first byte of this one.

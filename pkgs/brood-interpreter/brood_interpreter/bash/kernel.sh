@@ -13,11 +13,12 @@ __brood_start() {
 __brood_finish() {
   local status=$?
   [[ $__brood_is_in_cell ]] || return 0
-  __brood_is_in_cell=
   if ((status != 0)); then
     builtin echo "{\"type\": \"error\", \"name\": \"ExitStatus\", \"value\": \"$status\", \"traceback\": \"\"}" >&61
   fi
   builtin echo '{"type": "done"}' >&61
+  # This comes last, so that an interrupt in here has it all said again. The server drops what it gets twice.
+  __brood_is_in_cell=
 }
 
 # The shell comes back to its prompt however a cell ends.

@@ -3,13 +3,13 @@
 import json
 import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from ..protocol import EVENTS_FD, Event
 from .results import to_plain
+from .streams import flush_output
 
 
 class Channel:
@@ -68,10 +68,3 @@ class Channel:
         with self.lock:
             self.file.write(line)
             self.file.flush()
-
-
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        # A cell may have closed or replaced one.
-        with suppress(Exception):
-            stream.flush()  # type: ignore[union-attr]

@@ -14,13 +14,12 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TextIO
 
 import numpy
 
 from ..protocol import CELLS_FD, Cell, error_event
-from .channel import flush_output
 from .shell import CHANNEL, Shell, make_shell
+from .streams import flush_output, open_by_lines, restore_blocking
 
 # These load what the libraries leave until its first use: fonts, the PNG writer, table formats and tracebacks.
 WARM_UP = [
@@ -35,8 +34,9 @@ USERS_PACKAGES = sysconfig.get_path("purelib", "posix_user", {"userbase": "/home
 def prepare() -> Callable[[], None]:
     """Returns what each Python context runs, in a fork of this process."""
     add_import_paths()
-    # A function from a cell has no file that a fresh process could import it from.
-    multiprocessing.set_start_method("fork")
+    # A function from a cell has no file that a fresh process could import it from. `set_start_method` works only once,
+    # and is left to the cells.
+    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")  # type: ignore[attr-defined]
     # numpy's helper threads are made again after a fork.
     warnings.filterwarnings("ignore", message=".*is multi-threaded, use of fork", category=DeprecationWarning)
     # IPython advises on how to leave its prompt.
@@ -83,6 +83,7 @@ class Kernel:
         self.reseed_if_cloned(cell)
         # A package may have been installed since the last cell.
         importlib.invalidate_caches()
+        restore_blocking()
         self.shell.traceback = ""
         try:
             set_variables(cell.changes)
@@ -113,15 +114,13 @@ class Kernel:
     def reseed_if_cloned(self, cell: Cell) -> None:
         """Every sandbox from a snapshot or a fork has a new host name, and would otherwise draw the same numbers."""
         hostname = socket.gethostname()
+        if self.seeded_for is None:
+            # It is the password of multiprocessing's managers. A fork keeps it, since it has its parent's managers too.
+            multiprocessing.current_process().authkey = os.urandom(32)
         if hostname != self.seeded_for:
             random.seed()
             numpy.random.seed()
         self.seeded_for = None if cell.is_rehearsal else hostname
-
-
-def open_by_lines(fd: int) -> TextIO:
-    """Python would hold back what goes to a pipe, and clients are to see each line as it is printed."""
-    return open(fd, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)
 
 
 def set_variables(values: Mapping[str, str | None]) -> None:

@@ -45,7 +45,9 @@ def plain_forms(value: object) -> Event:
     if isinstance(value, list | dict):
         return as_json("json", value)
     if isinstance(value, pandas.DataFrame) and value.size <= MAX_DATA_VALUES:
-        return as_json("data", {str(name): column.tolist() for name, column in value.items()})
+        columns = {str(name): column.tolist() for name, column in value.items()}
+        # Of two columns with one name, an object could hold only one.
+        return as_json("data", columns) if len(columns) == len(value.columns) else {}
     return {}
 
 

@@ -1,15 +1,21 @@
 """IPython's shell, with its results and tracebacks led to the channel and not printed."""
 
+import asyncio
 import subprocess
+from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any
 
+from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
+from IPython.core.inputtransformer2 import PromptStripper
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from .channel import Channel, flush_output
+from .channel import Channel
 from .results import plain_forms, result_event
+from .streams import flush_output
 
 CHANNEL = Channel()
 
@@ -64,6 +70,19 @@ class Shell(InteractiveShell):
         """Charts are drawn into images, which needs no event loop."""
 
 
+def run_awaiting_cell(cell: Coroutine[Any, Any, Any]) -> Any:
+    """Runs a cell that has `await` at its top level. If that is interrupted, it must not go on within a later one."""
+    loop = get_asyncio_loop()
+    task = loop.create_task(cell)
+    try:
+        return loop.run_until_complete(task)
+    except KeyboardInterrupt:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            loop.run_until_complete(task)
+        raise
+
+
 def make_shell() -> Shell:
     config = Config()
     # It would be a thread and a database, and neither survives a fork.
@@ -72,5 +91,9 @@ def make_shell() -> Shell:
     # Programs parse the text of a list, so none of it is left out.
     config.PlainTextFormatter.max_seq_length = 0
     shell: Shell = Shell.instance(config=config, displayhook_class=ValueHook, display_pub_class=Publisher)
+    shell.loop_runner = run_awaiting_cell
+    # These are for text that was pasted from a terminal. They would also take `>>>` out of a string with a doctest.
+    cleanups = shell.input_transformer_manager.cleanup_transforms
+    cleanups[:] = [cleanup for cleanup in cleanups if not isinstance(cleanup, PromptStripper)]
     shell.enable_matplotlib("inline")
     return shell

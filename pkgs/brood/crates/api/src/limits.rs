@@ -167,6 +167,9 @@ pub fn ports(ports: &[PublishedPort]) -> Result<(), String> {
     let mut seen = Vec::new();
     for port in ports {
         within("the sandbox's port", port.port.into(), "", 1..=65535)?;
+        if port.port == crate::INTERPRETER_PORT {
+            return Err(format!("port {} is the code interpreter's, and cannot be published", port.port));
+        }
         let address = host_side(port)?;
         if address.port() != 0 && seen.contains(&address) {
             return Err(format!("{address} is published twice"));

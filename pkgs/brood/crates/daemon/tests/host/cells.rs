@@ -164,6 +164,8 @@ fn the_interpreters_port_is_never_public() {
     let with_traffic = visitor.with_header("e2b-traffic-access-token", &traffic);
     assert_eq!(with_traffic.send("POST /contexts/../execute", json!({ "code": "echo" })).status, 401);
     tenant.begin_action(&id, "previews", json!({ "port": 49999 })).answer().fails_with("code interpreter");
+    host.try_create(json!({ "template": "base", "ports": [{ "port": 49999 }] }))
+        .fails_with("code interpreter");
 
     host.ask("DELETE /v1/keys/app").succeeds();
     assert_eq!(statuses(&visitor.with_header("x-access-token", &access)), [401, 401]);
