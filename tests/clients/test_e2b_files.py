@@ -96,7 +96,8 @@ def test_metadata_follows_a_file_until_the_next_write(sandbox):
     written = files.write_files([{"path": path, "data": "1"} for path in ("w/a", "w/b\\")], metadata=metadata)
     assert [it.metadata for it in written] == [metadata] * 2
     assert [(it.name, it.metadata) for it in files.list("w")] == [("a", metadata), ("b\\", metadata)]
-    assert watcher.get_new_events()[0].entry == files.get_info("w/a")
+    first_write = next(it for it in watcher.get_new_events() if it.type.value == "write")
+    assert first_write.entry == files.get_info("w/a")
     assert files.rename("w/a", "c").metadata == metadata
 
     # This is within E2B's limit, but ext4 needs some bytes of its own for each key.

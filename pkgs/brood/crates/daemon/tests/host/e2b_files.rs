@@ -1,6 +1,6 @@
 //! The file calls of E2B's envd.
 
-use crate::support::{Answer, Client, Host};
+use crate::support::{Answer, Client, Host, until};
 use serde_json::{Value, json};
 
 const POLL: &str = "GetWatcherEvents";
@@ -74,6 +74,23 @@ fn the_released_agent_is_asked_only_what_it_knows() {
     let watcher = call(&envd, "CreateWatcher", json!({ "path": "/w" })).json();
     call(&envd, POLL, watcher).succeeds();
     assert_eq!(host.exec(&id, "cat /w/a"), "old");
+}
+
+#[test]
+fn a_stream_that_is_cut_short_says_whether_its_sandbox_has_ended() {
+    for is_removed in [true, false] {
+        let host = Host::new();
+        let (id, envd) = create(&host);
+        let client = envd.with_header("content-type", "application/connect+json");
+        let request = &b"\0\0\0\0\x0d{\"path\":\"/w\"}"[..];
+        let watching = client.begin_with_bytes("POST /filesystem.Filesystem/WatchDir", request);
+        until(|| watching.is_over());
+        let change = if is_removed { host.remove(&id) } else { host.pause(&id) };
+        change.succeeds();
+        let text = watching.answer().text();
+        assert!(text.contains("was not found"), "{text}");
+        assert_eq!(text.contains("sandbox was killed or reached its end of life"), is_removed, "{text}");
+    }
 }
 
 #[test]

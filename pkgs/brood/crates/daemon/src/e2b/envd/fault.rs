@@ -33,7 +33,13 @@ impl Fault {
             }
             ErrorCode::Draining => (ConnectCode::Unavailable, StatusCode::SERVICE_UNAVAILABLE),
             _ if id.is_some_and(is_gone) => {
-                message = format!("the sandbox was not found: {message}");
+                // Clients look for both phrases. The second is for a request that the sandbox's end has cut short.
+                message = match error.code {
+                    ErrorCode::GuestFailed => format!(
+                        "the sandbox was not found; the sandbox was killed or reached its end of life: {message}"
+                    ),
+                    _ => format!("the sandbox was not found: {message}"),
+                };
                 (ConnectCode::Unavailable, StatusCode::BAD_GATEWAY)
             }
             _ if error.detail == Some(Detail::UnknownUser) => {
