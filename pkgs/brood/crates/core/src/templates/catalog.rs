@@ -84,13 +84,16 @@ impl Entry {
     }
 }
 
-/// Returns what each template counts for in a quota, in MiB. Files that the tags of a family share count once.
+/// Returns what each template counts for in a quota, in MiB. Files that the built tags of a family share count once.
+/// Each saved tag counts in full, because a backup and its restore make a copy for each.
 pub(super) fn storage_mib(entries: &[Entry]) -> Vec<u64> {
     let mut counted = BTreeSet::new();
     let size_of = |entry: &Entry| {
         let family = family_of(&entry.template.name);
         let mut files = entry.counted_files();
-        files.retain(|(path, _)| counted.insert((family.clone(), path.clone())));
+        if entry.template.spec.saved.is_none() {
+            files.retain(|(path, _)| counted.insert((family.clone(), path.clone())));
+        }
         files.iter().map(|(_, bytes)| bytes).sum::<u64>().div_ceil(1 << 20)
     };
     entries.iter().map(size_of).collect()

@@ -3,7 +3,7 @@
 //! A tag is a template with the same spec as the one that it was given to. So the two share their files, and the tag
 //! keeps those when the other is built again. Backups, quotas and pools treat it like any template.
 
-use super::catalog::unknown;
+use super::catalog::{Entry, unknown};
 use super::changes::{Author, Templates};
 use crate::clock;
 use crate::error::Result;
@@ -67,30 +67,42 @@ pub async fn remove(
     }
     let family = templates.catalog.family_for(caller, name)?;
     let names = names_of(&family, tags)?;
-    remove_those(templates, caller, family, move |name| names.contains(name)).await
+    remove_those(templates, caller, family, move |mut entries| {
+        entries.retain(|entry| names.contains(&entry.template.name));
+        Ok(entries)
+    })
+    .await
 }
 
-/// Removes a template with all its tags.
+/// Removes a template with all its tags. A saved one cannot be built again, so it goes only if it is named exactly, and
+/// then alone.
 pub async fn remove_family(templates: &Arc<Templates>, caller: &Caller, name: &str) -> Result<()> {
     let family = templates.catalog.family_for(caller, name)?;
-    remove_those(templates, caller, family, |_| true).await
+    remove_those(templates, caller, family.clone(), move |entries| {
+        let (saved, built): (Vec<_>, Vec<_>) =
+            entries.into_iter().partition(|entry| entry.template.spec.saved.is_some());
+        match saved.into_iter().find(|entry| entry.template.name == family) {
+            Some(named) => Ok(vec![named]),
+            None if built.is_empty() => Err(unknown(&family)),
+            None => Ok(built),
+        }
+    })
+    .await
 }
 
 async fn remove_those(
     templates: &Arc<Templates>,
     caller: &Caller,
     family: String,
-    is_meant: impl Fn(&String) -> bool + Send + 'static,
+    choose: impl FnOnce(Vec<Entry>) -> Result<Vec<Entry>> + Send + 'static,
 ) -> Result<()> {
     check_owner(templates, caller, &family)?;
     let templates = templates.clone();
     to_completion(async move {
         let _writing = templates.writing.lock().await;
         // The name without a tag comes first if it is declared, so that refusal leaves all as it was.
-        for entry in templates.catalog.family(&family) {
-            if is_meant(&entry.template.name) {
-                templates.delete(&entry.template.name, Author::Api).await?;
-            }
+        for entry in choose(templates.catalog.family(&family))? {
+            templates.delete(&entry.template.name, Author::Api).await?;
         }
         Ok(())
     })

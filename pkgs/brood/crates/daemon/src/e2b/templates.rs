@@ -47,7 +47,7 @@ pub async fn find(core: SharedCore, caller: Who, Path(name): Path<String>) -> An
     }))
 }
 
-/// A name without a tag takes all its tags with it.
+/// A name without a tag takes all its built tags with it, unless it is a snapshot.
 pub async fn remove(
     core: SharedCore,
     State(builds): State<Arc<Builds>>,

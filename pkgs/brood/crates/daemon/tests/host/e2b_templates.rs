@@ -120,20 +120,23 @@ fn tags_are_one_keys_own_and_bad_ones_change_nothing() {
 }
 
 #[test]
-fn each_tag_counts_as_a_template_and_each_build_once_as_storage() {
+fn each_tag_of_a_snapshot_counts_as_a_template_and_in_full_as_storage() {
     let host = Host::empty("");
     host.build("base", json!({ "memory_mib": 128, "disk_mib": 128 }));
-    // There is room for two snapshots.
-    let ann = host.tenant_with(json!({ "name": "ann", "quotas": { "templates": 4, "storage_mib": 600 } }));
+    // There is room for four snapshots.
+    let ann = host.tenant_with(json!({ "name": "ann", "quotas": { "templates": 5, "storage_mib": 1100 } }));
     let id = ann.create("base");
     let snapshot = |name: &str| ann.send(&format!("POST /sandboxes/{id}/snapshots"), json!({ "name": name }));
     ann.exec(&id, "write /file one");
     snapshot("app").succeeds();
-    assert_eq!(assign(&ann, "app", &["a", "b", "c", "d"]).status, 429);
+    assert_eq!(assign(&ann, "app", &["a", "b", "c", "d", "e"]).status, 429);
     assign(&ann, "app", &["a", "b"]).succeeds();
     ann.exec(&id, "write /file two");
     snapshot("app").succeeds();
-    assert!(snapshot("app:c").text().contains("has 512 of its quota of 600 MiB"));
+    assign(&ann, "app", &["d"]).succeeds();
+    for refused in [snapshot("app:c"), assign(&ann, "app", &["c"])] {
+        assert!(refused.text().contains("has 1024 of its quota of 1100 MiB"), "{}", refused.text());
+    }
     host.restart();
     let tagged: Sandbox = ann.create_with(json!({ "template": "app:a" }));
     assert_eq!(ann.exec(&tagged.id, "cat /file"), "one");
@@ -170,4 +173,20 @@ fn listings_have_pages_filters_and_builds_that_failed() {
     assert_eq!(ann.ask("GET /templates/app/builds?statuses=odd").status, 400);
     ann.ask("DELETE /templates/app").succeeds();
     assert_eq!(ann.ask("GET /v2/templates/app").status, 404);
+}
+
+#[test]
+fn a_snapshot_is_deleted_only_by_its_own_name() {
+    let host = host_with_foundation();
+    let ann = host.tenant("ann");
+    let id = ann.create("root");
+    for name in ["work", "work:v1"] {
+        ann.send(&format!("POST /sandboxes/{id}/snapshots"), json!({ "name": name })).succeeds();
+    }
+    build(&ann, "work:built", &[], "1");
+    ann.ask("DELETE /templates/work").succeeds();
+    assert_eq!(host.template_names(), ["root", "work:built@ann", "work:v1@ann"]);
+    ann.ask("DELETE /templates/work").succeeds();
+    assert_eq!(ann.ask("DELETE /templates/work").status, 404);
+    assert_eq!(host.template_names(), ["root", "work:v1@ann"]);
 }
