@@ -169,10 +169,25 @@ fn adopt_running(
 
 fn adopt(shared: &Arc<Sandboxes>, record: &Record, worker: FoundWorker, inheritance: Inheritance) -> Handle {
     let entry = shared.host.keeper.current(&sandbox_subject(&record.sandbox.id));
+    let mut sandbox = from_record(record, Now::read());
+    if entry.as_ref().is_some_and(|entry| is_retention_in_doubt(shared, record, &entry.name)) {
+        tracing::warn!(id = record.sandbox.id, "its records disagree on its retention, so it now has none");
+        Arc::make_mut(&mut sandbox.profile).retention = None;
+    }
     let last_pause =
         entry.map(|entry| Pause { files: entry.name, paused_at: entry.paused_at, is_disk_only: false });
-    let found = Found { sandbox: from_record(record, Now::read()), last_pause, worker };
-    birth::admit_stored(shared, found, inheritance)
+    birth::admit_stored(shared, Found { sandbox, last_pause, worker }, inheritance)
+}
+
+/// A database that was put back from a copy may have a retention that its owner has changed since.
+fn is_retention_in_doubt(shared: &Sandboxes, record: &Record, entry: &str) -> bool {
+    if record.retention.is_none() {
+        return false;
+    }
+    match KeptItem::read(&shared.host.keeper.path(entry)) {
+        Ok(KeptItem::Sandbox(kept)) => kept.retention != record.retention,
+        _ => true,
+    }
 }
 
 /// Kills the commands, and the run, of an earlier daemon whose clients do not come back in time.

@@ -15,7 +15,7 @@ use brood_api::{
 use brood_wire::zygote::Shape;
 use serde::de::Error as _;
 use serde::{Deserialize, Serialize};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -131,6 +131,12 @@ impl Retention {
             refuse!(BadRequest, "the retention is {seconds} s, and must be from an hour to 100 years");
         }
         Ok(Self { seconds, not_before: epoch_ms() / 1000 })
+    }
+
+    /// Returns one that counts from `date` at the earliest.
+    pub fn counting_from(self, date: SystemTime) -> Self {
+        let since_1970 = date.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        Self { not_before: self.not_before.max(since_1970.as_secs()), ..self }
     }
 }
 

@@ -44,3 +44,28 @@ fn a_retention_runs_only_while_it_is_paused_and_outlasts_the_daemon() {
     set(None);
     assert_eq!(hours(&tenant, id), (None, None));
 }
+
+#[test]
+fn an_old_copy_of_the_database_does_not_bring_a_retention_back() {
+    let host = Host::new();
+    let tenant = host.tenant("app");
+    let id = tenant.create("base");
+    let set = |seconds: Option<u64>| {
+        let request = json!({ "pausedRetentionSeconds": seconds });
+        tenant.send(&format!("PUT /sandboxes/{id}/paused-retention"), request).succeeds();
+    };
+    set(Some(HOUR));
+    tenant.pause(&id).succeeds();
+    host.restart();
+    assert_eq!(hours(&tenant, &id), (Some(1), Some(1)));
+    std::fs::rename(host.path("state.db.at-exit"), host.path("old.db")).unwrap();
+
+    set(None);
+    host.stop();
+    for name in host.names_in("state").iter().filter(|name| name.starts_with("state.db")) {
+        std::fs::remove_file(host.path(&format!("state/{name}"))).unwrap();
+    }
+    std::fs::rename(host.path("old.db"), host.path("state/state.db")).unwrap();
+    host.start();
+    assert_eq!(hours(&tenant, &id), (None, None));
+}

@@ -45,8 +45,8 @@ fn change_profile(
         }
         // Its worker gets the new profile when it is resumed.
         Status::Paused(paused) => {
-            transition.profile = new_profile;
-            record_row(transition, paused, asker)
+            let changed = Sandbox { profile: new_profile, status: Status::Paused(paused.clone()) };
+            record_row(transition, paused, changed, asker)
         }
         Status::Ended(_) => transition.refuse_unless_running(asker, status),
     }
@@ -73,11 +73,11 @@ pub fn on_amended(transition: &mut Transition, amending: Amending, outcome: Resu
     transition.succeed(asker, sandbox.status)
 }
 
-/// Stores a change to a paused sandbox. No worker holds that change for it, so the asker hears of a failure.
-pub fn record_row(transition: &mut Transition, paused: Paused, asker: Ticket) -> State {
-    let status = Status::Paused(paused);
-    transition.step(Step::Commit(transition.sandbox(status.clone()), None));
-    State::Recording(Recording { status, asker, stage: RecordingStage::WritingRow })
+/// Stores a change to a paused sandbox. No worker holds that change for it, so it counts only once it is stored.
+pub fn record_row(transition: &mut Transition, paused: Paused, changed: Sandbox, asker: Ticket) -> State {
+    transition.step(Step::Commit(changed.clone(), None));
+    let stage = RecordingStage::WritingRow(changed);
+    State::Recording(Recording { status: Status::Paused(paused), asker, stage })
 }
 
 pub fn refresh_entry(transition: &mut Transition, status: Status, asker: Ticket) -> State {
@@ -90,11 +90,21 @@ pub fn refresh_entry(transition: &mut Transition, status: Status, asker: Ticket)
 
 pub fn on_recorded(transition: &mut Transition, recording: Recording, outcome: Result<Outcome>) -> State {
     let Recording { status, asker, stage } = recording;
-    if let Err(error) = outcome {
-        return transition.fail(asker, error, status);
+    match (stage, outcome) {
+        (RecordingStage::WritingRow(changed), Ok(_)) => {
+            transition.show(&changed, Activity::Changing);
+            transition.keep_entry(&changed);
+            transition.profile = changed.profile;
+            transition.succeed(asker, changed.status)
+        }
+        (RecordingStage::WritingRow(_), Err(error)) => {
+            // The database would try the failed row again, so the old one takes its place.
+            transition.step(Step::Commit(transition.sandbox(status.clone()), None));
+            State::Recording(Recording { status, asker, stage: RecordingStage::RestoringRow(error) })
+        }
+        (RecordingStage::KeepingEntry, Ok(_)) => transition.succeed(asker, status),
+        (RecordingStage::KeepingEntry, Err(error)) | (RecordingStage::RestoringRow(error), _) => {
+            transition.fail(asker, error, status)
+        }
     }
-    if let RecordingStage::WritingRow = stage {
-        transition.keep_entry(&transition.sandbox(status.clone()));
-    }
-    transition.succeed(asker, status)
 }

@@ -2,6 +2,7 @@
 
 use super::adoption::{self, Found};
 use super::messages::{Action, Activity, Event, Outcome, Pauser, Request, Ticket};
+use super::retention::RetentionWatch;
 use super::state::State;
 use super::transition::Transition;
 use super::{amending, ending, pausing, resuming};
@@ -16,9 +17,6 @@ use std::time::Duration;
 
 /// A sandbox that wakes on use is not paused while it is in use. This is the time between two looks at it.
 const BUSY_INTERVAL: Duration = Duration::from_secs(1);
-/// A retention passes on a date, which can be changed, so a paused sandbox looks at the date this often. The first look
-/// comes this long after the host's boot, so that a clock that was wrong then has been set.
-const RETENTION_INTERVAL: Duration = Duration::from_hours(1);
 
 #[derive(Debug)]
 pub struct Machine {
@@ -34,8 +32,7 @@ pub struct Machine {
     vm_ending: Option<Ending>,
     /// While it runs, no tick is wanted before this time.
     next_look: Duration,
-    /// The same while it is paused.
-    next_look_at_retention: Duration,
+    retention: RetentionWatch,
 }
 
 impl Machine {
@@ -45,6 +42,11 @@ impl Machine {
     }
 
     fn new(sandbox: Sandbox) -> Self {
+        let paused = match &sandbox.status {
+            Status::Paused(paused) => Some(paused),
+            _ => None,
+        };
+        let retention = RetentionWatch::new(paused, &sandbox.profile);
         Self {
             profile: sandbox.profile,
             state: sandbox.status.into(),
@@ -53,7 +55,7 @@ impl Machine {
             turn_holder: None,
             vm_ending: None,
             next_look: Duration::ZERO,
-            next_look_at_retention: RETENTION_INTERVAL,
+            retention,
         }
     }
 
@@ -83,7 +85,7 @@ impl Machine {
                 Some(running.deadline.as_ref()?.monotonic.max(self.next_look))
             }
             State::Paused(paused) if paused.kept_until(&self.profile).is_some() => {
-                Some(self.next_look_at_retention)
+                Some(self.retention.next_look())
             }
             _ => None,
         }
@@ -106,7 +108,7 @@ impl Machine {
                     self.vm_ending.get_or_insert(ending);
                 }
             }
-            Event::Tick { is_in_use } => self.tick(now, is_in_use),
+            Event::Tick { is_in_use } => self.tick(&mut transition, is_in_use),
             Event::EndRecorded => ending::on_end_recorded(&mut transition),
             Event::WritesWait { worker_pid, why } => {
                 if let Some(running) = self.state.running_mut().filter(|it| it.worker_pid == worker_pid) {
@@ -141,18 +143,16 @@ impl Machine {
         }
     }
 
-    fn tick(&mut self, now: Now, is_in_use: bool) {
+    fn tick(&mut self, transition: &mut Transition, is_in_use: bool) {
+        let now = transition.now;
         if self.next_tick().is_none_or(|due| now.monotonic < due) {
             return;
         }
         if let State::Paused(paused) = &self.state
             && let Some(kept_until) = paused.kept_until(&self.profile)
         {
-            match kept_until.duration_since(now.date) {
-                Ok(left) if !left.is_zero() => {
-                    self.next_look_at_retention = now.monotonic + left.min(RETENTION_INTERVAL)
-                }
-                _ => self.removers.push_back(Ticket::NOBODY),
+            if self.retention.look(transition, kept_until) {
+                self.removers.push_back(Ticket::NOBODY);
             }
         } else if is_in_use && self.profile.wakes_on_use {
             self.next_look = now.monotonic + BUSY_INTERVAL;
@@ -226,8 +226,11 @@ impl Machine {
 
     /// Ends each transition by showing where it has led. That comes before a step, which may take long.
     fn conclude(&mut self, transition: Transition) -> Vec<Action> {
-        let Transition { profile, mut actions, .. } = transition;
+        let Transition { profile, mut actions, now } = transition;
         self.profile = profile;
+        if let State::Paused(paused) = &self.state {
+            self.retention.follow(paused, &self.profile, now.monotonic);
+        }
         let Some(sandbox) = self.sandbox() else {
             let queued = self.queue.drain(..).map(|(asker, _)| asker);
             for asker in self.removers.drain(..).chain(queued) {

@@ -31,6 +31,7 @@ mod lifecycle;
 mod messages;
 mod pausing;
 mod resuming;
+mod retention;
 #[cfg(test)]
 mod samples;
 #[cfg(test)]

@@ -5,9 +5,10 @@ use super::messages::{Action, Activity, Announcement, Chore, Outcome, Pauser, St
 use super::state::{Saving, SavingStage, State};
 use super::transition::Transition;
 use crate::error::{Error, Result};
-use crate::sandbox::model::{Deadline, Pause, Paused, PausedBy, Running, Status};
+use crate::sandbox::model::{Deadline, Pause, Paused, PausedBy, Profile, Running, Sandbox, Status};
 use crate::state::record::Purpose;
 use brood_api::ErrorCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// A sandbox that could not be paused at its timeout runs on for this long before the next try.
@@ -24,8 +25,11 @@ pub fn begin(transition: &mut Transition, status: Status, by: Pauser, asker: Tic
             State::Saving(Saving { running, by, asker, stage: SavingStage::WritingFiles })
         }
         // Its owner wants it to stay paused when the drain is over.
-        Status::Paused(Paused { pause, by: PausedBy::Drain, .. }) if by != Pauser::Drain => {
-            record_row(transition, Paused { pause, by: PausedBy::Owner, warning: None }, asker)
+        Status::Paused(drained @ Paused { by: PausedBy::Drain, .. }) if by != Pauser::Drain => {
+            let retention = transition.profile.retention.map(|it| it.counting_from(transition.now.date));
+            let profile = Arc::new(Profile { retention, ..Profile::clone(&transition.profile) });
+            let paused = Paused { pause: drained.pause.clone(), by: PausedBy::Owner, warning: None };
+            record_row(transition, drained, Sandbox { profile, status: Status::Paused(paused) }, asker)
         }
         // Success would promise files with all that its owner last saw.
         Status::Paused(Paused { by: PausedBy::Crash, .. }) | Status::Ended(_) => {

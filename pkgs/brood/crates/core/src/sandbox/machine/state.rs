@@ -1,7 +1,7 @@
 //! The states, each with what only it has.
 
 use super::messages::{Pauser, Resumer, Ticket};
-use crate::sandbox::model::{Ended, Paused, Profile, Running, Status};
+use crate::sandbox::model::{Ended, Paused, Profile, Running, Sandbox, Status};
 use std::sync::Arc;
 
 #[derive(Debug)]
@@ -73,7 +73,10 @@ pub struct Recording {
 
 #[derive(Debug)]
 pub enum RecordingStage {
-    WritingRow,
+    /// The row is to say this.
+    WritingRow(Sandbox),
+    /// The change has failed with this error, and the row may still get it.
+    RestoringRow(crate::error::Error),
     KeepingEntry,
 }
 

@@ -350,3 +350,51 @@ fn a_retention_spares_a_sandbox_that_is_drained_interrupted_or_being_read() {
         assert_eq!(story.shown().state, SandboxState::Paused);
     }
 }
+
+#[test]
+fn a_retention_counts_from_the_owners_pause_of_a_drained_sandbox() {
+    let mut story = Story::new(with_retention);
+    story.pause(Pauser::Drain);
+    story.seconds = 10 * HOUR;
+    story.ask(ANN, Request::Pause(OWNER));
+    story.finish(Outcome::Done);
+    assert_eq!(story.shown().kept_until.unwrap(), at(12 * HOUR).timestamp(Duration::ZERO));
+    assert!(story.tell(TICK).is_empty());
+}
+
+#[test]
+fn a_retention_that_cannot_be_stored_is_not_in_force() {
+    let mut story = Story::new(|_| {});
+    story.pause(OWNER);
+    story.ask(ANN, Request::SetRetention(Some(Retention { seconds: HOUR, not_before: 0 })));
+    assert_eq!(story.fail(), ["Commit"]);
+    story.finish(Outcome::Done);
+    assert_eq!(story.last_error().code, ErrorCode::Internal);
+    assert_eq!(story.shown().retention_seconds, None);
+}
+
+#[test]
+fn one_reading_of_the_date_never_ends_a_retention() {
+    // Each look gives the hours since the boot, and the date in hours. Returns whether it warned.
+    let look = |machine: &mut Machine, hours: u64, date: u64| {
+        let now = crate::clock::Now { date: at(date * HOUR).date, ..at(hours * HOUR) };
+        let actions = machine.handle(TICK, now);
+        actions.iter().any(|action| matches!(action, Action::Announce(Announcement::Warning(_))))
+    };
+    let mut story = Story::new(with_retention);
+    story.pause(OWNER);
+    let sandbox = story.machine.sandbox().unwrap();
+    look(&mut story.machine, 1, 1000);
+    assert!(!story.machine.is_gone());
+    look(&mut story.machine, 2, 1001);
+    assert!(story.machine.is_gone());
+
+    let found = Found { sandbox, last_pause: None, worker: FoundWorker::NotNeeded };
+    let mut adopted = Machine::adopt(found, at(0)).0;
+    assert!(look(&mut adopted, 1, 1000));
+    assert!(!look(&mut adopted, 2, 1));
+    assert!(look(&mut adopted, 3, 2));
+    assert!(!adopted.is_gone());
+    look(&mut adopted, 4, 3);
+    assert!(adopted.is_gone());
+}
