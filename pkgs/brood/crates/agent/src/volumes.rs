@@ -1,6 +1,6 @@
 //! Mounting volumes, and bringing every writable file system to rest.
 
-use crate::tasks::{export, place::Placer};
+use crate::tasks::{export, place::Placer, volume::is_new_volume};
 use anyhow::{Context, Result};
 use brood_wire::agent::{FIRST_SPARE_SLOT, Volume};
 use rustix::mount::{MountFlags, mount};
@@ -49,12 +49,8 @@ impl FileSystems {
         mount(device, path, "ext4", MountFlags::NOATIME, c"noinit_itable")?;
         let root = File::open(path)?;
         let mark = Path::new(path).join(SEEDING);
-        let names = fs::read_dir(path)?.take(2).map(|entry| Ok(entry?.file_name()));
-        let found = Path::new(path).join("lost+found");
-        if names.collect::<Result<Vec<_>>>()? == ["lost+found"]
-            && fs::read_dir(&found).is_ok_and(|it| it.count() == 0)
-        {
-            fs::rename(found, &mark)?;
+        if is_new_volume(path.as_ref())? {
+            fs::rename(Path::new(path).join("lost+found"), &mark)?;
         }
         // As in Docker, a new volume takes after the folder that it covers, with its files. Over no folder it is open to
         // all, like /tmp.

@@ -14,7 +14,7 @@ mod survey;
 mod tests;
 pub mod turns;
 mod unpack;
-mod volume;
+pub mod volume;
 mod watch;
 mod write;
 #[cfg(test)]

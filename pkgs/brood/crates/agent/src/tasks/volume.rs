@@ -4,7 +4,7 @@ use super::stream::{copy, send};
 use super::{draft, export, files};
 use brood_wire::task::VolumeEntry;
 use brood_wire::volume::{DEFAULT_OWNER, FileAccess, VolumeAction, VolumeTask};
-use rustix::fs::{AtFlags, CWD, linkat, syncfs};
+use rustix::fs::{AtFlags, CWD, StatVfsMountFlags, fstatvfs, linkat, syncfs};
 use rustix::io::Errno;
 use std::fs::{self, File, Permissions};
 use std::io::{BufWriter, Error, ErrorKind, Read, Result, Write};
@@ -23,11 +23,32 @@ pub fn perform(task: &VolumeTask, input: &mut impl Read, out: &mut impl Write) -
     let _view = enter(task).map_err(lost)?;
     // Opened now, so that it hears of every write error from here on.
     let root = File::open("/")?;
+    // Only a mount for writing takes away the folder that formatting has left.
+    if fstatvfs(&root)?.f_flag.contains(StatVfsMountFlags::RDONLY) && is_new_volume("/".as_ref())? {
+        return read_as_empty(task.action, task.path.as_ref(), out);
+    }
     act(task.action, &task.path, &descriptors, input, out)?;
     if task.action.is_change() {
         syncfs(root)?;
     }
     Ok(())
+}
+
+/// Whether it has only the empty `lost+found` that formatting leaves.
+pub fn is_new_volume(root: &Path) -> Result<bool> {
+    let names = fs::read_dir(root)?.take(2).map(|entry| Ok(entry?.file_name()));
+    Ok(names.collect::<Result<Vec<_>>>()? == ["lost+found"]
+        && fs::read_dir(root.join("lost+found")).is_ok_and(|it| it.count() == 0))
+}
+
+fn read_as_empty(action: VolumeAction, path: &Path, out: &mut impl Write) -> Result<()> {
+    match action {
+        _ if action.is_change() => Err(Errno::ROFS.into()),
+        _ if path != Path::new("/") => Err(Errno::NOENT.into()),
+        VolumeAction::List { .. } => Ok(()),
+        VolumeAction::Describe => send(out, &describe(path)?),
+        _ => Err(not_a_file()),
+    }
 }
 
 /// Makes the volume this process's root. Root in the sandbox may have mounted something else in its place.
@@ -224,6 +245,21 @@ mod tests {
         let mut names: Vec<_> = entries.map(|entry| entry.about.name).collect();
         names.sort();
         assert_eq!(names, ["a", "b", "link"]);
+    }
+
+    #[test]
+    fn a_volume_that_was_never_mounted_for_writing_is_empty() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("lost+found")).unwrap();
+        assert!(is_new_volume(folder.path()).unwrap());
+        fs::write(folder.path().join("lost+found/file"), "").unwrap();
+        assert!(!is_new_volume(folder.path()).unwrap());
+
+        let mut out = Vec::new();
+        read_as_empty(VolumeAction::List { depth: 1 }, "/".as_ref(), &mut out).unwrap();
+        let hidden = read_as_empty(VolumeAction::Describe, "/lost+found".as_ref(), &mut out);
+        assert_eq!(hidden.unwrap_err().kind(), ErrorKind::NotFound);
+        assert!(out.is_empty());
     }
 
     #[test]

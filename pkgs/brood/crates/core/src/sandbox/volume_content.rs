@@ -2,7 +2,7 @@
 //!
 //! | the volume has | a read goes through | a change goes through |
 //! |---|---|---|
-//! | no sandbox | a VM of its own | a VM of its own |
+//! | no sandbox | a VM of its own, which only reads unless the journal needs a replay | a VM of its own |
 //! | a writer that runs | that sandbox | that sandbox |
 //! | a writer that is paused | a VM of its own, which only reads | that sandbox, if it wakes on use |
 //! | readers | a VM of its own, which only reads | nothing |
@@ -117,7 +117,8 @@ async fn in_sandbox(writer: &Handle, volume: &str, is_change: bool) -> Result<Op
     Ok(Some(VolumeGuest { worker, index, mount_path: mounts[index].path.clone(), _call: None }))
 }
 
-/// Beside a `holder` the VM only reads. That leaves the disk as it is, so a paused holder's memory still fits it.
+/// A VM that only reads leaves the disk as it is. So saved memory still fits it, be that a paused `holder`'s, an
+/// unclaimed sandbox's or a backup's.
 async fn in_own_vm(
     shared: &Sandboxes,
     Grant { caller, volume, .. }: &Grant,
@@ -129,18 +130,7 @@ async fn in_own_vm(
     let call = match vms.join(volume, is_change, turn).await {
         Some(call) => call,
         None => {
-            let read_only = holder.is_some();
-            let Some(file) = shared.volumes.try_lock(volume, read_only)? else { return Ok(None) };
-            if let Some(holder) = holder
-                && needs_replay(&file)?
-            {
-                refuse!(
-                    Conflict,
-                    "{} was cut off while it had the volume {volume}; resume it, or remove it",
-                    holder.id()
-                );
-            }
-            let opened = OpenedVolume { mount: agent::Volume { path: MOUNT_PATH.into(), read_only }, file };
+            let Some(opened) = open(shared, volume, is_change, holder)? else { return Ok(None) };
             let started = vms.start(caller, volume, opened, turn).await;
             started.with_context(|| format!("cannot start a VM for the volume {volume}"))?
         }
@@ -151,4 +141,33 @@ async fn in_own_vm(
         mount_path: MOUNT_PATH.into(),
         _call: Some(call),
     }))
+}
+
+/// Returns `None` if a worker's lock is in the way.
+fn open(
+    shared: &Sandboxes,
+    volume: &str,
+    is_change: bool,
+    holder: Option<&Handle>,
+) -> Result<Option<OpenedVolume>> {
+    let lock = |read_only| -> Result<_> {
+        let mount = agent::Volume { path: MOUNT_PATH.into(), read_only };
+        Ok(shared.volumes.try_lock(volume, read_only)?.map(|file| OpenedVolume { mount, file }))
+    };
+    if is_change {
+        return lock(false);
+    }
+    let Some(opened) = lock(true)? else { return Ok(None) };
+    if !needs_replay(&opened.file)? {
+        return Ok(Some(opened));
+    }
+    if let Some(holder) = holder {
+        refuse!(
+            Conflict,
+            "{} was cut off while it had the volume {volume}; resume it, or remove it",
+            holder.id()
+        );
+    }
+    drop(opened);
+    lock(false)
 }

@@ -157,3 +157,20 @@ fn a_call_that_never_ends_holds_up_no_sandbox() {
     until(|| host.machine.workers().len() == 1 + host.describe().blank_workers.len());
     assert!(host.machine.has_worker(&id));
 }
+
+#[test]
+fn a_read_leaves_the_superblock_of_a_volume_with_no_sandbox_as_it_is() {
+    let host = Host::empty("");
+    let files = create(&host, &host.tenant("ann"));
+    let superblock = || {
+        let mut bytes = [0; 1024];
+        let volume = std::fs::File::open(host.path("state/volumes/data@ann.ext4")).unwrap();
+        std::os::unix::fs::FileExt::read_exact_at(&volume, &mut bytes, 1024).unwrap();
+        bytes
+    };
+    let before = superblock();
+    assert_eq!(read(&files, "a").status, 404);
+    assert_eq!(superblock(), before);
+    write(&files, "a", "one").succeeds();
+    assert_ne!(superblock(), before);
+}
