@@ -132,11 +132,13 @@ impl Server {
                 }
             }
             ToAgent::Freeze { disk } => {
-                let _no_copy_begins = turns::wait_for_all(LAST_COPIES);
+                let no_copy_begins = turns::wait_for_all(LAST_COPIES);
                 if disk {
                     self.cgroups.freeze(true);
                 }
-                if let Err(error) = self.file_systems.freeze(disk) {
+                // All other files are written out even if one is not whole, since the sandbox may be ending.
+                let frozen = self.file_systems.freeze(disk);
+                if let Err(error) = frozen.and(no_copy_begins) {
                     let why = format!("cannot freeze a file system: {error}");
                     frame::encode_into(&mut self.outbox, &FromAgent::Failed(why));
                 }

@@ -39,16 +39,25 @@ pub fn wait_for(file: &File) -> Result<Turn> {
     lock(libc::F_OFD_SETLKW, byte.cast_signed(), 1)
 }
 
-/// Waits until no task is changing any file. It gives up after `patience`, since a task may have been stopped.
-pub fn wait_for_all(patience: Duration) -> Option<Turn> {
+/// Waits until no task is changing any file. It fails after `patience`, since a task may have been stopped.
+/// No turn is needed before the first write.
+pub fn wait_for_all(patience: Duration) -> Result<Option<Turn>> {
     const TO_THE_END: i64 = 0;
+    if descriptor().is_none() {
+        return Ok(None);
+    }
     let deadline = Instant::now() + patience;
     loop {
         match lock(libc::F_OFD_SETLK, 0, TO_THE_END) {
-            Err(error) if error.raw_os_error() == Some(libc::EAGAIN) && Instant::now() < deadline => {
+            Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => {
+                if Instant::now() >= deadline {
+                    return Err(Error::other(
+                        "a write is still copying into its file, which is not whole yet",
+                    ));
+                }
                 std::thread::sleep(Duration::from_millis(2));
             }
-            outcome => return outcome.ok(),
+            outcome => return outcome.map(Some),
         }
     }
 }

@@ -6,7 +6,7 @@ use super::stream::copy;
 use super::{metadata, turns};
 use brood_wire::task::Metadata;
 use rustix::fs::{Access, AtFlags, CWD, FallocateFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
-use rustix::fs::{access, fallocate, utimensat};
+use rustix::fs::{FsWord, access, fallocate, fstatfs, utimensat};
 use rustix::io::Errno;
 use std::fs::{self, File, Permissions};
 use std::io::{BufRead, BufReader, Error, ErrorKind, Read, Result, Seek};
@@ -105,9 +105,9 @@ fn is_running(path: &Path) -> bool {
     lines.any(|line| line.ends_with(&ending))
 }
 
-/// Changes the file itself. All that can fail comes before the first byte, and only SIGKILL stops it after that.
+/// Changes the file itself. After the first byte, only SIGKILL or a failing disk stops it.
 fn overwrite(mut file: &File, mut staged: &File, settings: Settings) -> Result<()> {
-    let _turn = turns::wait_for(file)?;
+    let turn = turns::wait_for(file)?;
     let _uninterrupted = Uninterrupted::begin();
     let old_length = file.metadata()?.len();
     let new_length = staged.metadata()?.len();
@@ -118,16 +118,26 @@ fn overwrite(mut file: &File, mut staged: &File, settings: Settings) -> Result<(
     }
     staged.rewind()?;
     copy(&mut staged, &mut file)?;
+    if new_length < old_length {
+        // Otherwise a crash could leave the old bytes, cut to the new length.
+        sync_if_on_volume(file)?;
+    }
     if new_length <= old_length {
         file.set_len(new_length)?;
     }
-    match settings.mode {
-        // The kernel takes these bits from a file that a user writes to.
-        Some(mode) if mode & (libc::S_ISUID | libc::S_ISGID) != 0 => {
-            file.set_permissions(Permissions::from_mode(mode))
-        }
-        _ => Ok(()),
+    // The kernel takes these bits from a file that a user writes to.
+    if let Some(mode) = settings.mode.filter(|mode| mode & (libc::S_ISUID | libc::S_ISGID) != 0) {
+        file.set_permissions(Permissions::from_mode(mode))?;
     }
+    // A freeze writes the file out itself, so it need not wait for the rest.
+    drop(turn);
+    sync_if_on_volume(file)
+}
+
+/// Only a volume outlasts a crash. The sandbox's own disk is seen through an overlay, so it does not count as ext4.
+fn sync_if_on_volume(file: &File) -> Result<()> {
+    const EXT4: FsWord = 0xEF53;
+    if fstatfs(file)?.f_type == EXT4 { file.sync_all() } else { Ok(()) }
 }
 
 /// Takes the room beforehand, so that no other writer can fill the disk during the copy.
