@@ -57,6 +57,10 @@ def test_the_openai_agents_sdk_pauses_and_resumes_its_sandbox():
     run("openai_agents_job.py")
 
 
+def test_smolagents_gets_its_final_answer():
+    run("smolagents_job.py")
+
+
 @pytest.mark.skipif("BROOD_TEST_E2B_CLI" not in os.environ, reason="Node.js 22.19 is missing")
 def test_the_e2b_cli_manages_a_sandbox():
     def listed(state):
