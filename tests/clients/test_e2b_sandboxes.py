@@ -126,18 +126,19 @@ def test_listing_goes_by_time_and_template_in_either_order():
 def test_metrics_show_what_the_guest_uses():
     sandbox = Sandbox.create()
     idle = sandbox.get_metrics()[-1]
-    sandbox.commands.run("head -c 20M /dev/zero | tee /dev/shm/held >stored; sync")
+    # The kernel's count of available memory is only good to some megabytes.
+    sandbox.commands.run("head -c 100M /dev/zero >/dev/shm/held; head -c 20M /dev/zero >stored; sync")
     sandbox.commands.run("while :; do :; done", background=True)
     busy = sandbox.get_metrics()[-1]
     assert 900 << 20 < busy.mem_total <= 1024 << 20 and busy.disk_total == 1 << 30 and busy.cpu_count == 1
-    assert busy.mem_used - idle.mem_used > 15 << 20 and busy.disk_used - idle.disk_used > 15 << 20
+    assert busy.mem_used - idle.mem_used > 75 << 20 and busy.disk_used - idle.disk_used > 15 << 20
     assert 0 < busy.cpu_used_pct <= 100
     assert sandbox.get_metrics(end=now() - datetime.timedelta(days=1)) == []
 
     # A range that has ended has only the samples that were taken unasked.
     later = busy.timestamp + datetime.timedelta(seconds=2)
     past = until(lambda: sandbox.get_metrics(start=later, end=now() - datetime.timedelta(seconds=2)))
-    assert past[0].cpu_used_pct > 0 and past[0].mem_used - idle.mem_used > 15 << 20
+    assert past[0].cpu_used_pct > 0 and past[0].mem_used - idle.mem_used > 75 << 20
 
 
 def test_a_log_names_programs_and_none_of_their_secrets():

@@ -8,12 +8,13 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
-use tokio::io::DuplexStream;
+use std::task::{Context, Poll};
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
 use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
 
-pub async fn connect(stream: DuplexStream) -> io::Result<TlsStream<DuplexStream>> {
+pub async fn connect(stream: DuplexStream) -> io::Result<impl AsyncRead + AsyncWrite> {
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .map_err(io::Error::other)?
@@ -23,7 +24,26 @@ pub async fn connect(stream: DuplexStream) -> io::Result<TlsStream<DuplexStream>
     // Each connection has a configuration of its own, so no session would be used again.
     config.resumption = Resumption::disabled();
     let name = ServerName::try_from("localhost").map_err(io::Error::other)?;
-    TlsConnector::from(Arc::new(config)).connect(name, stream).await
+    let secured = TlsConnector::from(Arc::new(config)).connect(name, stream).await?;
+    let (reader, writer) = tokio::io::split(secured);
+    Ok(tokio::io::join(EndsAtClose(reader), writer))
+}
+
+/// Many servers, such as Python's, close the connection without ending TLS first. An answer with no length ends there, as it
+/// does without TLS.
+struct EndsAtClose<R>(R);
+
+impl<R: AsyncRead + Unpin> AsyncRead for EndsAtClose<R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        match Pin::new(&mut self.0).poll_read(context, buffer) {
+            Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
+            other => other,
+        }
+    }
 }
 
 /// It reads no certificate, and so takes the old formats too that some tools still make for themselves.
