@@ -84,8 +84,6 @@ def test_state_survives_a_pause_and_a_fork_and_each_clone_draws_its_own_numbers(
 
 
 def test_the_interpreter_starts_again_after_a_boot_from_the_disk():
-    if "BROOD_TEST_SLOW" not in os.environ:
-        pytest.skip("importing the libraries takes minutes in the lab")
     with Sandbox.create() as sandbox:
         sandbox.run_code("open('kept', 'w').write('on disk'); x = 1")
         sandbox.pause(mode="filesystem")
