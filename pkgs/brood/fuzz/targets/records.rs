@@ -3,6 +3,10 @@
 #![no_main]
 
 // The core's own files, without the database and all else that they do not need.
+#[path = "../../crates/core/src/clock.rs"]
+#[allow(dead_code)]
+mod clock;
+
 #[path = "../../crates/core/src/error.rs"]
 #[allow(dead_code)]
 mod error;
@@ -12,6 +16,7 @@ mod error;
 mod state {
     pub mod defaults;
     pub mod fuzz;
+    pub mod ingress;
     pub mod label;
     pub mod record;
 }
