@@ -106,3 +106,25 @@ def test_a_watch_follows_a_tree_until_it_is_removed(tiny):
         sh(sandbox, "rm -r /w")
         rest = list(events)
     assert ("removed", "/w/old/b") in rest and rest[-1] == ("removed", "/w")
+
+
+# It takes a turn at the agent's locks as a writer does, and so stands for a copy that takes long.
+ENDLESS_COPY = """
+import fcntl, os, time
+(path,) = (it.path for it in os.scandir("/proc/1/fd") if "turns" in os.readlink(it.path))
+file = open(path, "r+b")
+fcntl.lockf(file, fcntl.LOCK_EX)
+print("copying", flush=True)
+time.sleep(9999)
+"""
+
+
+def test_a_long_copy_fails_a_pause_of_the_disk_alone_but_not_one_with_the_memory():
+    sandbox = brood("create", "base")
+    brood("file", "write", sandbox, "/file", input=b"new")
+    copy = brood("exec", "-d", sandbox, "--", "python3", "-S", "-c", ENDLESS_COPY)
+    until(lambda: brood("logs", sandbox, copy) == "copying")
+    assert "still copying" in failure("pause", "--disk-only", sandbox)
+    brood("pause", sandbox)
+    brood("resume", sandbox)
+    assert read(sandbox, "/file") == b"new"

@@ -10,7 +10,7 @@ use crate::signals::mask_signal;
 use crate::tasks::turns;
 use crate::volumes::FileSystems;
 use anyhow::{Context, Result};
-use brood_wire::agent::{FromAgent, PORT, ToAgent, VERSION};
+use brood_wire::agent::{FromAgent, PORT, STILL_COPYING, ToAgent, VERSION};
 use brood_wire::command::{CHUNK, CommandId, End, Event, Input, Obstacle, Spec};
 use brood_wire::frame::{self, Decoder};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -137,9 +137,12 @@ impl Server {
                     self.cgroups.freeze(true);
                 }
                 // All other files are written out even if one is not whole, since the sandbox may be ending.
-                let frozen = self.file_systems.freeze(disk);
-                if let Err(error) = frozen.and(no_copy_begins) {
-                    let why = format!("cannot freeze a file system: {error}");
+                let failure = match (self.file_systems.freeze(disk), &no_copy_begins) {
+                    (Err(error), _) => Some(format!("cannot freeze a file system: {error}")),
+                    (Ok(()), Err(turns::StillCopying)) => Some(STILL_COPYING.into()),
+                    (Ok(()), Ok(_)) => None,
+                };
+                if let Some(why) = failure {
                     frame::encode_into(&mut self.outbox, &FromAgent::Failed(why));
                 }
             }

@@ -12,6 +12,9 @@ pub const PORT: u32 = 1;
 pub const FIRST_SPARE_SLOT: usize = 6;
 /// Starts the console line in which a failing agent says why.
 pub const LAST_WORDS: &str = "brood-agent: ";
+/// The whole of a `Failed` whose `Freeze` did all but wait out a write. The first release's worker would end a guest that
+/// said so in a variant of its own.
+pub const STILL_COPYING: &str = "a write is still copying into its file, which is not whole yet";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToAgent {

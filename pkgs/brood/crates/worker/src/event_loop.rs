@@ -4,12 +4,12 @@ use crate::background::Clients;
 use crate::connection::Connection;
 use crate::control::Control;
 use crate::ending::{self, Finished};
-use crate::freeze::{FreezeState, WriteOutWatch};
+use crate::freeze::{Destination, FreezeState, WriteOutWatch};
 use crate::refusal::{BadRequest, refusal};
 use crate::session::{PendingPing, Session};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use brood_vmm::Link;
-use brood_wire::agent::{FromAgent, ToAgent};
+use brood_wire::agent::{FromAgent, STILL_COPYING, ToAgent};
 use brood_wire::command::CHUNK;
 use brood_wire::end::EndCause;
 use brood_wire::worker::{FromWorker, Phases, Reply, SEALED, ToWorker, greeting};
@@ -235,6 +235,10 @@ impl Session {
                     let call = self.pings.front_mut().context("it failed at what nobody asked")?.call.take();
                     match (call, &mut self.freeze_state) {
                         (Some(call), _) => self.reply(call, Err(BadRequest(why).into())),
+                        // The memory has the rest of the copy, which goes on after a resume. A shutdown that could
+                        // not pause the sandbox would lose all of it.
+                        (None, FreezeState::Saving { files: Destination::Machine(_), .. })
+                            if why == STILL_COPYING => {}
                         (None, FreezeState::Saving { .. }) => self.give_up_saving(&why)?,
                         (None, FreezeState::Closing { has_failed, .. }) => *has_failed = true,
                         (None, _) => {}

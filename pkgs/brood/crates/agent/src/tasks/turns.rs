@@ -39,25 +39,22 @@ pub fn wait_for(file: &File) -> Result<Turn> {
     lock(libc::F_OFD_SETLKW, byte.cast_signed(), 1)
 }
 
-/// Waits until no task is changing any file. It fails after `patience`, since a task may have been stopped.
-/// No turn is needed before the first write.
-pub fn wait_for_all(patience: Duration) -> Result<Option<Turn>> {
+pub struct StillCopying;
+
+/// Waits until no task is changing any file. It gives up after `patience`, since a task may have been stopped.
+pub fn wait_for_all(patience: Duration) -> std::result::Result<Option<Turn>, StillCopying> {
     const TO_THE_END: i64 = 0;
-    if descriptor().is_none() {
-        return Ok(None);
-    }
     let deadline = Instant::now() + patience;
     loop {
         match lock(libc::F_OFD_SETLK, 0, TO_THE_END) {
             Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => {
                 if Instant::now() >= deadline {
-                    return Err(Error::other(
-                        "a write is still copying into its file, which is not whole yet",
-                    ));
+                    return Err(StillCopying);
                 }
                 std::thread::sleep(Duration::from_millis(2));
             }
-            outcome => return outcome.map(Some),
+            // There is no lock before the first write, nor in a guest that has unmounted /proc. Both must still pause.
+            outcome => return Ok(outcome.ok()),
         }
     }
 }

@@ -128,10 +128,9 @@ fn writers_that_race_leave_the_content_and_the_metadata_of_one() {
 fn a_freeze_waits_for_a_copy_and_fails_if_that_does_not_end() {
     turns::prepare().unwrap();
     let copying = turns::wait_for(&tempfile::tempfile().unwrap()).unwrap();
-    let failure = turns::wait_for_all(Duration::from_millis(10)).err().unwrap();
-    assert!(failure.to_string().contains("still copying"));
+    assert!(turns::wait_for_all(Duration::from_millis(10)).is_err());
     drop(copying);
-    assert!(turns::wait_for_all(Duration::from_mins(5)).unwrap().is_some());
+    assert!(turns::wait_for_all(Duration::from_mins(5)).is_ok_and(|turn| turn.is_some()));
 }
 
 #[test]
