@@ -125,7 +125,7 @@ def test_the_async_sdk_runs_commands_side_by_side_and_watches():
             results = await asyncio.gather(*(sandbox.commands.run(f"echo {n}") for n in range(8)))
             assert [it.stdout for it in results] == [f"{n}\n" for n in range(8)]
             await sandbox.files.write("/tmp/a", "text")
-            assert [(await events.get()).type.value for _ in range(2)] == ["create", "write"]
+            assert [(await events.get()).type.value for _ in range(3)] == ["create", "chmod", "write"]
             await watch.stop()
 
             terminal = await sandbox.pty.create(PtySize(rows=24, cols=80), output.append, timeout=0)

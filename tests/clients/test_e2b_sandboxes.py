@@ -50,7 +50,7 @@ def count(sandbox):
 @pytest.mark.both_ways
 def test_the_readme_example_runs():
     (example,) = re.findall(r"```python\n(.*?)```", (HERE / "../../README.md").read_text(), re.S)
-    assert len(example.splitlines()) == 5
+    assert len(example.splitlines()) == 6
     assert subprocess.check_output([sys.executable, "-c", example], timeout=PATIENCE).split() == [b"42"]
 
 
