@@ -72,15 +72,14 @@ def test_each_worker_is_in_a_jail_of_its_own_also_after_50_concurrent_spawns(hot
     with ThreadPoolExecutor(50) as clients:
         answers = list(clients.map(lambda _: api("POST", "/v1/sandboxes", {"template": "tiny"}), range(50)))
     assert [status for status, _ in answers] == [201] * 50
-    workers = [
-        *get("/v1/sandboxes"),
-        *full_pool()["members"],
-        *until(lambda: get("/v1/host")["blank_workers"]),
-    ]
+    # One blank worker waits for each size of VM.
+    sizes = {(it["vcpus"], it["memory_mib"]) for it in get("/v1/templates")}
+    until(lambda: len(get("/v1/host")["blank_workers"]) == len(sizes))
+    workers = [*get("/v1/sandboxes"), *full_pool()["members"], *get("/v1/host")["blank_workers"]]
     zygote, pids = main_pid("brood-zygote.service"), [worker["worker_pid"] for worker in workers]
     private = [identity for worker in workers for identity in check_jail(worker, zygote)]
     assert len(set(private)) == len(private)
-    assert len({status_of(pid)["Uid"] for pid in pids}) == len(pids) == 55
+    assert len({status_of(pid)["Uid"] for pid in pids}) == len(pids) == 50 + 4 + len(sizes)
     for kind in NAMESPACES:
         theirs = {os.readlink(f"/proc/{pid}/ns/{kind}") for pid in pids}
         assert len(theirs - {os.readlink(f"/proc/{pid}/ns/{kind}") for pid in (1, zygote)}) == len(pids)
