@@ -162,8 +162,10 @@ pub async fn serve(core: &Arc<Core>, target: Target, mut request: Request<Body>)
             format!("port {} of the sandbox gave no HTTP answer: {error}", target.port),
         )
     };
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(not_http)?;
+    let mut client = hyper::client::conn::http1::Builder::new();
+    // E2B's proxy writes `Host` and not `host`, and programs that were written for it may compare the case.
+    client.title_case_headers(sandbox.profile().ingress.is_some());
+    let (mut sender, connection) = client.handshake(TokioIo::new(stream)).await.map_err(not_http)?;
     let tunnel = Arc::new((tunnel, seat));
     let held = tunnel.clone();
     tokio::spawn(async move {

@@ -41,8 +41,8 @@ fn a_mask_for_the_host_outlasts_a_restart_a_pause_a_fork_and_an_export() {
     assert_eq!(made["network"]["maskRequestHost"], "app.test:${PORT}");
     let check = |id: &str| {
         let head = visitor(&host, id).with_header("x-forwarded-host", "forged").ask("GET /").text();
-        assert!(head.contains("\r\nhost: app.test:8080\r\n"), "{head}");
-        assert!(head.contains(&format!("\r\nx-forwarded-host: 8080-{id}.localhost\r\n")), "{head}");
+        assert!(head.contains("\r\nHost: app.test:8080\r\n"), "{head}");
+        assert!(head.contains(&format!("\r\nX-Forwarded-Host: 8080-{id}.localhost\r\n")), "{head}");
         assert!(!head.contains("forged"), "{head}");
     };
     check(&id);
@@ -61,7 +61,7 @@ fn a_mask_for_the_host_outlasts_a_restart_a_pause_a_fork_and_an_export() {
 
     let (unmasked, _) = create(&tenant, json!({ "maskRequestHost": "" }));
     let head = visitor(&host, &unmasked).ask("GET /").text();
-    assert!(head.contains(&format!("\r\nhost: 8080-{unmasked}.localhost\r\n")), "{head}");
+    assert!(head.contains(&format!("\r\nHost: 8080-{unmasked}.localhost\r\n")), "{head}");
 }
 
 #[test]
