@@ -9,7 +9,7 @@ use serde::Serialize;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufWriter, ErrorKind, Result, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// The names of the sandbox's users and groups.
 pub struct Owners {
@@ -54,6 +54,17 @@ pub fn survey<Record: Serialize>(
     if depth == 0 {
         return send(out, &look(&root)?);
     }
+    send_tree(root, depth, look, out)
+}
+
+/// Sends a record for each entry down to `depth` levels below `root`. It follows no link there, and the daemon ends it
+/// when it has had enough.
+pub fn send_tree<Record: Serialize>(
+    root: PathBuf,
+    depth: u32,
+    look: impl Fn(&Path) -> Result<Record>,
+    out: &mut impl Write,
+) -> Result<()> {
     let mut out = BufWriter::new(out);
     let mut pending = vec![(root, 1)];
     while let Some((folder, level)) = pending.pop() {

@@ -1,13 +1,13 @@
 //! Working on the files of one volume; see [`brood_wire::volume`].
 
 use super::stream::{copy, send};
-use super::{draft, export, files};
+use super::{draft, export, files, survey};
 use brood_wire::task::VolumeEntry;
 use brood_wire::volume::{DEFAULT_OWNER, FileAccess, VolumeAction, VolumeTask};
 use rustix::fs::{AtFlags, CWD, StatVfsMountFlags, fstatvfs, linkat, syncfs};
 use rustix::io::Errno;
 use std::fs::{self, File, Permissions};
-use std::io::{BufWriter, Error, ErrorKind, Read, Result, Write};
+use std::io::{Error, ErrorKind, Read, Result, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, fchown};
 use std::path::Path;
@@ -73,7 +73,7 @@ fn act(
     let place = Path::new(path);
     match action {
         VolumeAction::Describe => send(out, &describe(place).map_err(as_missing)?),
-        VolumeAction::List { depth } => list(place, depth, out),
+        VolumeAction::List { depth } => survey::send_tree(place.into(), depth, describe, out),
         // A pipe would never end, and a device is not the volume's.
         VolumeAction::Read if !place.metadata().map_err(as_missing)?.is_file() => Err(not_a_file()),
         VolumeAction::Read => files::read(path, out),
@@ -108,29 +108,6 @@ fn describe(path: &Path) -> Result<VolumeEntry> {
         accessed_ms: ms(times.atime(), times.atime_nsec()),
         changed_ms: ms(times.ctime(), times.ctime_nsec()),
     })
-}
-
-/// It follows no link below `path`. The daemon ends it when it has had enough.
-fn list(path: &Path, depth: u32, out: &mut impl Write) -> Result<()> {
-    let mut out = BufWriter::new(out);
-    let mut pending = vec![(path.to_owned(), 1)];
-    while let Some((folder, level)) = pending.pop() {
-        let entries = match fs::read_dir(folder) {
-            Err(error) if level > 1 && error.kind() == ErrorKind::NotFound => continue,
-            entries => entries?,
-        };
-        for entry in entries {
-            let entry = entry?;
-            match describe(&entry.path()) {
-                Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                described => send(&mut out, &described?)?,
-            }
-            if level < depth && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                pending.push((entry.path(), level + 1));
-            }
-        }
-    }
-    out.flush()
 }
 
 /// The file gets its name only once it is on the disk, so even a power cut leaves the old one or the new one whole.
