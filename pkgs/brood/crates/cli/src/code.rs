@@ -39,8 +39,12 @@ pub async fn run(client: &Client, options: CodeOptions) -> Result<u8> {
 }
 
 fn request(options: &CodeOptions) -> Result<(String, Body)> {
+    let code = match &options.code {
+        Some(code) => code.clone(),
+        None => read_code()?,
+    };
     let cell = Cell {
-        code: options.code.clone().map_or_else(read_code, Ok)?,
+        code,
         language: options.language.clone(),
         context: options.context.clone(),
         restart: options.restart,
@@ -63,17 +67,20 @@ fn read_code() -> Result<String> {
     io::stdin().take(MAX_REQUEST as u64 + 1).read_to_end(&mut bytes).context("cannot read the code")?;
     ensure!(bytes.len() <= MAX_REQUEST, "the code is over the limit of {MAX_REQUEST} bytes");
     let text = String::from_utf8(bytes).context("the code is not UTF-8; save it in that encoding")?;
-    // As an editor on Windows saves it. Bash would take each CR for part of a command.
+    // Editors on Windows add a byte order mark and CRs. Bash would take each CR for part of a command.
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
 fn print_result(result: &CellResult, images: Option<&mut Images>) -> Result<()> {
-    let image = [("png", &result.png), ("jpeg", &result.jpeg)]
-        .into_iter()
-        .find_map(|(extension, image)| Some((extension, image.as_ref()?)));
+    let image = match (&result.png, &result.jpeg) {
+        (Some(png), _) => Some(("png", png)),
+        (None, Some(jpeg)) => Some(("jpeg", jpeg)),
+        (None, None) => None,
+    };
     match (image, images) {
         (Some((extension, image)), Some(images)) => {
-            return show::print_line(&images.save(extension, image)?.display().to_string());
+            let path = images.save(extension, image)?;
+            return show::print_line(&path.display().to_string());
         }
         (Some(_), None) => show::notice("the cell made an image; --images DIR saves it"),
         (None, _) => {}

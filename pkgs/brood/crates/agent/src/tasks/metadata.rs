@@ -10,8 +10,11 @@ use std::path::Path;
 /// Linux's limit on a value, and on the list of a file's names.
 const MAX_BYTES: usize = 64 << 10;
 
+/// A name and its value.
+type Xattr = (String, Vec<u8>);
+
 /// The xattrs whose names start with `prefix`. Those that cannot be read are left out.
-fn xattrs(path: &Path, prefix: &str) -> Vec<(String, Vec<u8>)> {
+fn xattrs(path: &Path, prefix: &str) -> Vec<Xattr> {
     let mut names = Vec::with_capacity(MAX_BYTES);
     let _ = listxattr(path, spare_capacity(&mut names));
     let names = names.split(|byte| *byte == 0).filter_map(|name| str::from_utf8(name).ok());
@@ -25,10 +28,14 @@ fn xattrs(path: &Path, prefix: &str) -> Vec<(String, Vec<u8>)> {
 }
 
 pub fn read(path: &Path) -> Metadata {
-    let as_text = |(name, value): (String, Vec<u8>)| {
-        Some((name[METADATA_PREFIX.len()..].to_owned(), String::from_utf8(value).ok()?))
-    };
-    xattrs(path, METADATA_PREFIX).into_iter().filter_map(as_text).collect()
+    let mut metadata = Metadata::new();
+    for (name, value) in xattrs(path, METADATA_PREFIX) {
+        let key = &name[METADATA_PREFIX.len()..];
+        if let Ok(text) = String::from_utf8(value) {
+            metadata.insert(key.to_owned(), text);
+        }
+    }
+    metadata
 }
 
 /// Gives the file this metadata and no other. If that fails, it keeps what it had.
@@ -52,7 +59,8 @@ pub fn inherit(heir: &Path, from: &Path) -> Result<()> {
     Ok(exchange(heir, &[], &xattrs(from, "user."))?)
 }
 
-fn exchange(path: &Path, old: &[(String, Vec<u8>)], new: &[(String, Vec<u8>)]) -> rustix::io::Result<()> {
+/// Takes the `old` xattrs off the file and puts the `new` ones on. Those that are in both are not touched.
+fn exchange(path: &Path, old: &[Xattr], new: &[Xattr]) -> rustix::io::Result<()> {
     for (name, _) in old.iter().filter(|xattr| !new.contains(xattr)) {
         match removexattr(path, name) {
             Err(Errno::NODATA) => {}

@@ -36,9 +36,14 @@ pub fn perform(task: &VolumeTask, input: &mut impl Read, out: &mut impl Write) -
 
 /// Whether it has only the empty `lost+found` that formatting leaves.
 pub fn is_new_volume(root: &Path) -> Result<bool> {
-    let names = fs::read_dir(root)?.take(2).map(|entry| Ok(entry?.file_name()));
-    Ok(names.collect::<Result<Vec<_>>>()? == ["lost+found"]
-        && fs::read_dir(root.join("lost+found")).is_ok_and(|it| it.count() == 0))
+    // A second name is enough to tell that it has more.
+    let first_names = fs::read_dir(root)?.take(2).map(|entry| Ok(entry?.file_name()));
+    let first_names = first_names.collect::<Result<Vec<_>>>()?;
+    if first_names != ["lost+found"] {
+        return Ok(false);
+    }
+    let lost_and_found = fs::read_dir(root.join("lost+found"));
+    Ok(lost_and_found.is_ok_and(|entries| entries.count() == 0))
 }
 
 fn read_as_empty(action: VolumeAction, path: &Path, out: &mut impl Write) -> Result<()> {
@@ -62,7 +67,7 @@ fn enter(task: &VolumeTask) -> Result<OwnedFd> {
     Ok(view)
 }
 
-/// `descriptors` is this process's folder of them in `/proc`, which no path leads to any more.
+/// `descriptors` is `/proc/self/fd`. No path leads to it once the volume is this process's root.
 fn act(
     action: VolumeAction,
     path: &str,
@@ -90,7 +95,7 @@ fn act(
     }
 }
 
-/// What would lie below a file is missing like anything else.
+/// Reports a path that leads through a file as missing, like any other that does not exist.
 fn as_missing(error: Error) -> Error {
     if error.kind() == ErrorKind::NotADirectory { Errno::NOENT.into() } else { error }
 }
@@ -128,9 +133,10 @@ fn write(
     }
     let mut file = draft::create(path.parent().ok_or(Errno::ISDIR)?)?;
     copy(input, &mut file)?;
-    let (uid, gid, mode) =
-        old.map_or((DEFAULT_OWNER, DEFAULT_OWNER, FILE_MODE), |old| (old.uid(), old.gid(), old.mode()));
-    fchown(&file, access.uid.or(Some(uid)), access.gid.or(Some(gid)))?;
+    let uid = old.as_ref().map_or(DEFAULT_OWNER, |old| old.uid());
+    let gid = old.as_ref().map_or(DEFAULT_OWNER, |old| old.gid());
+    let mode = old.as_ref().map_or(FILE_MODE, |old| old.mode());
+    fchown(&file, Some(access.uid.unwrap_or(uid)), Some(access.gid.unwrap_or(gid)))?;
     file.set_permissions(Permissions::from_mode(access.mode.unwrap_or(mode)))?;
     file.sync_all()?;
     let number = file.as_raw_fd().to_string();

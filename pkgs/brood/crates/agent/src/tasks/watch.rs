@@ -77,9 +77,9 @@ fn follow<Record: Serialize>(
     loop {
         let is_asked = wait(&inotify, &mut questions)?;
         // Only the events that wait now come before the answer, so that a flood of later ones cannot hold it up.
-        let mut most = ioctl_fionread(&inotify)? / SMALLEST_EVENT;
-        while most > 0 || !reader.is_buffer_empty() {
-            most = most.saturating_sub(1);
+        let mut events_left_at_most = ioctl_fionread(&inotify)? / SMALLEST_EVENT;
+        while events_left_at_most > 0 || !reader.is_buffer_empty() {
+            events_left_at_most = events_left_at_most.saturating_sub(1);
             let event = match reader.next() {
                 Err(Errno::AGAIN) => break,
                 event => event?,
@@ -99,19 +99,28 @@ fn wait(inotify: &OwnedFd, questions: &mut Option<&File>) -> Result<bool> {
     let mut fds = vec![PollFd::new(inotify, PollFlags::IN)];
     fds.extend(questions.map(|input| PollFd::new(input, PollFlags::IN)));
     retry_on_intr(|| poll(&mut fds, None))?;
-    let Some(mut input) = questions.filter(|_| !fds[1].revents().is_empty()) else { return Ok(false) };
-    if input.read(&mut [0])? == 0 {
+    let Some(mut input) = *questions else { return Ok(false) };
+    let is_readable = !fds[1].revents().is_empty();
+    if !is_readable {
+        return Ok(false);
+    }
+    let has_ended = input.read(&mut [0])? == 0;
+    if has_ended {
         *questions = None;
     }
-    Ok(questions.is_some())
+    Ok(!has_ended)
 }
 
-/// Whether it is one of the names that a [`super::draft`] has. `#INODE` is the kernel's for none.
+/// Whether it is one of the names that a [`super::draft`] has. The kernel calls a file with no name `#INODE`.
 fn is_being_written(path: &Path, kind: Option<FileChange>) -> bool {
     let name = path.file_name().and_then(OsStr::to_str).unwrap_or_default();
-    let has = |prefix| name.strip_prefix(prefix).is_some_and(|rest: &str| rest.parse::<u64>().is_ok());
-    has(BESIDE)
-        || (has("#") && matches!(kind, Some(FileChange::Written | FileChange::Attributes)) && !path.exists())
+    let is_number_after =
+        |prefix| name.strip_prefix(prefix).is_some_and(|rest: &str| rest.parse::<u64>().is_ok());
+    if is_number_after(BESIDE) {
+        return true;
+    }
+    let is_write = matches!(kind, Some(FileChange::Written | FileChange::Attributes));
+    is_number_after("#") && is_write && !path.exists()
 }
 
 impl<'a> Watches<'a> {
@@ -131,11 +140,15 @@ impl<'a> Watches<'a> {
     ) -> Result<bool> {
         let flags = event.events();
         let folder = self.paths.get(&event.wd()).unwrap_or(&self.root);
-        let path =
-            event.file_name().map_or(folder.clone(), |name| folder.join(OsStr::from_bytes(name.to_bytes())));
+        let path = match event.file_name() {
+            Some(name) => folder.join(OsStr::from_bytes(name.to_bytes())),
+            None => folder.clone(),
+        };
         let kind = CHANGES.iter().find(|(flag, _)| flags.intersects(*flag)).map(|(_, kind)| *kind);
         if is_being_written(&path, kind) {
-            self.replacing = flags.contains(ReadFlags::MOVED_FROM).then(|| event.cookie()).or(self.replacing);
+            if flags.contains(ReadFlags::MOVED_FROM) {
+                self.replacing = Some(event.cookie());
+            }
             return Ok(true);
         }
         match (kind, event.file_name(), event.wd() == self.top) {

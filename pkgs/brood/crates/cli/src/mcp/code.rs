@@ -62,8 +62,14 @@ struct Gathered {
 
 impl Gathered {
     fn new(limit: usize) -> Self {
-        let [stdout, stderr, results] = [limit; 3].map(Excerpt::new);
-        Self { limit, stdout, stderr, results, images: Vec::new(), omitted_images: 0 }
+        Self {
+            limit,
+            stdout: Excerpt::new(limit),
+            stderr: Excerpt::new(limit),
+            results: Excerpt::new(limit),
+            images: Vec::new(),
+            omitted_images: 0,
+        }
     }
 
     fn add(&mut self, output: CellOutput) {
@@ -130,7 +136,10 @@ impl Server {
                 id
             }
             None => {
-                self.create(self.options.code_template.clone(), Env::new(), self.lifetime(None)?).await?.id
+                let template = self.options.code_template.clone();
+                let lifetime_ms = self.lifetime(None)?;
+                let sandbox = self.create(template, Env::new(), lifetime_ms).await?;
+                sandbox.id
             }
         };
         let cell = Cell {
@@ -146,7 +155,8 @@ impl Server {
             gathered.add(output);
             Ok(())
         };
-        let end = self.client.run_cell(&(sandbox_route(&id) + "/code"), Body::json(&cell)?, gather).await;
+        let path = sandbox_route(&id) + "/code";
+        let end = self.client.run_cell(&path, Body::json(&cell)?, gather).await;
         // The model has to learn of a sandbox that was made for this call, whatever became of the cell.
         let end = end.with_context(|| format!("in the sandbox {id}"))?;
         Ok(gathered.finish(id, end)?)

@@ -33,14 +33,21 @@ struct Look {
     worker_pid: u32,
     at: Instant,
     cpu: Duration,
-    /// What its guest said when it was last asked, and the worker's CPU time just after that.
-    memory: Option<(Memory, Duration)>,
+    memory: Option<MemoryReading>,
+}
+
+/// What a guest said of its memory when it was last asked.
+#[derive(Clone, Copy)]
+struct MemoryReading {
+    memory: Memory,
+    /// The worker's CPU time just after the guest answered.
+    cpu_after: Duration,
 }
 
 impl Look {
     /// Returns the guest's memory, unless the guest has been at work since it was asked.
-    fn unchanged_memory(&self, cpu_now: Duration) -> Option<(Memory, Duration)> {
-        self.memory.filter(|(_, cpu_then)| cpu_now.saturating_sub(*cpu_then) < IDLE_CPU)
+    fn unchanged_memory(&self, cpu_now: Duration) -> Option<MemoryReading> {
+        self.memory.filter(|reading| cpu_now.saturating_sub(reading.cpu_after) < IDLE_CPU)
     }
 }
 
@@ -69,7 +76,8 @@ pub async fn sample_forever(shared: Arc<Sandboxes>) {
             }
             Some((sandbox.id().to_owned(), look?))
         };
-        looks = join_all(sandboxes.into_iter().map(sample_one)).await.into_iter().flatten().collect();
+        let new_looks = join_all(sandboxes.into_iter().map(sample_one)).await;
+        looks = new_looks.into_iter().flatten().collect();
     }
 }
 
@@ -86,7 +94,8 @@ async fn sample(sandbox: &Handle, before: Option<Look>) -> Result<(Sample, Look)
     let before = match before.filter(|look| look.worker_pid == worker_pid) {
         Some(look) => look,
         None => {
-            let look = Look { worker_pid, cpu: worker.usage().await?.cpu, at: Instant::now(), memory: None };
+            let cpu = worker.usage().await?.cpu;
+            let look = Look { worker_pid, cpu, at: Instant::now(), memory: None };
             tokio::time::sleep(CPU_WINDOW).await;
             look
         }
@@ -94,19 +103,24 @@ async fn sample(sandbox: &Handle, before: Option<Look>) -> Result<(Sample, Look)
     let cpu = worker.usage().await?.cpu;
     let at = Instant::now();
     let busy_cpus = cpu.saturating_sub(before.cpu).div_duration_f64(at - before.at);
-    let (memory, cpu_after_asking) = match before.unchanged_memory(cpu) {
+    let reading = match before.unchanged_memory(cpu) {
         Some(known) => known,
-        // The asking itself must not make the guest look busy the next time.
-        None => (read_memory(worker.clone()).await?, worker.usage().await?.cpu),
+        None => {
+            let memory = read_memory(worker.clone()).await?;
+            // The asking itself must not make the guest look busy the next time.
+            let cpu_after = worker.usage().await?.cpu;
+            MemoryReading { memory, cpu_after }
+        }
     };
+    let disk_bytes = worker.disk_bytes().await?;
     let sample = Sample {
-        disk_bytes: worker.disk_bytes().await?,
+        disk_bytes,
         at: epoch_ms() / 1000,
         cpu_percent: (busy_cpus * 100.0 / f64::from(sandbox.profile().shape.vcpus)).min(100.0),
-        memory,
+        memory: reading.memory,
     };
     sandbox.samples().add(sample);
-    Ok((sample, Look { worker_pid, at, cpu, memory: Some((memory, cpu_after_asking)) }))
+    Ok((sample, Look { worker_pid, at, cpu, memory: Some(reading) }))
 }
 
 async fn read_memory(worker: WorkerClient) -> Result<Memory> {
@@ -124,14 +138,16 @@ async fn read_memory(worker: WorkerClient) -> Result<Memory> {
         Err(_) => Err(Error::new(ErrorCode::GuestFailed, format!("the guest's /proc/meminfo lacks {name}"))),
     };
     let total = field("MemTotal:")?;
-    Ok(Memory { total, used: total.saturating_sub(field("MemAvailable:")?), cached: field("Cached:")? })
+    let available = field("MemAvailable:")?;
+    let cached = field("Cached:")?;
+    Ok(Memory { total, used: total.saturating_sub(available), cached })
 }
 
 #[test]
 fn a_guest_is_asked_again_only_once_it_has_been_at_work() {
     let asked = Duration::from_secs(7);
-    let look =
-        Look { worker_pid: 1, at: Instant::now(), cpu: asked, memory: Some((Memory::default(), asked)) };
+    let reading = MemoryReading { memory: Memory::default(), cpu_after: asked };
+    let look = Look { worker_pid: 1, at: Instant::now(), cpu: asked, memory: Some(reading) };
     let idle = asked + IDLE_CPU / 2;
     let later_look = Look { cpu: idle, memory: look.unchanged_memory(idle), ..look };
     assert!(later_look.memory.is_some());

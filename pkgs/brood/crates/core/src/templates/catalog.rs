@@ -190,8 +190,11 @@ impl Catalog {
     pub fn family(&self, family: &str) -> Vec<Entry> {
         let short = family.split('@').next().unwrap_or_default();
         let entries = lock(&self.entries);
-        let near = entries.range(short.to_owned()..).take_while(|(name, _)| name.starts_with(short));
-        near.filter(|(name, _)| family_of(name) == family).map(|(_, entry)| entry.clone()).collect()
+        // A tag stands between the short name and the owner, so only the short name is a prefix of them all.
+        let from_short = entries.range(short.to_owned()..);
+        let candidates = from_short.take_while(|(name, _)| name.starts_with(short));
+        let members = candidates.filter(|(name, _)| family_of(name) == family);
+        members.map(|(_, entry)| entry.clone()).collect()
     }
 
     pub fn get_for(&self, caller: &Caller, name: &str) -> Result<Entry> {

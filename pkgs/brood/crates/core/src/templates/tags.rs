@@ -24,7 +24,12 @@ pub fn names_of(family: &str, tags: &BTreeSet<String>) -> Result<Vec<String>> {
     if !(1..=MAX_TAGS).contains(&tags.len()) {
         refuse!(BadRequest, "a request names 1 to {MAX_TAGS} tags");
     }
-    tags.iter().map(|tag| check_tag(tag).map(|()| with_tag(family, tag))).collect()
+    let mut names = Vec::new();
+    for tag in tags {
+        check_tag(tag)?;
+        names.push(with_tag(family, tag));
+    }
+    Ok(names)
 }
 
 /// Points the tags at the build that `target` names now, and returns that build's id.

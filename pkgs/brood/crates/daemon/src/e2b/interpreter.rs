@@ -53,7 +53,9 @@ pub async fn serve(core: &Core, id: &str, request: Request) -> Result<Response> 
     let answer = if head.method == Method::POST && path == EXECUTE {
         let execution: Execution = serde_json::from_slice(&body).map_err(Error::bad_request)?;
         drop(body);
-        execution.env_vars.as_ref().map_or(Ok(()), check_env)?;
+        if let Some(env) = &execution.env_vars {
+            check_env(env)?;
+        }
         interpreter::execute(&sandbox, execution).await?
     } else if is_about_contexts(&head) || path == "/health" {
         interpreter::call(&sandbox, head.method.clone(), path, body.into()).await?

@@ -40,7 +40,8 @@ impl KilledLogs {
     pub fn find(&self, caller: &Caller, id: &str) -> Option<Vec<Entry>> {
         let by_owner = lock(&self.0);
         let visible = by_owner.iter().filter(|(owner, _)| caller.sees(owner.as_deref()));
-        Some(visible.flat_map(|(_, logs)| logs).find(|log| log.id == id)?.entries.clone())
+        let log = visible.flat_map(|(_, logs)| logs).find(|log| log.id == id)?;
+        Some(log.entries.clone())
     }
 
     pub fn forget_key(&self, name: &str) {

@@ -23,7 +23,8 @@ pub async fn entries(
     Path(id): Path<String>,
     Query(filter): Query<Filter>,
 ) -> Answer<Json<Logs>> {
-    Ok(Json(Logs { logs: select(find(&core, &killed, &caller, &id)?, &filter) }))
+    let whole_log = find(&core, &killed, &caller, &id)?;
+    Ok(Json(Logs { logs: select(whole_log, &filter) }))
 }
 
 /// Answers the older route.
@@ -31,15 +32,17 @@ pub async fn lines(
     core: SharedCore,
     killed: State<Arc<KilledLogs>>,
     caller: Who,
-    Path(id): Path<String>,
-    Query(filter): Query<Filter>,
+    id: Path<String>,
+    filter: Query<Filter>,
 ) -> Answer<Json<OlderLogs>> {
-    let log_entries = select(find(&core, &killed, &caller, &id)?, &filter);
-    let as_line = |LogEntry { timestamp, level, message, fields }: &LogEntry| Line {
-        timestamp: timestamp.clone(),
-        line: json!({ "level": level, "logger": fields.logger, "message": message }).to_string(),
-    };
-    Ok(Json(OlderLogs { logs: log_entries.iter().map(as_line).collect(), log_entries }))
+    let Json(selected) = entries(core, killed, caller, id, filter).await?;
+    let lines = selected.logs.iter().map(as_line).collect();
+    Ok(Json(OlderLogs { logs: lines, log_entries: selected.logs }))
+}
+
+fn as_line(entry: &LogEntry) -> Line {
+    let line = json!({ "level": entry.level, "logger": entry.fields.logger, "message": entry.message });
+    Line { timestamp: entry.timestamp.clone(), line: line.to_string() }
 }
 
 /// Kills a sandbox, whose log can be read for a while longer.

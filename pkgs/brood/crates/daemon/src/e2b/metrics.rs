@@ -58,7 +58,8 @@ pub async fn latest(
     let ours = ids.into_iter().filter_map(|id| core.sandboxes.registry.get_for(&caller, id).ok());
     let running = ours.filter(|sandbox| sandbox.look(Sandbox::is_running));
     let mut all = Latest::default();
-    all.sandboxes.extend(join_all(running.map(latest_of)).await.into_iter().flatten());
+    let our_samples = join_all(running.map(latest_of)).await;
+    all.sandboxes.extend(our_samples.into_iter().flatten());
     for answer in peers.items {
         all.sandboxes.extend(serde_json::from_value::<Latest>(answer)?.sandboxes);
     }
@@ -71,7 +72,9 @@ async fn latest_of(sandbox: Handle) -> Option<(String, serde_json::Value)> {
     let sample = match stored {
         Some(sample) => sample,
         None => {
-            tokio::time::timeout(measuring::INTERVAL, measuring::sample_now(&sandbox)).await.ok()?.ok()?
+            let in_time = tokio::time::timeout(measuring::INTERVAL, measuring::sample_now(&sandbox)).await;
+            let Ok(Ok(fresh)) = in_time else { return None };
+            fresh
         }
     };
     Some((sandbox.id().into(), json!(describe(&sandbox.profile(), &sample))))

@@ -75,9 +75,8 @@ pub async fn builds(
         builds.retain(|build| build.tags.iter().any(|tag| wanted.contains(tag.as_str())));
     }
     let paging = Paging { after: page.next_token, limit: page.limit, is_descending: true, has_more: false };
-    paging.answer(
-        builds.into_iter().map(|build| (format!("{}_{}", build.created_at, build.id), build)).collect(),
-    )
+    let with_sort_key = |build: BuildInfo| (format!("{}_{}", build.created_at, build.id), build);
+    paging.answer(builds.into_iter().map(with_sort_key).collect())
 }
 
 /// Lists the caller's own templates and those that all keys share. Snapshots have a listing of their own.
@@ -86,7 +85,8 @@ fn list(core: &Core, attempts: &Builds, caller: &Caller) -> Vec<TemplateInfo> {
     let mut families: BTreeSet<_> = built.map(|entry| family_of(&entry.template.name)).collect();
     // This also drops a shared template that one of the key's own hides.
     families.retain(|family| {
-        core.catalog.family_for(caller, short_name(caller, family)).is_ok_and(|meant| meant == *family)
+        let callers_name = short_name(caller, family);
+        core.catalog.family_for(caller, callers_name).is_ok_and(|meant| meant == *family)
     });
     let spawns = spawns(core, caller);
     let described = families.iter().filter_map(|family| describe(core, attempts, caller, family, &spawns));
@@ -95,7 +95,7 @@ fn list(core: &Core, attempts: &Builds, caller: &Caller) -> Vec<TemplateInfo> {
 
 fn find(core: &Core, attempts: &Builds, caller: &Caller, name: &str) -> Result<TemplateInfo> {
     let mut family = core.catalog.family_for(caller, name)?;
-    // All that there is of it may be a first build that is not ready.
+    // A template whose first build is not ready yet is not in the catalog.
     if core.catalog.family(&family).is_empty() {
         family = caller.qualify(name);
     }
@@ -135,9 +135,12 @@ fn describe(
     }
     builds.sort_by(|a, b| b.created_at.cmp(&a.created_at));
     let newest = builds.first()?;
-    let mut ready = builds.iter().filter(|build| build.status == BuildState::Ready);
-    let default_build = ready.clone().find(|build| build.is_for_default);
-    let main_build = default_build.or(ready.next()).unwrap_or(newest);
+    let is_ready = |build: &&BuildInfo| build.status == BuildState::Ready;
+    let newest_ready = builds.iter().find(is_ready);
+    let default_build = builds.iter().filter(is_ready).find(|build| build.is_for_default);
+    let main_build = default_build.or(newest_ready).unwrap_or(newest);
+    // Unlike `default_build`, this one may be under way, or have failed.
+    let newest_for_default = builds.iter().find(|build| build.is_for_default);
     let id = short_name(caller, family).to_owned();
     let spawns = spawns.get(family);
     Some(TemplateInfo {
@@ -152,7 +155,7 @@ fn describe(
         last_spawned_at: spawns.and_then(|spawns| spawns.last_at.clone()),
         spawn_count: spawns.map_or(0, |spawns| spawns.count),
         build_count: builds.len(),
-        build_status: builds.iter().find(|build| build.is_for_default).unwrap_or(newest).status,
+        build_status: newest_for_default.unwrap_or(newest).status,
         build_id: main_build.id.clone(),
         size: main_build.size.clone(),
         envd_version: envd::VERSION,

@@ -46,7 +46,7 @@ pub async fn execute(sandbox: &Handle, execution: Execution) -> Result<Response<
     call(sandbox, Method::POST, "/execute", body.into()).await
 }
 
-/// Sends the guest nothing of the client's request but these, so it sees no token.
+/// Sends the guest only the method, the path and the body of the client's request, so that it sees no token.
 pub async fn call(sandbox: &Handle, method: Method, path: &str, body: Body) -> Result<Response<Body>> {
     let request = Request::builder()
         .method(method)
@@ -60,13 +60,12 @@ pub async fn call(sandbox: &Handle, method: Method, path: &str, body: Body) -> R
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(broke_off)?;
     tokio::spawn(connection);
     let answer = sender.send_request(request).await.map_err(broke_off)?;
-    // The body holds the tunnel, which so ends as soon as nobody reads the answer any more.
-    Ok(answer.map(|body| {
-        Body::new(body.map_frame(move |frame| {
-            let _held = &tunnel;
-            frame
-        }))
-    }))
+    // The body owns the tunnel through this closure, so the tunnel ends as soon as nobody reads the answer.
+    let hold_tunnel = move |frame| {
+        let _held = &tunnel;
+        frame
+    };
+    Ok(answer.map(|body| Body::new(body.map_frame(hold_tunnel))))
 }
 
 pub fn broke_off(cause: impl std::fmt::Display) -> Error {
@@ -92,7 +91,9 @@ async fn start(sandbox: &Handle) -> Result<()> {
         ..Command::default()
     };
     let worker = sandbox.awake().await?;
-    let mut running = worker.start(sandbox.defaults().await?.resolve(&command, false)?).await?;
+    let defaults = sandbox.defaults().await?;
+    let spec = defaults.resolve(&command, false)?;
+    let mut running = worker.start(spec).await?;
     loop {
         match running.next().await? {
             CommandEvent::Output(..) => {}

@@ -16,7 +16,10 @@ pub fn program_of(argv: &[String]) -> String {
         }
         _ => None,
     };
-    first_word.filter(is_plain).or(argv.first().map(String::as_str)).unwrap_or_default().into()
+    match first_word.filter(is_plain) {
+        Some(word) => word.into(),
+        None => argv.first().cloned().unwrap_or_default(),
+    }
 }
 
 pub fn note_start(visit: &Visit, program: &str, pid: Option<u32>) {

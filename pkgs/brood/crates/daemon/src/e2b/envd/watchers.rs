@@ -95,7 +95,8 @@ impl Watchers {
         loop {
             tokio::select! {
                 Some(next) = polls.recv(), if poll.is_none() => {
-                    poll = watching.ask_to_catch_up().await.then_some(next);
+                    let was_asked = watching.ask_to_catch_up().await;
+                    poll = was_asked.then_some(next);
                 }
                 report = watching.reports.next() => {
                     let change = match report {
@@ -107,11 +108,19 @@ impl Watchers {
                         Some(Ok(Report::Change(change))) => Ok(change),
                         Some(Err(error)) => Err(error),
                     };
-                    if !lock(&self.0).get_mut(name).is_some_and(|watcher| watcher.note(change)) {
+                    if !self.hand_over(name, change) {
                         return;
                     }
                 }
             }
+        }
+    }
+
+    /// Gives a watcher a change or a failure, and says whether the watch goes on.
+    fn hand_over(&self, name: &WatcherName, change: Result<Change>) -> bool {
+        match lock(&self.0).get_mut(name) {
+            Some(watcher) => watcher.note(change),
+            None => false,
         }
     }
 

@@ -19,12 +19,9 @@ pub async fn issue(core: &Core, key: &Arc<ActiveKey>, name: &str) -> Result<(Gra
     let caller = Caller::Key(key.clone());
     let volume = caller.qualify(name);
     let identity = core.host.volumes.identity(&volume)?;
-    let signature = core
-        .host
-        .tokens
-        .signer(Some(key))
-        .await?
-        .token(Scope::Volume, &format!("{} {volume} {identity}", key.about.name));
+    let signer = core.host.tokens.signer(Some(key)).await?;
+    let signed_text = format!("{} {volume} {identity}", key.about.name);
+    let signature = signer.token(Scope::Volume, &signed_text);
     let token = format!("{}.{}.{signature}", core.host.id, key.about.name);
     Ok((Grant { caller, volume, identity }, token))
 }
@@ -35,16 +32,22 @@ pub async fn admit(core: &Core, head: &Parts) -> Result<(Arc<ActiveKey>, Grant)>
         || Error::new(ErrorCode::Unauthorized, "the volume's token is wrong, or its volume or key is gone");
     let given = bearer(head).ok_or_else(refusal)?;
     let key = key_name(given).and_then(|name| core.host.keys.named(name)).ok_or_else(refusal)?;
-    let name = head.uri.path().trim_start_matches(CONTENT).split('/').next().unwrap_or_default();
-    match issue(core, &key, &percent_decode_str(name).decode_utf8_lossy()).await {
+    match issue(core, &key, &volume_name(head)).await {
         Ok((grant, token)) if is_same(token.as_bytes(), given.as_bytes()) => Ok((key, grant)),
         Err(error) if error.code != ErrorCode::NotFound => Err(error),
         _ => Err(refusal()),
     }
 }
 
+fn volume_name(head: &Parts) -> String {
+    let after_prefix = head.uri.path().trim_start_matches(CONTENT);
+    let encoded = after_prefix.split('/').next().unwrap_or_default();
+    percent_decode_str(encoded).decode_utf8_lossy().into_owned()
+}
+
 fn bearer(head: &Parts) -> Option<&str> {
-    let (scheme, token) = head.headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    let header = head.headers.get(AUTHORIZATION)?.to_str().ok()?;
+    let (scheme, token) = header.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }
 

@@ -26,23 +26,33 @@ async fn collect(mut running: Running) -> Result<CellOutcome> {
     let mut outcome = CellOutcome::default();
     let mut room_for_results = MAX_RESULT_BYTES;
     loop {
-        let (kept, given) = match running.next().await? {
-            Step::Stdout(text) => (append(&mut outcome.stdout, &text), text.len()),
-            Step::Stderr(text) => (append(&mut outcome.stderr, &text), text.len()),
+        let step = running.next().await?;
+        let given = byte_count(&step);
+        let kept = match step {
+            Step::Stdout(text) => append(&mut outcome.stdout, &text),
+            Step::Stderr(text) => append(&mut outcome.stderr, &text),
             Step::Result(result, length)
                 if length <= room_for_results && outcome.results.len() < MAX_RESULTS =>
             {
                 room_for_results -= length;
                 outcome.results.push(*result);
-                (length, length)
+                length
             }
-            Step::Result(_, length) => (0, length),
+            Step::Result(..) => 0,
             Step::End(end) => {
                 return Ok(CellOutcome { error: end.error, timed_out: end.timed_out, ..outcome });
             }
         };
         outcome.truncated |= kept < given;
         running.keep(kept);
+    }
+}
+
+fn byte_count(step: &Step) -> usize {
+    match step {
+        Step::Stdout(text) | Step::Stderr(text) => text.len(),
+        Step::Result(_, length) => *length,
+        Step::End(_) => 0,
     }
 }
 
@@ -57,16 +67,24 @@ fn append(output: &mut String, text: &str) -> usize {
 fn stream_frames(running: Running) -> Response {
     let frames = futures_util::stream::unfold(Some(running), async |running| {
         let mut running = running?;
-        Some(match running.next().await {
-            Ok(Step::Stdout(text)) => (stream::encode(stream::STDOUT, text.as_bytes()), Some(running)),
-            Ok(Step::Stderr(text)) => (stream::encode(stream::STDERR, text.as_bytes()), Some(running)),
-            Ok(Step::Result(result, _)) => (json_frame(stream::RESULT, &result), Some(running)),
-            Ok(Step::End(end)) => (json_frame(stream::CELL_END, &end), None),
-            Err(error) => (json_frame(stream::ERROR, &brood_api::Error::from(error)), None),
-        })
+        let step = running.next().await;
+        let is_last = matches!(step, Ok(Step::End(_)) | Err(_));
+        let frame = frame_of(step);
+        let still_running = if is_last { None } else { Some(running) };
+        Some((frame, still_running))
     });
     let body = Body::from_stream(frames.map(Ok::<_, Infallible>));
     ([(header::CONTENT_TYPE, stream::MEDIA_TYPE)], body).into_response()
+}
+
+fn frame_of(step: Result<Step>) -> Vec<u8> {
+    match step {
+        Ok(Step::Stdout(text)) => stream::encode(stream::STDOUT, text.as_bytes()),
+        Ok(Step::Stderr(text)) => stream::encode(stream::STDERR, text.as_bytes()),
+        Ok(Step::Result(result, _)) => json_frame(stream::RESULT, &result),
+        Ok(Step::End(end)) => json_frame(stream::CELL_END, &end),
+        Err(error) => json_frame(stream::ERROR, &brood_api::Error::from(error)),
+    }
 }
 
 #[test]

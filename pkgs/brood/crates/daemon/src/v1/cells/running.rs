@@ -49,7 +49,10 @@ impl Running {
         };
         // A resume has its own deadline, and does not count against the cell's.
         let _in_use = sandbox.awake().await?;
-        let accepted = async { body_of(interpreter::execute(&sandbox, execution).await?).await };
+        let accepted = async {
+            let answer = interpreter::execute(&sandbox, execution).await?;
+            body_of(answer).await
+        };
         let body = core.launcher.in_time("reaching the code interpreter", accepted).await?;
         let deadline = cell.timeout_ms.map(|ms| Instant::now() + Duration::from_millis(ms));
         let events = Events::new(body, room);
@@ -131,7 +134,8 @@ async fn body_of(answer: Response<Body>) -> Result<Body> {
         return Err(interpreter::broke_off(format_args!("it answered {status}")));
     }
     let words = axum::body::to_bytes(answer.into_body(), MAX_REFUSAL_BYTES).await;
-    refuse!(BadRequest, "{}", String::from_utf8_lossy(&words.map_err(interpreter::broke_off)?))
+    let words = words.map_err(interpreter::broke_off)?;
+    refuse!(BadRequest, "{}", String::from_utf8_lossy(&words))
 }
 
 /// Says how a sandbox that was made for the cell ends, if this step was the last.
