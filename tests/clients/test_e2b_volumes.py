@@ -6,7 +6,7 @@ import os
 import e2b
 import pytest
 from e2b import Sandbox, Volume
-from lab import PATIENCE, api, sh
+from lab import PATIENCE, api, sh, until
 
 
 @pytest.fixture
@@ -16,8 +16,11 @@ def volume(way):
 
 def kill_worker(sandbox):
     """The guest loses all that it has yet to write out."""
-    pid = api("GET", f"/v1/sandboxes/{sandbox.sandbox_id}")[1]["worker_pid"]
+    path = f"/v1/sandboxes/{sandbox.sandbox_id}"
+    pid = api("GET", path)[1]["worker_pid"]
     sh(f"kill -9 {pid}")
+    # A removal that comes before the daemon knows of the crash rightly reports the writes that it could not save.
+    until(lambda: api("GET", path)[1]["state"] == "ended")
 
 
 @pytest.mark.both_ways
