@@ -3,6 +3,7 @@
 Each program in tools/ runs in a Python environment that has what it needs. No model is involved.
 """
 
+import contextlib
 import json
 import os
 import subprocess
@@ -10,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from lab import DOMAIN, KEY, PATIENCE
+from lab import DOMAIN, KEY, PATIENCE, sh
 
 PROGRAMS = Path(__file__).with_name("tools")
 # In seconds. A connection that has shown no key is closed after 30.
@@ -34,13 +35,19 @@ def e2b_cli(*arguments, status=0, input=""):
     return done.stdout
 
 
-@pytest.fixture(scope="module", autouse=True)
-def silent_client(_lab):
-    """A client, and when it fell silent. It waits while this file's other tests run, so that its own need not sleep."""
+@contextlib.contextmanager
+def start_silent_client():
     environment = os.environ | {"E2B_DOMAIN": DOMAIN, "E2B_API_KEY": KEY}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command("silence.py"), env=environment, **pipes) as client:
         assert client.stdout.readline() == b"silent\n"
+        yield client
+
+
+@pytest.fixture(scope="module", autouse=True)
+def silent_client(_lab):
+    """A client, and when it fell silent. It waits while this file's other tests run, so that its own need not sleep."""
+    with start_silent_client() as client:
         yield client, time.monotonic()
 
 
@@ -83,4 +90,11 @@ def test_an_old_sdk_keeps_its_connections_through_a_silence(silent_client):
     client, since = silent_client
     time.sleep(max(0, since + SILENCE - time.monotonic()))
     client.communicate(b"\n", timeout=PATIENCE)
+    assert client.returncode == 0
+
+
+def test_an_old_sdk_does_not_notice_a_restart_between_its_calls():
+    with start_silent_client() as client:
+        sh("systemctl restart brood.service")
+        client.communicate(b"\n", timeout=PATIENCE)
     assert client.returncode == 0

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 /// For a TLS handshake, and for the head of a request from a client that has shown no key.
 pub const STRANGERS_TIME: Duration = Duration::from_secs(30);
-/// E2B's Python SDK keeps an idle connection for 5 minutes. Its older versions do not notice that one of HTTP/2 was
-/// closed meanwhile, and fail the next call.
+/// E2B's Python SDK keeps an idle connection for 5 minutes. If we closed it sooner, a call could cross the closing, and
+/// fail.
 const TRUSTED_TIME: Duration = Duration::from_mins(6);
 
 #[derive(Clone)]

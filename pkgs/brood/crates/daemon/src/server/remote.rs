@@ -14,6 +14,7 @@ use http_body_util::BodyExt;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustix::net::sockopt;
+use rustls::server::Acceptor;
 use std::convert::Infallible;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -22,6 +23,8 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
+use tokio_rustls::server::TlsStream;
+use tokio_rustls::{LazyConfigAcceptor, TlsAcceptor};
 
 /// The E2B SDKs put the commands of all their sandboxes on one connection.
 const MAX_STREAMS: u32 = 1024;
@@ -59,7 +62,7 @@ pub async fn serve(socket: OwnedFd, door: Door, gate: Arc<Gate>) -> Option<()> {
             tracing::warn!("closed a connection to the socket named {name}: the configuration lacks {needs}");
             return None;
         };
-        let stream = timeout(STRANGERS_TIME, acceptor.accept(stream)).await.ok()?.ok()?;
+        let stream = timeout(STRANGERS_TIME, shake_hands(&acceptor, stream)).await.ok()?.ok()?;
         match stream.get_ref().1.alpn_protocol() {
             Some(b"h2") => multiplex(stream, answer, &idle_limit, stopping).await,
             Some(WEIGHT_PROTOCOL) => {
@@ -75,6 +78,18 @@ pub async fn serve(socket: OwnedFd, door: Door, gate: Arc<Gate>) -> Option<()> {
         // The wait lets out the answer to a key that revokes itself.
         () = visitor.revoked().then(|()| sleep(FLUSH)) => None,
     }
+}
+
+/// A client that names HTTP/1.1 first gets it, where rustls would go by our order alone. Older E2B SDKs are such clients.
+/// On HTTP/2 they do not notice that an idle connection was closed, so each restart would fail their next call.
+async fn shake_hands(acceptor: &TlsAcceptor, stream: TcpStream) -> std::io::Result<TlsStream<TcpStream>> {
+    let handshake = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
+    let first_choice = handshake.client_hello().alpn().and_then(|mut offered| offered.next());
+    let mut config = acceptor.config().clone();
+    if first_choice == Some(b"http/1.1") {
+        Arc::make_mut(&mut config).alpn_protocols.retain(|protocol| protocol != b"h2");
+    }
+    handshake.into_stream(config).await
 }
 
 /// Answers a gateway's agent check. Gateways give each host a weight of 100, of which `weight` is a percentage.
