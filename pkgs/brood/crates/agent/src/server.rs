@@ -30,6 +30,7 @@ pub struct Server {
     identity: Identity,
     network: Network,
     file_systems: FileSystems,
+    standstill: turns::Standstill,
     cgroups: Cgroups,
     /// Opened once, since root in the sandbox can replace it.
     null: File,
@@ -54,6 +55,7 @@ impl Server {
             identity: Identity::open(&disk)?,
             network: Network::open(&disk)?,
             file_systems: FileSystems::new(disk),
+            standstill: turns::Standstill::default(),
             cgroups: Cgroups::open()?,
             null: File::open("/dev/null")?,
             // SAFETY: the descriptor is new, and nothing else owns it.
@@ -132,15 +134,15 @@ impl Server {
                 }
             }
             ToAgent::Freeze { disk } => {
-                let no_copy_begins = turns::wait_for_all(LAST_COPIES);
+                let copies_ended = self.standstill.begin(LAST_COPIES);
                 if disk {
                     self.cgroups.freeze(true);
                 }
                 // All other files are written out even if one is not whole, since the sandbox may be ending.
-                let failure = match (self.file_systems.freeze(disk), &no_copy_begins) {
+                let failure = match (self.file_systems.freeze(disk), copies_ended) {
                     (Err(error), _) => Some(format!("cannot freeze a file system: {error}")),
                     (Ok(()), Err(turns::StillCopying)) => Some(STILL_COPYING.into()),
-                    (Ok(()), Ok(_)) => None,
+                    (Ok(()), Ok(())) => None,
                 };
                 if let Some(why) = failure {
                     frame::encode_into(&mut self.outbox, &FromAgent::Failed(why));
@@ -148,6 +150,7 @@ impl Server {
             }
             ToAgent::Thaw => {
                 self.file_systems.thaw();
+                self.standstill.end();
                 self.is_waking = true;
             }
             ToAgent::SetClock { unix_nanos } => {

@@ -41,8 +41,28 @@ pub fn wait_for(file: &File) -> Result<Turn> {
 
 pub struct StillCopying;
 
-/// Waits until no task is changing any file. It gives up after `patience`, since a task may have been stopped.
-pub fn wait_for_all(patience: Duration) -> std::result::Result<Option<Turn>, StillCopying> {
+/// Keeps tasks from changing files between a freeze and its thaw. A task that got its turn meanwhile would hang on the
+/// frozen disk, and a second freeze would take that for a copy that is under way.
+#[derive(Default)]
+pub struct Standstill {
+    every_turn: Option<Turn>,
+}
+
+impl Standstill {
+    /// Waits until no task is changing any file. It gives up after `patience`, since a task may have been stopped.
+    pub fn begin(&mut self, patience: Duration) -> std::result::Result<(), StillCopying> {
+        if self.every_turn.is_none() {
+            self.every_turn = wait_for_all(patience)?;
+        }
+        Ok(())
+    }
+
+    pub fn end(&mut self) {
+        self.every_turn = None;
+    }
+}
+
+fn wait_for_all(patience: Duration) -> std::result::Result<Option<Turn>, StillCopying> {
     const TO_THE_END: i64 = 0;
     let deadline = Instant::now() + patience;
     loop {

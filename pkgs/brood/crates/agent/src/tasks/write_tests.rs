@@ -128,9 +128,27 @@ fn writers_that_race_leave_the_content_and_the_metadata_of_one() {
 fn a_freeze_waits_for_a_copy_and_fails_if_that_does_not_end() {
     turns::prepare().unwrap();
     let copying = turns::wait_for(&tempfile::tempfile().unwrap()).unwrap();
-    assert!(turns::wait_for_all(Duration::from_millis(10)).is_err());
+    let mut standstill = turns::Standstill::default();
+    assert!(standstill.begin(Duration::from_millis(10)).is_err());
     drop(copying);
-    assert!(turns::wait_for_all(Duration::from_mins(5)).is_ok_and(|turn| turn.is_some()));
+    assert!(standstill.begin(Duration::from_mins(5)).is_ok());
+}
+
+#[test]
+fn a_write_between_two_freezes_waits_for_the_thaw_and_fails_neither() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("file");
+    put(&path, "old");
+    std::thread::scope(|scope| {
+        let mut standstill = turns::Standstill::default();
+        assert!(standstill.begin(Duration::from_mins(5)).is_ok());
+        scope.spawn(|| put(&path, "new"));
+        std::thread::sleep(Duration::from_millis(50));
+        assert!(standstill.begin(Duration::ZERO).is_ok());
+        assert_eq!(fs::read_to_string(&path).unwrap(), "old");
+        standstill.end();
+    });
+    assert_eq!(fs::read_to_string(&path).unwrap(), "new");
 }
 
 #[test]
