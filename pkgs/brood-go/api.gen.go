@@ -436,7 +436,7 @@ type CreateKey struct {
 
 // CreatePreview defines model for CreatePreview.
 type CreatePreview struct {
-	// Port On the sandbox's loopback.
+	// Port The server may listen at any of the sandbox's addresses.
 	Port int32 `json:"port"`
 
 	// TTLMs How long it works: up to 30 days, and by default an hour.

@@ -113,7 +113,7 @@ func (c *Client) RunInBackground(ctx context.Context, params RunParams, run Run)
 	return ask[Started](ctx, c, request{method: "POST", path: "/v1/run", header: header, json: body})
 }
 
-// ConnectPort opens a connection to a port on the guest's loopback. The context covers only the opening.
+// ConnectPort opens a connection to a port of the sandbox. The context covers only the opening.
 func (c *Client) ConnectPort(ctx context.Context, id string, port uint16) (io.ReadWriteCloser, error) {
 	path := route("/v1/sandboxes/{id}/ports/{port}", id, port)
 	body, err := open(ctx, c, request{method: "GET", path: path, header: fields{"Connection": "Upgrade", "Upgrade": "tcp"}})

@@ -63,7 +63,7 @@ pub struct PublishedPort {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreatePreview {
-    /// On the sandbox's loopback.
+    /// The server may listen at any of the sandbox's addresses.
     pub port: u16,
     /// How long it works: up to 30 days, and by default an hour.
     pub ttl_ms: Option<u64>,

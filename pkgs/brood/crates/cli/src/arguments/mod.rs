@@ -131,7 +131,7 @@ pub enum Action {
     Cp(CopyOptions),
     /// Work with a sandbox's files
     File(FileOptions),
-    /// Pass local connections to ports on a sandbox's loopback, until interrupted
+    /// Pass local connections to a sandbox's ports, until interrupted
     PortForward {
         id: String,
         /// By default ADDRESS is 127.0.0.1 and LOCAL is PORT; a LOCAL of 0 picks a free port

@@ -38,7 +38,7 @@ struct Fork {
 #[serde(deny_unknown_fields)]
 struct Expose {
     sandbox_id: String,
-    /// The port on which the server listens, on the loopback or on all addresses.
+    /// The port on which the server listens, at any of the sandbox's addresses.
     port: NonZeroU16,
     /// How long the URL works. By default an hour.
     ttl_seconds: Option<NonZeroU32>,

@@ -25,7 +25,7 @@ pub async fn set(
     Ok(Json(describe(&core.sandbox(&id)?.set_network(&caller, network).await?)))
 }
 
-/// Connect to a port on a sandbox's loopback, with `Connection: upgrade` and `Upgrade: tcp`
+/// Connect to a sandbox's port, with `Connection: upgrade` and `Upgrade: tcp`
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/ports/{port}", operation_id = "connect_port",
     params(("id" = String, Path), ("port" = u16, Path)),
     responses((status = 101, description = "From here on the connection carries the port's bytes, both ways")))]
