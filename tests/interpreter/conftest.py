@@ -110,7 +110,9 @@ def program_and_environment(port, folder):
 def _running(tmp_path_factory):
     server = Server(free_port(), tmp_path_factory.mktemp("home"))
     program, environment = program_and_environment(server.port, server.folder)
-    process = subprocess.Popen([*program, "serve"], env=environment, cwd="/")
+    # As a script's `&` would start it.
+    ignoring_interrupts = ["sh", "-c", 'trap "" INT; exec "$@"', "-"]
+    process = subprocess.Popen([*ignoring_interrupts, *program, "serve"], env=environment, cwd="/")
 
     def is_ready():
         assert process.poll() is None

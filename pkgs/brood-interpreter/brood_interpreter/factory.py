@@ -134,8 +134,9 @@ def become_kernel(language: str, run_python: Callable[[], None]) -> None:
     if language == "python":
         run_python()
         return
-    # Python ignores these, and programs would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+    # A cell's programs would inherit it if these were ignored. Python ignores the first two, and a script that starts the
+    # server with `&` has it ignore the third.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT):
         signal.signal(number, signal.SIG_DFL)
     argv = PROGRAMS[language]
     os.execvp(argv[0], argv)
