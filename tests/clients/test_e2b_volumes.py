@@ -15,12 +15,12 @@ def volume(way):
 
 
 def kill_worker(sandbox):
-    """The guest loses all that it has yet to write out."""
+    """The guest loses all that it has yet to write out, and the sandbox goes back to its last pause."""
     path = f"/v1/sandboxes/{sandbox.sandbox_id}"
     pid = api("GET", path)[1]["worker_pid"]
     sh(f"kill -9 {pid}")
     # A removal that comes before the daemon knows of the crash rightly reports the writes that it could not save.
-    until(lambda: api("GET", path)[1]["state"] == "ended")
+    until(lambda: api("GET", path)[1]["state"] == "paused")
 
 
 @pytest.mark.both_ways
