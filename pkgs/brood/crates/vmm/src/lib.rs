@@ -18,7 +18,9 @@ pub mod fuzz;
 #[cfg(any(test, feature = "fuzz"))]
 mod memfd;
 mod memory;
+mod private_pages;
 mod room;
+mod saves;
 mod serial;
 mod snapshot;
 mod thread;
@@ -31,6 +33,7 @@ mod working_set;
 pub use arch::check_cpu;
 pub use config::Config;
 pub use error::KvmUnusable;
+pub use saves::ChangeFiles;
 pub use snapshot::Likeness;
 pub use throttle::Traffic;
 pub use virtio::vsock::Link;
@@ -41,5 +44,7 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
-/// The `ioctl` requests that a [`Vm`] makes after [`Vm::new`], for a seccomp filter.
-pub const IOCTLS: &[u32] = arch::IOCTLS;
+/// Lists the `ioctl` requests that a [`Vm`] makes after [`Vm::new`], for a seccomp filter.
+pub fn ioctls() -> impl Iterator<Item = u32> {
+    arch::IOCTLS.iter().copied().chain([private_pages::IOCTL])
+}

@@ -4,6 +4,7 @@ use crate::bus::Bus;
 use crate::config::Config;
 use crate::error::KvmUnusable;
 use crate::memory::{self, Memory};
+use crate::saves::{ChangeFiles, Saves};
 use crate::snapshot::{Header, Likeness, Section, Sections};
 use crate::throttle::{Throttle, Traffic};
 use crate::vcpu::Vcpus;
@@ -11,6 +12,7 @@ use crate::virtio::{self, Port, vsock::Link};
 use crate::working_set::WorkingSet;
 use crate::{arch, lock, thread};
 use anyhow::{Context, Result, ensure};
+use brood_memory::SavedMemory;
 use kvm_ioctls::{Kvm, VmFd};
 use serde_bytes::ByteBuf;
 use std::fs::File;
@@ -50,14 +52,16 @@ pub struct Vm {
     host: arch::Host,
     header: Header,
     memory: &'static Memory,
+    saves: Saves,
     bus: &'static Bus,
     vcpus: Vcpus,
     state: State,
 }
 
 impl Vm {
-    /// Makes all that does not depend on what the VM will run: KVM objects, devices and threads.
-    pub fn new(kvm: OwnedFd, config: &Config) -> Result<Self> {
+    /// Makes all that does not depend on what the VM will run: KVM objects, devices and threads. `page_map` is this
+    /// process's `/proc/self/pagemap`.
+    pub fn new(kvm: OwnedFd, page_map: File, config: &Config) -> Result<Self> {
         // SAFETY: ownership of an open descriptor passes to `Kvm`.
         let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
         let fd = arch::create_vm(&kvm).context(KvmUnusable::new("KVM cannot create a VM"))?;
@@ -73,7 +77,7 @@ impl Vm {
         thread::start("net".into(), || bus.net.serve())?;
         let header = host.header(config.vcpus, config.memory_mib);
         let vcpus = Vcpus::start(vcpus, bus)?;
-        Ok(Self { fd, host, header, memory, bus, vcpus, state: State::Blank })
+        Ok(Self { fd, host, header, memory, saves: Saves::new(page_map), bus, vcpus, state: State::Blank })
     }
 
     fn expect(&self, state: State) -> Result<()> {
@@ -107,13 +111,13 @@ impl Vm {
     pub fn restore(
         &mut self,
         state: &File,
-        memory: &File,
+        memory: SavedMemory,
         disks: Disks,
         likeness: Likeness,
     ) -> Result<Vec<u8>> {
         self.begin_loading(disks)?;
         let sections = Sections::read(state, &self.host.most_restorable(&self.header), likeness)?;
-        memory::map_saved(self.memory, memory)?;
+        self.saves.load(self.memory, memory)?;
         let written =
             if sections.has(WORKING_SET) { sections.get(WORKING_SET)? } else { WorkingSet::default() };
         written.copy_ahead(self.memory)?;
@@ -128,6 +132,24 @@ impl Vm {
 
     /// Writes a paused VM into two empty files. Syncing and naming them is up to the caller.
     pub fn snapshot(&self, state: &File, memory: &File, notes: Vec<u8>) -> Result<()> {
+        self.write_state(state, notes)?;
+        self.saves.save_whole(self.memory, memory).context("cannot write the snapshot's memory")
+    }
+
+    /// Like [`Self::snapshot`], but writes only the pages that are not in a file that `can_share` accepts, among those
+    /// that the memory was restored from or saved into this way. Returns the files that the memory now consists of.
+    pub fn snapshot_changes(
+        &mut self,
+        state: &File,
+        memory: ChangeFiles,
+        notes: Vec<u8>,
+        can_share: impl Fn(&File) -> bool,
+    ) -> Result<&SavedMemory> {
+        self.write_state(state, notes)?;
+        self.saves.save_changes(self.memory, memory, can_share).context("cannot write the snapshot's memory")
+    }
+
+    fn write_state(&self, state: &File, notes: Vec<u8>) -> Result<()> {
         self.expect(State::Paused)?;
         self.flush_volumes()?;
         let mut sections = Sections::default();
@@ -135,8 +157,12 @@ impl Vm {
         self.host.save(self.fd, &self.vcpus.fds(), &mut sections)?;
         self.bus.save(&mut sections)?;
         let header = self.host.header(self.header.vcpus, self.header.memory_mib);
-        sections.write(&header, state).context("cannot write the snapshot's state")?;
-        memory::save(self.memory, memory).context("cannot write the snapshot's memory")
+        sections.write(&header, state).context("cannot write the snapshot's state")
+    }
+
+    /// Returns the base of the memory that was restored, or that changes were last saved over.
+    pub fn base_memory(&self) -> Option<&File> {
+        self.saves.base()
     }
 
     /// For a paused VM that was restored from `state`. Adds to that which pages it has written since.

@@ -3,9 +3,10 @@
 //! Left to the guest, copying one takes up to three nested faults: for the first read, for the write, and for the write
 //! again, since the copy has cancelled the second. Copying and mapping them all beforehand leaves none.
 
-use crate::memory::{Memory, PAGE};
+use crate::memory::Memory;
 use crate::snapshot::Section;
 use anyhow::{Context, Result, ensure};
+use brood_memory::PAGE;
 use kvm_ioctls::VmFd;
 use rustix::mm::{Advice, madvise};
 use serde::{Deserialize, Serialize};
@@ -66,7 +67,8 @@ impl WorkingSet {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::memory::{map_saved, save};
+    use crate::saves::tests::saves;
+    use brood_memory::SavedMemory;
     use std::os::unix::fs::FileExt;
     use vm_memory::Bytes;
 
@@ -87,8 +89,8 @@ mod tests {
         let clone = memory();
         let image = tempfile::tempfile().unwrap();
         original.write_slice(&[1; 3 * PAGE], GuestAddress(0)).unwrap();
-        save(&original, &image).unwrap();
-        map_saved(&clone, &image).unwrap();
+        saves().save_whole(&original, &image).unwrap();
+        saves().load(&clone, SavedMemory::open_whole(image.try_clone().unwrap()).unwrap()).unwrap();
         WorkingSet(vec![(0, 1), (0x2000, 1)]).copy_ahead(&clone).unwrap();
         image.write_all_at(&[9; 3 * PAGE], 0).unwrap();
         assert_eq!([0, 0x1000, 0x2000].map(|at| clone.read_obj::<u8>(GuestAddress(at)).unwrap()), [1, 9, 1]);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 /// The first released version, which every worker still speaks.
 const OLDEST_VERSION: u32 = 2;
 
@@ -133,6 +133,18 @@ pub enum Call {
     SaveDisk {
         patience: Duration,
     },
+    /// Like `Save`, but it leaves out the pages that are in the files of its memory whose inodes are `pinned`.
+    /// Descriptors: state, memory, disk and map, all empty, and then the memory again, read-only. Answered by `Inodes`.
+    SaveChanges {
+        patience: Duration,
+        pinned: Vec<u64>,
+    },
+    /// Like `Load`, with a base for the memory. Further descriptors, before the volumes': the map, and each diff.
+    LoadWithDiffs {
+        hostname: String,
+        volumes: Vec<Volume>,
+        diffs: usize,
+    },
     /// Stands for a call of a later version. It is never sent, and stays the last variant.
     #[serde(skip)]
     Unknown,
@@ -144,6 +156,7 @@ impl Call {
         match self {
             Self::KeepFree(_) => 3,
             Self::AgentRevision | Self::SaveDisk { .. } => 4,
+            Self::SaveChanges { .. } | Self::LoadWithDiffs { .. } => 5,
             _ => OLDEST_VERSION,
         }
     }
@@ -224,10 +237,15 @@ pub enum Reply {
     Usage(Usage),
     Commands(Vec<Summary>),
     Output(Buffered),
-    Loaded { next_command: CommandId, vmm_setup: Duration },
+    Loaded {
+        next_command: CommandId,
+        vmm_setup: Duration,
+    },
     Bytes(u64),
     Pid(Option<u32>),
     Revision(u32),
+    /// The files of a save's memory: the base, and then the diffs. The last is the new one. A base alone has no map.
+    Inodes(Vec<u64>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

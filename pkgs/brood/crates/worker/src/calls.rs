@@ -8,7 +8,8 @@ use crate::lease::Terms;
 use crate::refusal::{BadRequest, BadSnapshot, Full, NoCommand};
 use crate::session::Session;
 use anyhow::{Context, Result, bail, ensure};
-use brood_vmm::{Disks, Likeness};
+use brood_memory::SavedMemory;
+use brood_vmm::{ChangeFiles, Disks, Likeness};
 use brood_wire::agent::ToAgent;
 use brood_wire::command::{CommandId, End, Event, Input, Obstacle, Spec};
 use brood_wire::task::REVISION;
@@ -44,19 +45,17 @@ impl Session {
             }
             Call::Restore { hostname } => {
                 let [state, memory, image, disk] = self.take_files()?;
+                let memory = SavedMemory::open_whole(memory).map_err(|error| BadSnapshot(error.into()))?;
                 self.vm
-                    .restore(&state, &memory, Disks { image, disk }, Likeness::Same)
+                    .restore(&state, memory, Disks { image, disk }, Likeness::Same)
                     .map_err(BadSnapshot)?;
-                self.snapshot_memory = Some(memory);
+                self.watches_snapshot = true;
                 self.identify(hostname)?;
                 return self.ping(Some(number), began.elapsed()).map(|()| None);
             }
-            Call::Load { hostname, volumes } => {
-                self.load(hostname, &volumes)?;
-                return Ok(Some(Reply::Loaded {
-                    next_command: self.hello.next_command,
-                    vmm_setup: began.elapsed(),
-                }));
+            Call::Load { hostname, volumes } => return self.load(hostname, &volumes, None).map(Some),
+            Call::LoadWithDiffs { hostname, volumes, diffs } => {
+                return self.load(hostname, &volumes, Some(diffs)).map(Some);
             }
             Call::Lease(lease) => {
                 self.lease(lease)?;
@@ -74,6 +73,12 @@ impl Session {
             Call::Continue => self.continue_guest()?,
             Call::Save { patience } => {
                 let files = Destination::Machine(self.take_files()?);
+                return self.begin_saving(number, files, patience).map(|()| None);
+            }
+            Call::SaveChanges { patience, pinned } => {
+                let [state, memory, disk, map, memory_to_read] = self.take_files()?;
+                let memory = ChangeFiles { memory, memory_to_read, map };
+                let files = Destination::Changes { state, memory, disk, pinned };
                 return self.begin_saving(number, files, patience).map(|()| None);
             }
             Call::SaveDisk { patience } => {
@@ -221,7 +226,7 @@ impl Session {
         self.hello.label = Some(lease.label);
         self.hello.leased_at = Some(self.hello.next_command);
         self.parked = false;
-        self.snapshot_memory = None;
+        self.watches_snapshot = false;
         // A pool's member may have waited for days, so its clock is behind.
         self.guest.set_clock()
     }

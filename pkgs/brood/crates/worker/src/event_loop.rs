@@ -54,7 +54,8 @@ impl Session {
     fn turn(&mut self, buffer: &mut [u8]) -> Result<()> {
         let ready = self.wait()?;
         if ready.daemon
-            && let Some(memory) = &self.snapshot_memory
+            && self.watches_snapshot
+            && let Some(memory) = self.vm.base_memory()
         {
             // Pages that the guest has not written are still the file's.
             ensure!(memory.metadata()?.modified()? == SEALED, "its snapshot is truncated or overwritten");

@@ -1,6 +1,6 @@
 //! Why a guest's file systems are frozen, and how long the worker waits for the guest to write them out.
 
-use brood_vmm::Vm;
+use brood_vmm::{ChangeFiles, Vm};
 use std::fs::File;
 use std::time::{Duration, Instant};
 
@@ -25,6 +25,13 @@ pub enum FreezeState {
 pub enum Destination {
     /// The state, the memory and the disk.
     Machine([File; 3]),
+    /// `pinned` lists the inodes of the earlier files that the memory may build on.
+    Changes {
+        state: File,
+        memory: ChangeFiles,
+        disk: File,
+        pinned: Vec<u64>,
+    },
     Disk([File; 1]),
 }
 

@@ -36,6 +36,7 @@ use anyhow::Result;
 use brood_vmm::{Config, Vm};
 use brood_wire::zygote::Shape;
 use session::Session;
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
@@ -43,7 +44,13 @@ pub struct Worker(Session);
 
 impl Worker {
     /// Makes a VM that has no guest yet. The daemon connects to `listener`, and says what to load.
-    pub fn new(kvm: OwnedFd, listener: OwnedFd, shape: Shape, logs_writes: bool) -> Result<Self> {
+    pub fn new(
+        kvm: OwnedFd,
+        page_map: File,
+        listener: OwnedFd,
+        shape: Shape,
+        logs_writes: bool,
+    ) -> Result<Self> {
         let began = Instant::now();
         let config = Config {
             vcpus: shape.vcpus,
@@ -52,7 +59,7 @@ impl Worker {
             mac: brood_wire::net::GUEST_MAC,
             logs_writes,
         };
-        let vm = Vm::new(kvm, &config)?;
+        let vm = Vm::new(kvm, page_map, &config)?;
         let setup = began.elapsed();
         ending::CONSOLE.get_or_init(|| vm.console_reader());
         Ok(Self(Session::new(vm, listener, setup)))

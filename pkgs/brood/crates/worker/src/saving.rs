@@ -8,6 +8,7 @@ use crate::freeze::{Destination, FreezeState, WriteOutWatch};
 use crate::refusal::BadSnapshot;
 use crate::session::{PendingPing, Session};
 use anyhow::{Context, Result, ensure};
+use brood_memory::SavedMemory;
 use brood_vmm::{Disks, Likeness};
 use brood_wire::agent::Volume;
 use brood_wire::command::CommandId;
@@ -15,6 +16,7 @@ use brood_wire::files::clone_into;
 use brood_wire::worker::{Phases, Reply};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 /// Users' data has this format, so every later release reads it. Later releases add fields at the end, which
@@ -56,27 +58,34 @@ impl Session {
                 std::mem::replace(&mut self.freeze_state, FreezeState::Held { hostname: None })
         {
             let saved = self.save(files);
-            self.reply(call, saved.map(|()| Reply::Done));
+            self.reply(call, saved);
         }
     }
 
-    fn save(&mut self, files: Destination) -> Result<()> {
+    fn save(&mut self, files: Destination) -> Result<Reply> {
         self.vm.pause()?;
         self.vm.flush_disk()?;
-        let disk = match files {
+        let (disk, reply) = match files {
             Destination::Machine([state, memory, disk]) => {
-                self.save_memory(&state, &memory)?;
-                disk
+                self.vm.snapshot(&state, &memory, self.notes()?)?;
+                (disk, Reply::Done)
+            }
+            Destination::Changes { state, memory, disk, pinned } => {
+                let is_pinned = |file: &File| inode(file).is_ok_and(|inode| pinned.contains(&inode));
+                let saved = self.vm.snapshot_changes(&state, memory, self.notes()?, is_pinned)?;
+                let files = [saved.base()].into_iter().chain(saved.diffs());
+                (disk, Reply::Inodes(files.map(inode).collect::<Result<_>>()?))
             }
             Destination::Disk([disk]) => {
                 self.vm.flush_volumes()?;
-                disk
+                (disk, Reply::Done)
             }
         };
-        self.vm.with_disk(|ours| clone_into(ours, &disk))?.context("cannot copy its disk")
+        self.vm.with_disk(|ours| clone_into(ours, &disk))?.context("cannot copy its disk")?;
+        Ok(reply)
     }
 
-    fn save_memory(&mut self, state: &File, memory: &File) -> Result<()> {
+    fn notes(&self) -> Result<Vec<u8>> {
         let conversation = Conversation {
             // A template's snapshot is made again for each agent.
             agent: self.guest.agent_version.unwrap_or(brood_wire::agent::VERSION),
@@ -85,14 +94,24 @@ impl Session {
             next_command: self.hello.next_command,
             commands: self.guest.commands.trimmed(SAVED_OUTPUT),
         };
-        let notes = postcard::to_stdvec(&(FORMAT, conversation, self.agent_revision))?;
-        self.vm.snapshot(state, memory, notes)
+        Ok(postcard::to_stdvec(&(FORMAT, conversation, self.agent_revision))?)
     }
 
-    pub fn load(&mut self, hostname: String, volumes: &[Volume]) -> Result<()> {
-        let [state, memory, image, disk] = self.take_files()?;
+    /// `diffs` is `None` for memory that was saved whole.
+    pub fn load(&mut self, hostname: String, volumes: &[Volume], diffs: Option<usize>) -> Result<Reply> {
+        let began = Instant::now();
+        let [state, base, image, disk] = self.take_files()?;
+        let memory = match diffs {
+            None => SavedMemory::open_whole(base),
+            Some(count) => {
+                let [map] = self.take_files()?;
+                let diffs = (0..count).map(|_| self.control()?.take_file()).collect::<Result<_>>()?;
+                SavedMemory::open_with_diffs(base, diffs, &map)
+            }
+        };
         self.add_volumes(volumes)?;
-        let notes = self.vm.restore(&state, &memory, Disks { image, disk }, Likeness::Compatible);
+        let memory = memory.map_err(|error| BadSnapshot(error.into()))?;
+        let notes = self.vm.restore(&state, memory, Disks { image, disk }, Likeness::Compatible);
         let (conversation, revision) = notes.and_then(|notes| parse(&notes)).map_err(BadSnapshot)?;
         self.guest.agent_version = Some(conversation.agent);
         self.agent_revision = revision;
@@ -109,8 +128,12 @@ impl Session {
             }
         }
         self.freeze_state = FreezeState::Held { hostname: Some(hostname) };
-        Ok(())
+        Ok(Reply::Loaded { next_command: self.hello.next_command, vmm_setup: began.elapsed() })
     }
+}
+
+fn inode(file: &File) -> Result<u64> {
+    Ok(file.metadata()?.ino())
 }
 
 /// Returns the conversation and the agent's revision. The first release wrote no revision.

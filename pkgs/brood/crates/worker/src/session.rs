@@ -43,8 +43,8 @@ pub struct Session {
     pub freeze_state: FreezeState,
     /// Calls that wait until a held guest continues. If it is paused instead, they fail rather than get lost.
     pub deferred: Vec<(u64, Call)>,
-    /// The memory file of the snapshot that the guest was restored from, until the worker is leased.
-    pub snapshot_memory: Option<File>,
+    /// From a restore until the lease, the worker ends if the snapshot's memory changes.
+    pub watches_snapshot: bool,
     pub terms: Option<Terms>,
     pub writes_to_volumes: bool,
     /// What the first `KeepFree` said.
@@ -68,7 +68,7 @@ impl Session {
             parked: false,
             freeze_state: FreezeState::Thawed,
             deferred: Vec::new(),
-            snapshot_memory: None,
+            watches_snapshot: false,
             terms: None,
             writes_to_volumes: false,
             first_keep_free: None,

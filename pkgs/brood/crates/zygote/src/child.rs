@@ -20,18 +20,20 @@ pub struct Inheritance {
     pub record: OwnedFd,
 }
 
-pub fn become_worker(inheritance: Inheritance, null: BorrowedFd, filter: &BpfProgram) -> ! {
+pub fn become_worker(inheritance: Inheritance, proc: BorrowedFd, null: BorrowedFd, filter: &BpfProgram) -> ! {
     let Inheritance { uid, shape, placement, logs_writes, kvm, listener, record } = inheritance;
-    let keep = [kvm.as_raw_fd(), listener.as_raw_fd(), record.as_raw_fd()];
+    let record_fd = record.as_raw_fd();
     brood_worker::record_end_in(record);
     let prepare = || -> Result<Worker> {
+        let page_map = jail::open_page_map(proc).context("cannot open its page map")?;
+        let keep = [kvm.as_raw_fd(), page_map.as_raw_fd(), listener.as_raw_fd(), record_fd];
         // SAFETY: `become_worker` never returns or unwinds, so the zygote's values are not touched again.
         unsafe { jail::close_all_but(keep, null) }?;
         rustix::thread::set_name(c"brood-worker")?;
         placement::apply(&placement)?;
         jail::become_unprivileged(uid).context("cannot drop privileges")?;
         // Making the VM takes system calls that the filter forbids, so the filter comes last.
-        let worker = Worker::new(kvm, listener, shape, logs_writes)?;
+        let worker = Worker::new(kvm, page_map, listener, shape, logs_writes)?;
         seccompiler::apply_filter_all_threads(filter).context("cannot install the seccomp filter")?;
         Ok(worker)
     };

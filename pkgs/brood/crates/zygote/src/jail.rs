@@ -1,7 +1,7 @@
 //! What a worker is shut into before it reads its first message, seccomp aside.
 
 use anyhow::{Context, Result};
-use rustix::fs::{Gid, Uid};
+use rustix::fs::{Gid, Mode, OFlags, Uid, openat};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
 use rustix::process::{
@@ -38,11 +38,20 @@ impl Home {
     }
 }
 
+/// In a new worker, while it is still root: opens the list of its own pages, from which a save learns what has changed.
+pub fn open_page_map(proc: BorrowedFd) -> Result<File> {
+    // A list that was opened with this capability would also give away physical addresses.
+    let mut capabilities = thread::capabilities(None)?;
+    capabilities.effective.remove(CapabilitySet::SYS_ADMIN);
+    thread::set_capabilities(None, capabilities)?;
+    Ok(openat(proc, "self/pagemap", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?.into())
+}
+
 /// In a new worker: points the standard streams at `null`, and closes every descriptor but `keep`.
 ///
 /// # Safety
 /// The owners of the other descriptors must never be used or dropped again.
-pub unsafe fn close_all_but(mut keep: [RawFd; 3], null: BorrowedFd) -> Result<()> {
+pub unsafe fn close_all_but(mut keep: [RawFd; 4], null: BorrowedFd) -> Result<()> {
     dup2_stdin(null)?;
     dup2_stdout(null)?;
     dup2_stderr(null)?;

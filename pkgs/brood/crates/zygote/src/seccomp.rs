@@ -39,7 +39,7 @@ pub fn compile() -> Result<BpfProgram> {
     };
     let mut rules: BTreeMap<_, _> = ALWAYS.iter().map(|call| (*call, Vec::new())).collect();
     let clone_file = u32::try_from(FICLONE)?;
-    let requests = brood_vmm::IOCTLS.iter().chain([&clone_file]).map(|request| when(1, Eq, *request));
+    let requests = brood_vmm::ioctls().chain([clone_file]).map(|request| when(1, Eq, request));
     rules.insert(SYS_ioctl, requests.collect::<Result<_>>()?);
     for call in [SYS_mmap, SYS_mprotect] {
         rules.insert(call, vec![when(2, MaskedEq(PROT_EXEC.cast_unsigned().into()), 0)?]);

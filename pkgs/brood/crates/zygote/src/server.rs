@@ -29,6 +29,7 @@ struct Zygote {
     client: Option<OwnedFd>,
     cgroups: Cgroups,
     dev: File,
+    proc: File,
     null: File,
     cpu_check: Result<()>,
     filter: seccompiler::BpfProgram,
@@ -67,6 +68,7 @@ pub fn serve(cgroup: &str, listener: RawFd, client: Option<RawFd>) -> Result<()>
         client,
         cgroups: Cgroups::open(cgroup)?,
         dev: File::open("/dev")?,
+        proc: File::open("/proc")?,
         null: File::options().read(true).write(true).open("/dev/null")?,
         cpu_check: brood_vmm::check_cpu(),
         filter: seccomp::compile()?,
@@ -189,7 +191,7 @@ impl Zygote {
                     listener,
                     record,
                 };
-                child::become_worker(inheritance, self.null.as_fd(), &self.filter)
+                child::become_worker(inheritance, self.proc.as_fd(), self.null.as_fd(), &self.filter)
             }
             Ok(Forked::Parent { pid, pidfd }) => {
                 self.forks += 1;

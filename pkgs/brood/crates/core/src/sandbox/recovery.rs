@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::state::db::{Rows, TemplateRow};
 use crate::state::kept::{KeptItem, sandbox_subject, template_subject};
 use crate::state::label::Label;
+use crate::state::pins;
 use crate::state::record::{Purpose, Record};
 use crate::state::store::ArtifactKind;
 use crate::vm::{Claim, Ending, Worker, WorkerClient};
@@ -94,6 +95,8 @@ async fn adopt_all(shared: &Arc<Sandboxes>, stored: Vec<Stored>) -> Result<()> {
     let workers = &shared.launcher.workers;
     let mut living: HashMap<_, _> = workers.platform.list().await?.into_iter().collect();
     let mut on_file = workers.ids_on_file()?;
+    let mut all_pins = pins::find_all(&shared.host.store)?;
+    let mut pins_of = |id: &str| all_pins.remove(id).unwrap_or_default();
     for Stored { record, has_current_row } in stored {
         let id = record.sandbox.id.clone();
         let pid = living.remove(&id);
@@ -108,7 +111,7 @@ async fn adopt_all(shared: &Arc<Sandboxes>, stored: Vec<Stored>) -> Result<()> {
         on_file.remove(&id);
         // No answer is awaited: a sandbox is never killed for being slow.
         let worker = match pid {
-            Some(pid) => workers.adopt(&id, pid).await,
+            Some(pid) => workers.adopt(&id, pid, pins_of(&id)).await,
             None => Err(workers.claim(&id)),
         };
         // The file is never behind the database.
@@ -119,7 +122,7 @@ async fn adopt_all(shared: &Arc<Sandboxes>, stored: Vec<Stored>) -> Result<()> {
     for id in on_file.iter().filter(|id| !living.contains_key(*id)) {
         workers.discard(id);
     }
-    let labelled = join_all(living.into_iter().map(|(id, pid)| read_label(shared, id, pid))).await;
+    let labelled = join_all(living.iter().map(|(id, pid)| read_label(shared, id, *pid, pins_of(id)))).await;
     for (worker, label) in labelled.into_iter().flatten() {
         adopt_by_label(shared, worker, label);
     }
@@ -127,9 +130,9 @@ async fn adopt_all(shared: &Arc<Sandboxes>, stored: Vec<Stored>) -> Result<()> {
 }
 
 /// A worker that gives no label in time is dropped, which kills it.
-async fn read_label(shared: &Sandboxes, id: String, pid: u32) -> Option<(Worker, Label)> {
+async fn read_label(shared: &Sandboxes, id: &str, pid: u32, pins: pins::Held) -> Option<(Worker, Label)> {
     let launcher = &shared.launcher;
-    let worker = launcher.workers.adopt(&id, pid).await.ok()?;
+    let worker = launcher.workers.adopt(id, pid, pins).await.ok()?;
     let label = Label::of(launcher.in_probe_time(worker.hello()).await.ok()?)?;
     Some((worker, label))
 }

@@ -106,6 +106,9 @@ async fn save(shared: &Sandboxes, vm: &mut Vm, sandbox: &Sandbox, by: Pauser) ->
     let staging = host.store.staging()?;
     let hold = if by.keeps_only_disk(profile) {
         saving::save_disk_into(launcher, &vm.worker, staging.path()).await?
+    } else if by == Pauser::Drain {
+        // The next boot may fall back to the first release, which loads no diffs.
+        saving::save_whole_into(launcher, &vm.worker, &profile.id, staging.path()).await?
     } else {
         saving::save_into(launcher, &vm.worker, &profile.id, staging.path()).await?
     };

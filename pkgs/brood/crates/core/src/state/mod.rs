@@ -9,6 +9,7 @@ pub mod ingress;
 pub(crate) mod kept;
 pub mod label;
 pub mod names;
+pub(crate) mod pins;
 pub mod record;
 #[cfg(test)]
 pub(crate) mod released;

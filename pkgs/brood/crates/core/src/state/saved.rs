@@ -3,12 +3,16 @@
 //! | file | holds |
 //! |---|---|
 //! | `state`, `memory`, `disk` | the machine |
+//! | `memory.base`, `memory.diff-N`, `memory.map` | in place of `memory`, the same as [`brood_memory`] lays it out |
 //! | `names.json` | the addresses that it had resolved, if any |
 //! | `defaults.json` | of a paused sandbox, what its commands inherit |
 //! | `volumes.json` | of a paused sandbox, the stamps of its volumes |
 //!
 //! A sandbox's files are its user's data. They need only a compatible CPU, are never set aside, and are not sealed, so
 //! that a copy from a backup works.
+//!
+//! The base and the diffs are hard links to files that other folders share. The first release looks for `memory` before it
+//! resumes, forks, saves or exports a sandbox, so it refuses them all for such a folder.
 //!
 //! Where only the disk was saved, `state` says so and `memory` is empty. No record repeats this. So it holds wherever
 //! the files go, even by way of the first release, which finds the memory unusable and offers to boot from the disk.
@@ -18,6 +22,7 @@ use super::store::link_or_clone;
 use crate::error::{Context, Error, Result};
 use crate::support::blocking;
 use brood_api::{ErrorCode, lenient};
+use brood_memory::{MAX_DIFFS, SavedMemory};
 use brood_wire::net::Learned;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
@@ -26,6 +31,8 @@ use std::path::Path;
 pub const STATE: &str = "state";
 pub const MEMORY: &str = "memory";
 pub const DISK: &str = "disk";
+pub const BASE: &str = "memory.base";
+pub const MAP: &str = "memory.map";
 /// In the order in which a worker takes their descriptors.
 pub const FILES: [&str; 3] = [STATE, MEMORY, DISK];
 /// A hard link to the root disk, in a snapshot or in an entry of `kept/`.
@@ -35,10 +42,59 @@ const NAMES: &str = "names.json";
 /// All of `state` where only the disk was saved. It is more than an empty file, which could also be a damaged one.
 const DISK_ONLY: &[u8] = b"brood-snapshot disk-only\n{}\nThis guest was saved without its memory.\n";
 
-/// Opens the [`FILES`].
-pub fn open_machine(folder: &Path) -> Result<[File; 3]> {
+pub struct Machine {
+    pub state: File,
+    pub memory: MemoryFiles,
+    pub disk: File,
+}
+
+pub struct MemoryFiles {
+    pub base: File,
+    pub diffs: Vec<File>,
+    /// `None` if the base is the whole memory.
+    pub map: Option<File>,
+}
+
+impl MemoryFiles {
+    pub fn read(self) -> Result<SavedMemory> {
+        let memory = match &self.map {
+            Some(map) => SavedMemory::open_with_diffs(self.base, self.diffs, map),
+            None => SavedMemory::open_whole(self.base),
+        };
+        memory.map_err(|error| Error::new(ErrorCode::BadSnapshot, error))
+    }
+}
+
+pub fn diff_name(number: usize) -> String {
+    format!("memory.diff-{number}")
+}
+
+/// Opens the [`FILES`] of a guest whose memory was saved whole.
+pub fn open_whole(folder: &Path) -> Result<[File; 3]> {
     let [state, memory, disk] = FILES.map(|name| open_part(folder, name));
     Ok([state?, memory?, disk?])
+}
+
+pub fn open_machine(folder: &Path) -> Result<Machine> {
+    let state = open_part(folder, STATE)?;
+    let memory = match &memory_names(folder)[..] {
+        [map, base, diffs @ ..] => MemoryFiles {
+            base: open_part(folder, base)?,
+            diffs: diffs.iter().map(|name| open_part(folder, name)).collect::<Result<_>>()?,
+            map: Some(open_part(folder, map)?),
+        },
+        _ => MemoryFiles { base: open_part(folder, MEMORY)?, diffs: Vec::new(), map: None },
+    };
+    Ok(Machine { state, memory, disk: open_part(folder, DISK)? })
+}
+
+/// Lists the map, the base and the diffs, or else just the whole memory.
+fn memory_names(folder: &Path) -> Vec<String> {
+    if !folder.join(MAP).exists() {
+        return vec![MEMORY.into()];
+    }
+    let diffs = (0..MAX_DIFFS).map(diff_name).take_while(|name| folder.join(name).exists());
+    [MAP.into(), BASE.into()].into_iter().chain(diffs).collect()
 }
 
 fn open_part(folder: &Path, name: &str) -> Result<File> {
@@ -58,8 +114,8 @@ pub fn open_disk(folder: &Path) -> Result<File> {
 pub fn link_machine(from: &Path, to: &Path) -> Result<()> {
     // Opening them first gives a missing file its usual error.
     open_machine(from)?;
-    for name in FILES {
-        link_or_clone(&from.join(name), &to.join(name))?;
+    for name in memory_names(from).into_iter().chain([STATE.into(), DISK.into()]) {
+        link_or_clone(&from.join(&name), &to.join(&name))?;
     }
     if from.join(NAMES).exists() {
         fs::copy(from.join(NAMES), to.join(NAMES))?;

@@ -29,15 +29,19 @@ pub enum ArtifactKind {
     Saved,
     /// The writable disk that a step of a Dockerfile left.
     Step,
+    /// A further name for a file of a running guest's memory. See [`crate::state::pins`].
+    Pin,
 }
 
-const FOLDERS: [&str; 5] = ["images", "disks", "snapshots", "saved", "steps"];
+const FOLDERS: [&str; 6] = ["images", "disks", "snapshots", "saved", "steps", "pins"];
 
 /// The state folder, which one daemon at a time has locked.
 pub struct Store {
     root: PathBuf,
     held: Mutex<HashMap<PathBuf, Weak<Artifact>>>,
-    released: Notify,
+    /// The paths whose handles have gone since the last collection.
+    released: Mutex<Vec<PathBuf>>,
+    has_released: Notify,
     _exclusive: File,
 }
 
@@ -61,7 +65,8 @@ impl Store {
             let store = Self {
                 root: root.into(),
                 held: Mutex::default(),
-                released: Notify::new(),
+                released: Mutex::default(),
+                has_released: Notify::new(),
                 _exclusive: exclusive,
             };
             // The folder itself stays, since a full disk would not let us make it again.
@@ -149,26 +154,45 @@ impl Store {
 
     /// Deletes artifacts as they are released. Start it only once every template and sandbox holds its own.
     pub async fn collect_forever(self: Arc<Self>) {
-        loop {
-            if let Err(error) = self.collect() {
-                tracing::warn!("cannot remove unused files: {error}");
+        for folder in FOLDERS.map(|name| self.root.join(name)) {
+            match names_in(&folder) {
+                Ok(names) => lock(&self.released).extend(names.iter().map(|name| folder.join(name))),
+                Err(error) => tracing::warn!("cannot remove unused files: {error}"),
             }
-            self.released.notified().await;
+        }
+        loop {
+            let released = std::mem::take(&mut *lock(&self.released));
+            for path in released {
+                if let Err(error) = self.collect(&path) {
+                    tracing::warn!("cannot remove the unused {}: {error}", path.display());
+                    lock(&self.released).push(path);
+                }
+            }
+            self.has_released.notified().await;
         }
     }
 
-    fn collect(&self) -> Result<()> {
+    fn collect(&self, path: &Path) -> Result<()> {
         let mut held = lock(&self.held);
-        held.retain(|_, artifact| artifact.strong_count() > 0);
-        for folder in FOLDERS {
-            for entry in fs::read_dir(self.root.join(folder))? {
-                let path = entry?.path();
-                if !held.contains_key(&path) {
-                    self.delete(&path)?;
-                }
-            }
+        if held.get(path).is_some_and(|handle| handle.strong_count() > 0) {
+            return Ok(());
         }
-        Ok(())
+        held.remove(path);
+        match path.symlink_metadata() {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            // With another name left, there are no blocks to free, so this is quick.
+            Ok(about) if about.is_file() && about.nlink() > 1 => Ok(fs::remove_file(path)?),
+            _ => self.delete(path),
+        }
+    }
+
+    /// Removes the pins of a file that may have lost a write, so that no later save builds on it.
+    fn unpin(&self, file: &Path) {
+        let folder = self.folder(ArtifactKind::Pin);
+        let pins = names_in(&folder).unwrap_or_default().into_iter().map(|name| folder.join(name));
+        for pin in pins.filter(|pin| is_same_file(pin, file)) {
+            let _ = fs::remove_file(pin);
+        }
     }
 
     /// Frees the name at once, and the blocks soon after. It works on a full disk too.
@@ -240,7 +264,9 @@ impl Artifact {
             let _staging = staging;
             let path = &artifact.path;
             for entry in fs::read_dir(&staged).into_iter().flatten() {
-                File::open(entry?.path())?.sync_all()?;
+                let file = entry?.path();
+                // Linux reports a lost write only once, so the next sync of this file would succeed.
+                File::open(&file)?.sync_all().inspect_err(|_| artifact.store.unpin(&file))?;
             }
             File::open(&staged)?.sync_all()?;
             fs::rename(staged, path)?;
@@ -277,6 +303,7 @@ impl Artifact {
 
 impl Drop for Artifact {
     fn drop(&mut self) {
-        self.store.released.notify_one();
+        lock(&self.store.released).push(std::mem::take(&mut self.path));
+        self.store.has_released.notify_one();
     }
 }

@@ -112,7 +112,7 @@ pub(super) async fn load_and_run(
 
 /// Opens the state, memory and disk, and checks that nothing has changed under them.
 fn open_snapshot(template: &Template) -> Result<[File; 3]> {
-    let files = saved::open_machine(&template.snapshot.path)?;
+    let files = saved::open_whole(&template.snapshot.path)?;
     // The state has a checksum instead.
     for (name, file) in FILES.iter().zip(&files).skip(1) {
         if file.metadata()?.modified()? != SEALED {

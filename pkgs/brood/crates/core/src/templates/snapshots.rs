@@ -99,7 +99,7 @@ impl Snapshots {
         std::fs::hard_link(&template.image.path, folder.join(ROOT_LINK))?;
         if spec.startup.is_some() {
             launcher.host.capacity.check_disk_for(spec.shape.memory_mib.into())?;
-            let _hold = saving::save_into(launcher, &worker, &worker.id, &folder).await?;
+            let _hold = saving::save_whole_into(launcher, &worker, &worker.id, &folder).await?;
             finish(&worker).await;
         } else {
             write_idle_guest(&worker, live_disk, &folder).await?;
@@ -134,7 +134,7 @@ async fn write_idle_guest(worker: &Worker, live_disk: File, folder: &Path) -> Re
 /// A first clone does what each will, and notes in the state which pages it has written.
 async fn record_working_set(launcher: &Launcher, template: &Template, folder: &Path) -> Result<()> {
     let (worker, _) = launcher.blank(template.spec.shape, Urgency::Recording).await?;
-    let start = Start::Restore(saved::open_machine(folder)?);
+    let start = Start::Restore(saved::open_whole(folder)?);
     launcher.bring_up(&worker, &template.spec.network, template.image.open_image()?, start).await?;
     launch::rehearse(launcher, &worker, template).await?;
     let state = File::options().read(true).write(true).open(folder.join(STATE))?;

@@ -134,10 +134,26 @@ fn files(core: &Core) -> Result<Vec<DiskItem>> {
     if store.damaged().exists() {
         items.push(item(DiskKind::Damaged, &store.damaged(), Vec::new()));
     }
+    items.extend(pinned_memory(&store.folder(ArtifactKind::Pin))?);
     items.push(item(DiskKind::Other, &store.scratch(), vec![WORK.into()]));
     let database = ["state.db", "state.db-wal"].map(|name| store.root().join(name));
     items.extend(database.iter().map(|path| item(DiskKind::Other, path, vec!["the daemon".into()])));
     Ok(items)
+}
+
+/// Measures the files of running guests' memory that are in no snapshot or saved guest, if there are any.
+fn pinned_memory(folder: &Path) -> Result<Option<DiskItem>> {
+    let mut pins_by_inode = BTreeMap::new();
+    let mut bytes = 0;
+    for about in fs::read_dir(folder)?.flatten().flat_map(|pin| pin.metadata()) {
+        let pins = pins_by_inode.entry(about.ino()).or_insert(0);
+        *pins += 1;
+        if *pins == about.nlink() {
+            bytes += about.blocks() * 512;
+        }
+    }
+    let holders = vec!["running sandboxes".into()];
+    Ok((bytes > 0).then(|| DiskItem { kind: DiskKind::Other, name: "pins".into(), bytes, holders }))
 }
 
 fn blobs(core: &Core) -> Result<Vec<(Blob, DiskItem)>> {

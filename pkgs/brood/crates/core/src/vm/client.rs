@@ -4,6 +4,7 @@ use super::connection::{ConnectionState, Outgoing};
 use super::ending::Ending;
 use crate::error::{Error, Result};
 use crate::refuse;
+use crate::state::pins::Pins;
 use crate::support::lock;
 use brood_api::EndCause;
 use brood_wire::frame;
@@ -16,6 +17,7 @@ use tokio::sync::{mpsc, oneshot};
 pub struct WorkerClient {
     outbox: mpsc::UnboundedSender<Outgoing>,
     pub(super) shared: Arc<ConnectionState>,
+    pub(super) pins: Arc<Pins>,
     /// It stands for the request that this client serves.
     _visit: Option<VisitToken>,
 }
@@ -24,8 +26,8 @@ pub struct WorkerClient {
 pub type VisitToken = Arc<()>;
 
 impl WorkerClient {
-    pub(super) fn new(outbox: mpsc::UnboundedSender<Outgoing>) -> Self {
-        Self { outbox, shared: Arc::default(), _visit: None }
+    pub(super) fn new(outbox: mpsc::UnboundedSender<Outgoing>, pins: Pins) -> Self {
+        Self { outbox, shared: Arc::default(), pins: Arc::new(pins), _visit: None }
     }
 
     pub fn kill(&self, why: &str) {

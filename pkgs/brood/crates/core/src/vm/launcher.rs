@@ -17,7 +17,7 @@ use crate::host::boot_files::BootFiles;
 use crate::host::capacity::scale;
 use crate::host::{Host, policy};
 use crate::refuse;
-use crate::state::saved;
+use crate::state::saved::{self, Machine, MemoryFiles};
 use crate::support::blocking;
 use brood_api::{Network, PrivateNetwork};
 use brood_wire::agent;
@@ -118,25 +118,31 @@ impl Launcher {
         match start {
             Start::Boot { files, kernel, disk } => {
                 let kernel = files.open_kernel(kernel)?;
-                let disk = self.private_copy(disk).await?;
+                let scratch = self.host.store.scratch();
+                let disk = blocking(move || private_copy(&disk, &scratch)).await?;
                 let files = vec![kernel, files.open_initramfs()?, root, disk.try_clone()?];
                 let boot = worker.call_until_ready(Call::Boot { hostname }, files);
                 Ok(BroughtUp { phases: self.in_time("booting the guest", boot).await?, disk: Some(disk) })
             }
             Start::Restore([state, memory, disk]) => {
-                let files = vec![state, memory, root, self.private_copy(disk).await?];
+                let memory = MemoryFiles { base: memory, diffs: Vec::new(), map: None };
+                let files = self.prepare(worker, Machine { state, memory, disk }, root).await?;
                 let restore = worker.call_until_ready(Call::Restore { hostname }, files);
                 Ok(BroughtUp { phases: self.in_time("restoring the guest", restore).await?, disk: None })
             }
             Start::Load { folder, volumes } => {
-                let [state, memory, disk] = saved::open_machine(folder)?;
+                let machine = saved::open_machine(folder)?;
                 if let Some(names) = saved::read_names(folder)? {
                     self.workers.network.remind(&worker.id, names).await?;
                 }
                 let (volumes, volume_files) = for_worker(volumes)?;
-                let mut files = vec![state, memory, root, self.private_copy(disk).await?];
+                let call = match machine.memory.map {
+                    Some(_) => Call::LoadWithDiffs { hostname, volumes, diffs: machine.memory.diffs.len() },
+                    None => Call::Load { hostname, volumes },
+                };
+                let mut files = self.prepare(worker, machine, root).await?;
                 files.extend(volume_files);
-                let load = worker.call_until_ready(Call::Load { hostname, volumes }, files);
+                let load = worker.call_until_ready(call, files);
                 Ok(BroughtUp { phases: self.in_time("loading the guest", load).await?, disk: None })
             }
         }
@@ -165,16 +171,27 @@ impl Launcher {
         self.in_time("resuming the guest", worker.call_until_ready(Call::Continue, Vec::new())).await
     }
 
-    /// The copy has no name, so that it goes when its worker does.
-    async fn private_copy(&self, disk: File) -> Result<File> {
+    /// Pins a saved guest's memory and copies its disk. Returns the files in the order in which its worker takes them.
+    async fn prepare(&self, worker: &Worker, machine: Machine, root: File) -> Result<Vec<File>> {
         let scratch = self.host.store.scratch();
-        let copy = blocking(move || {
-            let copy = tempfile::tempfile_in(scratch)?;
-            clone_into(&disk, &copy)?;
-            Ok(copy)
-        });
-        copy.await.context("cannot clone the writable disk")
+        let pins = worker.pins.clone();
+        blocking(move || {
+            let Machine { state, memory, disk } = machine;
+            pins.add(&memory.base);
+            memory.diffs.iter().for_each(|diff| pins.add(diff));
+            let mut files = vec![state, memory.base, root, private_copy(&disk, &scratch)?];
+            files.extend(memory.map);
+            files.extend(memory.diffs);
+            Ok(files)
+        })
+        .await
     }
+}
+
+/// The copy has no name, so that it goes when its worker does.
+fn private_copy(disk: &File, scratch: &Path) -> Result<File> {
+    let copy = tempfile::tempfile_in(scratch).and_then(|copy| clone_into(disk, &copy).map(|()| copy));
+    copy.context("cannot clone the writable disk")
 }
 
 fn for_worker(volumes: &[OpenedVolume]) -> Result<(Vec<agent::Volume>, Vec<File>)> {

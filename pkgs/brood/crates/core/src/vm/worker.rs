@@ -4,6 +4,7 @@ use super::claim::Claim;
 use super::client::WorkerClient;
 use super::connection;
 use super::ending::Ending;
+use crate::state::pins::Pins;
 use crate::state::record::Record;
 use brood_api::{EndCause, ErrorCode};
 use brood_wire::net::Interface;
@@ -30,10 +31,11 @@ impl Worker {
         exit: AsyncFd<OwnedFd>,
         stream: UnixStream,
         interface: Option<Interface>,
+        pins: Pins,
     ) -> Self {
         let claim = Arc::new(claim);
         let (outbox, queue) = mpsc::unbounded_channel();
-        let client = WorkerClient::new(outbox);
+        let client = WorkerClient::new(outbox, pins);
         tokio::spawn(connection::run(claim.clone(), stream, exit, queue, client.shared.clone()));
         Self { id: claim.id.clone(), pid, interface, client, claim }
     }
@@ -73,5 +75,6 @@ impl std::ops::Deref for Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.kill("it was deleted");
+        self.pins.release();
     }
 }

@@ -6,6 +6,7 @@ use super::platform::{Platform, Urgency, outlasting_restarts};
 use super::worker::Worker;
 use crate::error::{Context, Result};
 use crate::host::Host;
+use crate::state::pins::{Held, Pins};
 use crate::state::record::Record;
 use crate::support::{random_hex, watch_readable};
 use brood_wire::worker::Call;
@@ -98,7 +99,8 @@ impl Workers {
         let (forked, attached) = tokio::join!(forking, self.network.attach(&id));
         let (pid, exit) = forked?;
         let (interface, tap) = attached?;
-        let worker = Worker::new(claim, pid, watch_readable(exit)?, stream, Some(interface));
+        let pins = Pins::new(self.host.store.clone(), &id, Held::new());
+        let worker = Worker::new(claim, pid, watch_readable(exit)?, stream, Some(interface), pins);
         worker.tell(Call::Plug(interface), vec![tap.into()]);
         // The zygote is of our release, so its worker knows the call.
         worker.tell(Call::KeepFree(u64::from(settings.config.disk_reserve_mib) << 20), Vec::new());
@@ -106,12 +108,13 @@ impl Workers {
     }
 
     /// Connects to a worker that an earlier daemon left. Gives the claim back if the worker has just ended.
-    pub async fn adopt(&self, id: &str, pid: u32) -> Result<Worker, Claim> {
+    pub async fn adopt(&self, id: &str, pid: u32, pins: Held) -> Result<Worker, Claim> {
+        let pins = Pins::new(self.host.store.clone(), id, pins);
         let claim = self.claim(id);
         let exit = self.platform.watch(pid).and_then(|exit| watch_readable(exit).ok());
         // Connecting second shows that the pid was still this worker's.
         match (exit, UnixStream::connect(&claim.socket).await) {
-            (Some(exit), Ok(stream)) => Ok(Worker::new(claim, pid, exit, stream, None)),
+            (Some(exit), Ok(stream)) => Ok(Worker::new(claim, pid, exit, stream, None, pins)),
             _ => Err(claim),
         }
     }

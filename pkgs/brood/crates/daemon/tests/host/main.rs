@@ -15,6 +15,7 @@ mod cells;
 mod configuration;
 mod crashes;
 mod daemon_crashes;
+mod diffs;
 mod disk_only;
 mod dockerfiles;
 mod drain;

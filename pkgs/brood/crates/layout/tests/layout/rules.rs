@@ -13,7 +13,7 @@ const LAYERS: &[&[&str]] = &[
     &["registry"],
     &["vmm", "pool", "image", "dockerfile", "compose", "config"],
     &["api"],
-    &["wire"],
+    &["wire", "memory"],
     &["tape"],
 ];
 

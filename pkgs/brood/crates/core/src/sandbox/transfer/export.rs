@@ -1,5 +1,5 @@
 //! Moving a paused sandbox between hosts: its saved files and its root disk, in that order, as [`super::format`] lays
-//! them out.
+//! them out. Its memory travels whole, so the other host needs neither its template nor our release.
 
 use super::format::{Reader, StreamKind, Writer};
 use super::take_in::admit_paused;
@@ -17,7 +17,8 @@ use crate::state::defaults::Defaults;
 use crate::state::ingress::Ingress;
 use crate::state::names::check_template_name;
 use crate::state::record::{Purpose, Record, StoredSandbox, check_supported};
-use crate::state::saved::{self, FILES};
+use crate::state::saved::{self, FILES, Machine};
+use crate::support::blocking;
 use crate::templates::images;
 use brood_api::{lenient, limits};
 use bytes::Bytes;
@@ -119,11 +120,15 @@ pub async fn export(
         names: saved::read_names_json(&folder.path),
         requires: profile.requires.clone(),
     })?;
-    let mut files = Vec::from(saved::open_machine(&folder.path)?);
-    files.push(shared.host.store.image(&profile.image_id).open_image()?);
+    let Machine { state, memory, disk } = saved::open_machine(&folder.path)?;
+    let memory = blocking(move || memory.read()).await?;
+    let root = shared.host.store.image(&profile.image_id).open_image()?;
     Ok(place.send(move |out| {
         let mut writer = Writer::new(out, StreamKind::Export, &manifest)?;
-        files.iter().try_for_each(|file| writer.file(file))
+        writer.file(&state)?;
+        writer.memory(&memory)?;
+        writer.file(&disk)?;
+        writer.file(&root)
     }))
 }
 

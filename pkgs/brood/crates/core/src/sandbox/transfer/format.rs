@@ -15,6 +15,7 @@
 
 use crate::error::{Context, Error, Result};
 use crate::refuse;
+use brood_memory::{PAGE, SavedMemory};
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
@@ -103,9 +104,30 @@ impl<W: Write> Writer<W> {
         let length = file.metadata()?.len();
         self.put(&length.to_le_bytes())?;
         for (at, size) in pieces(file)? {
-            self.put([at, size].map(u64::to_le_bytes).as_flattened())?;
-            self.put(&read_piece(file, (at, size))?)?;
+            self.pieces(at, &read_piece(file, (at, size))?)?;
         }
+        self.end_file(length)
+    }
+
+    /// Writes a base and its diffs as the one file that they stand for.
+    pub fn memory(&mut self, memory: &SavedMemory) -> Result<()> {
+        let length = (memory.page_count() * PAGE) as u64;
+        self.put(&length.to_le_bytes())?;
+        memory.flatten(|at, bytes| self.pieces(at, bytes))?;
+        self.end_file(length)
+    }
+
+    fn pieces(&mut self, mut at: u64, bytes: &[u8]) -> Result<()> {
+        for piece in bytes.chunks(MAX_PIECE.try_into()?) {
+            let size = piece.len() as u64;
+            self.put([at, size].map(u64::to_le_bytes).as_flattened())?;
+            self.put(piece)?;
+            at += size;
+        }
+        Ok(())
+    }
+
+    fn end_file(&mut self, length: u64) -> Result<()> {
         self.put([length, 0].map(u64::to_le_bytes).as_flattened())?;
         self.put(&self.hash.clone().finalize())?;
         Ok(self.out.flush()?)

@@ -58,6 +58,14 @@ impl Host {
         workers.extend(running.iter().map(|sandbox| (sandbox.id.clone(), sandbox.worker_pid.unwrap())));
         expect_eq("workers", &self.machine.workers(), &workers)?;
 
+        let pins = self.names_in("state/pins");
+        let is_stray = |pin: &&String| !workers.contains_key(pin.split('.').next().unwrap());
+        expect_eq(
+            "pins of no worker",
+            &Vec::from_iter(pins.iter().filter(is_stray)),
+            &Vec::<&String>::new(),
+        )?;
+
         let mut files: Names =
             workers.keys().flat_map(|id| [format!("{id}.sock"), format!("{id}.end")]).collect();
         files.extend(running.iter().map(|sandbox| format!("{}.lease", sandbox.id)));

@@ -8,6 +8,7 @@ mod files;
 mod guest;
 mod interpreter;
 mod machine;
+mod memory;
 mod platform;
 mod session;
 mod tasks;

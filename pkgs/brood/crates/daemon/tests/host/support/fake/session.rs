@@ -3,13 +3,14 @@
 use super::commands::Commands;
 use super::files::agent_revision;
 use super::guest::{Guest, load, store};
+use super::memory::Memory;
+use brood_memory::SavedMemory;
 use brood_wire::agent::Volume;
 use brood_wire::command::{CommandId, Input};
 use brood_wire::end::EndCause;
 use brood_wire::worker::{Call, FromWorker, Hello, Phases, Refusal, Reply, SEALED, Usage};
 use brood_wire::zygote::Shape;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 /// A guest panics as it boots if its kernel or its agent holds this word.
@@ -25,8 +26,7 @@ pub struct Session {
     pub outbox: Vec<FromWorker>,
     /// The worker ends as soon as this is set.
     pub finished: Option<Finished>,
-    shape: Shape,
-    touched_mib: usize,
+    memory: Memory,
     guest: Option<Guest>,
     commands: Commands,
     /// From a `Save` or a `Load` until `Continue`, no command runs and the timeout does not strike.
@@ -42,8 +42,7 @@ impl Session {
             hello: Hello::default(),
             outbox: Vec::new(),
             finished: None,
-            shape,
-            touched_mib,
+            memory: Memory::new(shape.memory_mib.try_into().unwrap(), touched_mib),
             guest: None,
             commands: Commands::default(),
             is_held: false,
@@ -66,15 +65,18 @@ impl Session {
             Call::Boot { hostname } => return self.boot(hostname, files).and(ready),
             Call::Restore { hostname } => {
                 self.snapshot_memory = Some(files[1].try_clone().unwrap());
-                return self.restore(hostname, Vec::new(), files).and(ready);
+                return self.restore(hostname, Vec::new(), files, None).and(ready);
             }
-            Call::Load { hostname, volumes } => {
-                self.restore(hostname, volumes, files)?;
-                self.is_held = true;
-                return Ok(Reply::Loaded {
-                    next_command: self.hello.next_command,
-                    vmm_setup: Duration::ZERO,
-                });
+            Call::Load { hostname, volumes } => return self.load(hostname, volumes, files, None),
+            Call::LoadWithDiffs { hostname, volumes, diffs } => {
+                return self.load(hostname, volumes, files, Some(diffs));
+            }
+            Call::SaveChanges { pinned, .. } => {
+                let [state, memory, disk, map, _] = files.try_into().unwrap();
+                self.save_disk(&disk)?;
+                store(&state, &(self.hello.next_command, &self.commands));
+                let contents = self.guest()?.memory.clone();
+                return Ok(Reply::Inodes(self.memory.save_changes(&contents, memory, &map, &pinned)));
             }
             Call::Snapshot => self.write_machine(&files[0], &files[1])?,
             Call::Save { .. } => {
@@ -184,27 +186,46 @@ impl Session {
         Ok(())
     }
 
+    fn load(
+        &mut self,
+        hostname: String,
+        volumes: Vec<Volume>,
+        files: Vec<File>,
+        diffs: Option<usize>,
+    ) -> Result<Reply, Refusal> {
+        self.restore(hostname, volumes, files, diffs)?;
+        self.is_held = true;
+        Ok(Reply::Loaded { next_command: self.hello.next_command, vmm_setup: Duration::ZERO })
+    }
+
     fn restore(
         &mut self,
         hostname: String,
         volumes: Vec<Volume>,
         mut files: Vec<File>,
+        diffs: Option<usize>,
     ) -> Result<(), Refusal> {
-        let volume_files = files.split_off(4);
-        let [state, memory, root, disk] = files.try_into().unwrap();
+        let mut further_files = files.split_off(4);
+        let [state, base, root, disk] = files.try_into().unwrap();
+        let saved = match diffs {
+            Some(count) => {
+                let map = further_files.remove(0);
+                SavedMemory::open_with_diffs(base, further_files.drain(..count).collect(), &map)
+            }
+            None => SavedMemory::open_whole(base),
+        };
         (self.hello.next_command, self.commands) = load(&state, "state")?;
         self.commands.move_all_to_background();
-        let mut guest = Guest::new(hostname, load(&memory, "memory")?, &root, disk)?;
-        guest.attach_sealed(volumes, volume_files);
+        let mut guest = Guest::new(hostname, self.memory.load(saved)?, &root, disk)?;
+        guest.attach_sealed(volumes, further_files);
         self.guest = Some(guest);
         Ok(())
     }
 
     fn write_machine(&mut self, state: &File, memory: &File) -> Result<(), Refusal> {
         store(state, &(self.hello.next_command, &self.commands));
-        memory.set_len(u64::from(self.shape.memory_mib) << 20).unwrap();
-        memory.write_all_at(&vec![1; self.touched_mib << 20], 1 << 20).unwrap();
-        store(memory, &self.guest()?.memory);
+        let contents = self.guest()?.memory.clone();
+        self.memory.save_whole(&contents, memory);
         Ok(())
     }
 

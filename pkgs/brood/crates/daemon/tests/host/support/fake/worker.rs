@@ -113,7 +113,7 @@ impl Worker<'_> {
 
     /// Returns `None` if the call is lost.
     fn serve(&mut self, number: u64, call: Call, files: &mut VecDeque<OwnedFd>) -> Option<FromWorker> {
-        let name: String = format!("{call:?}").chars().take_while(char::is_ascii_alphabetic).collect();
+        let name = name_of(&call);
         let files = files.drain(..files_of(&call)).map(File::from).collect();
         let outcome = match self.machine.judge(self.id, &name) {
             Verdict::CarryOut => self.session.answer(call, files),
@@ -125,15 +125,26 @@ impl Worker<'_> {
     }
 }
 
+/// To a test, a save or a load is the same call with diffs and without.
+fn name_of(call: &Call) -> String {
+    match call {
+        Call::SaveChanges { .. } => "Save".into(),
+        Call::LoadWithDiffs { .. } => "Load".into(),
+        _ => format!("{call:?}").chars().take_while(char::is_ascii_alphabetic).collect(),
+    }
+}
+
 /// Says how many descriptors come with a call.
 fn files_of(call: &Call) -> usize {
     match call {
         Call::Plug(_) | Call::Serve(..) | Call::RecordWorkingSet => 1,
         Call::Snapshot => 2,
         Call::Save { .. } => 3,
+        Call::SaveChanges { .. } => 5,
         Call::SaveDisk { .. } => 1,
         Call::Boot { .. } | Call::Restore { .. } => 4,
         Call::Load { volumes, .. } => 4 + volumes.len(),
+        Call::LoadWithDiffs { volumes, diffs, .. } => 5 + diffs + volumes.len(),
         Call::Mount(volumes) => volumes.len(),
         _ => 0,
     }
