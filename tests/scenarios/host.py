@@ -238,6 +238,8 @@ def check_nothing_is_left_over():
     files = {f"{id}.{kind}" for id in ids for kind in ("sock", "end")}
     assert set(os.listdir(WORKER_FILES)) == files | {f"{each['id']}.lease" for each in sandboxes}
 
+    assert {path.stem for path in (STATE / "pins").iterdir()} <= ids
+
     templates = get("/v1/templates")
     sizes = [size for each in templates if not each["saved"] for size in [each, *each["sizes"]]]
     assert set(os.listdir(STATE / "snapshots")) == {each["id"] for each in sizes if each["snapshot"]}

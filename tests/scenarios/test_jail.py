@@ -61,9 +61,9 @@ def check_jail(worker, zygote):
         re.sub(r".*/|[0-9a-f]{64}|:\[\d+\]|#\d+ ", "", target) for target, _ in things
     )
     del kinds["anon_inode:[eventfd]"]
-    disks = {"restore": [], "hot": [".erofs", "(deleted)", "memory"], None: [".erofs", "(deleted)"]}
+    disks = {"restore": [], "hot": [".erofs", "(deleted)", "memory"], None: [".erofs", "(deleted)", "memory"]}
     machine = ["anon_inode:kvm-vm", "anon_inode:kvm-vcpu:0", "anon_inode:[eventpoll]"]
-    own = [f"{worker['id']}.end", *machine, "socket", "socket", "tun"]
+    own = [f"{worker['id']}.end", *machine, "pagemap", "socket", "socket", "tun"]
     assert kinds == collections.Counter(["null"] * 3 + own + disks[worker.get("tier")])
     return {identity for target, identity in things if not target.endswith(SHARED)}
 

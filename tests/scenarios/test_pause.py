@@ -140,6 +140,30 @@ def test_forks_diverge_without_touching_each_other_or_the_parent(counting):
     assert api("POST", f"/v1/sandboxes/{grandchild}/fork", {"count": 65})[0] == 400
 
 
+def test_a_pause_writes_what_changed_and_a_long_line_of_forks_has_every_byte(tiny):
+    parent = brood("create", "tiny")
+    sh(parent, "head -c 8388608 /dev/urandom >/dev/shm/0; md5sum /dev/shm/0 >/sums")
+    brood("rm", brood("fork", parent))
+    brood("pause", parent)
+    (folder,) = STATE.glob(f"saved/{parent}-*")
+    assert (folder / "memory.base").samefile(STATE / "snapshots" / tiny["id"] / "memory")
+    first, second = (path.stat().st_size for path in sorted(folder.glob("memory.diff-*")))
+    assert 8 << 20 < first < 16 << 20 and second < 4 << 20
+    brood("template", "rm", "tiny")
+    brood("resume", parent)
+
+    for generation in range(1, 10):
+        name = f"/dev/shm/{generation}"
+        sh(parent, f"head -c 4194304 /dev/urandom >{name}; md5sum {name} >>/sums")
+        child = brood("fork", parent)
+        brood("rm", parent)
+        parent = child
+    brood("pause", parent)
+    assert len(list(STATE.glob(f"saved/{parent}-*/memory.diff-*"))) == 8
+    brood("resume", parent)
+    assert sh(parent, "md5sum -c /sums").count("OK") == 10
+
+
 def test_a_saved_sandbox_is_a_template_that_starts_with_its_processes(counting):
     sandbox, number = counting
     before = counted(sandbox, number)

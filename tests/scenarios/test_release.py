@@ -57,9 +57,9 @@ def read_volume(name, **options):
     return brood("run", "-v", f"{name}:/data:ro", "small", "cat", "/data/file", **options).split()
 
 
-def fill_volume(name, word, **options):
+def fill_volume(name, word, *flags, **options):
     brood("volume", "create", name, "--size", 16, **options)
-    writer = brood("create", "small", "-v", f"{name}:/data", **options)
+    writer = brood("create", "small", "-v", f"{name}:/data", *flags, **options)
     sh(writer, f"echo {word} >/data/file")
     return writer
 
@@ -79,7 +79,8 @@ def store_one_of_each(export):
     brood("pause", woken)
     mark(woken, "woken")
 
-    writer = fill_volume("held", "held")
+    # The first pause of a guest that booted is whole, so either build can resume it.
+    writer = fill_volume("held", "held", "--source", "cold")
     mark(writer, "writer")
     brood("pause", writer)
 
@@ -123,6 +124,11 @@ def check_the_export(export):
     check_mark(imported, "paused")
     assert sh(imported, "echo $OWN") == "value"
     brood("rm", imported)
+
+
+def check_diffs_are_refused(paused, folder):
+    for verb, *more in (["resume"], ["fork"], ["save", "refused"], ["export", folder / "refused"]):
+        assert "its memory file" in failure(verb, paused, *more), verb
 
 
 def check_the_writer(writer, lines):
@@ -234,6 +240,8 @@ def test_the_release_serves_after_a_rollback_and_nothing_is_gone_after_the_next_
         assert inventory() == before
         for sandbox, word in ((old, "old"), (stored.running, "running"), (stored.woken, "woken")):
             check_mark(sandbox, word)
+        check_diffs_are_refused(stored.paused, tmp_path)
+        check_the_export(tmp_path / "export")
         assert "--boot" in failure("resume", disk_only)
         brood("save", disk_only, "disk-only")
         brood("resume", "--boot", disk_only)
@@ -263,3 +271,15 @@ def test_the_release_serves_after_a_rollback_and_nothing_is_gone_after_the_next_
     assert brood("run", "disk-only", "sh", "-c", "cat /file; ls /dev/shm") == "unsynced"
     check_the_export(tmp_path / "export")
     check_the_writer(stored.writer, ["held", "changed"])
+
+
+def test_the_release_resumes_what_a_drain_paused():
+    build("small", f"oci:{IMAGES}/tiny", *SMALL)
+    parent = marked("forked")
+    child = brood("fork", parent)
+    brood("drain", "--timeout", "0s")
+    with released_host():
+        brood("drain", "--cancel")
+        for sandbox in (parent, child):
+            until(lambda sandbox=sandbox: inspect(sandbox)["state"] == "running")
+            check_mark(sandbox, "forked")

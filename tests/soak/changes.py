@@ -188,7 +188,7 @@ def plan_pause(model: Model) -> Change:
 
 
 def plan_resume(model: Model) -> Change:
-    sandbox = model.pick(model.paused())
+    sandbox = model.pick(model.resumable())
     return Resume(sandbox, boot=sandbox.boot is not Boot.NEEDLESS)
 
 

@@ -101,8 +101,10 @@ def recover_from_power_cut(progress: Progress) -> None:
 def switch(model: Model, to_release: bool) -> None:
     model.runs_release = to_release
     if to_release:
+        model.beyond_release = {*(each.id for each in model.paused()), *model.templates}
         switch_to_release()
     else:
+        model.beyond_release = set()
         switch_to_today()
         for sandbox in model.paused():
             sandbox.keep()

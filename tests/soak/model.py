@@ -92,6 +92,8 @@ class Model:
     templates: dict[str, Template] = field(default_factory=dict)
     volumes: dict[str, Volume] = field(default_factory=dict)
     runs_release: bool = False
+    # While the release runs: the sandboxes and templates that were saved before, and so may have diffs that it refuses.
+    beyond_release: set[str] = field(default_factory=set)
     last_mark: int = 0
     # How long the last call of each kind of change took, by which faults are aimed.
     call_seconds: dict[str, float] = field(default_factory=dict)
@@ -111,8 +113,14 @@ class Model:
     def paused(self) -> list[Sandbox]:
         return [each for each in self.sandboxes.values() if each.paused]
 
+    def resumable(self) -> list[Sandbox]:
+        return [each for each in self.paused() if each.id not in self.beyond_release]
+
+    def usable_templates(self) -> list[Template]:
+        return [each for each in self.templates.values() if each.name not in self.beyond_release]
+
     def copyable(self) -> list[Sandbox]:
-        settled = (each for each in self.sandboxes.values() if len(each.contents) == 1)
+        settled = (each for each in [*self.running(), *self.resumable()] if len(each.contents) == 1)
         return [each for each in settled if not each.volume and not each.interrupted]
 
     def idle_volumes(self) -> list[Volume]:

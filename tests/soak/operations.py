@@ -35,7 +35,7 @@ def create(model: Model) -> str:
 
 def create_from_saved(model: Model) -> str:
     model.need_room()
-    template = model.pick(model.templates.values())
+    template = model.pick(model.usable_templates())
     id = Call(template.owner, "POST", "sandboxes", {"template": template.name}).demand(model)["id"]
     model.sandboxes[id] = Sandbox(id, template.owner, [template.content])
     check_content(model, model.sandboxes[id], past_cache=True)
@@ -105,13 +105,13 @@ def bring_back(model: Model, sandbox: Sandbox) -> None:
 
 
 def resume(model: Model) -> str:
-    sandbox = model.pick(model.paused())
+    sandbox = model.pick(model.resumable())
     bring_back(model, sandbox)
     return sandbox.id
 
 
 def boot(model: Model) -> str:
-    return carry_out(model, Resume(model.pick(model.paused()), boot=True))
+    return carry_out(model, Resume(model.pick(model.resumable()), boot=True))
 
 
 def carry_out(model: Model, change: Change) -> str:
@@ -159,7 +159,7 @@ def remove_volume(model: Model) -> str:
 
 
 def remove_template(model: Model) -> str:
-    template = model.pick(model.templates.values())
+    template = model.pick(model.usable_templates())
     check_template(model, template)
     Call(template.owner, "DELETE", f"templates/{template.name}").demand(model)
     del model.templates[template.name]

@@ -14,9 +14,10 @@ use std::os::unix::fs::FileExt;
 
 const HEADER: &[u8] = b"brood-memory-map 1\n";
 pub const MAX_DIFFS: usize = 8;
-/// Memory whose changes are more scattered than this is saved whole.
-pub const MAX_RUNS: usize = 1 << 17;
-const MAX_BYTES: u64 = 8 << 20;
+/// Memory whose changes are more scattered than this is saved whole. Each run can cost its worker two mappings, and
+/// Linux allows a process 65,530 by default.
+pub const MAX_RUNS: usize = 16_384;
+const MAX_BYTES: u64 = 1 << 20;
 
 /// Pages that follow each other both in the guest and in a diff.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -101,7 +101,7 @@ impl SavedMemory {
         Ok(())
     }
 
-    pub fn read_run(&self, run: &Run, bytes: &mut [u8]) -> Result<()> {
+    pub(crate) fn read_run(&self, run: &Run, bytes: &mut [u8]) -> Result<()> {
         self.diffs[run.diff].read_exact_at(bytes, offset_of(run.first_page_in_diff))
     }
 }

@@ -15,7 +15,7 @@ use crate::host::quotas::{Amounts, Intent};
 use crate::pools::ladder::timings;
 use crate::refuse;
 use crate::state::defaults::Defaults;
-use crate::state::names::check_template_name;
+use crate::state::names::{check_template_name, owner_of};
 use crate::state::record::{Purpose, check_supported};
 use crate::state::spec::Spec;
 use crate::state::{saved, stamps};
@@ -190,6 +190,11 @@ async fn save_now(
     // The original may be removed before the template holds it.
     let _root = host.store.image(&profile.image_id);
     let staging = capture(&shared, turn, disk_only).await.with_context(|| format!("cannot save {id}"))?;
+    // Every key may use a template that has no owner, and each of their workers gets its files.
+    let staging = match owner_of(&name) {
+        None => blocking(move || saved::forget_earlier_saves(staging.path()).map(|()| staging)).await?,
+        Some(_) => staging,
+    };
     let (saved, _files) = host.keeper.publish(staging, id).await?;
     let spec = Spec {
         // The sandbox's own env stays behind, but for what its processes hold of it.

@@ -24,8 +24,10 @@ use crate::support::blocking;
 use brood_api::{ErrorCode, lenient};
 use brood_memory::{MAX_DIFFS, SavedMemory};
 use brood_wire::net::Learned;
+use brood_wire::worker::SEALED;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 pub const STATE: &str = "state";
@@ -121,6 +123,21 @@ pub fn link_machine(from: &Path, to: &Path) -> Result<()> {
         fs::copy(from.join(NAMES), to.join(NAMES))?;
     }
     Ok(())
+}
+
+/// Makes the memory whole if its files hold pages that the guest once had and has since overwritten. Only a template's
+/// snapshot with one diff holds none.
+pub fn forget_earlier_saves(folder: &Path) -> Result<()> {
+    let files = open_machine(folder)?.memory;
+    let is_over_snapshot = files.base.metadata()?.modified()? == SEALED;
+    if files.map.is_none() || (is_over_snapshot && files.diffs.len() == 1) {
+        return Ok(());
+    }
+    let memory = files.read()?;
+    let whole = File::create_new(folder.join(MEMORY))?;
+    whole.set_len(memory.base().metadata()?.len())?;
+    memory.flatten(|offset, bytes| whole.write_all_at(bytes, offset))?;
+    memory_names(folder).iter().try_for_each(|name| Ok(fs::remove_file(folder.join(name))?))
 }
 
 /// Like [`link_machine`], for a copy that is to boot.

@@ -85,6 +85,24 @@ fn a_child_shares_its_parents_diff_and_outlasts_the_parent() {
 }
 
 #[test]
+fn a_template_for_all_keys_holds_nothing_of_its_originals_earlier_saves() {
+    let host = Host::new();
+    let id = at_work(&host);
+    host.save(&id, "early").succeeds();
+    assert!(saved_folder(&host, &id).join("memory.base").exists());
+    host.send("DELETE /v1/templates/early", json!(null)).succeeds();
+
+    // It spans several pages, so the diff that has it is still needed after it is wiped.
+    host.exec(&id, &format!("write /dev/shm/a secret; write /dev/shm/z {}", "z".repeat(20_000)));
+    host.fork(&id).succeeds();
+    host.exec(&id, "write /dev/shm/a wiped!");
+    host.save(&id, "late").succeeds();
+    let folder = saved_folder(&host, &id);
+    assert!(folder.join("memory").exists() && !folder.join("memory.diff-0").exists());
+    assert_eq!(host.run("late", "cat /dev/shm/a /dev/shm/file"), "wiped! first");
+}
+
+#[test]
 fn a_drain_writes_the_memory_whole() {
     let host = Host::new();
     let id = at_work(&host);

@@ -3,17 +3,11 @@
 use crate::memory::{self, Memory};
 use crate::private_pages;
 use anyhow::{Context, Result, ensure};
-use brood_memory::{LiveMemory, PAGE, PageSet, Plan, Run, SavedMemory, write_whole};
+use brood_memory::{LiveMemory, PAGE, PageSet, Plan, SavedMemory, write_whole};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use vm_memory::GuestMemoryBackend;
-
-/// A shorter run of a diff is copied, which costs less than a mapping and its faults.
-const SHORTEST_MAPPED_RUN: usize = 4;
-/// Each run can add two mappings, and Linux allows a process 65,530 by default. The shorter runs are copied.
-const MAX_MAPPED_RUNS: usize = 8192;
 
 /// The empty files that a save of changes goes into.
 pub struct ChangeFiles {
@@ -42,7 +36,7 @@ impl Saves {
         self.last.as_ref().map(SavedMemory::base)
     }
 
-    /// Maps saved memory privately over the guest's untouched memory. Next to nothing is copied until the guest writes.
+    /// Maps saved memory privately over the guest's untouched memory. Nothing is copied until the guest writes.
     ///
     /// A file's pages are copied 4 KiB at a time, so where the base has a hole of a huge page, memory stays anonymous.
     pub fn load(&mut self, memory: &Memory, saved: SavedMemory) -> Result<()> {
@@ -52,20 +46,11 @@ impl Saves {
         for pages in saved.base_data().ranges() {
             map(memory, pages.clone(), saved.base(), pages.start)?;
         }
-
-        let mut runs: Vec<_> = saved.runs().iter().collect();
-        runs.sort_by_key(|run| std::cmp::Reverse(run.page_count));
-        let long_runs = runs.partition_point(|run| run.page_count >= SHORTEST_MAPPED_RUN);
-        let (mapped, copied) = runs.split_at(long_runs.min(MAX_MAPPED_RUNS));
-        for run in mapped {
+        // Even a single page is mapped, not copied. Otherwise the guest could discard it, and read what it replaced.
+        for run in saved.runs() {
             map(memory, run.pages(), &saved.diffs()[run.diff], run.first_page_in_diff)?;
         }
-        for run in copied {
-            copy(memory, run, &saved.diffs()[run.diff])?;
-        }
-        // Last, or a page that is copied into a hole would take a huge one.
         memory::prefer_huge_pages(memory);
-        self.private_then = copied.iter().map(|run| run.pages()).collect();
         self.last = Some(saved);
         Ok(())
     }
@@ -143,16 +128,6 @@ fn map(memory: &Memory, pages: Range<usize>, file: &File, first_page_in_file: us
         // reached through volatile accesses, and KVM follows the change.
         unsafe { mmap(span.address.cast(), span.length, protection, flags, file, offset) }
             .context("cannot map its memory file")?;
-    }
-    Ok(())
-}
-
-fn copy(memory: &Memory, run: &Run, diff: &File) -> Result<()> {
-    for span in spans(memory, run.pages()) {
-        // SAFETY: the span lies in a region, and neither the guest nor a device has run yet.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(span.address, span.length) };
-        let offset = (run.first_page_in_diff * PAGE + span.offset) as u64;
-        diff.read_exact_at(bytes, offset).context("cannot read its memory file")?;
     }
     Ok(())
 }

@@ -95,6 +95,17 @@ fn a_clones_writes_reach_no_file() {
 }
 
 #[test]
+fn a_clone_cannot_get_back_what_its_parent_had_wiped() {
+    let mut parent = Guest::blank();
+    parent.fill(5..6, 7);
+    parent.save_changes(true);
+    parent.fill(5..6, 0);
+    let clone = Guest::loaded(parent.save_changes(true));
+    clone.discard(0..PAGES);
+    assert!(clone.has_same_bytes_as(&Guest::blank()));
+}
+
+#[test]
 fn more_scattered_writes_than_one_scan_returns_are_all_found() {
     let template = Guest::blank();
     template.fill(0..PAGES, 1);
