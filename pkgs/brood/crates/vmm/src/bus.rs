@@ -1,4 +1,4 @@
-//! Which devices a guest has, where they are, and the thread that serves their queues.
+//! Which devices a guest has, where they are, and the threads that serve their queues.
 
 use crate::arch::{self, SERIAL_IRQ, SERIAL_PORT, VIRTIO_BASE, VIRTIO_FIRST_IRQ};
 use crate::config::Config;
@@ -22,6 +22,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::thread::Thread;
 use std::time::Instant;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -124,6 +125,10 @@ impl Bus {
         self.volumes().iter().try_for_each(|volume| volume.with_device(|block| block.flush()))
     }
 
+    pub fn is_flushing(&self) -> bool {
+        self.volumes().iter().any(|volume| volume.with_device(|block| block.is_flushing()))
+    }
+
     pub fn kernel_command_line(&self) -> String {
         // Each byte on the console is a VM exit, so only errors are printed.
         let mut line = format!("console=ttyS0 quiet panic=-1 {}", arch::KERNEL_PARAMETERS);
@@ -169,8 +174,19 @@ impl Bus {
         }
     }
 
+    /// The flush thread, at which the volumes take turns. Threads must exist before the worker knows of any volume, so
+    /// one for each would cost every VM eight.
+    pub fn serve_flushes(&self) -> ! {
+        loop {
+            std::thread::park();
+            for volume in &self.spares {
+                volume.serve_flush(File::sync_data);
+            }
+        }
+    }
+
     /// The I/O thread. It takes a few requests from each device in turn, so none starves another.
-    pub fn serve_queues(&self) -> ! {
+    pub fn serve_queues(&self, flush_thread: &Thread) -> ! {
         let mut events = Vec::with_capacity(SLOTS);
         // Each has a bit for each slot.
         let mut due = 0u64;
@@ -188,7 +204,11 @@ impl Bus {
             for slot in 0..SLOTS {
                 if due & 1 << slot != 0 && !(0..REQUESTS_PER_TURN).all(|_| self.serve_one(slot)) {
                     due &= !(1 << slot);
-                    waiting |= u64::from(self.has_postponed(slot)) << slot;
+                    if self.is_disk_that(slot, Block::is_flushing) {
+                        flush_thread.unpark();
+                    } else if self.is_disk_that(slot, Block::has_postponed) {
+                        waiting |= 1 << slot;
+                    }
                 }
             }
             if self.room.failure().is_some() {
@@ -198,12 +218,13 @@ impl Bus {
         }
     }
 
-    fn has_postponed(&self, slot: usize) -> bool {
+    /// Whether the slot holds a disk that may be written, and that passes the test.
+    fn is_disk_that(&self, slot: usize, test: fn(&Block) -> bool) -> bool {
         let disk = match slot {
             DISK => Some(&self.disk),
             _ => slot.checked_sub(DEVICES.len()).map(|index| &self.spares[index]),
         };
-        disk.is_some_and(|disk| disk.with_device(|block| block.has_postponed()))
+        disk.is_some_and(|disk| disk.with_device(|block| test(block)))
     }
 
     /// Whether a request was answered.

@@ -6,8 +6,8 @@
 //!                                           └── snapshot
 //! ```
 //!
-//! Each vCPU has a thread, one more serves the network, and one the other devices. The owner's thread serves
-//! vsock, so that bytes reach the guest without a hand-over between threads.
+//! Each vCPU has a thread, one more serves the network, one the other devices, and one flushes volumes. The owner's
+//! thread serves vsock, so that bytes reach the guest without a hand-over between threads.
 
 mod arch;
 mod bus;

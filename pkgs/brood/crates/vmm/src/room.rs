@@ -3,10 +3,11 @@
 //! A guest must never be told of such an error: its `sync` would succeed all the same, and the file would read back as
 //! zeros. So a write waits for room, and any other failure of the host ends the VM.
 
+use crate::lock;
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Mutex, OnceLock};
 
 /// A request of any size counts for at least this much of the allowance.
 const SMALLEST_REQUEST: u64 = 4096;
@@ -19,6 +20,8 @@ pub struct Room {
     /// How many more bytes a guest that is being brought to rest may move, whatever the floor and the throttle say.
     allowance: AtomicU64,
     failure: OnceLock<String>,
+    /// It is held during a sync.
+    syncing: Mutex<()>,
 }
 
 impl Room {
@@ -55,7 +58,19 @@ impl Room {
         }
     }
 
-    pub fn fail(&self, error: &io::Error) {
+    /// Runs a sync of one of the disks. It fails if any write of this VM's was lost, and then the VM must end.
+    ///
+    /// The kernel reports a lost write only once. So syncs take turns, or a save could succeed while a guest's flush
+    /// was being told of the loss.
+    pub fn sync(&self, sync: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let _turn = lock(&self.syncing);
+        if let Some(failure) = self.failure() {
+            return Err(io::Error::other(failure));
+        }
+        sync().inspect_err(|error| self.fail(error))
+    }
+
+    fn fail(&self, error: &io::Error) {
         let _ = self.failure.set(format!("the host could not write to its disk: {error}"));
     }
 

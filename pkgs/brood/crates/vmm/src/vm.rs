@@ -73,7 +73,8 @@ impl Vm {
             host.create_machine(fd, config.vcpus).context(KvmUnusable::new("KVM cannot create the vCPUs"))?;
         let bus = Bus::new(fd, memory, config).context("cannot create the devices")?;
         let bus: &'static Bus = Box::leak(Box::new(bus));
-        thread::start("io".into(), || bus.serve_queues())?;
+        let flusher = thread::start("flush".into(), || bus.serve_flushes())?;
+        thread::start("io".into(), move || bus.serve_queues(flusher.thread()))?;
         thread::start("net".into(), || bus.net.serve())?;
         let header = host.header(config.vcpus, config.memory_mib);
         let vcpus = Vcpus::start(vcpus, bus)?;
@@ -187,6 +188,11 @@ impl Vm {
     /// Syncs what the guest has written to its volumes.
     pub fn flush_volumes(&self) -> Result<()> {
         self.bus.flush_volumes().context("cannot write out its volumes")
+    }
+
+    /// Whether the guest waits for the host's disk to flush a volume.
+    pub fn is_flushing(&self) -> bool {
+        self.bus.is_flushing()
     }
 
     /// The guest's writes wait while the host's disk has fewer bytes free than this.

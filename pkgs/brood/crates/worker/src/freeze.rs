@@ -65,8 +65,11 @@ impl WriteOutWatch {
         }
         // This waits for a request that the host's disk is still working on.
         vm.disk_traffic();
+        // A slow flush is the host's delay, and not the guest's.
+        let is_flushing = vm.is_flushing();
         let before = std::mem::replace(&mut self.left_to_write, vm.left_to_write_out());
         self.next_check = Instant::now() + self.period;
-        self.left_to_write == before || self.next_check > self.last_check
+        let is_idle = self.left_to_write == before && !is_flushing;
+        is_idle || self.next_check > self.last_check
     }
 }

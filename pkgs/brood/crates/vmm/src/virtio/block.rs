@@ -2,9 +2,12 @@
 //!
 //! Only a volume offers a flush. A sandbox's own disk does not outlive a host crash, so a guest has nothing
 //! to gain from one, and could stall the host's disk with it.
+//!
+//! A flush can take seconds, so the I/O thread only notes that one is wanted, and another thread syncs the file. The
+//! request stays in its queue meanwhile. So a pause has nothing in flight to wait for, and a restored VM finds it again.
 
 use super::chain::{Buffers, Chain, Fault};
-use super::{Device, Responder};
+use super::{Device, Port, Responder, Virtio};
 use crate::room::Room;
 use crate::snapshot::Section;
 use crate::throttle::Traffic;
@@ -35,7 +38,7 @@ struct RequestHeader {
 }
 
 pub struct Block {
-    file: Option<File>,
+    file: Option<Arc<File>>,
     sectors: u64,
     read_only: bool,
     is_volume: bool,
@@ -43,7 +46,17 @@ pub struct Block {
     bytes_until_look: usize,
     /// Whether the last request is still in its queue, to be tried again.
     is_waiting: bool,
+    durability: Durability,
     pub traffic: Traffic,
+}
+
+/// How far the guest's writes are on their way to the host's disk. Each write goes back to the start.
+#[derive(Clone, Copy, PartialEq)]
+enum Durability {
+    Dirty,
+    FlushWanted,
+    Flushing,
+    Clean,
 }
 
 enum Outcome {
@@ -73,6 +86,8 @@ impl Block {
             room,
             bytes_until_look: 0,
             is_waiting: false,
+            // The file's last writer may have died without a flush.
+            durability: if read_only { Durability::Clean } else { Durability::Dirty },
             traffic: Traffic::default(),
         }
     }
@@ -82,18 +97,52 @@ impl Block {
     }
 
     pub fn file(&self) -> Option<&File> {
-        self.file.as_ref()
+        self.file.as_deref()
     }
 
-    /// The kernel reports a lost write only once, so a failure here ends the VM.
+    /// Syncs the file on the caller's thread, for a save. A failure ends the VM.
     pub fn flush(&self) -> io::Result<()> {
-        let written = self.file.iter().filter(|_| !self.read_only).try_for_each(File::sync_data);
-        written.inspect_err(|error| self.room.fail(error))
+        match self.file().filter(|_| !self.read_only) {
+            Some(file) => self.room.sync(|| file.sync_data()),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the guest has asked for a flush that has yet to end.
+    pub fn is_flushing(&self) -> bool {
+        matches!(self.durability, Durability::FlushWanted | Durability::Flushing)
+    }
+
+    fn ask_for_flush(&mut self) -> Outcome {
+        match self.durability {
+            Durability::Clean => return Outcome::Done(0),
+            Durability::Dirty => self.durability = Durability::FlushWanted,
+            Durability::FlushWanted | Durability::Flushing => {}
+        }
+        Outcome::Postponed
+    }
+
+    /// Returns what to sync, if a flush is wanted.
+    fn begin_flush(&mut self) -> Option<(Arc<File>, Arc<Room>)> {
+        if self.durability != Durability::FlushWanted {
+            return None;
+        }
+        self.durability = Durability::Flushing;
+        Some((self.file.clone()?, self.room.clone()))
+    }
+
+    fn end_flush(&mut self) {
+        // A guest that is being brought to rest has made progress, even before it has the answer.
+        self.room.spend(0);
+        // After a reset, the guest can have written while the sync ran. That write needs another.
+        if self.durability == Durability::Flushing {
+            self.durability = Durability::Clean;
+        }
     }
 
     pub fn attach(&mut self, file: File) -> Result<()> {
         self.sectors = file.metadata()?.len() / SECTOR;
-        self.file = Some(file);
+        self.file = Some(Arc::new(file));
         Ok(())
     }
 
@@ -101,7 +150,7 @@ impl Block {
     fn file_for(&self, sector: u64, length: usize) -> Option<&File> {
         let is_inside = sector.checked_add(length as u64 / SECTOR).is_some_and(|end| end <= self.sectors);
         let is_whole = length <= MAX_REQUEST_BYTES && (length as u64).is_multiple_of(SECTOR);
-        self.file.as_ref().filter(|_| is_inside && is_whole)
+        self.file().filter(|_| is_inside && is_whole)
     }
 
     fn read(&self, sector: u64, buffers: &mut Buffers) -> Outcome {
@@ -113,8 +162,12 @@ impl Block {
     }
 
     fn write(&mut self, sector: u64, buffers: &mut Buffers) -> Outcome {
+        if self.read_only {
+            return Outcome::Failed;
+        }
+        self.durability = Durability::Dirty;
         let length = buffers.len();
-        let Some(file) = self.file_for(sector, length).filter(|_| !self.read_only) else {
+        let Some(file) = self.file_for(sector, length) else {
             return Outcome::Failed;
         };
         let must_look = length >= self.bytes_until_look;
@@ -151,6 +204,18 @@ impl Block {
     }
 }
 
+impl Virtio<Block> {
+    /// Carries out the flush that the guest waits for, if any, by calling `sync`. The device is not locked meanwhile.
+    pub fn serve_flush(&self, sync: impl FnOnce(&File) -> io::Result<()>) {
+        let Some((file, room)) = self.with_device(Block::begin_flush) else { return };
+        if room.sync(|| sync(&file)).is_ok() {
+            self.with_device(Block::end_flush);
+        }
+        // The I/O thread now answers the request, or finds that the VM must end.
+        let _ = self.kick().write(1);
+    }
+}
+
 impl Responder for Block {
     fn respond(&mut self, request: &mut Chain) -> Result<usize, Fault> {
         let mut header = RequestHeader::new_zeroed();
@@ -163,9 +228,7 @@ impl Responder for Block {
             _ if self.room.failure().is_some() => Outcome::Postponed,
             VIRTIO_BLK_T_IN => self.read(sector, &mut request.writable),
             VIRTIO_BLK_T_OUT => self.write(sector, &mut request.readable),
-            VIRTIO_BLK_T_FLUSH if self.is_volume => {
-                self.flush().map_or(Outcome::Postponed, |()| Outcome::Done(0))
-            }
+            VIRTIO_BLK_T_FLUSH if self.is_volume => self.ask_for_flush(),
             _ => Outcome::Unsupported,
         };
         self.is_waiting = matches!(outcome, Outcome::Postponed);

@@ -10,6 +10,8 @@ mod chain;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod driver;
 pub mod entropy;
+#[cfg(test)]
+mod flush_tests;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 pub mod net;
