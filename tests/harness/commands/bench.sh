@@ -15,10 +15,25 @@ install_sdk() {
   in_tools python3 -m compileall -q --invalidation-mode unchecked-hash "$1/packages"
 }
 
+# keep_state_in_ram KIT: the kit's labs then have brood's state folder on a RAM disk.
+keep_state_in_ram() {
+  local root=$1/install tools units=$1/install/etc/systemd/system
+  tools=$(need_tools)
+  install -t "$root/usr/bin" "$tools/usr/sbin/mkfs.xfs"
+  install -D -t "$root/usr/lib/x86_64-linux-gnu" "$tools"/usr/lib/x86_64-linux-gnu/{libinih.so.1,liburcu.so.8}
+  install -t "$root/usr/lib/lab" "$REPO/tests/harness/lab/guest/state-in-ram"
+  mkdir "$units/brood.service.requires"
+  ln -s /usr/lib/systemd/system/state-in-ram.service "$units/brood.service.requires"
+}
+
+# is_wanted NAME ONLY: whether a value of --only, which may be empty, asks for a part that has just the one row.
+is_wanted() { [[ -z $2 || ,$2, == *,$1,* ]]; }
+
 # make_bench_kit KIT SHARE: makes a kit with the benchmarks' program, and puts the E2B SDK in SHARE/sdk.
 make_bench_kit() {
   local kit=$1 share=$2 binaries tools requirement sdk
   make_small_kit "$kit"
+  keep_state_in_ram "$kit"
   binaries=$(need_binaries)
   install "$binaries/brood-bench" "$kit/install/usr/bin"
   # These are the shipped defaults, but for room to promise 500 sandboxes their memory.
@@ -34,7 +49,7 @@ make_bench_kit() {
 
 # dev_bench WORK [OPTION...]
 dev_bench() {
-  local work=$1 options=() peer='' status=0 report
+  local work=$1 options=() peer='' only='' status=0 report
   # Where each report goes, by its name in the lab's /share.
   local -A destinations=()
   shift
@@ -46,7 +61,8 @@ dev_bench() {
       options+=("$1" "/share/${1#--}")
       destinations[${1#--}]=${2:?$1 needs a file}
       ;;
-    --only | --samples) options+=("$1" "${2:?$1 needs a value}") ;;
+    --only) only+=${only:+,}${2:?$1 needs a value} ;;
+    --samples) options+=("$1" "${2:?$1 needs a value}") ;;
     *) die "bench has no option $1" ;;
     esac
     shift 2
@@ -59,9 +75,12 @@ dev_bench() {
     install "$peer" "$work/kit/install/usr/bin/firecracker"
     options+=(--firecracker /usr/bin/firecracker)
   fi
+  [[ -z $only ]] || options+=(--only "$only")
+  if is_wanted run_code "$only"; then add_interpreter "$work/kit"; fi
   say 'booting the lab on the instruction clock'
-  boot_lab "$work/kit" --icount --share "$work/share" -- env PYTHONPATH=/share/sdk brood-bench "${options[@]}" \
-    </dev/null || status=$?
+  # It has more memory than other labs, for the RAM disk.
+  boot_lab "$work/kit" --icount --memory 9G --no-pool --share "$work/share" -- \
+    env PYTHONPATH=/share/sdk brood-bench "${options[@]}" </dev/null || status=$?
   for report in "${!destinations[@]}"; do
     [[ ! -e $work/share/$report ]] || cp "$work/share/$report" "${destinations[$report]}"
   done

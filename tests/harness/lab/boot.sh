@@ -5,13 +5,14 @@
 #
 #   --icount        The lab has one CPU, and its time is counted instructions.
 #   --numa          It has two NUMA nodes.
+#   --memory SIZE   It has that much memory, in place of 6G.
 #   --share DIR     It has that folder at /share.
 #   --overlay DIR   That folder's files go over its root, after brood's own.
 #   --disk FILE     Its data disk is that file in the cache, which keeps its changes. A new one starts as the kit's.
 #   --machine DIR   It boots that kernel and root disk in place of the kit's.
 #   --tap NAME      It has a network card on that tap.
 #   --tsc-khz RATE  Its kernel takes that for the TSC's rate, in place of what it measures.
-#   --no-pool       The command starts once `base` is built, and `base` has no pool.
+#   --no-pool       The command starts once the templates are built, and none has a pool.
 boot_lab() { with_scratch_folder run boot_lab_in "$@"; }
 
 # boot_lab_in RUN KIT [OPTION...] [--] [COMMAND...]
@@ -54,8 +55,8 @@ boot_lab_in() {
       options+=(--tap "${2:?$1 needs a name}")
       shift
       ;;
-    --tsc-khz)
-      options+=(--tsc-khz "${2:?$1 needs a rate}")
+    --memory | --tsc-khz)
+      options+=("$1" "${2:?$1 needs a value}")
       shift
       ;;
     --) shift && break ;;

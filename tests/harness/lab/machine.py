@@ -47,7 +47,8 @@ def qemu_command(options: argparse.Namespace, ports: dict[str, socket.socket]) -
     if options.tsc_khz:
         kernel_line += f" tsc_early_khz={options.tsc_khz}"
     command = [
-        *(str(options.qemu / "qemu-system-x86_64"), "-L", str(options.qemu), "-M", "q35", "-m", "6G"),
+        *(str(options.qemu / "qemu-system-x86_64"), "-L", str(options.qemu), "-M", "q35"),
+        *("-m", options.memory),
         *processor(options.icount),
         *(("-smp", "sockets=2") if options.numa else ()),
         *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
@@ -104,6 +105,7 @@ def main() -> int:
         parser.add_argument(f"--{name}", type=Path)
     for name in ("icount", "shell", "numa", "lasting"):
         parser.add_argument(f"--{name}", action="store_true")
+    parser.add_argument("--memory", default="6G")
     parser.add_argument("--tap")
     parser.add_argument("--tsc-khz", type=int)
     options = parser.parse_args()

@@ -47,7 +47,7 @@ lint_go() {
 lint_shell() {
   say shellcheck
   local scripts
-  mapfile -t scripts < <(tracked dev .ci/run '*.sh' tests/harness/lab/guest/{init,make-templates,run-command})
+  mapfile -t scripts < <(tracked dev .ci/run '*.sh' tests/harness/lab/guest/{init,make-templates,run-command,state-in-ram})
   in_tools shellcheck --external-sources "${scripts[@]}"
 }
 

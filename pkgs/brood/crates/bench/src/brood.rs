@@ -4,13 +4,19 @@ use crate::host::{self, Counters};
 use crate::http;
 use crate::report::Figure;
 use anyhow::{Context, Result, bail, ensure};
-use brood_api::{Completed, DEFAULT_SOCKET, Pool, Sandbox, Template};
+use brood_api::{Built, Completed, DEFAULT_SOCKET, Pool, Sandbox, Source, Template};
 use serde_json::{Value, json};
 use std::os::unix::net::UnixStream;
 
+/// One template and its pool. Dropping it undoes what the benchmark did to them.
 pub struct Brood {
     pub template: Template,
-    original_pool: Value,
+    undo: Undo,
+}
+
+enum Undo {
+    ResizePool { hot: u32, parked: u32 },
+    RemoveTemplate,
 }
 
 /// It is deleted when it is dropped.
@@ -44,18 +50,43 @@ pub fn succeeded(answer: Value) -> Result<Completed> {
     Ok(result)
 }
 
+pub fn has_template(name: &str) -> Result<bool> {
+    let templates: Vec<Template> = serde_json::from_value(call("GET", "/v1/templates", &Value::Null)?)?;
+    Ok(templates.iter().any(|template| template.name == name))
+}
+
+fn pool_of(template: &str) -> Result<Option<Pool>> {
+    let pools: Vec<Pool> = serde_json::from_value(call("GET", "/v1/pools", &Value::Null)?)?;
+    Ok(pools.into_iter().find(|pool| pool.template == template))
+}
+
 impl Brood {
     pub fn new(name: &str) -> Result<Self> {
         let template = serde_json::from_value(call("GET", &format!("/v1/templates/{name}"), &Value::Null)?)?;
-        let mut brood = Self { template, original_pool: Value::Null };
-        let [hot, parked] = brood.pool()?.map_or([0; 2], |it| [it.min_hot, it.min_parked]);
-        brood.original_pool = json!({"hot": hot, "parked": parked});
-        Ok(brood)
+        let (hot, parked) = pool_of(name)?.map_or((0, 0), |pool| (pool.min_hot, pool.min_parked));
+        Ok(Self { template, undo: Undo::ResizePool { hot, parked } })
+    }
+
+    /// Builds a template like this one, apart from the fields in `changes`. This one's pool is emptied.
+    pub fn variant(&self, suffix: &str, changes: Value) -> Result<Self> {
+        self.resize(0, 0)?;
+        let mut request = json!({
+            "name": format!("brood-bench-{}-{suffix}", std::process::id()),
+            "image": self.template.image,
+            "kernel": self.template.kernel,
+            "vcpus": self.template.vcpus,
+            "memory_mib": self.template.memory_mib,
+            "disk_mib": self.template.disk_mib,
+        });
+        for (field, value) in changes.as_object().context("the changes are no object")? {
+            request[field] = value.clone();
+        }
+        let built: Built = serde_json::from_value(call("POST", "/v1/templates", &request)?)?;
+        Ok(Self { template: built.template, undo: Undo::RemoveTemplate })
     }
 
     pub fn pool(&self) -> Result<Option<Pool>> {
-        let pools: Vec<Pool> = serde_json::from_value(call("GET", "/v1/pools", &Value::Null)?)?;
-        Ok(pools.into_iter().find(|pool| pool.template == self.template.name))
+        pool_of(&self.template.name)
     }
 
     fn set_pool(&self, sizes: &Value) -> Result<()> {
@@ -63,7 +94,8 @@ impl Brood {
     }
 
     pub fn resize(&self, hot: usize, parked: usize) -> Result<()> {
-        self.set_pool(&json!({"hot": hot, "parked": parked})).and_then(|()| self.settle())
+        self.set_pool(&json!({"hot": hot, "parked": parked}))?;
+        self.settle()
     }
 
     pub fn is_full(&self) -> Result<bool> {
@@ -86,40 +118,58 @@ impl Brood {
     }
 
     /// With no rung, the highest that is ready.
-    pub fn order(&self, rung: Option<&str>, argv: &[&str]) -> Value {
+    pub fn order(&self, rung: Option<Source>, argv: &[&str]) -> Value {
         json!({"sandbox": {"template": self.template.name, "source": rung}, "command": {"argv": argv}})
     }
 
-    pub fn keep(&self, rung: Option<&str>, argv: &[&str]) -> Result<Kept> {
+    /// Of a command in a fresh sandbox.
+    pub fn output_of(&self, argv: &[&str]) -> Result<String> {
+        Ok(succeeded(call("POST", "/v1/run", &self.order(None, argv))?)?.stdout)
+    }
+
+    pub fn keep(&self, rung: Option<Source>, argv: &[&str]) -> Result<Kept> {
         let mut order = self.order(rung, argv);
         order["keep"] = true.into();
         Ok(Kept(succeeded(call("POST", "/v1/run", &order)?)?.sandbox))
     }
 
-    /// Each run has a fresh sandbox from that rung.
-    pub fn runs(&self, rung: &str, argv: &[&str], samples: usize) -> Result<Figure> {
-        let run = |_| {
+    /// Each run has a fresh sandbox from that rung. The pool is left with one member, if the rung needs one.
+    pub fn runs(&self, rung: Source, argv: &[&str], samples: usize) -> Result<Figure> {
+        match rung {
+            Source::Hot => self.resize(1, 0)?,
+            Source::Parked => self.resize(0, 1)?,
+            Source::Restore | Source::Cold => self.resize(0, 0)?,
+        }
+        let order = self.order(Some(rung), argv);
+        let times = Figure::sample(samples, || {
+            let (answer, ms) = timed("POST", "/v1/run", &order)?;
+            succeeded(answer)?;
             self.settle()?;
-            let (answer, ms) = timed("POST", "/v1/run", &self.order(Some(rung), argv))?;
-            succeeded(answer).map(|_| ms)
+            Ok(ms)
+        })?;
+        Ok(times.with(self.counters_of_a_run(rung, argv)?))
+    }
+
+    /// A VM's counters go with it, so they come from one more run, whose sandbox is kept.
+    fn counters_of_a_run(&self, rung: Source, argv: &[&str]) -> Result<Counters> {
+        let pool = self.pool()?.context("the pool has gone")?;
+        let before = match pool.members.first() {
+            Some(member) => Counters::of(member.worker_pid)?,
+            None => Counters::default(),
         };
-        let times = (0..samples).map(run).collect::<Result<_>>()?;
-        // A VM's counters go with it, so they come from one more run, whose sandbox is kept.
-        self.settle()?;
-        let members = self.pool()?.into_iter().flat_map(|pool| pool.members);
-        let before =
-            members.map(|it| Ok((it.id, Counters::of(it.worker_pid)?))).collect::<Result<Vec<_>>>()?;
-        let kept = self.keep(Some(rung), argv)?;
-        let before = before.into_iter().find(|(id, _)| *id == kept.0.id).unwrap_or_default().1;
-        Ok(Figure::of(times).with(kept.counters()?.since(before)))
+        let sandbox = self.keep(Some(rung), argv)?;
+        Ok(sandbox.counters()?.since(before))
     }
 }
 
 impl Drop for Brood {
     fn drop(&mut self) {
-        if !self.original_pool.is_null() {
-            let _ = self.set_pool(&self.original_pool);
-        }
+        let _ = match self.undo {
+            Undo::ResizePool { hot, parked } => self.set_pool(&json!({"hot": hot, "parked": parked})),
+            Undo::RemoveTemplate => {
+                call("DELETE", &format!("/v1/templates/{}", self.template.name), &Value::Null).map(drop)
+            }
+        };
     }
 }
 

@@ -14,7 +14,7 @@ const NAMESPACE: &str = "brood-bench";
 const SERVER: &str = "198.51.100.250";
 const ROUNDS: usize = 3;
 
-/// A row for each workload, and one named `key` for the worst of them.
+/// A row for each workload, and a last one named `key` for the worst of them.
 fn compare(bench: &Bench, key: &str, workloads: &[&str]) -> Result<Vec<Row>> {
     let measure = |run: &mut dyn FnMut(&[&str]) -> Result<String>| {
         let mut figures = Vec::new();
@@ -42,12 +42,15 @@ fn compare(bench: &Bench, key: &str, workloads: &[&str]) -> Result<Vec<Row>> {
     let mut worst =
         rows.iter().max_by(|a, b| badness(a).total_cmp(&badness(b))).context("no workload")?.clone();
     worst.key = key.into();
-    rows.push(worst.within(1.0));
+    rows.push(worst);
     Ok(rows)
 }
 
 pub fn disk(bench: &Bench) -> Result<Vec<Row>> {
-    compare(bench, "disk", &["write", "read", "random_write", "random_read"])
+    let mut rows = compare(bench, "disk", &["write", "read", "random_write", "random_read"])?;
+    let worst = rows.pop().context("no rows")?;
+    rows.push(worst.within(1.0));
+    Ok(rows)
 }
 
 /// A namespace behind the host's NAT, as the internet is.

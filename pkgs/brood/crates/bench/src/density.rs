@@ -7,7 +7,7 @@ use crate::latency::{PYTHON, TRUE};
 use crate::peer::MOST;
 use crate::report::Row;
 use anyhow::Result;
-use brood_api::Host;
+use brood_api::{Host, Source};
 use serde_json::Value;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -17,11 +17,11 @@ const IDLE_MEMBERS: u8 = 20;
 const IDLE_TIME: Duration = Duration::from_mins(1);
 const CROWDS: [u16; 3] = [50, 200, 500];
 
-/// Guests hand back freed memory a few seconds late.
+/// Guests hand back freed memory a few seconds late. What a RAM disk holds would be on a real disk elsewhere.
 fn free_mib() -> Result<f64> {
     sleep(Duration::from_secs(10));
     rustix::fs::sync();
-    mebibytes("/proc/meminfo", "MemFree:")
+    Ok(mebibytes("/proc/meminfo", "MemFree:")? + host::ram_disks_mib()?)
 }
 
 /// The first one also brings in what all of them share, and is not counted.
@@ -37,7 +37,7 @@ fn memory_of_each<T>(start: impl Fn(usize) -> Result<T>) -> Result<(f64, Vec<T>)
 pub fn memory(bench: &Bench) -> Result<Vec<Row>> {
     bench.brood.resize(1, 0)?;
     let (brood, _) =
-        memory_of_each(|_| bench.brood.settle().and_then(|()| bench.brood.keep(Some("hot"), PYTHON)))?;
+        memory_of_each(|_| bench.brood.settle().and_then(|()| bench.brood.keep(Some(Source::Hot), PYTHON)))?;
     let peer = bench.of_peer(|peer| {
         let (each, mut all) = memory_of_each(|index| peer.running(index, PYTHON))?;
         all.iter_mut().for_each(|vm| vm.kill());
@@ -83,9 +83,9 @@ pub fn growth(bench: &Bench) -> Result<Vec<Row>> {
         }
         sleep(Duration::from_secs(10));
         let before = cpu_ms(daemon)?;
-        let hot = bench.brood.runs("hot", TRUE, bench.samples)?;
+        let hot = bench.brood.runs(Source::Hot, TRUE, bench.samples())?;
         host::rest();
-        let cpu = (cpu_ms(daemon)? - before) / f64::from(u32::try_from(bench.samples + 1)?);
+        let cpu = (cpu_ms(daemon)? - before) / f64::from(u32::try_from(bench.samples() + 1)?);
         let memory = mebibytes(&format!("/proc/{daemon}/status"), "RssAnon:")?;
         let figures = [("hot", "ms", hot), ("cpu", "ms", cpu.into()), ("memory", "MiB", memory.into())];
         for (index, (name, unit, figure)) in figures.into_iter().enumerate() {

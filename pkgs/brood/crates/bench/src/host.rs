@@ -11,6 +11,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 const DEBUGFS: &str = "/sys/kernel/debug";
+const PAGES_IN_A_MIB: f64 = 256.0;
 
 pub fn prepare() -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "it has to run as root");
@@ -24,6 +25,26 @@ pub fn prepare() -> Result<()> {
 /// Long enough for the last VM's teardown to end.
 pub fn rest() {
     std::thread::sleep(Duration::from_millis(300));
+}
+
+/// Before something that syncs, so that it pays for its own writes alone.
+pub fn sync_and_rest() {
+    rustix::fs::sync();
+    rest();
+}
+
+pub fn has_mitigations_off() -> Result<bool> {
+    Ok(fs::read_to_string("/proc/cmdline")?.split_whitespace().any(|word| word == "mitigations=off"))
+}
+
+/// What the host's RAM disks hold. The lab keeps brood's state folder on one.
+pub fn ram_disks_mib() -> Result<f64> {
+    let Ok(disks) = fs::read_dir(Path::new(DEBUGFS).join("ramdisk_pages")) else { return Ok(0.0) };
+    let mut pages = 0.0;
+    for disk in disks {
+        pages += fs::read_to_string(disk?.path())?.trim().parse::<f64>()?;
+    }
+    Ok(pages / PAGES_IN_A_MIB)
 }
 
 /// Of the VM of a process, so far.

@@ -47,3 +47,7 @@ pub fn call(mut socket: &UnixStream, method: &str, path: &str, body: &Value) -> 
 pub fn milliseconds(from: Instant, to: Instant) -> f64 {
     (to - from).as_secs_f64() * 1000.0
 }
+
+pub fn milliseconds_since(moment: Instant) -> f64 {
+    milliseconds(moment, Instant::now())
+}

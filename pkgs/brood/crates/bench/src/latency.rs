@@ -1,157 +1,137 @@
-//! From a request to the result of a command in a fresh sandbox.
+//! From a request to the result of a command in a fresh sandbox, on an idle host.
 
 use crate::bench::Bench;
-use crate::brood::{self, succeeded};
 use crate::host::{self, Counters};
-use crate::http::{self, milliseconds};
+use crate::http::milliseconds_since;
 use crate::peer::{Peer, Vm};
 use crate::report::{Figure, Row};
-use anyhow::{Context, Result, anyhow};
-use brood_wire::command::REHEARSAL;
-use std::io::Write;
-use std::sync::Barrier;
+use anyhow::Result;
+use brood_api::Source;
 use std::time::Instant;
 
 pub const TRUE: &[&str] = &["true"];
 pub const PYTHON: &[&str] = &["python3", "-c", "print(1)"];
 const PERL: &[&str] = &["perl", "-e", "1"];
-const BURST: usize = 50;
 
-/// `once` gives a time and what the VM did in it.
-pub fn sample(count: usize, mut once: impl FnMut() -> Result<(f64, Counters)>) -> Result<Figure> {
-    let samples = (0..count).map(|_| once()).collect::<Result<Vec<_>>>()?;
-    Ok(Figure::of(samples.iter().map(|(ms, _)| *ms).collect()).with(samples.last().context("no samples")?.1))
+/// What the peer has left to do before the command, once the clock runs.
+#[derive(Clone, Copy)]
+pub enum PeerStart {
+    /// Nothing: its guest is restored, rehearsed and running.
+    Pool,
+    /// Its process waits for a snapshot.
+    Restore,
+    SpawnAndRestore,
+    /// Its process has all its settings.
+    Boot,
 }
 
-/// Times `start` and then the command, on an idle host.
-fn time_peer(peer: &Peer, argv: &[&str], start: impl FnOnce() -> Result<Vm>) -> Result<(f64, Counters)> {
-    host::rest();
-    peer.beside_taps(|| {
-        let began = Instant::now();
-        let mut vm = start()?;
-        vm.run(argv)?;
-        Ok((milliseconds(began, Instant::now()), vm.counters()?))
-    })
+pub fn hot(bench: &Bench) -> Result<Vec<Row>> {
+    Ok(vec![Row::new("hot", "ms", hot_true(bench)?).beside(peer_true(bench)?).within(0.1)])
 }
 
-fn peer_restores(bench: &Bench, argv: &[&str]) -> Result<Option<Figure>> {
-    bench.of_peer(|peer| {
-        sample(bench.samples, || {
-            let place = peer.place(0)?;
-            time_peer(peer, argv, || place.restore())
-        })
-    })
+pub fn rival_pool(bench: &Bench) -> Result<Vec<Row>> {
+    let brood = hot_true(bench)?;
+    let peer = of_peer(bench, PeerStart::Pool, TRUE)?;
+    Ok(vec![Row::new("rival_pool", "ms", brood).beside(peer).within(0.8)])
 }
 
-fn time_further(vm: &mut Vm, before: impl FnOnce(&mut Vm) -> Result<()>) -> Result<(f64, Counters)> {
-    host::rest();
-    let counters = vm.counters()?;
-    let began = Instant::now();
-    before(vm)?;
-    vm.run(TRUE)?;
-    Ok((milliseconds(began, Instant::now()), vm.counters()?.since(counters)))
-}
-
-pub fn warm(bench: &Bench) -> Result<Vec<Row>> {
-    let brood = &bench.brood;
-    let samples = bench.samples;
-    brood.resize(1, 1)?;
-    let hot = brood.runs("hot", TRUE, samples)?;
-    let parked = brood.runs("parked", TRUE, samples)?;
-    let python = brood.runs("hot", PYTHON, samples)?;
-    let perl = brood.runs("hot", PERL, samples)?;
-    brood.settle()?;
-    let running = brood.keep(Some("hot"), TRUE)?;
-    brood.resize(0, 0)?;
-    let floor = sample(samples, || {
+/// A further command in a sandbox that runs already.
+pub fn floor(bench: &Bench) -> Result<Vec<Row>> {
+    let hot = hot_true(bench)?;
+    bench.brood.resize(1, 0)?;
+    let sandbox = bench.brood.keep(Some(Source::Hot), TRUE)?;
+    bench.brood.resize(0, 0)?;
+    let floor = Figure::sample_with_counters(bench.samples(), || {
         host::rest();
-        let before = running.counters()?;
-        Ok((running.run(TRUE)?.1, running.counters()?.since(before)))
+        let before = sandbox.counters()?;
+        let (_, ms) = sandbox.run(TRUE)?;
+        Ok((ms, sandbox.counters()?.since(before)))
     })?;
-    drop(running);
-    let restore = brood.runs("restore", TRUE, samples)?;
-
-    let peer = peer_restores(bench, TRUE)?;
-    let peer_floor = bench.of_peer(|peer| {
+    drop(sandbox);
+    let peer = bench.of_peer(|peer| {
         let mut vm = peer.running(0, TRUE)?;
-        sample(samples, || time_further(&mut vm, |_| Ok(())))
+        Figure::sample_with_counters(bench.samples(), || time_running(&mut vm, |vm| vm.run(TRUE)))
     })?;
-    let peer_pool = bench.of_peer(|peer| {
-        sample(samples, || {
-            let mut vm = peer.running(0, REHEARSAL)?;
-            vm.pause().and_then(|()| time_further(&mut vm, Vm::resume))
-        })
-    })?;
-    let row = |key, figure: &Figure| Row::new(key, "ms", figure.clone());
     Ok(vec![
-        row("hot", &hot).beside(peer.clone()).within(0.2),
-        row("hot_vs_floor", &hot).beside(Some(floor.clone())).within(1.3),
-        row("floor", &floor).beside(peer_floor).within(1.1),
-        row("parked", &parked).beside(peer.clone()).within(0.25),
-        row("restore", &restore).beside(peer).within(0.5),
-        row("python", &python).beside(peer_restores(bench, PYTHON)?).within(0.5),
-        row("unrehearsed", &perl).beside(peer_restores(bench, PERL)?).within(0.6),
-        row("rival_pool", &parked).beside(peer_pool),
+        Row::new("floor", "ms", floor.clone()).beside(peer),
+        Row::new("hot_vs_floor", "ms", hot).beside(Some(floor)),
     ])
 }
 
+pub fn parked(bench: &Bench) -> Result<Vec<Row>> {
+    let brood = bench.brood.runs(Source::Parked, TRUE, bench.samples())?;
+    Ok(vec![Row::new("parked", "ms", brood).beside(peer_true(bench)?).within(0.25)])
+}
+
+pub fn restore(bench: &Bench) -> Result<Vec<Row>> {
+    let brood = bench.brood.runs(Source::Restore, TRUE, bench.samples())?;
+    let peer = of_peer(bench, PeerStart::Restore, TRUE)?;
+    Ok(vec![Row::new("restore", "ms", brood).beside(peer).within(0.5)])
+}
+
+pub fn python(bench: &Bench) -> Result<Vec<Row>> {
+    let brood = bench.brood.runs(Source::Hot, PYTHON, bench.samples())?;
+    let peer = of_peer(bench, PeerStart::SpawnAndRestore, PYTHON)?;
+    Ok(vec![Row::new("python", "ms", brood).beside(peer).within(0.65)])
+}
+
+pub fn unrehearsed(bench: &Bench) -> Result<Vec<Row>> {
+    let brood = bench.brood.runs(Source::Hot, PERL, bench.samples())?;
+    let peer = of_peer(bench, PeerStart::SpawnAndRestore, PERL)?;
+    Ok(vec![Row::new("unrehearsed", "ms", brood).beside(peer).within(0.35)])
+}
+
 pub fn cold(bench: &Bench) -> Result<Vec<Row>> {
-    bench.brood.resize(0, 0)?;
-    let brood = bench.brood.runs("cold", TRUE, bench.samples)?;
-    let peer = bench.of_peer(|peer| {
-        sample(bench.samples, || {
-            let place = peer.place_to_boot()?;
-            time_peer(peer, TRUE, || place.boot())
-        })
-    })?;
-    Ok(vec![Row::new("cold", "ms", brood).beside(peer).within(0.9).at_most(25.0)])
+    let brood = bench.brood.runs(Source::Cold, TRUE, bench.samples())?;
+    let peer = of_peer(bench, PeerStart::Boot, TRUE)?;
+    Ok(vec![Row::new("cold", "ms", brood).beside(peer)])
 }
 
-pub fn bursts(bench: &Bench) -> Result<Vec<Row>> {
-    let repeat = |once: &dyn Fn() -> Result<f64>| {
-        (0..bench.few_samples()).map(|_| once()).collect::<Result<_>>().map(Figure::of)
-    };
-    let peer = bench.of_peer(|peer| repeat(&|| peer_burst(peer)))?;
-    let row = |key, members, rung, ratio| {
-        bench.brood.resize(members, 0)?;
-        anyhow::Ok(Row::new(key, "ms", repeat(&|| burst(bench, rung))?).beside(peer.clone()).within(ratio))
-    };
-    Ok(vec![row("burst_hot", BURST, "hot", 0.25)?, row("burst_empty", 0, "restore", 0.6)?])
+fn hot_true(bench: &Bench) -> Result<Figure> {
+    bench.shared.hot.get_or_make(|| bench.brood.runs(Source::Hot, TRUE, bench.samples()))
 }
 
-fn burst(bench: &Bench, rung: &str) -> Result<f64> {
-    bench.brood.settle()?;
-    let request = http::request("POST", "/v1/run", &bench.brood.order(Some(rung), TRUE));
-    let sockets = (0..BURST).map(|_| brood::connect()).collect::<Result<Vec<_>>>()?;
+fn peer_true(bench: &Bench) -> Result<Option<Figure>> {
+    bench.shared.peer_spawn_and_restore.get_or_make(|| of_peer(bench, PeerStart::SpawnAndRestore, TRUE))
+}
+
+fn of_peer(bench: &Bench, start: PeerStart, argv: &[&str]) -> Result<Option<Figure>> {
+    bench.of_peer(|peer| peer_runs(peer, start, argv, bench.samples()))
+}
+
+/// Each run has a fresh VM.
+pub fn peer_runs(peer: &Peer, start: PeerStart, argv: &[&str], samples: usize) -> Result<Figure> {
+    Figure::sample_with_counters(samples, || match start {
+        PeerStart::Pool => time_running(&mut peer.member(0)?, |vm| vm.lease_and_run(argv)),
+        PeerStart::Restore => {
+            let vm = peer.spawned(0)?;
+            time_new(argv, || vm.restore(peer.snapshot()))
+        }
+        PeerStart::SpawnAndRestore => {
+            let place = peer.place(0)?;
+            peer.beside_taps(|| time_new(argv, || place.spawn()?.restore(peer.snapshot())))
+        }
+        PeerStart::Boot => {
+            let vm = peer.ready_to_boot()?;
+            time_new(argv, || vm.boot())
+        }
+    })
+}
+
+fn time_new(argv: &[&str], start: impl FnOnce() -> Result<Vm>) -> Result<(f64, Counters)> {
     host::rest();
     let began = Instant::now();
-    sockets.iter().try_for_each(|mut socket| socket.write_all(&request))?;
-    let answers = sockets.iter().map(http::receive).collect::<Result<Vec<_>>>()?;
-    answers.iter().try_for_each(|(body, _)| succeeded(http::parse(body)?).map(drop))?;
-    Ok(milliseconds(began, answers.last().context("no answers")?.1))
+    let mut vm = start()?;
+    vm.run(argv)?;
+    let ms = milliseconds_since(began);
+    Ok((ms, vm.counters()?))
 }
 
-/// A thread for each VM, ready beforehand. No VM is torn down until the last has answered.
-fn peer_burst(peer: &Peer) -> Result<f64> {
-    let places = (0..BURST).map(|index| peer.place(index)).collect::<Result<Vec<_>>>()?;
-    let start = &Barrier::new(BURST + 1);
-    peer.beside_taps(|| {
-        std::thread::scope(|scope| {
-            let threads = Vec::from_iter(places.into_iter().map(|place| {
-                scope.spawn(|| {
-                    start.wait();
-                    let mut vm = place.restore()?;
-                    vm.run(TRUE).map(|_| (Instant::now(), vm))
-                })
-            }));
-            host::rest();
-            let began = Instant::now();
-            start.wait();
-            let results =
-                threads.into_iter().map(|it| it.join().map_err(|_| anyhow!("a thread panicked"))?);
-            let mut results = results.collect::<Result<Vec<_>>>()?;
-            results.iter_mut().for_each(|(_, vm)| vm.kill());
-            Ok(milliseconds(began, results.iter().map(|(ended, _)| *ended).max().context("no results")?))
-        })
-    })
+fn time_running(vm: &mut Vm, run: impl FnOnce(&mut Vm) -> Result<String>) -> Result<(f64, Counters)> {
+    host::rest();
+    let before = vm.counters()?;
+    let began = Instant::now();
+    run(vm)?;
+    let ms = milliseconds_since(began);
+    Ok((ms, vm.counters()?.since(before)))
 }

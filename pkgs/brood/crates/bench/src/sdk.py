@@ -1,15 +1,28 @@
-"""Prints the milliseconds from `Sandbox.create` to the result of `true`, once for each sample."""
+"""Times `Sandbox.create` and then `true`. Its arguments are the template and the number of samples.
 
+It prints JSON with a pair for each sample: the milliseconds in all, and those of this process's CPU time.
+"""
+
+import json
 import sys
 import time
 
 from e2b import Sandbox
 
-# The first also connects.
-for sample in range(int(sys.argv[2]) + 1):
+
+def sample(template: str) -> tuple[float, float]:
+    # The pool refills meanwhile.
     time.sleep(1)
     began = time.perf_counter()
-    with Sandbox.create(sys.argv[1]) as sandbox:
+    cpu_before = time.process_time()
+    with Sandbox.create(template) as sandbox:
         sandbox.commands.run("true")
-        if sample:
-            print((time.perf_counter() - began) * 1000)
+        cpu = time.process_time() - cpu_before
+        whole = time.perf_counter() - began
+    return whole * 1000, cpu * 1000
+
+
+template = sys.argv[1]
+# The first also connects, and imports more of the SDK.
+sample(template)
+print(json.dumps([sample(template) for _ in range(int(sys.argv[2]))]))

@@ -1,6 +1,6 @@
 //! Talking to the agent of a Firecracker guest. It hears what one of brood's does, in as few writes as can be.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use brood_wire::agent::{FromAgent, ToAgent};
 use brood_wire::command::{End, Event, Input, Spec};
 use brood_wire::frame::{self, Decoder};
@@ -17,7 +17,7 @@ pub struct Link {
     listener: UnixListener,
     stream: Option<UnixStream>,
     decoder: Decoder,
-    /// It goes out with the next command.
+    /// It goes out with the next command or ping.
     outbox: Vec<u8>,
     commands: u64,
 }
@@ -29,14 +29,13 @@ pub fn wait_for(readable: impl AsFd) -> Result<()> {
 }
 
 impl Link {
-    /// A clone is of no use before it has its own name, seed, address and clock.
+    /// A clone is of no use before it has its own name, seed and address.
     pub fn new(listener: UnixListener, interface: Interface) -> Result<Self> {
         let mut seed = [0; 32];
         rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())?;
         let hostname = seed[..10].iter().map(|byte| format!("{byte:02x}")).collect();
         let outbox = frame::encode(&ToAgent::Identify { hostname, seed, interface });
-        let mut link = Self { listener, stream: None, decoder: Decoder::default(), outbox, commands: 0 };
-        link.set_clock().map(|()| link)
+        Ok(Self { listener, stream: None, decoder: Decoder::default(), outbox, commands: 0 })
     }
 
     pub fn set_clock(&mut self) -> Result<()> {
@@ -45,39 +44,57 @@ impl Link {
         Ok(())
     }
 
+    /// Waits until all earlier messages have taken effect.
+    pub fn confirm(&mut self) -> Result<()> {
+        self.send(&ToAgent::Ping)?;
+        while !matches!(self.receive()?, FromAgent::Pong) {}
+        Ok(())
+    }
+
     pub fn run(&mut self, argv: &[&str]) -> Result<String> {
-        let spec =
-            Spec { argv: argv.iter().map(|&it| it.into()).collect(), workdir: "/".into(), ..Spec::default() };
+        let argv = argv.iter().map(|&word| word.into()).collect();
+        let spec = Spec { argv, workdir: "/".into(), ..Spec::default() };
         self.commands += 1;
-        frame::encode_into(&mut self.outbox, &ToAgent::Command(self.commands, Input::Start(spec.into())));
-        let stream = match &mut self.stream {
-            Some(stream) => stream,
-            none => {
-                wait_for(&self.listener)?;
-                let (stream, _) = self.listener.accept()?;
-                stream.set_read_timeout(Some(PATIENCE))?;
-                none.insert(stream)
-            }
-        };
-        stream.write_all(&std::mem::take(&mut self.outbox))?;
+        self.send(&ToAgent::Command(self.commands, Input::Start(spec.into())))?;
         let mut output = Vec::new();
-        let mut chunk = [0; 4096];
         loop {
-            match self.decoder.pop()? {
-                Some(FromAgent::Command(_, Event::Output(_, bytes))) => output.extend(bytes),
-                Some(FromAgent::Command(_, Event::Ended(End::Exited(0)))) => {
-                    return Ok(String::from_utf8(output)?);
-                }
-                Some(FromAgent::Command(_, Event::Ended(end))) => {
-                    bail!("a command failed: {end:?}: {}", String::from_utf8_lossy(&output))
-                }
-                Some(_) => {}
-                None => {
-                    let length = stream.read(&mut chunk)?;
-                    ensure!(length > 0, "the agent hung up");
-                    self.decoder.push(&chunk[..length]);
-                }
+            let FromAgent::Command(_, event) = self.receive()? else { continue };
+            match event {
+                Event::Output(_, bytes) => output.extend(bytes),
+                Event::Ended(End::Exited(0)) => return Ok(String::from_utf8(output)?),
+                Event::Ended(end) => bail!("a command failed: {end:?}: {}", String::from_utf8_lossy(&output)),
+                _ => {}
             }
         }
+    }
+
+    /// Sends the outbox and the message in one write. The first time, it waits for the agent to dial.
+    fn send(&mut self, message: &ToAgent) -> Result<()> {
+        frame::encode_into(&mut self.outbox, message);
+        if self.stream.is_none() {
+            wait_for(&self.listener)?;
+            let (stream, _) = self.listener.accept()?;
+            stream.set_read_timeout(Some(PATIENCE))?;
+            self.stream = Some(stream);
+        }
+        self.stream()?.write_all(&self.outbox)?;
+        self.outbox.clear();
+        Ok(())
+    }
+
+    fn receive(&mut self) -> Result<FromAgent> {
+        let mut chunk = [0; 4096];
+        loop {
+            if let Some(message) = self.decoder.pop()? {
+                return Ok(message);
+            }
+            let length = self.stream()?.read(&mut chunk)?;
+            ensure!(length > 0, "the agent hung up");
+            self.decoder.push(&chunk[..length]);
+        }
+    }
+
+    fn stream(&self) -> Result<&UnixStream> {
+        self.stream.as_ref().context("the agent has not dialled")
     }
 }
