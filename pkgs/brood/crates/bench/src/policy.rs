@@ -1,8 +1,8 @@
 //! The cost of changing one guest's network policy. That needs no VM, so brood-net's own benchmark measures it.
 
 use crate::bench::Bench;
-use crate::report::Row;
-use anyhow::{Context, Result};
+use crate::report::{Figure, Row};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 /// One change among many guests, against one among few.
@@ -12,8 +12,15 @@ pub fn policy(bench: &Bench) -> Result<Vec<Row>> {
         return Ok(Vec::new());
     };
     let text = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let figures: Value = serde_json::from_slice(&text)?;
-    let figure =
-        |key: &str| figures[key].as_f64().with_context(|| format!("{} has no {key}", path.display()));
-    Ok(vec![Row::new("policy", "ms", figure("many_ms")?).beside(Some(figure("few_ms")?)).within(2.0)])
+    let samples: Value = serde_json::from_slice(&text)?;
+    let few = figure(&samples, "few_ms")?;
+    let many = figure(&samples, "many_ms")?;
+    Ok(vec![Row::new("policy", "ms", many).beside(Some(few)).within(2.0)])
+}
+
+fn figure(samples: &Value, key: &str) -> Result<Figure> {
+    let times: Vec<f64> =
+        serde_json::from_value(samples[key].clone()).with_context(|| format!("{key} is no list of times"))?;
+    ensure!(!times.is_empty(), "{key} has no samples");
+    Ok(Figure::of(times))
 }
