@@ -5,12 +5,12 @@
 //! copy, and name the guests that must wait. The filter's rate for all guests bounds what is opened meanwhile.
 
 use crate::conntrack::{Connection, Conntrack};
+use crate::elements::{self, CROWDED};
 use crate::layout::Slot;
+use crate::nftables::{Nftables, Transaction};
 use crate::reset::Resetter;
-use crate::rules;
 use crate::shares::Shares;
 use crate::state::Shared;
-use crate::tools::nft;
 use anyhow::{Context, Result};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,6 +26,7 @@ type Owner = Option<String>;
 
 pub struct Census {
     shared: &'static Shared,
+    nftables: &'static Nftables,
     conntrack: Conntrack,
     resetter: Resetter,
     /// The owners that had their share at the last count.
@@ -38,9 +39,10 @@ pub struct Census {
 
 impl Census {
     /// To be called in the namespace.
-    pub fn new(shared: &'static Shared, conntrack: Conntrack) -> Result<Self> {
+    pub fn new(shared: &'static Shared, nftables: &'static Nftables, conntrack: Conntrack) -> Result<Self> {
         Ok(Self {
             shared,
+            nftables,
             conntrack,
             resetter: Resetter::open()?,
             crowded: BTreeSet::new(),
@@ -127,7 +129,10 @@ impl Census {
         if self.in_force.as_ref() == Some(&guests) {
             return;
         }
-        self.in_force = match nft(&rules::signed("inet", &rules::crowded(&guests))) {
+        let mut transaction = Transaction::default();
+        transaction.flush(CROWDED);
+        transaction.add(&Vec::from_iter(guests.iter().map(|&slot| elements::of_guest(CROWDED, slot))));
+        self.in_force = match self.nftables.commit(&transaction) {
             Ok(()) => Some(guests),
             // While the table is missing, guests are cut off. The next turn finds it repaired.
             Err(error) => {

@@ -5,24 +5,32 @@
 //! | part | namespace | does |
 //! |---|---|---|
 //! | [`server`] | host | answers the daemon |
+//! | [`closings`] | `brood` | hears which taps have been closed |
 //! | [`keeper`] | `brood` | takes taps back, cleans them and makes more |
-//! | [`filter`] | `brood` | puts policies and [`private`] networks in force |
+//! | [`filter`] | `brood` | puts policies and [`private`] networks in force, as [`elements`] of the [`table`] |
+//! | [`cutter`] | `brood` | ends the connections that a change has forbidden |
 //! | [`census`] | `brood` | holds each key to its share of conntrack |
 //! | [`watch`] | both | notices when our tables, or the host's [`forwarding`], are changed |
 //! | [`names`] | host | answers the resolver |
 //! | [`dns`] | host | the resolver: a process with no privileges, which alone parses what guests send |
 
 mod census;
+mod closings;
 mod conntrack;
+mod cutter;
 mod dns;
+mod elements;
 mod filter;
 mod forwarding;
 mod guest;
 mod keeper;
 mod layout;
+mod limit_rules;
 mod meters;
 mod names;
 mod netlink;
+mod nftables;
+mod prefixes;
 mod prepare;
 mod private;
 mod reach;
@@ -32,6 +40,7 @@ mod server;
 mod shares;
 mod start;
 mod state;
+mod table;
 mod tap;
 mod tools;
 mod watch;

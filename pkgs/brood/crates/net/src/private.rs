@@ -54,10 +54,6 @@ impl Networks {
         self.by_name.get(&membership.network)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.by_name.is_empty()
-    }
-
     pub fn members(&self) -> impl Iterator<Item = Slot> {
         self.by_name.values().flat_map(|it| &it.members).copied()
     }
@@ -115,7 +111,7 @@ mod tests {
         assert!(networks.get(&b).unwrap().called("all").eq([Slot(2)]));
         assert_eq!(networks.get(&b).unwrap().aliases.len(), 2);
         networks.remove(Slot(2), &b);
-        assert!(networks.is_empty());
+        assert!(networks.by_name.is_empty());
         networks.add(Slot(1), &a);
         assert_ne!(networks.get(&a).unwrap().number, number);
     }

@@ -38,6 +38,21 @@ impl Reach {
         self.spans.get(self.spans.partition_point(|it| it.1 <= address)).is_some_and(|it| it.0 <= address)
     }
 
+    /// Whether it contains all of the range or none of it. `None` if it contains a part.
+    pub fn contains_range(&self, first: Ipv4Addr, last: Ipv4Addr) -> Option<bool> {
+        let first = u64::from(first.to_bits());
+        let last = u64::from(last.to_bits());
+        match self.spans.get(self.spans.partition_point(|it| it.1 <= first)) {
+            Some(&(start, end)) if start <= first && last < end => Some(true),
+            Some(&(start, _)) if start <= last => None,
+            _ => Some(false),
+        }
+    }
+
+    pub fn has_addresses_of(&self, other: &Self) -> bool {
+        self.spans == other.spans
+    }
+
     pub fn covers(&self, other: &Self) -> bool {
         without(other.spans.clone(), self.spans.iter().copied()).is_empty()
     }

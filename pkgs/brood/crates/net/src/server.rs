@@ -1,4 +1,4 @@
-//! Answers the daemon. Nothing here waits for `nft`.
+//! Answers the daemon. Nothing here waits for the filter.
 
 use crate::guest::Guest;
 use crate::keeper::LOW_SPARES;
@@ -85,7 +85,9 @@ fn answer(client: &OwnedFd, packet: &mut [u8], shared: &Shared) -> Result<()> {
             Ok(())
         }
         Request::Names { id } => {
-            let names = find(&mut shared.lock(), &id)?.1.names();
+            let state = shared.lock();
+            let names = state.guests[&find(&state, &id)?].names();
+            drop(state);
             reply(client, &Reply::Names(names), &[]);
             Ok(())
         }
@@ -115,7 +117,8 @@ fn attach(client: &OwnedFd, id: String, shared: &Shared) -> Result<()> {
         .with_context(|| format!("no tap came free, with {taken} in use; remove some sandboxes"))?
         .slot;
     guest.save(STATE_FOLDER.as_ref(), slot)?;
-    state.guests.insert(slot, guest);
+    state.add_guest(slot, guest);
+    state.attaches_since_look += 1;
     let tap = state.spares.pop_front().expect("it was there just now");
     drop(state);
     reply(client, &Reply::Attached(Interface { address: slot.address(), mtu }), &[tap.fd.as_fd()]);
@@ -125,8 +128,8 @@ fn attach(client: &OwnedFd, id: String, shared: &Shared) -> Result<()> {
 fn set_owner(id: &str, owner: String, shared: &Shared) {
     let mut state = shared.lock();
     // The request comes late, so the worker may have ended.
-    if let Ok((&slot, guest)) = find(&mut state, id) {
-        guest.owner = Some(owner);
+    if let Some(slot) = state.slot_of(id) {
+        guest(&mut state, slot).owner = Some(owner);
         // Only its file is behind.
         state.changed.insert(slot);
         shared.for_filter.notify_one();
@@ -140,11 +143,8 @@ fn uplink_mtu() -> Option<u32> {
     sockopt::ip_mtu(&socket).ok()
 }
 
-/// A resumed sandbox has its old id, and its old tap may not have been taken back yet.
-fn find<'a>(state: &'a mut State, id: &str) -> Result<(&'a Slot, &'a mut Guest)> {
-    (state.guests.iter_mut().filter(|(_, guest)| guest.id == id))
-        .max_by_key(|(_, guest)| guest.since)
-        .with_context(|| format!("worker {id} has no tap"))
+fn find(state: &State, id: &str) -> Result<Slot> {
+    state.slot_of(id).with_context(|| format!("worker {id} has no tap"))
 }
 
 fn guest(state: &mut State, slot: Slot) -> &mut Guest {
@@ -160,7 +160,7 @@ fn change(
 ) -> Result<()> {
     let client = client.try_clone()?;
     let mut state = shared.lock();
-    let slot = *find(&mut state, id)?.0;
+    let slot = find(&state, id)?;
     if let Err(why) = change(&mut state, slot) {
         reply(&client, &Reply::Refused(why), &[]);
         return Ok(());
@@ -171,6 +171,7 @@ fn change(
         Ok(()) => reply(&client, &Reply::Done, &[]),
         Err(error) => reply(&client, &Reply::Failed(format!("{error:#}")), &[]),
     }));
+    drop(state);
     shared.for_filter.notify_one();
     Ok(())
 }

@@ -1,12 +1,15 @@
 //! Starts the service: picks up the running guests, loads the rules, and gives each thread its namespace.
 
 use crate::census::Census;
+use crate::closings::Closings;
 use crate::conntrack::Conntrack;
+use crate::cutter::Cutter;
 use crate::filter::Filter;
 use crate::keeper::Keeper;
 use crate::layout::in_namespace;
 use crate::names::Resolver;
 use crate::netlink::Netlink;
+use crate::nftables::Nftables;
 use crate::server;
 use crate::state::Shared;
 use crate::watch::{self, Watcher};
@@ -29,20 +32,25 @@ pub fn serve() -> Result<()> {
 
     let shared: &Shared = Box::leak(Box::default());
     let for_keeper = Netlink::open()?;
-    let for_filter = Netlink::open()?;
+    let for_cutter = Netlink::open()?;
     let for_census = Netlink::open()?;
     in_namespace(|| {
-        let keeper = Keeper::recover(shared, Conntrack::new(for_keeper)?)?;
-        let filter = Filter::load(shared, Conntrack::new(for_filter)?)?;
-        let census = Census::new(shared, Conntrack::new(for_census)?)?;
-        let watcher = Watcher::new()?;
+        let nftables: &Nftables = Box::leak(Box::new(Nftables::open()?));
+        let closings = Closings::new()?;
+        let keeper = Keeper::recover(shared, nftables, Conntrack::new(for_keeper)?)?;
+        let filter = Filter::load(shared, nftables)?;
+        let cutter = Cutter::new(shared, nftables, Conntrack::new(for_cutter)?)?;
+        let census = Census::new(shared, nftables, Conntrack::new(for_census)?)?;
+        let watcher = Watcher::in_namespace(nftables)?;
+        spawn("closings", move || closings.run(shared))?;
         spawn("keeper", move || keeper.run())?;
         spawn("filter", move || filter.run())?;
+        spawn("cutter", move || cutter.run())?;
         spawn("census", move || census.run())?;
-        spawn("watch-guests", move || watch::guard_namespace(watcher, shared))
+        spawn("watch-guests", move || watch::guard_namespace(watcher, shared, nftables))
     })?;
     // Only now, because these let guests out.
-    let watcher = Watcher::new()?;
+    let watcher = Watcher::on_host()?;
     watch::load_host_tables()?;
     spawn("watch-host", move || watch::guard_host(watcher))?;
     spawn("watch-routing", watch::follow_routing)?;

@@ -1,7 +1,7 @@
 //! What the threads share. Nobody holds the lock while a program runs.
 //!
 //! ```text
-//! spares ──attach──▶ guests ──closed──▶ (retired ──chain removed──▶) released ──cleaned──▶ spares
+//! spares ──attach──▶ guests ──closed──▶ (retired ──elements removed──▶) released ──cleaned──▶ spares
 //! ```
 
 use crate::guest::Guest;
@@ -9,30 +9,42 @@ use crate::layout::Slot;
 use crate::private::{MAX_MEMBERS, Membership, Network, Networks};
 use crate::reach::Reach;
 use crate::tap::Tap;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
 /// Hears the outcome of the filter's next round.
 pub type Waiter = Box<dyn FnOnce(&anyhow::Result<()>) + Send>;
 
+/// What a change that is in force has left for the cutter to do.
+#[derive(Clone)]
+pub struct Cut {
+    /// The guest's reach, if it has lost some addresses.
+    pub tightened_to: Option<Reach>,
+    pub has_left_network: bool,
+}
+
 #[derive(Default)]
 pub struct State {
     /// The one that has rested longest is first.
     pub spares: VecDeque<Tap>,
     pub guests: BTreeMap<Slot, Guest>,
+    /// An index of the guests' ids.
+    slots_by_id: HashMap<String, BTreeSet<Slot>>,
     /// What nftables has, where that is not the default.
     pub in_force: BTreeMap<Slot, Reach>,
     /// An index of the guests' memberships.
     pub networks: Networks,
     /// The members that nftables has, with their networks' numbers.
     pub joined: BTreeMap<Slot, u32>,
-    /// Members that the keeper is to look at now, in case they have ended.
+    /// Guests that the keeper is to look at now, in case they have ended.
     pub doubted: BTreeSet<Slot>,
-    /// Guests whose chain, membership or file is behind.
+    /// Guests whose policy, membership or file is behind.
     pub changed: BTreeSet<Slot>,
     /// Those that the filter is working on.
     pub in_round: BTreeSet<Slot>,
+    /// Each stays until the cutter has finished with it.
+    pub cuts: BTreeMap<Slot, Cut>,
     pub retired: Vec<Tap>,
     pub released: Vec<Tap>,
     pub waiters: Vec<Waiter>,
@@ -40,9 +52,36 @@ pub struct State {
     pub is_urgent: bool,
     pub table_is_damaged: bool,
     pub wants_spares: bool,
+    pub wants_cleaning: bool,
+    /// The taps handed out since the keeper last looked at all guests.
+    pub attaches_since_look: usize,
 }
 
 impl State {
+    pub fn add_guest(&mut self, slot: Slot, guest: Guest) {
+        if let Some(membership) = &guest.membership {
+            self.networks.add(slot, membership);
+        }
+        self.slots_by_id.entry(guest.id.clone()).or_default().insert(slot);
+        self.guests.insert(slot, guest);
+    }
+
+    pub fn remove_guest(&mut self, slot: Slot) {
+        self.leave(slot);
+        self.doubted.remove(&slot);
+        let Some(guest) = self.guests.remove(&slot) else { return };
+        let slots = self.slots_by_id.get_mut(&guest.id).expect("every guest is in the index");
+        slots.remove(&slot);
+        if slots.is_empty() {
+            self.slots_by_id.remove(&guest.id);
+        }
+    }
+
+    /// A resumed sandbox has its old id, and its old tap may not have been taken back yet.
+    pub fn slot_of(&self, id: &str) -> Option<Slot> {
+        self.slots_by_id.get(id)?.iter().copied().max_by_key(|slot| self.guests[slot].since)
+    }
+
     pub fn network_of(&self, slot: Slot) -> Option<&Network> {
         self.networks.get(self.guests.get(&slot)?.membership.as_ref()?)
     }
@@ -78,6 +117,7 @@ pub struct Shared {
     pub for_server: Condvar,
     pub for_keeper: Condvar,
     pub for_filter: Condvar,
+    pub for_cutter: Condvar,
 }
 
 pub const POISONED: &str = "a panic ends the process";
@@ -105,6 +145,21 @@ mod tests {
     fn join(state: &mut State, slot: u32, id: &str, network: &str) -> Result<(), String> {
         state.guests.entry(Slot(slot)).or_insert_with(|| Guest::new(id.into()));
         state.join(Slot(slot), Membership::new(network.into(), Vec::new())?)
+    }
+
+    #[test]
+    fn an_id_leads_to_its_latest_tap() {
+        let mut state = State::default();
+        for (slot, since) in [(5, 1), (2, 2)] {
+            let mut guest = Guest::new("a".into());
+            guest.since = since;
+            state.add_guest(Slot(slot), guest);
+        }
+        assert_eq!(state.slot_of("a"), Some(Slot(2)));
+        state.remove_guest(Slot(2));
+        assert_eq!(state.slot_of("a"), Some(Slot(5)));
+        state.remove_guest(Slot(5));
+        assert!(state.slots_by_id.is_empty());
     }
 
     #[test]

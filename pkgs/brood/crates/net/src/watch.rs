@@ -1,10 +1,11 @@
 //! Puts our tables back when someone else removes or changes them. Until then, guests are cut off.
 
+use crate::elements::METERS;
 use crate::forwarding::{self, Routing};
 use crate::layout::TABLE;
-use crate::meters::{DELETE_ELEMENTS, NEW_ELEMENTS, SET_NAME, TABLE_NAME};
-use crate::netlink::{Message, NFTABLES, Netlink};
-use crate::rules::{self, METERS, SIGNATURE};
+use crate::netlink::{Message, NFTABLES, Netlink, PORT_OFFSET};
+use crate::nftables::{DELETE_ELEMENTS, NEW_ELEMENTS, Nftables, SET_NAME, TABLE_NAME};
+use crate::rules::{self, SIGNATURE};
 use crate::state::{POISONED, Shared};
 use crate::tools::nft;
 use anyhow::{Context, Result, ensure};
@@ -52,9 +53,18 @@ impl Transaction {
 }
 
 impl Watcher {
-    /// Of the calling thread's namespace.
-    pub fn new() -> Result<Self> {
+    pub fn on_host() -> Result<Self> {
+        Self::listen(Netlink::open()?)
+    }
+
+    /// To be called in the namespace. It never hears our changes to elements, so they cannot overflow its queue.
+    pub fn in_namespace(nftables: &Nftables) -> Result<Self> {
         let events = Netlink::open()?;
+        events.ignore(PORT_OFFSET, u32::MAX, nftables.port).context("cannot filter changes to nftables")?;
+        Self::listen(events)
+    }
+
+    fn listen(events: Netlink) -> Result<Self> {
         events.subscribe(NFTABLES_GROUP).context("cannot listen for changes to nftables")?;
         Ok(Self { events, transaction: Transaction::default() })
     }
@@ -107,14 +117,14 @@ pub fn guard_host(mut watcher: Watcher) -> Result<()> {
     loop {
         watcher.wait_for_damage()?;
         // One repair serves for all the events that are queued.
-        watcher = Watcher::new()?;
+        watcher = Watcher::on_host()?;
         eprintln!("the host's ruleset has changed; loading the tables `brood-net` again");
         load_host_tables()?;
         std::thread::sleep(PAUSE);
     }
 }
 
-pub fn guard_namespace(mut watcher: Watcher, shared: &Shared) -> Result<()> {
+pub fn guard_namespace(mut watcher: Watcher, shared: &Shared, nftables: &Nftables) -> Result<()> {
     let mut is_whole = true;
     loop {
         if is_whole {
@@ -130,7 +140,7 @@ pub fn guard_namespace(mut watcher: Watcher, shared: &Shared) -> Result<()> {
         shared.for_filter.notify_one();
         // A repair with many policies overflows the queue of events, which must not cause another.
         repaired.iter().for_each(drop);
-        watcher = Watcher::new()?;
+        watcher = Watcher::in_namespace(nftables)?;
         // The queue that was dropped may have told of a second flush.
         is_whole = nft(&format!("list chain inet {TABLE} forward\n")).is_ok();
         std::thread::sleep(PAUSE);
@@ -158,7 +168,7 @@ mod tests {
             (event(DELETE_TABLE, "brood", (9, "")), false),
             (event(NEW_CHAIN, TABLE, (CHAIN_NAME, "other")), true),
             (event(DELETE_ELEMENTS, TABLE, (SET_NAME, "open")), false),
-            (event(DELETE_ELEMENTS, TABLE, (SET_NAME, "policies")), true),
+            (event(DELETE_ELEMENTS, TABLE, (SET_NAME, "own_reach")), true),
         ] {
             let bytes = [events, message(NEW_GENERATION, 0, 0, 0, &[])].concat();
             assert_eq!(messages(&bytes).any(|event| transaction.hear(&event)), is_damage);
