@@ -31,8 +31,8 @@ tracked() { git -C "$REPO" ls-files --cached --others --exclude-standard -- "$@"
 
 install_host_packages() {
   local package missing=()
-  for package in mmdebstrap debian-archive-keyring bubblewrap build-essential git iproute2 openssl patchelf rsync \
-    python3 python3-venv; do
+  for package in mmdebstrap debian-archive-keyring bubblewrap build-essential git iproute2 nftables openssl patchelf \
+    rsync python3 python3-venv; do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
   done
   ((${#missing[@]})) || return 0

@@ -56,6 +56,7 @@ dev_bench() {
   while (($#)); do
     case $1 in
     --spawn) bench_spawn && return ;;
+    --policy) bench_policy && return ;;
     --firecracker) peer=${2:?$1 needs a file} ;;
     --json | --chart)
       options+=("$1" "/share/${1#--}")

@@ -74,6 +74,7 @@ check_lint() {
 check_unit() {
   say 'unit and property tests'
   cargo_in_workspace test --quiet --locked
+  test_filter "$1"
 }
 
 check_alerts() {

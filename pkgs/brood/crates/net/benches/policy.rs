@@ -21,7 +21,7 @@ const FEW: usize = 10;
 const MANY: usize = 2000;
 const SAMPLES: usize = 500;
 /// Lets the work that follows a reply end, so that each sample is of one change alone.
-const REST: Duration = Duration::from_millis(20);
+const REST: Duration = Duration::from_millis(40);
 const ALWAYS_ALLOWED: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
 
 struct Crowd {
@@ -43,8 +43,8 @@ impl Crowd {
                 });
             }
         });
-        for guest in &guests {
-            assert!(probe::reaches(guest, 1000, ALWAYS_ALLOWED));
+        for (guest, port) in guests.iter().zip(10_000..) {
+            assert!(probe::reaches(guest, port, ALWAYS_ALLOWED));
         }
         Self { host, guests, milliseconds: Vec::new() }
     }

@@ -4,14 +4,14 @@
 //! it walks all that it has counted for each new one. So we count the namespace's table, of which the host's has a
 //! copy, and name the guests that must wait. The filter's rate for all guests bounds what is opened meanwhile.
 
-use crate::conntrack::{Connection, Conntrack};
+use crate::conntrack::{Connection, Conntrack, sysctl};
 use crate::elements::{self, CROWDED};
 use crate::layout::Slot;
 use crate::nftables::{Nftables, Transaction};
 use crate::reset::Resetter;
 use crate::shares::Shares;
 use crate::state::Shared;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -150,11 +150,4 @@ impl Census {
         }
         Ok(())
     }
-}
-
-/// The limit is one for the host and the namespace. The count is that of the calling thread's.
-fn sysctl(name: &str) -> Result<usize> {
-    let path = format!("/proc/sys/net/netfilter/{name}");
-    let read = || anyhow::Ok(std::fs::read_to_string(&path)?.trim().parse()?);
-    read().with_context(|| format!("cannot read {path}"))
 }

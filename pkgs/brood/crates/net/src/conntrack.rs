@@ -68,7 +68,7 @@ pub struct Conntrack {
 }
 
 impl Conntrack {
-    /// To be called in the namespace.
+    /// To be called, and used, in the namespace.
     pub fn new(host: Netlink) -> Result<Self> {
         Ok(Self { host, namespace: Netlink::open()? })
     }
@@ -99,6 +99,10 @@ impl Conntrack {
         is_wanted: impl Fn(&Connection) -> bool,
     ) -> Result<Vec<Connection>> {
         let mut found = Vec::new();
+        // The kernel would lock and visit each bucket all the same.
+        if sysctl("nf_conntrack_count")? == 0 {
+            return Ok(found);
+        }
         self.namespace
             .ask(&message(GET, DUMP, IPV4, 0, filter), |entry| {
                 found.extend(Connection::parse(entry.attributes()).filter(&is_wanted));
@@ -126,6 +130,13 @@ impl Conntrack {
     pub fn forget_in_namespace(&mut self, connection: &Connection) -> Result<()> {
         delete(&mut self.namespace, std::slice::from_ref(&connection.original))
     }
+}
+
+/// The limit is one for the host and the namespace. The count is that of the calling thread's.
+pub fn sysctl(name: &str) -> Result<usize> {
+    let path = format!("/proc/sys/net/netfilter/{name}");
+    let read = || anyhow::Ok(std::fs::read_to_string(&path)?.trim().parse()?);
+    read().with_context(|| format!("cannot read {path}"))
 }
 
 /// A filter for a dump. The kernel can pick out one address, but not several.

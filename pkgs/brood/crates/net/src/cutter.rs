@@ -14,6 +14,9 @@ use anyhow::Result;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+/// Nothing can preempt a walk, which takes milliseconds. So the reply to the change gets this long to go first.
+const HEAD_START: Duration = Duration::from_millis(5);
+
 pub struct Cutter {
     shared: &'static Shared,
     nftables: &'static Nftables,
@@ -76,6 +79,7 @@ impl Cutter {
         if tightened.is_empty() {
             return Ok(());
         }
+        std::thread::sleep(HEAD_START);
         for connection in self.conntrack.of_guests(&BTreeSet::from_iter(tightened.keys().copied()))? {
             let Connection { protocol, guest, remote, .. } = connection;
             if !connection.is_private() && !tightened[guest.ip()].contains(*remote.ip()) {

@@ -15,7 +15,9 @@ use std::time::{Duration, Instant};
 
 /// With this many spares left, the server asks for more.
 pub const LOW_SPARES: usize = 16;
-/// How many spares are enough, and how many are made at once.
+/// How many spares are enough. The more there are, the more taps share one cleaning.
+const ENOUGH: usize = 64;
+/// How many are made at once.
 const BATCH: usize = 32;
 /// Cleaning walks the kernel's whole table of connections, so taps wait to be cleaned together. On a quiet host, a
 /// dead guest's connections stay for this long at most.
@@ -130,7 +132,7 @@ impl Keeper {
     fn is_short(&self) -> bool {
         let state = self.shared.lock();
         let coming = state.retired.len() + state.released.len();
-        state.spares.len() < LOW_SPARES / 2 || state.spares.len() + coming < BATCH
+        state.spares.len() < LOW_SPARES / 2 || state.spares.len() + coming < ENOUGH
     }
 
     fn clean_if_due(&mut self) -> Result<()> {
