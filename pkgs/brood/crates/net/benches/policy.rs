@@ -38,9 +38,8 @@ impl Crowd {
         let numbered = Vec::from_iter(guests.iter().enumerate());
         std::thread::scope(|scope| {
             for chunk in numbered.chunks(16) {
-                scope.spawn(|| {
-                    chunk.iter().for_each(|&(index, guest)| host.set_policy(guest, policy(index, index)))
-                });
+                scope
+                    .spawn(|| chunk.iter().for_each(|&(index, guest)| host.set_policy(guest, policy(index))));
             }
         });
         for (guest, port) in guests.iter().zip(10_000..) {
@@ -51,7 +50,7 @@ impl Crowd {
 
     fn change_one(&mut self, sample: usize) {
         let index = sample * 7 % self.guests.len();
-        let network = policy(index, MANY + sample);
+        let network = policy(MANY + sample);
         let began = Instant::now();
         self.host.set_policy(&self.guests[index], network);
         self.milliseconds.push(began.elapsed().as_secs_f64() * 1e3);
@@ -75,15 +74,15 @@ impl Crowd {
     }
 }
 
-/// No two serial numbers give the same lists, and each change both opens and closes addresses.
-fn policy(guest: usize, serial: usize) -> Network {
+/// No two serial numbers give the same lists or limit, and each change both opens and closes addresses.
+fn policy(serial: usize) -> Network {
     let range = format!("{}.{}", 20 + serial / 256, serial % 256);
     Network {
         enabled: true,
         allow: vec![ALWAYS_ALLOWED.to_string(), format!("{range}.0.0/18"), format!("{range}.200.7")],
         deny: vec![format!("{range}.9.0/24")],
         mbit_per_second: None,
-        connections: Some(u32::try_from(100 + guest).unwrap()),
+        connections: Some(u32::try_from(100 + serial).unwrap()),
     }
 }
 

@@ -2,6 +2,9 @@
 //!
 //! `ct count` takes its limit from the rule, and not from a map. So each limit has a rule, which all guests with that
 //! limit share. It is added when the limit is first used, and stays until the table is loaded again.
+//!
+//! A rule has no verdict and no `meta`, since adding either makes the kernel check all rules again. So it finds the
+//! limit in the connection's mark, and leaves its answer there.
 
 use crate::elements::LIMITED;
 use crate::layout::TABLE;
@@ -11,10 +14,19 @@ use crate::nftables::{LIST_ITEM, Transaction, VALUE};
 /// The rules are spread over this many chains by the limit's last bits, so that a connection meets few of them.
 const CHAINS: u32 = 16;
 
+/// Set in the mark of a connection that is one too many. No limit has this bit.
+pub const OVER_LIMIT: u32 = 1 << 16;
+
 const NAME: u16 = 1;
 const SETTINGS: u16 = 2;
-const VERDICT_REGISTER: u32 = 0;
 const REGISTER: u32 = 1;
+/// The settings of the expression `ct`, and two of its keys.
+const CT_DESTINATION: u16 = 1;
+const CT_KEY: u16 = 2;
+const CT_DIRECTION: u16 = 3;
+const CT_SOURCE: u16 = 4;
+const MARK: u32 = 3;
+const SOURCE_ADDRESS: u32 = 19;
 
 fn chain(limit: u32) -> String {
     format!("limits{}", limit % CHAINS)
@@ -25,7 +37,7 @@ pub fn definition() -> String {
     let chains = (0..CHAINS).map(|index| format!("add chain inet {TABLE} {}\n", chain(index)));
     let branches = Vec::from_iter((0..CHAINS).map(|index| format!("{index} : goto {}", chain(index))));
     format!(
-        "{}add rule inet {TABLE} own_limit meta mark & {} vmap {{ {} }}\n",
+        "{}add rule inet {TABLE} own_limit ct mark & {} vmap {{ {} }}\n",
         String::from_iter(chains),
         CHAINS - 1,
         branches.join(", ")
@@ -34,42 +46,41 @@ pub fn definition() -> String {
 
 /// The rule, for `nft`.
 pub fn script(limit: u32) -> String {
-    let count = format!("add @{LIMITED} {{ ip saddr ct count over {limit} }}");
-    format!("add rule inet {TABLE} {} meta mark {limit} {count} goto refuse\n", chain(limit))
+    let count = format!("add @{LIMITED} {{ ct original ip saddr ct count over {limit} }}");
+    let chain = chain(limit);
+    format!("add rule inet {TABLE} {chain} ct mark {limit} {count} ct mark set ct mark | {OVER_LIMIT}\n")
 }
 
 /// The same rule, for netlink.
 pub fn add(transaction: &mut Transaction, limit: u32) {
-    const MARK: u32 = 3;
-    const FAMILY: u32 = 15;
-    const IPV4: u8 = 2;
     let expressions = [
-        load_meta(MARK),
+        load_mark(),
         require(&limit.to_ne_bytes()),
-        load_meta(FAMILY),
-        require(&[IPV4]),
         load_source_address(),
         require_count_over(limit),
-        go_to("refuse"),
+        load_mark(),
+        set_bits(OVER_LIMIT),
+        store_mark(),
     ];
     transaction.append_rule(&chain(limit), &expressions);
 }
 
-fn load_meta(key: u32) -> Vec<u8> {
-    const DESTINATION: u16 = 1;
-    const KEY: u16 = 2;
-    expression(LIST_ITEM, "meta", &[number(DESTINATION, REGISTER), number(KEY, key)])
+fn load_mark() -> Vec<u8> {
+    expression(LIST_ITEM, "ct", &[number(CT_DESTINATION, REGISTER), number(CT_KEY, MARK)])
+}
+
+fn store_mark() -> Vec<u8> {
+    expression(LIST_ITEM, "ct", &[number(CT_SOURCE, REGISTER), number(CT_KEY, MARK)])
 }
 
 fn load_source_address() -> Vec<u8> {
-    const DESTINATION: u16 = 1;
-    const BASE: u16 = 2;
-    const OFFSET: u16 = 3;
-    const LENGTH: u16 = 4;
-    const IP_HEADER: u32 = 1;
-    let settings =
-        [number(DESTINATION, REGISTER), number(BASE, IP_HEADER), number(OFFSET, 12), number(LENGTH, 4)];
-    expression(LIST_ITEM, "payload", &settings)
+    const ORIGINAL: u8 = 0;
+    let direction = attribute(CT_DIRECTION, &[ORIGINAL]);
+    expression(
+        LIST_ITEM,
+        "ct",
+        &[number(CT_DESTINATION, REGISTER), number(CT_KEY, SOURCE_ADDRESS), direction],
+    )
 }
 
 /// The rule goes on only if the register holds this.
@@ -97,15 +108,21 @@ fn require_count_over(limit: u32) -> Vec<u8> {
     expression(LIST_ITEM, "dynset", &settings)
 }
 
-fn go_to(chain: &str) -> Vec<u8> {
-    const DESTINATION: u16 = 1;
-    const DATA: u16 = 2;
-    const VERDICT: u16 = 2;
-    const CODE: u16 = 1;
-    const CHAIN: u16 = 2;
-    const GOTO: i32 = -4;
-    let verdict = nested(VERDICT, &[number(CODE, GOTO.cast_unsigned()), text(CHAIN, chain)]);
-    expression(LIST_ITEM, "immediate", &[number(DESTINATION, VERDICT_REGISTER), nested(DATA, &[verdict])])
+fn set_bits(bits: u32) -> Vec<u8> {
+    const SOURCE: u16 = 1;
+    const DESTINATION: u16 = 2;
+    const LENGTH: u16 = 3;
+    const AND: u16 = 4;
+    const XOR: u16 = 5;
+    let operand = |kind, value: u32| nested(kind, &[attribute(VALUE, &value.to_ne_bytes())]);
+    let settings = [
+        number(SOURCE, REGISTER),
+        number(DESTINATION, REGISTER),
+        number(LENGTH, 4),
+        operand(AND, !bits),
+        operand(XOR, bits),
+    ];
+    expression(LIST_ITEM, "bitwise", &settings)
 }
 
 fn expression(kind: u16, name: &str, settings: &[Vec<u8>]) -> Vec<u8> {

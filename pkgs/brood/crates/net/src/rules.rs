@@ -3,7 +3,7 @@
 use crate::elements::{CLOSED, Element, LIMITS, MEMBERS, NETWORKS, OPEN, OWN_REACH, PREFIXES, REACH_NUMBERS};
 use crate::forwarding::Routing;
 use crate::layout::{PRIVATE_MARK, Slot, TABLE, UPLINK_ADDRESS};
-use crate::limit_rules;
+use crate::limit_rules::{self, OVER_LIMIT};
 use crate::reach::DEFAULT;
 use brood_wire::net::GATEWAY;
 
@@ -31,7 +31,8 @@ pub fn host_tables(routing: &Routing) -> String {
 pub fn definition() -> String {
     format!(
         "define GATEWAY = {GATEWAY}\ndefine GUESTS = {}-{}\ndefine PRIVATE = {PRIVATE_MARK}\n\
-         define OPEN = {OPEN}\ndefine CLOSED = {CLOSED}\ndefine INTERNET = {}\n{}{}",
+         define OPEN = {OPEN}\ndefine CLOSED = {CLOSED}\ndefine OVER_LIMIT = {OVER_LIMIT}\n\
+         define INTERNET = {}\n{}{}",
         Slot(0).address(),
         Slot(Slot::COUNT - 1).address(),
         internet(),
