@@ -14,7 +14,8 @@
 //! | [`state`] | the database, the files, and their records |
 //!
 //! All tasks share one thread, so a hand-out wakes no other. Whatever can block on the disk goes to tokio's blocking
-//! threads. A change that must not be left half-done runs as a task of its own, so callers may drop any future.
+//! threads, and heavy streams of bytes go to those of [`host::bulk`]. A change that must not be left half-done runs as
+//! a task of its own, so callers may drop any future.
 
 pub mod clock;
 pub mod error;

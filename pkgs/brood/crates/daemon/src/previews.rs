@@ -169,8 +169,8 @@ pub async fn serve(core: &Arc<Core>, target: Target, mut request: Request<Body>)
     let tunnel = Arc::new((tunnel, seat));
     let held = tunnel.clone();
     tokio::spawn(async move {
-        let _ = connection.with_upgrades().await;
-        drop(held);
+        let (tunnel, _seat) = &*held;
+        let _ = tunnel.carry(connection.with_upgrades()).await;
     });
     let mut response = sender.send_request(request).await.map_err(not_http)?;
 
@@ -183,12 +183,13 @@ pub async fn serve(core: &Arc<Core>, target: Target, mut request: Request<Body>)
         let server = hyper::upgrade::on(&mut response);
         let owner = core.owner_key(&target.id).map_or(Caller::Local, Caller::Key);
         tokio::spawn(async move {
-            let _tunnel = tunnel;
+            let (tunnel, _seat) = &*tunnel;
             let (client, server) = tokio::try_join!(client, server).ok()?;
             let mut client = TokioIo::new(client);
             let mut server = TokioIo::new(server);
+            let copying = async move { tokio::io::copy_bidirectional(&mut client, &mut server).await };
             tokio::select! {
-                copied = tokio::io::copy_bidirectional(&mut client, &mut server) => copied.ok(),
+                copied = tunnel.carry(copying) => copied.ok(),
                 () = owner.revoked() => None,
             }
         });

@@ -1,6 +1,7 @@
 //! The host's settings, and the shares of it that keys and sandboxes get.
 
 pub(crate) mod boot_files;
+pub mod bulk;
 pub mod capacity;
 pub(crate) mod disk_share;
 pub mod events;

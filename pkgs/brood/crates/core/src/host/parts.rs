@@ -1,5 +1,6 @@
 //! What every layer above needs of the host, in one place.
 
+use super::bulk::BulkThreads;
 use super::capacity::Capacity;
 use super::events::Events;
 use super::gauges::Gauges;
@@ -31,11 +32,12 @@ pub struct Host {
     /// It is set once all sandboxes are adopted and all keys are in force. Until then, none may pause or wake itself.
     pub has_started: Arc<SetOnce<()>>,
     pub stopping: Stopping,
+    pub bulk: BulkThreads,
 }
 
 impl Host {
     /// Opens the state folder, which only one daemon can have at a time.
-    pub async fn open(settings: LiveSettings, gauges: Arc<dyn Gauges>) -> Result<Self> {
+    pub async fn open(settings: LiveSettings, gauges: Arc<dyn Gauges>, bulk: BulkThreads) -> Result<Self> {
         let config = &settings.now().config;
         let store = Store::open(&config.state_dir)?;
         let db = Db::open(&config.state_dir)?;
@@ -51,6 +53,7 @@ impl Host {
             events: Events::start(),
             has_started: Arc::default(),
             stopping: Stopping::default(),
+            bulk,
             settings,
             db,
             store,

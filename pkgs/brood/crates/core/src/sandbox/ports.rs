@@ -194,6 +194,6 @@ async fn serve(target: Arc<Target>, listener: Weak<Listener>, port: u16) -> Opti
 
 /// If the sandbox is paused or nothing listens there, the client sees the connection close.
 async fn connect_and_relay(client: TcpStream, sandbox: &Handle, port: u16) -> Result<()> {
-    let (server, _tunnel) = tunnel::connect(sandbox, port).await?;
-    Ok(relay(client, server).await?)
+    let (server, tunnel) = tunnel::connect(sandbox, port).await?;
+    Ok(tunnel.carry(relay(client, server)).await?)
 }

@@ -2,18 +2,24 @@
 
 use super::handle::Handle;
 use crate::error::Result;
+use crate::host::bulk::Flow;
 use crate::refuse;
 use brood_wire::command::CHUNK;
 use brood_wire::task::Task;
+use std::sync::Arc;
 use tokio::io::DuplexStream;
-use tokio::task::AbortHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 /// Dropping it cuts the connection that it came with.
-pub struct Tunnel(AbortHandle);
+pub struct Tunnel {
+    _relay: AbortOnDropHandle<()>,
+    flow: Arc<Flow>,
+}
 
-impl Drop for Tunnel {
-    fn drop(&mut self) {
-        self.0.abort();
+impl Tunnel {
+    /// Runs work that only moves the connection's bytes. It goes to a bulk thread once the sandbox has moved many.
+    pub async fn carry<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> T {
+        self.flow.clone().carry(work).await
     }
 }
 
@@ -24,5 +30,7 @@ pub async fn connect(sandbox: &Handle, port: u16) -> Result<(DuplexStream, Tunne
     let task = sandbox.start_task(Task::Connect(port), None).await?;
     let task = sandbox.launcher().in_time("connecting to the port", task.opened()).await?;
     let (theirs, ours) = tokio::io::duplex(CHUNK);
-    Ok((theirs, Tunnel(tokio::spawn(task.relay(ours)).abort_handle())))
+    let flow = task.flow();
+    let relay = tokio::spawn(flow.clone().carry(task.relay(ours)));
+    Ok((theirs, Tunnel { _relay: AbortOnDropHandle::new(relay), flow }))
 }

@@ -3,6 +3,7 @@
 use super::{owners, readiness, shortage};
 use crate::error::{Context, Result};
 use crate::host::Host;
+use crate::host::bulk::BulkThreads;
 use crate::host::settings::{LiveSettings, Settings};
 use crate::parts::Core;
 use crate::refuse;
@@ -16,12 +17,13 @@ use tokio::sync::watch;
 /// Opens the state folder, takes over what the last daemon left, and starts the tasks that run for ever.
 pub async fn start(
     config: Config,
+    bulk: BulkThreads,
     platform: impl FnOnce(LiveSettings) -> Arc<dyn Platform>,
 ) -> Result<Arc<Core>> {
     let (new_settings, settings) = watch::channel(Settings::load(config).await?);
     let settings = LiveSettings(settings);
     let platform = platform(settings.clone());
-    let host = Arc::new(Host::open(settings, platform.open_gauges()?).await?);
+    let host = Arc::new(Host::open(settings, platform.open_gauges()?, bulk).await?);
     let template_rows = host.db.templates().await?;
     let core =
         Arc::new(Core::assemble(host.clone(), platform, new_settings, template_rows.readable.clone()).await?);

@@ -3,9 +3,9 @@
 use super::connection::{ConnectionState, Outgoing};
 use super::ending::Ending;
 use crate::error::{Error, Result};
+use crate::host::bulk::Flow;
 use crate::refuse;
 use crate::state::pins::Pins;
-use crate::support::lock;
 use brood_api::EndCause;
 use brood_wire::frame;
 use brood_wire::worker::{Call, Hello, Phases, Refusal, Reply, ToWorker, Usage};
@@ -26,8 +26,9 @@ pub struct WorkerClient {
 pub type VisitToken = Arc<()>;
 
 impl WorkerClient {
-    pub(super) fn new(outbox: mpsc::UnboundedSender<Outgoing>, pins: Pins) -> Self {
-        Self { outbox, shared: Arc::default(), pins: Arc::new(pins), _visit: None }
+    pub(super) fn new(outbox: mpsc::UnboundedSender<Outgoing>, flow: Flow, pins: Pins) -> Self {
+        let shared = ConnectionState { flow: Arc::new(flow), ..ConnectionState::default() };
+        Self { outbox, shared: Arc::new(shared), pins: Arc::new(pins), _visit: None }
     }
 
     pub fn kill(&self, why: &str) {
@@ -119,13 +120,7 @@ impl WorkerClient {
 
     pub async fn call(&self, call: Call, files: Vec<File>) -> Result<Reply> {
         let (done, reply) = oneshot::channel();
-        if self.shared.ending.initialized() {
-            drop(done);
-        } else {
-            let mut routes = lock(&self.shared.routes);
-            let number = routes.next_call;
-            routes.next_call += 1;
-            routes.calls.insert(number, done);
+        if let Some(number) = self.shared.expect_reply(done) {
             self.send(&ToWorker::Call(number, call), files);
         }
         match reply.await {

@@ -1,8 +1,12 @@
 //! The task that owns a worker's control connection, and routes what arrives to whoever waits.
+//!
+//! Reading and writing move to a bulk thread once the connection is heavy, and so do the worker's tunnels. So
+//! [`ConnectionState`] must be right for several threads. Only the core's thread gives a worker its ending.
 
 use super::claim::Claim;
 use super::ending::Ending;
 use crate::error::{Error, Result};
+use crate::host::bulk::Flow;
 use crate::refuse;
 use crate::support::lock;
 use brood_wire::command::{CHUNK, CommandId, Event, WINDOW};
@@ -15,7 +19,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::io::{AsyncReadExt, Interest, unix::AsyncFd};
-use tokio::net::{UnixStream, unix::ReadHalf};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{Semaphore, SetOnce, mpsc, oneshot};
 
 /// A frame and the files that go with it.
@@ -57,6 +62,7 @@ pub struct ConnectionState {
     pub exited: SetOnce<()>,
     /// Each copy is a visitor of its previews.
     pub seats: Arc<()>,
+    pub flow: Arc<Flow>,
 }
 
 impl ConnectionState {
@@ -66,6 +72,19 @@ impl ConnectionState {
         let mut routes = lock(&self.routes);
         routes.calls.clear();
         routes.commands.clear();
+    }
+
+    /// Returns the number for a call whose reply goes to `caller`, unless the worker has ended.
+    pub fn expect_reply(&self, caller: oneshot::Sender<Result<Reply, Refusal>>) -> Option<u64> {
+        // The lock comes first, so that an ending either shows here or clears this call.
+        let mut routes = lock(&self.routes);
+        if self.ending.initialized() {
+            return None;
+        }
+        let number = routes.next_call;
+        routes.next_call += 1;
+        routes.calls.insert(number, caller);
+        Some(number)
     }
 
     fn hear(&self, body: &[u8]) -> Result<()> {
@@ -120,22 +139,23 @@ impl ConnectionState {
 /// Runs until the worker ends or is given an ending, and then sees it off.
 pub async fn run(
     claim: Arc<Claim>,
-    mut stream: UnixStream,
+    stream: UnixStream,
     exit: AsyncFd<OwnedFd>,
     outbox: mpsc::UnboundedReceiver<Outgoing>,
     shared: Arc<ConnectionState>,
 ) {
-    let (reader, writer) = stream.split();
+    let (reader, writer) = stream.into_split();
+    // Our copy keeps the socket open until the worker is gone.
+    let writer = Arc::new(writer);
+    let exit = Arc::new(exit);
+    let conversation = converse(reader, writer.clone(), exit.clone(), outbox, shared.clone());
     tokio::select! {
-        // What it said last comes before its death.
         biased;
         _ = shared.ending.wait() => {}
-        () = send(writer.as_ref(), outbox) => {}
-        outcome = receive(reader, &shared) => match outcome {
+        outcome = shared.flow.clone().carry(conversation) => match outcome {
             Ok(()) => shared.end(claim.ending()),
             Err(error) => shared.end(Ending::failed(format!("its worker broke the protocol: {error}"))),
         },
-        _ = exit.readable() => shared.end(claim.ending()),
     }
     let platform = claim.platform.clone();
     let id = claim.id.clone();
@@ -150,11 +170,29 @@ pub async fn run(
     let _ = shared.exited.set(());
 }
 
-async fn receive(mut reader: ReadHalf<'_>, shared: &ConnectionState) -> Result<()> {
+/// Returns once the worker has gone, or with an error once it has broken the protocol.
+async fn converse(
+    reader: OwnedReadHalf,
+    writer: Arc<OwnedWriteHalf>,
+    exit: Arc<AsyncFd<OwnedFd>>,
+    outbox: mpsc::UnboundedReceiver<Outgoing>,
+    shared: Arc<ConnectionState>,
+) -> Result<()> {
+    tokio::select! {
+        // What it said last comes before its death.
+        biased;
+        () = send((*writer).as_ref(), outbox, &shared.flow) => Ok(()),
+        outcome = receive(reader, &shared) => outcome,
+        _ = exit.readable() => Ok(()),
+    }
+}
+
+async fn receive(mut reader: OwnedReadHalf, shared: &ConnectionState) -> Result<()> {
     // The buffer is small until output flows, as most workers sit idle.
     let mut buffer = vec![0; 1024];
     let mut decoder = Decoder::default();
     while let Ok(length @ 1..) = reader.read(&mut buffer).await {
+        shared.flow.count(length);
         decoder.push(&buffer[..length]);
         if length == buffer.len() {
             buffer.resize(2 * CHUNK, 0);
@@ -166,8 +204,9 @@ async fn receive(mut reader: ReadHalf<'_>, shared: &ConnectionState) -> Result<(
     Ok(())
 }
 
-async fn send(stream: &UnixStream, mut outbox: mpsc::UnboundedReceiver<Outgoing>) {
+async fn send(stream: &UnixStream, mut outbox: mpsc::UnboundedReceiver<Outgoing>, flow: &Flow) {
     while let Some((frame, files)) = outbox.recv().await {
+        flow.count(frame.len());
         // If the worker is gone, `receive` finds out why.
         let _ = write_frame(stream, &frame, files).await;
     }

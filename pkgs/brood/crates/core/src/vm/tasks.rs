@@ -3,6 +3,7 @@
 use super::client::WorkerClient;
 use super::output::{CommandEvent, OwnedCommand};
 use crate::error::{Context, Detail, Error, Result};
+use crate::host::bulk::Flow;
 use crate::refuse;
 use brood_api::ErrorCode;
 use brood_wire::command::{CHUNK, CommandId, End, Input, Obstacle, Spec, Stream, UNKNOWN_USER};
@@ -13,6 +14,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use rustix::io::Errno;
 use serde::de::DeserializeOwned;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::SetOnce;
@@ -217,6 +219,11 @@ impl GuestTask {
             records.push(record);
         }
         Ok(records)
+    }
+
+    /// Returns the flow of all the bytes between the daemon and the task's worker.
+    pub fn flow(&self) -> Arc<Flow> {
+        self.worker.shared.flow.clone()
     }
 
     /// Returns the way to give the task input while its output is read.

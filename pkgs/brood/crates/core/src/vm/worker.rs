@@ -4,6 +4,7 @@ use super::claim::Claim;
 use super::client::WorkerClient;
 use super::connection;
 use super::ending::Ending;
+use crate::host::bulk::Flow;
 use crate::state::pins::Pins;
 use crate::state::record::Record;
 use brood_api::{EndCause, ErrorCode};
@@ -30,12 +31,13 @@ impl Worker {
         pid: u32,
         exit: AsyncFd<OwnedFd>,
         stream: UnixStream,
+        flow: Flow,
         interface: Option<Interface>,
         pins: Pins,
     ) -> Self {
         let claim = Arc::new(claim);
         let (outbox, queue) = mpsc::unbounded_channel();
-        let client = WorkerClient::new(outbox, pins);
+        let client = WorkerClient::new(outbox, flow, pins);
         tokio::spawn(connection::run(claim.clone(), stream, exit, queue, client.shared.clone()));
         Self { id: claim.id.clone(), pid, interface, client, claim }
     }

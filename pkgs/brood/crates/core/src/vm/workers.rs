@@ -100,7 +100,8 @@ impl Workers {
         let (pid, exit) = forked?;
         let (interface, tap) = attached?;
         let pins = Pins::new(self.host.store.clone(), &id, Held::new());
-        let worker = Worker::new(claim, pid, watch_readable(exit)?, stream, Some(interface), pins);
+        let flow = self.host.bulk.new_flow();
+        let worker = Worker::new(claim, pid, watch_readable(exit)?, stream, flow, Some(interface), pins);
         worker.tell(Call::Plug(interface), vec![tap.into()]);
         // The zygote is of our release, so its worker knows the call.
         worker.tell(Call::KeepFree(u64::from(settings.config.disk_reserve_mib) << 20), Vec::new());
@@ -114,7 +115,9 @@ impl Workers {
         let exit = self.platform.watch(pid).and_then(|exit| watch_readable(exit).ok());
         // Connecting second shows that the pid was still this worker's.
         match (exit, UnixStream::connect(&claim.socket).await) {
-            (Some(exit), Ok(stream)) => Ok(Worker::new(claim, pid, exit, stream, None, pins)),
+            (Some(exit), Ok(stream)) => {
+                Ok(Worker::new(claim, pid, exit, stream, self.host.bulk.new_flow(), None, pins))
+            }
             _ => Err(claim),
         }
     }

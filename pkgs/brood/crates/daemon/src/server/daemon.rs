@@ -2,6 +2,7 @@
 
 use super::certificates::Certificates;
 use brood_config::Config;
+use brood_core::host::bulk::BulkThreads;
 use brood_core::host::settings::LiveSettings;
 use brood_core::support::lock;
 use brood_core::upkeep::uptime;
@@ -20,11 +21,12 @@ pub struct Daemon {
 impl Daemon {
     pub async fn start(
         config_path: &Path,
+        bulk: BulkThreads,
         platform: impl FnOnce(LiveSettings) -> Arc<dyn Platform>,
     ) -> Result<Arc<Self>> {
         let config = Config::load(config_path)?;
         let (config, certificates) = Certificates::load(config).await?;
-        let core = uptime::start(config, platform).await?;
+        let core = uptime::start(config, bulk, platform).await?;
         Ok(Arc::new(Self { core, config_path: config_path.into(), certificates: Mutex::new(certificates) }))
     }
 

@@ -6,6 +6,7 @@ mod gate;
 mod http1;
 mod idle;
 mod listeners;
+mod movable;
 mod process;
 mod remote;
 mod sockets;

@@ -3,7 +3,8 @@
 use super::daemon::Daemon;
 use super::listeners::take_listeners;
 use super::sockets;
-use anyhow::Result;
+use anyhow::{Context, Result};
+use brood_core::host::bulk::BulkThreads;
 use brood_core::vm::System;
 use sd_notify::NotifyState;
 use std::path::Path;
@@ -19,7 +20,8 @@ async fn serve(config: &Path) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hang_up = signal(SignalKind::hangup())?;
     raise_descriptor_limit()?;
-    let daemon = match Daemon::start(config, System::platform).await {
+    let bulk = BulkThreads::for_spare_cpus().context("cannot start the bulk threads")?;
+    let daemon = match Daemon::start(config, bulk, System::platform).await {
         Ok(daemon) => daemon,
         Err(error) => {
             sockets::refuse_briefly(listeners, format!("the daemon cannot start: {error}")).await;

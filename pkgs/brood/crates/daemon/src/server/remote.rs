@@ -3,6 +3,7 @@
 use super::gate::Gate;
 use super::http1::{FLUSH, Request, converse};
 use super::idle::{IdleLimit, STRANGERS_TIME};
+use super::movable::{FlushTo, Movable};
 use crate::fleet::WEIGHT_PROTOCOL;
 use crate::http::{Door, Visitor};
 use axum::body::Body;
@@ -44,10 +45,12 @@ pub async fn serve(socket: OwnedFd, door: Door, gate: Arc<Gate>) -> Option<()> {
     let idle_limit = IdleLimit::of(visitor.clone());
     let core = &gate.daemon.core;
     let stopping = &core.host.stopping;
+    let flow = core.host.bulk.new_flow();
     let answer = |request: Request| gate.clone().admit(request.map(Body::new), visitor.clone()).map(Ok);
     let conversation = async {
         let (acceptor, name, needs) = match door {
             Door::Plain => {
+                let stream = Movable::new(stream, flow, FlushTo::Socket);
                 converse(stream, answer, Some(idle_limit), stopping).await;
                 return Some(());
             }
@@ -62,14 +65,22 @@ pub async fn serve(socket: OwnedFd, door: Door, gate: Arc<Gate>) -> Option<()> {
             tracing::warn!("closed a connection to the socket named {name}: the configuration lacks {needs}");
             return None;
         };
-        let stream = timeout(STRANGERS_TIME, shake_hands(&acceptor, stream)).await.ok()?.ok()?;
+        // Its signature costs more than most requests do, and anybody can ask for one.
+        let handshake = core.host.bulk.run(shake_hands(acceptor, stream));
+        let stream = timeout(STRANGERS_TIME, handshake).await.ok()?.ok()?;
         match stream.get_ref().1.alpn_protocol() {
-            Some(b"h2") => multiplex(stream, answer, &idle_limit, stopping).await,
+            Some(b"h2") => {
+                let stream = Movable::new(stream, flow, FlushTo::Pipe);
+                multiplex(stream, answer, &idle_limit, stopping).await;
+            }
             Some(WEIGHT_PROTOCOL) => {
                 let weight = readiness::weight(core).unwrap_or(0);
                 let _ = timeout(FLUSH, tell_weight(stream, weight)).await;
             }
-            _ => converse(stream, answer, Some(idle_limit), stopping).await,
+            _ => {
+                let stream = Movable::new(stream, flow, FlushTo::Socket);
+                converse(stream, answer, Some(idle_limit), stopping).await;
+            }
         }
         Some(())
     };
@@ -82,7 +93,7 @@ pub async fn serve(socket: OwnedFd, door: Door, gate: Arc<Gate>) -> Option<()> {
 
 /// A client that names HTTP/1.1 first gets it, where rustls would go by our order alone. Older E2B SDKs are such clients.
 /// On HTTP/2 they do not notice that an idle connection was closed, so each restart would fail their next call.
-async fn shake_hands(acceptor: &TlsAcceptor, stream: TcpStream) -> std::io::Result<TlsStream<TcpStream>> {
+async fn shake_hands(acceptor: TlsAcceptor, stream: TcpStream) -> std::io::Result<TlsStream<TcpStream>> {
     let handshake = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
     let first_choice = handshake.client_hello().alpn().and_then(|mut offered| offered.next());
     let mut config = acceptor.config().clone();

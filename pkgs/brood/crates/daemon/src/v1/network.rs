@@ -42,10 +42,10 @@ pub async fn connect(
     let (mut server, tunnel) = tunnel::connect(&core.sandbox(&id)?, port).await?;
     let client = hyper::upgrade::on(request);
     tokio::spawn(async move {
-        let _tunnel = tunnel;
         let mut client = TokioIo::new(client.await.ok()?);
+        let copying = async move { tokio::io::copy_bidirectional(&mut client, &mut server).await };
         tokio::select! {
-            copied = tokio::io::copy_bidirectional(&mut client, &mut server) => copied.ok(),
+            copied = tunnel.carry(copying) => copied.ok(),
             () = caller.revoked() => None,
         }
     });

@@ -10,6 +10,7 @@ mod support;
 
 mod api;
 mod backups;
+mod bulk;
 mod capacity;
 mod cells;
 mod configuration;

@@ -1,5 +1,6 @@
 //! An HTTP client whose calls block, and whose requests a test can leave under way or break off.
 
+use super::tls;
 use super::waiting::PATIENCE;
 use brood_api::{Error, stream};
 use bytes::Bytes;
@@ -16,6 +17,7 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
+use tokio_util::either::Either;
 
 /// It drives the connections of all tests' clients.
 static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
@@ -36,6 +38,7 @@ fn wait_for<T>(future: impl Future<Output = T>) -> T {
 pub enum Address {
     Unix(PathBuf),
     Tcp(SocketAddr),
+    Tls(SocketAddr),
 }
 
 #[derive(Clone)]
@@ -67,12 +70,18 @@ impl Client {
         // The socket is only read, written and shut down, which works the same over TCP.
         let socket = match &self.address {
             Address::Unix(path) => UnixStream::connect(path).unwrap(),
-            Address::Tcp(address) => OwnedFd::from(TcpStream::connect(address).unwrap()).into(),
+            Address::Tcp(address) | Address::Tls(address) => {
+                OwnedFd::from(TcpStream::connect(address).unwrap()).into()
+            }
         };
         socket.set_nonblocking(true).unwrap();
         let copy = socket.try_clone().unwrap();
+        let is_secure = matches!(self.address, Address::Tls(_));
         let response = RUNTIME.spawn(async move {
-            let stream = TokioIo::new(tokio::net::UnixStream::from_std(copy).unwrap());
+            let stream = tokio::net::UnixStream::from_std(copy).unwrap();
+            let stream =
+                if is_secure { Either::Left(tls::connect(stream).await) } else { Either::Right(stream) };
+            let stream = TokioIo::new(stream);
             let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
             tokio::spawn(connection);
             sender.send_request(request).await

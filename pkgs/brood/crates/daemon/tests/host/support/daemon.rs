@@ -5,6 +5,7 @@
 
 use super::fake::{FakePlatform, Machine};
 use super::waiting::{PATIENCE, until};
+use brood_core::host::bulk::BulkThreads;
 use brood_daemon::server::{self, Daemon, Listener};
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
@@ -26,7 +27,27 @@ pub enum Signal {
     Kill,
 }
 
+/// A bulk thread stands still for as long as this exists.
+pub struct Hold {
+    _release: mpsc::Sender<()>,
+}
+
+impl Hold {
+    fn of(bulk: &BulkThreads) -> Self {
+        let (_release, released) = mpsc::channel();
+        let (begin, begun) = mpsc::channel();
+        let standing = bulk.pick().unwrap().spawn(async move {
+            begin.send(()).unwrap();
+            let _ = released.recv();
+        });
+        begun.recv_timeout(PATIENCE).unwrap();
+        standing.detach();
+        Self { _release }
+    }
+}
+
 pub struct RunningDaemon {
+    bulk: BulkThreads,
     signals: UnboundedSender<Signal>,
     /// The daemon sends one when it has started, and one after each reload.
     notices: mpsc::Receiver<()>,
@@ -40,22 +61,31 @@ impl RunningDaemon {
         let (signals, inbox) = unbounded_channel();
         let (notify, notices) = mpsc::channel();
         let state_dir = folders.real.join("state");
+        let bulk = BulkThreads::start(1).unwrap();
+        let its_bulk = bulk.clone();
         let thread = std::thread::spawn(move || {
             std::os::unix::fs::symlink(&folders.real, &folders.link).unwrap();
             let platform = FakePlatform::new(machine);
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
             runtime.block_on(async {
                 let config = folders.link.join("config.toml");
-                let daemon = Daemon::start(&config, |_| platform.clone()).await.unwrap();
+                let daemon = Daemon::start(&config, its_bulk.clone(), |_| platform.clone()).await.unwrap();
                 serve(&daemon, sockets, inbox, notify).await;
                 platform.cut_off();
                 fs::remove_file(&folders.link).unwrap();
                 // Closing the database would complete this file, which an exit does not.
                 fs::copy(folders.real.join("state/state.db"), folders.real.join("state.db.at-exit")).unwrap();
             });
+            // The destructors of the core's tasks leave messages for workers, which a bulk thread must not send.
+            let _held = Hold::of(&its_bulk);
+            drop(runtime);
         });
         notices.recv_timeout(PATIENCE).expect("the daemon did not start");
-        Self { signals, notices, thread, state_dir }
+        Self { bulk, signals, notices, thread, state_dir }
+    }
+
+    pub fn hold_bulk_thread(&self) -> Hold {
+        Hold::of(&self.bulk)
     }
 
     pub fn reload(&self) {

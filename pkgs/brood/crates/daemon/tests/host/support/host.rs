@@ -1,9 +1,10 @@
 //! One test's host: its folders, its sockets, its fake machine and its daemon.
 
 use super::client::{Address, Client};
-use super::daemon::{Folders, RunningDaemon, Signal};
+use super::daemon::{Folders, Hold, RunningDaemon, Signal};
 use super::fake::Machine;
 use super::image::Image;
+use super::tls;
 use serde_json::json;
 use std::collections::BTreeSet;
 use std::fs;
@@ -37,6 +38,7 @@ pub struct Host {
     /// As under systemd, the sockets outlast each daemon.
     unix_socket: UnixListener,
     tcp_socket: TcpListener,
+    tls_socket: TcpListener,
     metrics_socket: TcpListener,
     root: TempDir,
 }
@@ -54,6 +56,15 @@ impl Host {
         host
     }
 
+    /// The host is like a new one, and answers [`Self::over_tls`].
+    pub fn with_tls() -> Self {
+        let host = Self::new();
+        fs::write(host.path("tls.pem"), tls::IDENTITY.cert.pem()).unwrap();
+        fs::write(host.path("tls.key"), tls::IDENTITY.signing_key.serialize_pem()).unwrap();
+        host.reload("tls_certificate = '$FOLDER/tls.pem'\ntls_key = '$FOLDER/tls.key'");
+        host
+    }
+
     /// The host has no template.
     pub fn empty(settings: &str) -> Self {
         prepare_process();
@@ -64,6 +75,7 @@ impl Host {
             machine: Machine::new(),
             unix_socket: UnixListener::bind(&socket_path).unwrap(),
             tcp_socket: TcpListener::bind("127.0.0.1:0").unwrap(),
+            tls_socket: TcpListener::bind("127.0.0.1:0").unwrap(),
             metrics_socket: TcpListener::bind("127.0.0.1:0").unwrap(),
             local: Client::new(Address::Unix(socket_path)),
             daemon: Mutex::default(),
@@ -100,6 +112,16 @@ impl Host {
         Client::new(Address::Tcp(self.tcp_socket.local_addr().unwrap()))
     }
 
+    /// Returns a client with TLS that has no key.
+    pub fn over_tls(&self) -> Client {
+        Client::new(Address::Tls(self.tls_socket.local_addr().unwrap()))
+    }
+
+    /// The daemon's one bulk thread stands still until the result is dropped.
+    pub fn hold_bulk_thread(&self) -> Hold {
+        self.daemon.lock().unwrap().as_ref().unwrap().hold_bulk_thread()
+    }
+
     pub fn scraper(&self) -> Client {
         Client::new(Address::Tcp(self.metrics_socket.local_addr().unwrap()))
     }
@@ -126,6 +148,7 @@ impl Host {
         let sockets = vec![
             (self.unix_socket.try_clone().unwrap().into(), "api"),
             (self.tcp_socket.try_clone().unwrap().into(), "api"),
+            (self.tls_socket.try_clone().unwrap().into(), "tls"),
             (self.metrics_socket.try_clone().unwrap().into(), "metrics"),
         ];
         let folders = Folders { real: self.path(""), link: self.link() };

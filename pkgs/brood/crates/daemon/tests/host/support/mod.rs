@@ -9,6 +9,7 @@ mod image;
 mod operator;
 mod requests;
 mod routes;
+mod tls;
 mod waiting;
 
 pub use client::{Answer, Client, Exchange};

@@ -199,6 +199,9 @@ impl Command {
     fn news(&mut self) -> Vec<Event> {
         let Reader::Daemon(sent) = self.reader else { return Vec::new() };
         let mut events = Vec::new();
+        if self.stdin.untold > 0 {
+            events.push(Event::StdinTaken(std::mem::take(&mut self.stdin.untold)));
+        }
         if sent < self.output.len() {
             events.push(Event::Output(Stream::Stdout, self.output[sent..].to_vec()));
         }

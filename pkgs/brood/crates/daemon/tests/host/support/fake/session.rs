@@ -128,7 +128,7 @@ impl Session {
                 self.commands.start(id, *spec);
             }
             Input::Stdin(bytes) => {
-                self.commands.stdin(id).into_iter().for_each(|stdin| stdin.bytes.extend(&bytes))
+                self.commands.stdin(id).into_iter().for_each(|stdin| stdin.receive(&bytes))
             }
             Input::CloseStdin => self.commands.stdin(id).into_iter().for_each(|stdin| stdin.is_closed = true),
             Input::Abandon => self.commands.abandon(id),

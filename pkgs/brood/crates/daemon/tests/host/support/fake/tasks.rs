@@ -3,7 +3,7 @@
 use super::guest::Guest;
 use super::{files, interpreter, volume};
 use brood_api::INTERPRETER_PORT;
-use brood_wire::command::End;
+use brood_wire::command::{End, cost};
 use brood_wire::parcel::{self, Attributes, Content, Item};
 use brood_wire::task::Task;
 
@@ -16,6 +16,15 @@ const WEB_PORT: u16 = 8080;
 pub struct Stdin {
     pub bytes: Vec<u8>,
     pub is_closed: bool,
+    /// The room in its window that the daemon has yet to get back.
+    pub untold: u32,
+}
+
+impl Stdin {
+    pub fn receive(&mut self, bytes: &[u8]) {
+        self.bytes.extend(bytes);
+        self.untold += cost(bytes);
+    }
 }
 
 /// Takes the task as far as its input allows, and returns its end if it has one.
