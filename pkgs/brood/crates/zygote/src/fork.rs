@@ -9,14 +9,13 @@ use brood_wire::fds;
 use brood_wire::frame::{self, Decoder};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open, set_child_subreaper};
-use rustix::thread::{UnshareFlags, unshare_unsafe};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
-/// The PID namespace comes later, since it would end with the go-between.
-const NAMESPACES: i32 =
-    libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | libc::CLONE_NEWCGROUP;
+/// The PID namespace comes later, since it would end with the go-between. The network namespace is the caller's to make.
+const NAMESPACES: i32 = libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | libc::CLONE_NEWCGROUP;
 
 /// From the go-between: the child's pid, or why there is no child. The pidfd travels beside it.
 type Report = Result<u32, String>;
@@ -40,8 +39,9 @@ impl Forker {
         Ok(Self(()))
     }
 
-    /// The child starts inside `cgroup`, in namespaces of its own. After an error, `cgroup` may still hold it.
-    pub fn fork(&self, cgroup: BorrowedFd) -> Result<Forked> {
+    /// The child starts inside `cgroup` and the namespace `network`, and its other namespaces are new. After an error,
+    /// `cgroup` may still hold it.
+    pub fn fork(&self, cgroup: BorrowedFd, network: BorrowedFd) -> Result<Forked> {
         let (ours, theirs) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         // SAFETY: all zeros is a valid `clone_args`.
@@ -55,7 +55,7 @@ impl Forker {
         match unsafe { libc::syscall(libc::SYS_clone3, &args, size_of_val(&args)) } {
             ..0 => Err(io::Error::last_os_error()).context("clone3"),
             0 => {
-                go_between(&theirs);
+                go_between(&theirs, network);
                 Ok(Forked::Child)
             }
             _ => read_report(&ours),
@@ -64,9 +64,9 @@ impl Forker {
 }
 
 /// Returns only in the child.
-fn go_between(zygote: &OwnedFd) {
+fn go_between(zygote: &OwnedFd, network: BorrowedFd) {
     let send = |report: Report, fds: &[BorrowedFd]| fds::send(zygote, &frame::encode(&report), fds);
-    let sent = match fork_into_pid_namespace() {
+    let sent = match fork_into_namespaces(network) {
         Ok(Forked::Child) => return,
         Ok(Forked::Parent { pid, pidfd }) => send(Ok(pid), &[pidfd.as_fd()]),
         Err(error) => send(Err(format!("{error:#}")), &[]),
@@ -75,7 +75,9 @@ fn go_between(zygote: &OwnedFd) {
     unsafe { libc::_exit(sent.is_err().into()) }
 }
 
-fn fork_into_pid_namespace() -> Result<Forked> {
+fn fork_into_namespaces(network: BorrowedFd) -> Result<Forked> {
+    move_into_link_name_space(network, Some(LinkNameSpaceType::Network))
+        .context("cannot enter its network namespace")?;
     // SAFETY: no handler is involved. A child that ends at once now keeps its pid until we have its pidfd.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
     // SAFETY: unsharing is only unsound for the descriptor table, which this leaves alone.

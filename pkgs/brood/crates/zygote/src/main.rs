@@ -5,6 +5,7 @@ mod cgroups;
 mod child;
 mod fork;
 mod jail;
+mod networks;
 mod placement;
 mod seccomp;
 mod server;

@@ -6,6 +6,7 @@
 use crate::cgroups::Cgroups;
 use crate::fork::{Forked, Forker};
 use crate::jail::{self, Home};
+use crate::networks::Networks;
 use crate::{child, seccomp};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use brood_wire::fds;
@@ -28,6 +29,7 @@ struct Zygote {
     listener: OwnedFd,
     client: Option<OwnedFd>,
     cgroups: Cgroups,
+    networks: Networks,
     dev: File,
     proc: File,
     null: File,
@@ -67,6 +69,7 @@ pub fn serve(cgroup: &str, listener: RawFd, client: Option<RawFd>) -> Result<()>
         listener,
         client,
         cgroups: Cgroups::open(cgroup)?,
+        networks: Networks::default(),
         dev: File::open("/dev")?,
         proc: File::open("/proc")?,
         null: File::options().read(true).write(true).open("/dev/null")?,
@@ -180,7 +183,8 @@ impl Zygote {
         let Spawn { id, shape, placement, logs_writes } = spawn;
         shape.check().map_err(anyhow::Error::msg)?;
         let cgroup = self.cgroups.reserve(&id, shape)?;
-        match self.forker.fork(cgroup.folder.as_fd()) {
+        let network = self.networks.of_slot(cgroup.slot, self.proc.as_fd());
+        match network.and_then(|network| self.forker.fork(cgroup.folder.as_fd(), network)) {
             Ok(Forked::Child) => {
                 let inheritance = child::Inheritance {
                     uid: cgroup.uid,

@@ -10,6 +10,8 @@ mod fork;
 #[path = "../../src/jail.rs"]
 #[allow(dead_code, reason = "the rest of the jail comes after the child's first instruction")]
 mod jail;
+#[path = "../../src/networks.rs"]
+mod networks;
 
 use anyhow::Result;
 use std::hint::black_box;

@@ -3,6 +3,7 @@
 use crate::child::{self, child_begins};
 use crate::fork::{Forked, Forker};
 use crate::jail;
+use crate::networks::Networks;
 use anyhow::{Context, Result, ensure};
 use std::ffi::{CString, c_int, c_void};
 use std::fs::{self, File};
@@ -72,14 +73,19 @@ fn zygote(mut requests: PipeReader) -> Result<()> {
     let cgroup = own_cgroup()?;
     let forker = Forker::new()?;
     let mut request = [0; 2];
+    let proc = File::open("/proc")?;
     let _home = jail::enter_empty_root()?;
     while requests.read_exact(&mut request).is_ok() {
         for _ in 0..request[1] {
             if request[0] == 0 {
                 // SAFETY: it has one thread.
                 unsafe { fork(|| child_begins()) }?;
-            } else if let Forked::Child = forker.fork(cgroup.as_fd())? {
-                child_begins()
+            } else {
+                // It is the worst case, in which no earlier worker has left a network namespace.
+                let mut networks = Networks::default();
+                if let Forked::Child = forker.fork(cgroup.as_fd(), networks.of_slot(0, proc.as_fd())?)? {
+                    child_begins()
+                }
             }
         }
     }
