@@ -41,6 +41,8 @@ def qemu_command(options: argparse.Namespace, ports: dict[str, socket.socket]) -
         "console=ttyS0 quiet panic=-1 mitigations=off nosoftlockup no_timer_check cryptomgr.notests"
         f" cgroup_favordynmods=true systemd.show_status=error systemd.setenv=BROOD_LAB_CLOCK={clock}"
     )
+    # Debian's kernel samples all memory for statistics that nobody reads here, in bursts that would land in any timing.
+    kernel_line += " damon_stat.enabled=0"
     if clock == "emulated":
         # No test needs these defences of the lab's own kernel, and they slow each boot, system call and page fault.
         kernel_line += " lsm=landlock,yama audit=0 init_on_alloc=0 randomize_kstack_offset=off"

@@ -136,6 +136,8 @@ impl Bus {
         line += " page_reporting.page_reporting_order=9";
         // Pressure is counted for the whole guest only. Each command has a cgroup, and would pay for that one's count.
         line += " cgroup_disable=pressure";
+        // Freezing a file system for a save waits for three grace periods, which otherwise take some ticks of 10 ms each.
+        line += " rcupdate.rcu_expedited=1";
         for (address, irq) in (0..SLOTS).map(place) {
             let _ = write!(line, " virtio_mmio.device={SLOT_BYTES}@{address:#x}:{irq}");
         }
