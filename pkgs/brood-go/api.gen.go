@@ -27,17 +27,18 @@ const (
 
 // Defines values for DiskKind.
 const (
-	DiskKindBlob      DiskKind = "blob"
-	DiskKindDamaged   DiskKind = "damaged"
-	DiskKindEmptyDisk DiskKind = "empty_disk"
-	DiskKindOther     DiskKind = "other"
-	DiskKindRoot      DiskKind = "root"
-	DiskKindSandbox   DiskKind = "sandbox"
-	DiskKindSaved     DiskKind = "saved"
-	DiskKindSnapshot  DiskKind = "snapshot"
-	DiskKindStep      DiskKind = "step"
-	DiskKindUnclaimed DiskKind = "unclaimed"
-	DiskKindVolume    DiskKind = "volume"
+	DiskKindBlob        DiskKind = "blob"
+	DiskKindCheckpoints DiskKind = "checkpoints"
+	DiskKindDamaged     DiskKind = "damaged"
+	DiskKindEmptyDisk   DiskKind = "empty_disk"
+	DiskKindOther       DiskKind = "other"
+	DiskKindRoot        DiskKind = "root"
+	DiskKindSandbox     DiskKind = "sandbox"
+	DiskKindSaved       DiskKind = "saved"
+	DiskKindSnapshot    DiskKind = "snapshot"
+	DiskKindStep        DiskKind = "step"
+	DiskKindUnclaimed   DiskKind = "unclaimed"
+	DiskKindVolume      DiskKind = "volume"
 )
 
 // Defines values for Encoding.
@@ -87,6 +88,7 @@ const (
 	ErrorCodePortClosed      ErrorCode = "port_closed"
 	ErrorCodePullFailed      ErrorCode = "pull_failed"
 	ErrorCodeRestarting      ErrorCode = "restarting"
+	ErrorCodeRolledBack      ErrorCode = "rolled_back"
 	ErrorCodeStartupFailed   ErrorCode = "startup_failed"
 	ErrorCodeStepFailed      ErrorCode = "step_failed"
 	ErrorCodeTooLarge        ErrorCode = "too_large"
@@ -334,6 +336,18 @@ type Check struct {
 // CheckStatus defines model for CheckStatus.
 type CheckStatus string
 
+// Checkpoint defines model for Checkpoint.
+type Checkpoint struct {
+	// Before Only an undo step has it: the start of the command or the file request that came next.
+	Before *string `json:"before,omitempty"`
+
+	// Bytes The room that it takes beyond the checkpoint before it. This counts in its key's quota of storage.
+	Bytes     int64   `json:"bytes"`
+	CreatedAt string  `json:"created_at"`
+	ID        string  `json:"id"`
+	Name      *string `json:"name,omitempty"`
+}
+
 // Collect defines model for Collect.
 type Collect struct {
 	// Unnamed Also remove the templates that were given no name, unless they have a pool or a sandbox.
@@ -421,6 +435,12 @@ type Completed struct {
 	Truncated bool `json:"truncated"`
 }
 
+// CreateCheckpoint defines model for CreateCheckpoint.
+type CreateCheckpoint struct {
+	// Name It can stand for the id. No other checkpoint of the sandbox may have it.
+	Name *string `json:"name,omitempty"`
+}
+
 // CreateKey defines model for CreateKey.
 type CreateKey struct {
 	// Admin It may do all that a client of the unix socket may, and has no quotas.
@@ -468,6 +488,9 @@ type CreateSandbox struct {
 
 	// TimeoutMs The sandbox ends this long after it is created, unless that is extended. By default, never.
 	TimeoutMs *int64 `json:"timeout_ms,omitempty"`
+
+	// Undoable It takes a checkpoint before each command, cell and change to a file, which an undo goes back to.
+	Undoable bool `json:"undoable,omitempty,omitzero"`
 
 	// Vcpus By default the template's. Another size has no pool: it boots cold once, and is restored from then on.
 	Vcpus *int32 `json:"vcpus,omitempty"`
@@ -891,6 +914,19 @@ type ResumeSandbox struct {
 	TimeoutMs *int64 `json:"timeout_ms,omitempty"`
 }
 
+// RollBackSandbox defines model for RollBackSandbox.
+type RollBackSandbox struct {
+	// Checkpoint An id or a name. By default, the newest checkpoint that is not an undo step.
+	Checkpoint *string `json:"checkpoint,omitempty"`
+}
+
+// RolledBack defines model for RolledBack.
+type RolledBack struct {
+	// Checkpoint The checkpoint that it went back to.
+	Checkpoint Checkpoint `json:"checkpoint"`
+	Sandbox    Sandbox    `json:"sandbox"`
+}
+
 // Run defines model for Run.
 type Run struct {
 	// Command As in Docker, `argv` follows the image's `ENTRYPOINT`, and is its `CMD` when empty.
@@ -914,6 +950,9 @@ type RunCell struct {
 type Sandbox struct {
 	// Address Of its `eth0`, while it runs. Nothing outside can connect to it.
 	Address *string `json:"address,omitempty"`
+
+	// Checkpoints How many checkpoints it has, with its undo steps.
+	Checkpoints int32 `json:"checkpoints,omitempty,omitzero"`
 
 	// ConsoleTail Once it has ended, the last 2 KiB of its console.
 	ConsoleTail *string `json:"console_tail,omitempty"`
@@ -939,7 +978,8 @@ type Sandbox struct {
 	ExpiresAt *string `json:"expires_at,omitempty"`
 	ID        string  `json:"id"`
 
-	// Interrupted It was running when it or its host crashed, and is back at its last pause. Only a resume brings it back.
+	// Interrupted It was running when it or its host crashed, and is back at its last pause or checkpoint. Only a resume or a
+	// rollback brings it back.
 	Interrupted bool `json:"interrupted,omitempty,omitzero"`
 
 	// KeptUntil While it is paused, when it will be removed for that reason.
@@ -980,10 +1020,11 @@ type Sandbox struct {
 
 	// Timings From the request's arrival until the sandbox could take a command. The four phases add up to the
 	// total, and one whose work was done before the request is 0.
-	Timings Timings `json:"timings"`
-	Vcpus   int32   `json:"vcpus"`
-	Volumes []Mount `json:"volumes,omitempty,omitzero"`
-	Wake    bool    `json:"wake,omitempty,omitzero"`
+	Timings  Timings `json:"timings"`
+	Undoable bool    `json:"undoable,omitempty,omitzero"`
+	Vcpus    int32   `json:"vcpus"`
+	Volumes  []Mount `json:"volumes,omitempty,omitzero"`
+	Wake     bool    `json:"wake,omitempty,omitzero"`
 
 	// Warning What its owner should know, such as why it booted cold, why it was not paused, or why its writes wait.
 	Warning *string `json:"warning,omitempty"`
@@ -1548,6 +1589,34 @@ func (c *Client) GetSandbox(ctx context.Context, id string) (Sandbox, error) {
 	})
 }
 
+// ListCheckpoints calls GET /v1/sandboxes/{id}/checkpoints: List a sandbox's checkpoints, with its undo steps
+func (c *Client) ListCheckpoints(ctx context.Context, id string) ([]Checkpoint, error) {
+	return ask[[]Checkpoint](ctx, c, request{
+		method: "GET",
+		path:   route("/v1/sandboxes/{id}/checkpoints", id),
+		accept: "application/json",
+	})
+}
+
+// CreateCheckpoint calls POST /v1/sandboxes/{id}/checkpoints: Take a checkpoint of a sandbox's memory, processes and disk, while it runs on
+func (c *Client) CreateCheckpoint(ctx context.Context, id string, body CreateCheckpoint) (Checkpoint, error) {
+	return ask[Checkpoint](ctx, c, request{
+		method: "POST",
+		path:   route("/v1/sandboxes/{id}/checkpoints", id),
+		accept: "application/json",
+		json:   body,
+	})
+}
+
+// DeleteCheckpoint calls DELETE /v1/sandboxes/{id}/checkpoints/{checkpoint}: Remove a checkpoint; an undo step takes the older undo steps along
+func (c *Client) DeleteCheckpoint(ctx context.Context, id string, checkpoint string) error {
+	return tell(ctx, c, request{
+		method: "DELETE",
+		path:   route("/v1/sandboxes/{id}/checkpoints/{checkpoint}", id, checkpoint),
+		accept: "application/json",
+	})
+}
+
 // ExecCode calls POST /v1/sandboxes/{id}/code: Run a cell of code in a sandbox, whose interpreter keeps its state from one cell to the next
 func (c *Client) ExecCode(ctx context.Context, id string, body Cell) (CellOutcome, error) {
 	return ask[CellOutcome](ctx, c, request{
@@ -1828,6 +1897,16 @@ func (c *Client) ResumeSandbox(ctx context.Context, id string, body ResumeSandbo
 	})
 }
 
+// RollBackSandbox calls POST /v1/sandboxes/{id}/rollback: Put a sandbox's memory, processes and disk back as they were at a checkpoint
+func (c *Client) RollBackSandbox(ctx context.Context, id string, body RollBackSandbox) (RolledBack, error) {
+	return ask[RolledBack](ctx, c, request{
+		method: "POST",
+		path:   route("/v1/sandboxes/{id}/rollback", id),
+		accept: "application/json",
+		json:   body,
+	})
+}
+
 // SaveSandbox calls POST /v1/sandboxes/{id}/save: Save a running or paused sandbox, with its processes, as a template
 func (c *Client) SaveSandbox(ctx context.Context, id string, body SaveSandbox) (Template, error) {
 	return ask[Template](ctx, c, request{
@@ -1845,6 +1924,15 @@ func (c *Client) SetTimeout(ctx context.Context, id string, body SetTimeout) (Sa
 		path:   route("/v1/sandboxes/{id}/timeout", id),
 		accept: "application/json",
 		json:   body,
+	})
+}
+
+// UndoSandbox calls POST /v1/sandboxes/{id}/undo: Revert the last command, cell or change to a file in an undoable sandbox
+func (c *Client) UndoSandbox(ctx context.Context, id string) (RolledBack, error) {
+	return ask[RolledBack](ctx, c, request{
+		method: "POST",
+		path:   route("/v1/sandboxes/{id}/undo", id),
+		accept: "application/json",
 	})
 }
 

@@ -13,7 +13,7 @@ import requests
 import schemathesis
 from schemathesis.core import NotSet
 from schemathesis.specs.openapi import checks
-from world import FOLDER, PATIENCE, URL, World
+from world import CHECKPOINT, FOLDER, PATIENCE, URL, World
 
 
 def without_signed_format(schema):
@@ -54,7 +54,8 @@ FOR_ADMIN = (
 )
 # How often a valid request is carried out on real things. A whole VM's memory takes seconds to write.
 SUCCESSES = collections.defaultdict(
-    lambda: 5, {f"POST {SANDBOX}/{it}": 1 for it in ("fork", "pause", "pause-disk", "save")}
+    lambda: 5,
+    {f"POST {SANDBOX}/{it}": 1 for it in ("fork", "pause", "pause-disk", "save", "rollback", "undo")},
 )
 # The schema lets these be 0 and the daemon does not, which would hide whatever else is in the request.
 IN_PLACE_OF_ZERO = {
@@ -156,12 +157,17 @@ def name_real_things(case, world):
         real = {
             "id": lambda: world.sandbox,
             "name": lambda: real_name(world, case.path),
+            "checkpoint": world.take_checkpoint,
             # The output of a command is followed to its end.
             "command": lambda: world.short_command
             if case.path.endswith("/output")
             else world.running_command,
         }
         case.path_parameters.update({name: real[name]() for name in real if name in case.path_parameters})
+        if case.path.endswith("/rollback"):
+            world.take_checkpoint()
+        elif case.path.endswith("/undo"):
+            case.path_parameters["id"] = world.undoable_sandbox
     if "header" not in invalid:
         # Generated keys repeat, and a used one is refused whatever else the request says.
         case.headers.pop("Idempotency-Key", None)
@@ -200,6 +206,8 @@ def make_plausible(label, body, world):
         "POST /v1/sandboxes": {"template": "base"},
         "POST /v1/volumes": {"name": "made"},
         f"POST {SANDBOX}/save": {"name": "saved"},
+        f"POST {SANDBOX}/checkpoints": {"name": f"made-{successes[label]}"},
+        f"POST {SANDBOX}/rollback": {"checkpoint": CHECKPOINT},
     }.get(label, {})
     if label == f"POST {SANDBOX}/files/move":
         names = {"from": world.file, "to": f"{FOLDER}/moved"}

@@ -10,6 +10,7 @@ URL = os.environ["BROOD_TEST_URL"]
 PATIENCE = 120
 FOLDER = "/tmp/api"
 FILE = f"{FOLDER}/file"
+CHECKPOINT = "checkpoint"
 # These turn most generated sizes and counts into a quick refusal.
 QUOTAS = {"sandboxes": 3, "vcpus": 3, "memory_mib": 768, "storage_mib": 2048, "templates": 1}
 
@@ -39,6 +40,19 @@ class World:
     @functools.cached_property
     def sandbox(self):
         return self.tenant("POST", "/v1/sandboxes", json={"template": "base"})["id"]
+
+    @functools.cached_property
+    def undoable_sandbox(self):
+        """It has one step to undo."""
+        request = {"sandbox": {"template": "base", "undoable": True}, "command": {"argv": ["true"]}}
+        return self.tenant("POST", "/v1/run", json={**request, "keep": True})["sandbox"]["id"]
+
+    def take_checkpoint(self):
+        """Returns the name of a checkpoint of the sandbox, which is taken if it is missing."""
+        path = f"/v1/sandboxes/{self.sandbox}/checkpoints"
+        if CHECKPOINT not in [each["name"] for each in self.tenant("GET", path)]:
+            self.tenant("POST", path, json={"name": CHECKPOINT})
+        return CHECKPOINT
 
     def start(self, **command):
         return self.tenant("POST", f"/v1/sandboxes/{self.sandbox}/commands", json=command)["command"]
@@ -86,6 +100,7 @@ class World:
                 if template["name"] != "base":
                     self.tenant("DELETE", f"/v1/templates/{template['name']}")
         elif "/files" not in path and "/commands" not in path:
+            vars(self).pop("undoable_sandbox", None)
             ours = vars(self).pop("sandbox", None)
             for sandbox in self.tenant("GET", "/v1/sandboxes"):
                 if (sandbox["id"], sandbox["state"], sandbox["expires_at"]) == (ours, "running", None):

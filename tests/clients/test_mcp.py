@@ -24,6 +24,11 @@ ON_A_SANDBOX = {
     "write_file": {"path": "/tmp/a", "content": ""},
     "get_preview_url": {"port": 80},
     "fork_sandbox": {},
+    "create_checkpoint": {},
+    "list_checkpoints": {},
+    "delete_checkpoint": {"checkpoint": "a"},
+    "rollback_sandbox": {},
+    "undo": {},
     "destroy_sandbox": {},
 }
 
@@ -95,7 +100,7 @@ def test_the_tools_describe_themselves(mode):
     # Its answer can have images, which structured content cannot hold.
     assert [name for name, it in listed.items() if not it.output_schema] == ["run_code"]
     harmless = {name for name, it in listed.items() if it.annotations.read_only_hint}
-    assert harmless == {"list_sandboxes", "read_file", "read_command_output"}
+    assert harmless == {"list_sandboxes", "list_checkpoints", "read_file", "read_command_output"}
 
 
 def test_without_a_client_it_says_so_on_standard_error():
@@ -161,6 +166,21 @@ def test_files_and_the_bound_on_output():
         assert "denied" in box.refusal("write_file", path="/etc/a", content="a" * 2_000_000, user="nobody")
         assert "not base64" in box.refusal("write_file", path="/a", content="!", encoding="base64")
         assert len(box.refusal("read_file", path="/a", offset="x" * 9999)) < 1100
+
+
+def test_a_write_is_undone_and_a_checkpoint_is_gone_back_to():
+    with serve() as tools:
+        box = tools.sandbox(undoable=True)
+        box("write_file", path="/tmp/a", content="first")
+        taken = box("create_checkpoint", name="early")
+        for content in ("second", "third"):
+            box("write_file", path="/tmp/a", content=content)
+        assert box("undo")["before"] == "write /tmp/a"
+        assert box("read_file", path="/tmp/a")["content"] == "second"
+        assert box("rollback_sandbox") == taken
+        assert box("read_file", path="/tmp/a")["content"] == "first"
+        box("delete_checkpoint", checkpoint="early")
+        assert [it["before"] for it in box("list_checkpoints")["checkpoints"]] == ["write /tmp/a"]
 
 
 def test_a_server_in_the_background_is_previewed_forked_and_ended():

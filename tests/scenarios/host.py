@@ -239,6 +239,7 @@ def check_nothing_is_left_over():
     assert set(os.listdir(WORKER_FILES)) == files | {f"{each['id']}.lease" for each in sandboxes}
 
     assert {path.stem for path in (STATE / "pins").iterdir()} <= ids
+    assert {path.name for path in STATE.glob("checkpoints/*")} <= {each["id"] for each in alive}
 
     templates = get("/v1/templates")
     sizes = [size for each in templates if not each["saved"] for size in [each, *each["sizes"]]]

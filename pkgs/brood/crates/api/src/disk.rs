@@ -25,6 +25,8 @@ pub enum DiskKind {
     Snapshot,
     /// A paused sandbox or a saved template.
     Saved,
+    /// All checkpoints of one sandbox. What they share counts once.
+    Checkpoints,
     /// The writable disk of a sandbox that runs.
     Sandbox,
     Volume,

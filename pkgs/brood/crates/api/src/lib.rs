@@ -12,6 +12,7 @@ pub mod stream;
 
 mod backups;
 mod cells;
+mod checkpoints;
 mod commands;
 mod conversions;
 mod disk;
@@ -27,8 +28,8 @@ mod templates;
 mod volumes;
 
 pub use {
-    backups::*, cells::*, commands::*, disk::*, dockerfiles::*, files::*, fleet::*, host::*, keys::*,
-    network::*, pulls::*, sandboxes::*, templates::*, volumes::*,
+    backups::*, cells::*, checkpoints::*, commands::*, disk::*, dockerfiles::*, files::*, fleet::*, host::*,
+    keys::*, network::*, pulls::*, sandboxes::*, templates::*, volumes::*,
 };
 
 use serde::{Deserialize, Serialize};
@@ -108,6 +109,8 @@ pub enum ErrorCode {
     HostUnreachable,
     /// A gateway lost the host, which may have carried out the request.
     HostHungUp,
+    /// The sandbox was rolled back to a checkpoint while the request was at work in it.
+    RolledBack,
     #[serde(other)]
     Internal,
 }

@@ -60,6 +60,9 @@ pub struct CreateSandbox {
     /// While it is paused, a command, a file request or a connection to a port resumes it.
     #[serde(default)]
     pub wake: bool,
+    /// It takes a checkpoint before each command, cell and change to a file, which an undo goes back to.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub undoable: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -206,6 +209,11 @@ pub struct Sandbox {
     pub pause_disk_only: bool,
     #[serde(default)]
     pub wake: bool,
+    #[serde(default)]
+    pub undoable: bool,
+    /// How many checkpoints it has, with its undo steps.
+    #[serde(default)]
+    pub checkpoints: u32,
     /// While it is paused, since when.
     pub paused_at: Option<String>,
     /// It is paused without its memory and processes. A resume boots it, and use does not wake it.
@@ -218,7 +226,8 @@ pub struct Sandbox {
     /// A drain has paused it, and it is resumed when its host takes work again.
     #[serde(default)]
     pub drained: bool,
-    /// It was running when it or its host crashed, and is back at its last pause. Only a resume brings it back.
+    /// It was running when it or its host crashed, and is back at its last pause or checkpoint. Only a resume or a
+    /// rollback brings it back.
     #[serde(default)]
     pub interrupted: bool,
 }

@@ -4,11 +4,17 @@ use crate::arguments::UnclaimedAction;
 use crate::client::{Body, Client, segment};
 use crate::{resources, show, streams};
 use anyhow::Result;
-use brood_api::{Restored, Unclaimed};
+use brood_api::{Restored, Sandbox, Unclaimed};
 use hyper::Method;
 use std::path::Path;
 
 pub async fn back_up(client: &Client, path: &Path) -> Result<u8> {
+    let sandboxes: Vec<Sandbox> = client.get("/v1/sandboxes").await?;
+    if sandboxes.iter().any(|sandbox| sandbox.checkpoints > 0) {
+        show::notice(
+            "a backup has only the latest pause or checkpoint of each sandbox, and no older checkpoints",
+        );
+    }
     streams::download(client, "/v1/host/backup", path).await
 }
 

@@ -34,6 +34,10 @@ fn complain(left: &[LeftBehind], fate: &str) -> u8 {
 }
 
 pub async fn export(client: &Client, id: &str, path: &Path) -> Result<u8> {
+    let sandbox: Sandbox = client.get(&sandbox_route(id)).await?;
+    if sandbox.checkpoints > 0 {
+        show::notice(&format!("an export has no checkpoints, so those of {id} stay on this host"));
+    }
     streams::download(client, &(sandbox_route(id) + "/export"), path).await
 }
 

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod backups;
+mod checkpoints;
 mod client;
 mod code;
 mod command;
@@ -92,6 +93,12 @@ async fn act(Arguments { connection, action }: Arguments) -> Result<u8> {
         Action::Save { id, name, disk_only, json } => {
             sandboxes::save(&client()?, &id, name, disk_only, json).await?
         }
+        Action::Checkpoint { id, name, json } => checkpoints::take(&client()?, &id, name, json).await?,
+        Action::Checkpoints(action) => return checkpoints::act(&client()?, action).await,
+        Action::Rollback { id, checkpoint, json } => {
+            checkpoints::roll_back(&client()?, &id, checkpoint, json).await?
+        }
+        Action::Undo { id, json } => checkpoints::undo(&client()?, &id, json).await?,
         Action::Export { id, file } => return fleet::export(&client()?, &id, &file).await,
         Action::Import { file, json } => fleet::import(&client()?, &file, json).await?,
         Action::Ls { all, metadata, json, quiet } => {

@@ -1,5 +1,6 @@
 //! The command line. The comments here are its help.
 
+mod checkpoints;
 mod code;
 mod commands;
 pub mod compose;
@@ -11,7 +12,9 @@ mod resources;
 mod sandboxes;
 pub mod values;
 
-pub use {code::*, commands::*, files::*, images::*, resources::*, sandboxes::*, values::Forward};
+pub use {
+    checkpoints::*, code::*, commands::*, files::*, images::*, resources::*, sandboxes::*, values::Forward,
+};
 
 use brood_api::DEFAULT_SOCKET;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -201,6 +204,32 @@ pub enum Action {
         /// Save only the files, so that the template's sandboxes boot
         #[arg(long)]
         disk_only: bool,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Take a checkpoint of a sandbox's memory, processes and disk, and print its id
+    Checkpoint {
+        id: String,
+        /// A name that can stand for the checkpoint's id
+        #[arg(long)]
+        name: Option<String>,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// List or remove a sandbox's checkpoints
+    #[command(subcommand)]
+    Checkpoints(CheckpointsAction),
+    /// Put a sandbox back as it was at a checkpoint, and print that checkpoint's id
+    Rollback {
+        id: String,
+        /// Its id or its name [default: the newest from `brood checkpoint`]
+        checkpoint: Option<String>,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Revert the last command, cell or change to a file in an undoable sandbox, and print which it was
+    Undo {
+        id: String,
         #[arg(long, help = JSON)]
         json: bool,
     },

@@ -44,6 +44,9 @@ pub struct Creation {
     /// While it is paused, let a command, a file request or a connection resume it
     #[arg(long)]
     wake: bool,
+    /// Take a checkpoint before each command, cell and change to a file, for `brood undo`
+    #[arg(long)]
+    undoable: bool,
     #[command(flatten)]
     network: NetworkOptions,
     /// Lead a TCP port of the host to one of the sandbox's [default: a free one, on 0.0.0.0]
@@ -100,6 +103,7 @@ impl Creation {
             on_timeout: self.on_timeout,
             pause_disk_only: self.pause_disk_only,
             wake: self.wake,
+            undoable: self.undoable,
         }
     }
 }

@@ -138,7 +138,7 @@ impl Server {
             None => {
                 let template = self.options.code_template.clone();
                 let lifetime_ms = self.lifetime(None)?;
-                let sandbox = self.create(template, Env::new(), lifetime_ms).await?;
+                let sandbox = self.create(template, Env::new(), lifetime_ms, false).await?;
                 sandbox.id
             }
         };

@@ -2,6 +2,7 @@
 //!
 //! The comments on the tools, and on the fields of what they take and give, are what the model reads.
 
+mod checkpoints;
 mod code;
 mod commands;
 mod excerpt;
@@ -33,8 +34,11 @@ struct Server {
 }
 
 pub async fn serve(client: Client, options: Options) -> Result<()> {
-    let tools =
-        Server::sandbox_tools() + Server::command_tools() + Server::code_tools() + Server::file_tools();
+    let tools = Server::sandbox_tools()
+        + Server::command_tools()
+        + Server::code_tools()
+        + Server::file_tools()
+        + Server::checkpoint_tools();
     let server = Server { client, options, tools, admission: Mutex::default() };
     let session = server.serve(rmcp::transport::stdio()).await;
     match session.context("no MCP client began a session on standard input")?.waiting().await? {

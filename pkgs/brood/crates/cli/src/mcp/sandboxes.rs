@@ -22,6 +22,9 @@ struct Create {
     env: Env,
     /// The sandbox ends this long from now, in use or not.
     timeout_seconds: Option<NonZeroU32>,
+    /// Take a checkpoint before each command, cell and write, so that undo can revert it.
+    #[serde(default)]
+    undoable: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -98,11 +101,13 @@ impl Server {
         template: String,
         env: Env,
         lifetime_ms: u64,
+        undoable: bool,
     ) -> anyhow::Result<api::Sandbox> {
         let request = CreateSandbox {
             timeout_ms: Some(lifetime_ms),
             template,
             env,
+            undoable,
             metadata: self.mark(),
             network: self.options.network.clone().policy(),
             ..Default::default()
@@ -122,7 +127,7 @@ impl Server {
     async fn create_sandbox(&self, Parameters(create): Parameters<Create>) -> Result<Json<Sandbox>, Failure> {
         let lifetime_ms = self.lifetime(create.timeout_seconds)?;
         let template = self.template(create.template, create.image).await?;
-        Ok(Json(self.create(template, create.env, lifetime_ms).await?.into()))
+        Ok(Json(self.create(template, create.env, lifetime_ms, create.undoable).await?.into()))
     }
 
     /// List the sandboxes that you can use.
@@ -132,7 +137,7 @@ impl Server {
     }
 
     /// Copy a sandbox as it is now, with its files, memory and running processes. Each copy then goes its own
-    /// way. Use it to try several approaches from one set-up, or before a step that may do damage.
+    /// way. Use it to try several approaches from one set-up.
     #[tool(annotations(title = "Fork a sandbox", destructive_hint = false, open_world_hint = false))]
     async fn fork_sandbox(&self, Parameters(fork): Parameters<Fork>) -> Result<Json<Sandboxes>, Failure> {
         let path = self.route(&fork.sandbox_id).await? + "/fork";

@@ -2,8 +2,8 @@
 
 use super::table::{fields, headed, heading_if, table};
 use brood_api::{
-    ApiKey, Built, Check, CheckStatus, CommandInfo, Event, FileEvent, FileInfo, FileKind, Mount, Network,
-    OnTimeout, Pool, PrivateNetwork, PublishedPort, Quotas, Sandbox, Template, Usage, Volume,
+    ApiKey, Built, Check, CheckStatus, Checkpoint, CommandInfo, Event, FileEvent, FileInfo, FileKind, Mount,
+    Network, OnTimeout, Pool, PrivateNetwork, PublishedPort, Quotas, Sandbox, Template, Usage, Volume,
 };
 use serde::Serialize;
 use std::time::{Duration, UNIX_EPOCH};
@@ -71,6 +71,8 @@ pub fn sandbox(it: &Sandbox) -> String {
         ("expires", it.expires_at.clone()),
         ("on timeout", (it.on_timeout == OnTimeout::Pause).then(|| timeout_action(it).into())),
         ("wakes", it.wake.then(|| "on a command, a file request or a connection".into())),
+        ("undoable", it.undoable.then(|| "yes".into())),
+        ("checkpoints", (it.checkpoints > 0).then(|| it.checkpoints.to_string())),
         ("ready after", time(it.timings.total_ms)),
         ("  orchestration", time(it.timings.orchestration_ms)),
         ("  VMM set-up", time(it.timings.vmm_setup_ms)),
@@ -214,6 +216,20 @@ pub fn commands(commands: &[CommandInfo]) -> String {
             [place, if it.stdin { ",stdin" } else { "" }, if it.tty { ",tty" } else { "" }].concat(),
             format!("{} B", it.output_bytes),
             it.argv.join(" "),
+        ]
+    })
+}
+
+pub fn checkpoints(checkpoints: &[Checkpoint]) -> String {
+    let before = |it: &Checkpoint| it.before.clone().unwrap_or_default();
+    let headings = ["ID", "NAME", "CREATED", "SIZE", heading_if("UNDO STEP BEFORE", checkpoints, before)];
+    headed(headings, checkpoints, |it| {
+        [
+            it.id.clone(),
+            it.name.clone().unwrap_or_default(),
+            it.created_at.clone(),
+            size(it.bytes),
+            before(it),
         ]
     })
 }

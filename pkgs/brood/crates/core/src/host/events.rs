@@ -74,10 +74,20 @@ impl Events {
         self.tell_of(&format!("sandbox_{what}"), sandbox, None, message);
     }
 
+    pub fn checkpointed(&self, sandbox: Subject, checkpoint: &str) {
+        let message = format!("took the checkpoint {checkpoint} of {}", sandbox.id);
+        self.tell_of("sandbox_checkpointed", sandbox, None, message);
+    }
+
+    pub fn rolled_back(&self, sandbox: Subject, checkpoint: &str) {
+        let message = format!("rolled {} back to its checkpoint {checkpoint}", sandbox.id);
+        self.tell_of("sandbox_rolled_back", sandbox, None, message);
+    }
+
     pub fn interrupted(&self, sandbox: Subject, cause: EndCause, reason: &str) {
         let Subject { id, template, .. } = sandbox;
         self.metrics.count(Counter::Ends, template, &cause.to_string());
-        let message = format!("{id} of {template} is back at its last pause: {reason}");
+        let message = format!("{id} of {template} is back at its last pause or checkpoint: {reason}");
         self.tell_of("sandbox_interrupted", sandbox, Some(cause.to_string()), message);
     }
 
@@ -141,7 +151,13 @@ fn log(Event { kind, template, id, cause, message, .. }: &Event) {
     let cause = cause.as_deref();
     let is_routine = matches!(
         kind.as_str(),
-        "sandbox_created" | "sandbox_paused" | "sandbox_resumed" | "sandbox_ended" | "member_reaped"
+        "sandbox_created"
+            | "sandbox_paused"
+            | "sandbox_resumed"
+            | "sandbox_checkpointed"
+            | "sandbox_rolled_back"
+            | "sandbox_ended"
+            | "member_reaped"
     );
     let has_bad_cause = matches!(cause, Some("died" | "unresponsive" | "seccomp" | "killed" | "failed"));
     if !is_routine || has_bad_cause {

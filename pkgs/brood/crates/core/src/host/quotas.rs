@@ -25,6 +25,8 @@ pub struct SandboxHolding<'a> {
     pub shape: Shape,
     /// What its files count for while it is paused.
     pub storage_mib: u64,
+    /// The room that its checkpoints take.
+    pub checkpoint_bytes: u64,
     pub image_id: &'a str,
     pub volumes: &'a [Mount],
 }
@@ -195,6 +197,7 @@ impl Ledger {
                 stored.storage_mib += sandbox.storage_mib;
             }
         });
+        stored.storage_mib += self.bytes_in_checkpoints_of(owner).div_ceil(1 << 20);
         for mib in self.templates.sizes_of(owner) {
             stored.templates += 1;
             stored.storage_mib += mib;
@@ -212,7 +215,18 @@ impl Ledger {
         let in_volumes: u64 = own_volumes.map(|volume| volume.used_bytes).sum();
         let uploads = self.intents_of(owner).into_iter().filter(|intent| intent.is_written);
         let in_uploads: u64 = uploads.map(|intent| intent.amounts.storage_mib << 20).sum();
-        self.host.keeper.bytes_of(owner) + in_volumes + in_uploads + self.bytes_pinned_by(owner)
+        let in_sandboxes = self.bytes_in_checkpoints_of(owner) + self.bytes_pinned_by(owner);
+        self.host.keeper.bytes_of(owner) + in_volumes + in_uploads + in_sandboxes
+    }
+
+    fn bytes_in_checkpoints_of(&self, owner: &str) -> u64 {
+        let mut bytes = 0;
+        self.sandboxes.each_holding(&mut |sandbox| {
+            if sandbox.owner == Some(owner) {
+                bytes += sandbox.checkpoint_bytes;
+            }
+        });
+        bytes
     }
 
     /// Counts the root disks that stay only for the key's sandboxes and saved templates, since their templates are gone.

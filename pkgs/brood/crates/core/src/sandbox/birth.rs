@@ -1,5 +1,6 @@
 //! Giving a sandbox its driver and its place in the registry.
 
+use super::checkpoint_recovery::find_checkpoints;
 use super::driver::Driver;
 use super::effects::Effects;
 use super::handle::Handle;
@@ -50,6 +51,7 @@ pub fn admit_new(shared: &Arc<Sandboxes>, newborn: Newborn) -> Handle {
 /// Admits a sandbox that is stored already: one that an earlier daemon left, an import, or one from a backup.
 pub fn admit_stored(shared: &Arc<Sandboxes>, mut found: Found, inheritance: Inheritance) -> Handle {
     look_into_files(&mut found, &shared.host.store);
+    find_checkpoints(&mut found, &shared.host.store);
     let mut listeners = Vec::new();
     // With a last pause, even one that has ended comes back.
     if found.sandbox.is_alive() || found.last_pause.is_some() {

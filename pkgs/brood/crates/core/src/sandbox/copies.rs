@@ -94,6 +94,9 @@ fn model_for_children(parent: &Profile, request: ForkSandbox) -> Result<Profile>
         private_network: None,
         ports: Vec::new(),
         closed_ports: None,
+        checkpoints: Default::default(),
+        last_rollback: None,
+        next_command: None,
         ..parent.clone()
     };
     model.metadata.extend(request.metadata);

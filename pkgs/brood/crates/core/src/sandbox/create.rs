@@ -86,6 +86,15 @@ pub async fn order(
     if request.pause_disk_only && request.wake {
         refuse!(BadRequest, "use cannot wake a sandbox that its timeout pauses without its memory");
     }
+    if request.undoable && purpose != Purpose::Kept {
+        refuse!(BadRequest, "a sandbox that ends with its command cannot be undoable; keep it");
+    }
+    if request.undoable && request.volumes.iter().any(|mount| !mount.read_only) {
+        refuse!(
+            BadRequest,
+            "an undoable sandbox cannot write to a volume, which an undo could not take back"
+        );
+    }
     let is_resized = shape != template.spec.shape;
     if is_resized {
         if template.spec.saved.is_some() {
@@ -199,6 +208,10 @@ impl Order {
             on_timeout: request.on_timeout,
             pause_disk_only: request.pause_disk_only,
             wakes_on_use: request.wake,
+            is_undoable: request.undoable,
+            checkpoints: Default::default(),
+            last_rollback: None,
+            next_command: None,
             requires: Vec::new(),
             unknown: Default::default(),
         };

@@ -32,6 +32,8 @@ pub fn describe(sandbox: &Sandbox) -> brood_api::Sandbox {
         drained: sandbox.paused_by() == Some(PausedBy::Drain),
         interrupted: sandbox.paused_by() == Some(PausedBy::Crash),
         wake: profile.wakes_on_use && sandbox.paused_by() != Some(PausedBy::Crash),
+        undoable: profile.is_undoable,
+        checkpoints: profile.checkpoints.len().try_into().unwrap_or(u32::MAX),
         worker_pid: None,
         address: None,
         expires_at: None,

@@ -183,7 +183,11 @@ impl Decider {
         self.apply(event);
     }
 
+    /// Also tells the machine how far the worker's commands are numbered, which is lost with the worker.
     fn report_ending(&mut self) {
+        if let Some(worker) = &self.watched {
+            self.machine.note_next_command(worker.next_command());
+        }
         if let Some(ending) = self.watched.as_ref().and_then(WorkerClient::ending).cloned() {
             self.watched = None;
             self.apply(Event::VmEnded(ending));

@@ -2,22 +2,24 @@
 
 use super::log::{Level, Log, Topic};
 use super::machine::{Action, Activity, Announcement, Chore, Outcome, Step, Ticket};
-use super::model::{Profile, Sandbox};
+use super::model::{Profile, Sandbox, Status};
 use super::parts::Sandboxes;
 use super::ports::OpenPorts;
-use super::steps::{self, Vm};
+use super::steps::{self, RollbackHolds, Vm};
 use super::stored::to_record;
 use super::view::View;
 use crate::error::Result;
 use crate::host::events::Subject;
 use crate::host::quotas::Reservation;
+use crate::state::checkpoints;
 use crate::state::db::Receipt;
 use crate::state::kept::sandbox_subject;
 use crate::state::record::Purpose;
 use crate::state::stamps;
 use crate::state::store::{Artifact, ArtifactKind};
 use crate::support::lock;
-use crate::vm::{Claim, WorkerClient};
+use crate::vm::{Claim, Ending, WorkerClient};
+use brood_api::{EndCause, ErrorCode};
 use brood_wire::worker::Call;
 use std::sync::{Arc, Mutex};
 use tokio::sync::watch;
@@ -26,6 +28,9 @@ pub struct Effects {
     shared: Arc<Sandboxes>,
     view: watch::Sender<View>,
     vm: Option<Vm>,
+    /// A worker that has been killed, and may not be gone yet.
+    dying: Option<WorkerClient>,
+    rollback: RollbackHolds,
     /// The files of a worker that had ended before this daemon started.
     pub remains: Option<Claim>,
     pub ports: Option<OpenPorts>,
@@ -53,7 +58,8 @@ impl Effects {
     pub fn new(shared: Arc<Sandboxes>, sandbox: Sandbox, activity: Activity, vm: Option<Vm>) -> Self {
         let files = files_of(&shared, &sandbox);
         let guest = vm.as_ref().map(Vm::guest);
-        if vm.is_some() {
+        if let Some(vm) = &vm {
+            vm.worker.skip_commands_to(sandbox.profile.next_command.unwrap_or_default());
             shared.launcher.workers.network.set_owner_soon(sandbox.id(), sandbox.owner());
         }
         let view = watch::Sender::new(View { sandbox, activity, guest });
@@ -61,6 +67,8 @@ impl Effects {
             shared,
             view,
             vm,
+            dying: None,
+            rollback: RollbackHolds::default(),
             remains: None,
             ports: None,
             files,
@@ -106,6 +114,14 @@ impl Effects {
             Action::DeleteRow => host.db.delete_sandbox(self.profile().id.clone()),
             Action::LetRun => self.vm.iter().for_each(|vm| vm.worker.tell(Call::Continue, Vec::new())),
             Action::AbandonSave => self.vm.iter_mut().for_each(|vm| vm.save = None),
+            Action::AbandonRollback => self.rollback = RollbackHolds::default(),
+            Action::KillWorker(why) => self.kill_worker(ErrorCode::Paused, &why),
+            Action::DeleteCheckpoints(ids) => {
+                let id = &self.profile().id;
+                if let Err(error) = checkpoints::files::delete(&host.store, id, &ids) {
+                    tracing::warn!(id, "cannot remove undo steps of {id}: {error}");
+                }
+            }
             Action::JoinHistory => {
                 self.shared.registry.join_history(&self.profile(), host.settings.now().config.history.into());
                 self.is_in_history = true;
@@ -135,33 +151,65 @@ impl Effects {
         let host = &self.shared.host;
         match work {
             SlowWork::Step(step) => {
-                return Some(steps::take(&self.shared, &profile, &mut self.vm, step).await);
+                return Some(
+                    steps::take(&self.shared, &profile, &mut self.vm, &mut self.rollback, step).await,
+                );
             }
             SlowWork::Chore(Chore::Flush) => host.db.flush().await,
-            SlowWork::Chore(Chore::ForgetEntry) => host.keeper.forget(&sandbox_subject(&profile.id)).await,
+            SlowWork::Chore(Chore::ForgetEntry) => {
+                host.keeper.forget(&sandbox_subject(&profile.id)).await;
+                if profile.purpose == Purpose::Kept {
+                    checkpoints::files::delete_all(&host.store, &profile.id);
+                }
+            }
             SlowWork::Chore(Chore::KeepEntry(paused)) => {
                 if let Err(error) = steps::keep_entry(&self.shared, &paused).await {
                     tracing::warn!(id = profile.id, "{error}");
                 }
             }
             SlowWork::Chore(Chore::RetireWorker(why)) => {
-                // The rest of the VM goes afterwards, so that a guest that is held does not run on meanwhile.
-                if let Some(vm) = self.vm.take() {
-                    vm.worker.retire(&why).await;
-                }
-                self.remains = None;
+                self.rollback = RollbackHolds::default();
+                self.kill_worker(ErrorCode::Paused, &why);
+                self.await_exit().await;
+            }
+            SlowWork::Chore(Chore::ReplaceWorker) => {
+                self.rollback.promise = self.vm.as_mut().and_then(|vm| vm.promise.take());
+                let why = format!("the sandbox {} was rolled back to a checkpoint", profile.id);
+                self.kill_worker(ErrorCode::RolledBack, &why);
+                self.await_exit().await;
             }
         }
         None
     }
 
+    /// Those who wait on the worker get an error with this code.
+    fn kill_worker(&mut self, code: ErrorCode, why: &str) {
+        // The rest of the VM goes afterwards, so that a guest that is held does not run on meanwhile.
+        if let Some(vm) = self.vm.take() {
+            vm.worker.end(Ending { code, ..Ending::new(EndCause::Deleted, why) });
+            self.dying = Some(vm.worker.client());
+        }
+    }
+
+    /// Returns once nothing is left of a killed worker that bears the sandbox's id.
+    async fn await_exit(&mut self) {
+        if let Some(worker) = self.dying.take() {
+            worker.exited().await;
+        }
+        self.remains = None;
+    }
+
     /// What counts the sandbox for capacity and quotas changes in the same instant as its state.
     fn show(&mut self, sandbox: Sandbox, activity: Activity) {
-        let guest = self.vm.as_ref().filter(|_| sandbox.is_running()).map(Vm::guest);
-        let before = self.view.send_replace(View { sandbox, activity, guest }).sandbox;
+        // A rollback's new worker shows only once its guest runs.
+        let is_shown =
+            |vm: &&Vm| matches!(&sandbox.status, Status::Running(it) if it.worker_pid == vm.worker.pid);
+        let guest = self.vm.as_ref().filter(is_shown).map(Vm::guest);
+        let View { sandbox: before, guest: guest_before, .. } =
+            self.view.send_replace(View { sandbox, activity, guest });
         let view = self.view.borrow();
         let now = &view.sandbox;
-        match (&mut self.vm, before.is_running(), now.is_running()) {
+        match (&mut self.vm, guest_before.is_some(), view.guest.is_some()) {
             (Some(vm), true, false) => vm.promise = None,
             (Some(vm), false, true) => {
                 vm.reservation = Reservation::default();
@@ -173,6 +221,7 @@ impl Effects {
             self.ports = None;
         } else if now.pause() != before.pause() {
             self.files = files_of(&self.shared, now);
+            self.rollback.files = None;
         }
     }
 
@@ -191,8 +240,13 @@ impl Effects {
                 log(Level::Info, "the sandbox was resumed");
                 events.changed(subject, "resumed");
             }
+            Announcement::Checkpointed(checkpoint) => events.checkpointed(subject, &checkpoint),
+            Announcement::RolledBack(checkpoint) => {
+                log(Level::Info, &format!("the sandbox was rolled back to its checkpoint {checkpoint}"));
+                events.rolled_back(subject, &checkpoint);
+            }
             Announcement::Interrupted { cause, reason } => {
-                log(Level::Error, &format!("the sandbox is back at its last pause: {reason}"));
+                log(Level::Error, &format!("the sandbox is back at its last pause or checkpoint: {reason}"));
                 events.interrupted(subject, cause, &reason);
             }
             Announcement::Ended { cause, reason } => events.ended(subject, cause, &reason),

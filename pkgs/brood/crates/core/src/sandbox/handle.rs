@@ -5,13 +5,15 @@
 
 use super::describe::describe;
 use super::log::{self, Log};
-use super::machine::{Activity, Pauser, Request, Resumer, Ticket};
+use super::machine::{Activity, NewCheckpoint, Pauser, Request, Resumer, Ticket};
 use super::model::{PausedBy, Profile, Sandbox, Status, unknown};
 use super::samples::Samples;
+use super::undo_steps;
 use super::view::{Guest, View};
 use crate::error::{Context, Error, Result};
 use crate::host::keys::{ActiveKey, Caller};
 use crate::host::policy;
+use crate::refuse;
 use crate::state::defaults::Defaults;
 use crate::state::record::Retention;
 use crate::state::saved;
@@ -20,6 +22,7 @@ use crate::support::{kibibytes, lock};
 use crate::vm::tasks::GuestTask;
 use crate::vm::{Ending, Launcher, VisitToken, WorkerClient};
 use brood_api::{Network, ResumeSandbox, Usage, limits};
+use brood_wire::command::Spec;
 use brood_wire::task::Task;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -150,6 +153,37 @@ impl Handle {
         Ok(self.worker()?.during(visit))
     }
 
+    /// Comes between [`Self::awake`] and each change to the guest that its owner asks for. An undoable sandbox takes an
+    /// undo step here, which `change` describes. The change must go to the worker that this returns, or not be made.
+    pub async fn before_change(
+        &self,
+        worker: WorkerClient,
+        change: impl FnOnce() -> String,
+    ) -> Result<WorkerClient> {
+        if !self.look(|sandbox| sandbox.profile.is_undoable) {
+            return Ok(worker);
+        }
+        let step = NewCheckpoint::undo_step(undo_steps::shorten(change()));
+        let (_place, answer) = self.ask_revocably(Request::Checkpoint(step));
+        let stepped =
+            answer.await.context("nothing was started, because its undo step could not be taken")?;
+        let stepped_pid = stepped.running()?.worker_pid;
+        // An undo that was next in turn has used this very step up.
+        let view = self.0.view.borrow();
+        if view.sandbox.running()?.worker_pid != stepped_pid {
+            refuse!(RolledBack, "nothing was started, because the sandbox {} was rolled back", self.id());
+        }
+        Ok(view.guest()?.worker.during(self.0.visit.clone()))
+    }
+
+    /// Like [`Self::before_change`], for a task that may or may not change a file.
+    pub async fn before_task(&self, worker: WorkerClient, spec: &Spec) -> Result<WorkerClient> {
+        match spec.task.as_ref().and_then(undo_steps::of_task) {
+            Some(change) => self.before_change(worker, || change).await,
+            None => Ok(worker),
+        }
+    }
+
     /// Returns what the commands of a running sandbox inherit.
     pub async fn defaults(&self) -> Result<Arc<Defaults>> {
         self.guest()?.defaults(&self.0.launcher).await
@@ -159,6 +193,7 @@ impl Handle {
     pub async fn start_task(&self, task: Task, user: Option<String>) -> Result<GuestTask> {
         let worker = self.awake().await?;
         let spec = self.defaults().await?.task(task, user)?;
+        let worker = self.before_task(worker, &spec).await?;
         GuestTask::start(worker, spec).await
     }
 
@@ -271,7 +306,7 @@ impl Handle {
         let _ = self.0.inbox.send(message);
     }
 
-    async fn ask(&self, request: Request) -> Result<Sandbox> {
+    pub(super) async fn ask(&self, request: Request) -> Result<Sandbox> {
         let (question, answer) = self.question(request);
         self.send(Message::Ask(question));
         answer.await
@@ -357,7 +392,7 @@ impl Turn {
     }
 
     /// Ends the turn with a request that no other can get ahead of.
-    async fn pass_to(mut self, request: Request) -> Result<Sandbox> {
+    pub(super) async fn pass_to(mut self, request: Request) -> Result<Sandbox> {
         let (question, answer) = self.handle().question(request);
         self.place.next = Some(question);
         drop(self);

@@ -4,6 +4,9 @@
 //! writes its records. Everybody else has a [`Handle`], to read what the task last showed and to send it requests.
 
 mod birth;
+mod checkpoint_recovery;
+mod checkpoint_steps;
+pub mod checkpoints;
 pub mod connections;
 pub mod copies;
 pub mod create;
@@ -29,6 +32,7 @@ mod steps;
 mod stored;
 pub mod transfer;
 pub mod tunnel;
+mod undo_steps;
 mod view;
 pub mod volume_content;
 mod volume_vms;

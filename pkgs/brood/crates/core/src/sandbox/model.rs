@@ -1,9 +1,10 @@
 //! A sandbox as the core thinks of it: what it always has, and what it has only in one state.
 
-use crate::clock::Now;
+use crate::clock::{Now, format_date};
 use crate::error::{Error, Result};
+use crate::state::checkpoints::{Checkpoint, Checkpoints};
 use crate::state::ingress::Ingress;
-use crate::state::record::{IdempotencyKey, Purpose, Retention};
+use crate::state::record::{IdempotencyKey, Purpose, Retention, Rollback};
 use brood_api::lenient::Unknown;
 use brood_api::{
     EndCause, Env, ErrorCode, Limits, Mount, Network, OnTimeout, PrivateNetwork, PublishedPort, SandboxState,
@@ -59,6 +60,13 @@ pub struct Profile {
     pub retention: Option<Retention>,
     /// Whether work in the guest resumes it.
     pub wakes_on_use: bool,
+    /// Whether it takes an undo step before each change that its owner asks for.
+    pub is_undoable: bool,
+    /// Their own folders say which there are, and no record does.
+    pub checkpoints: Checkpoints,
+    pub last_rollback: Option<Rollback>,
+    /// No command may get a lower number. It is noted only while the sandbox has checkpoints.
+    pub next_command: Option<u64>,
     /// The features of a later release without which it must not run.
     pub requires: Vec<String>,
     /// What a later release has added to its record.
@@ -78,7 +86,7 @@ pub struct Running {
     pub worker_pid: u32,
     pub address: Option<String>,
     pub deadline: Option<Deadline>,
-    /// What it goes back to if it crashes.
+    /// What it goes back to if it crashes: its last pause, checkpoint or rollback.
     pub last_pause: Option<Pause>,
     /// Says why it booted cold, or why it was not paused at its timeout.
     pub warning: Option<String>,
@@ -145,6 +153,17 @@ impl Profile {
         u64::from(self.shape.memory_mib) + u64::from(self.disk_mib)
     }
 
+    /// Says what wrote the files, for people.
+    fn origin_of(&self, pause: &Pause) -> &'static str {
+        if self.checkpoints.iter().any(|checkpoint| checkpoint.saved_name(&self.id) == pause.files) {
+            "checkpoint"
+        } else if self.last_rollback.as_ref().is_some_and(|rollback| rollback.files == pause.files) {
+            "rollback"
+        } else {
+            "pause"
+        }
+    }
+
     /// The deadline that its timeout gives it, counting from `now`.
     pub fn deadline_from(&self, now: Now) -> Option<Deadline> {
         self.timeout_ms.map(|ms| Deadline::after(Duration::from_millis(ms), now))
@@ -168,9 +187,17 @@ impl Running {
     }
 }
 
+impl Pause {
+    pub fn of_checkpoint(checkpoint: &Checkpoint, sandbox_id: &str) -> Self {
+        let files = checkpoint.saved_name(sandbox_id);
+        Self { files, paused_at: checkpoint.created_at.clone(), is_disk_only: false }
+    }
+}
+
 impl Paused {
-    pub fn after_crash(pause: Pause, why: &str) -> Self {
-        let warning = format!("it is back at its pause of {}, because {why}", pause.paused_at);
+    pub fn after_crash(pause: Pause, profile: &Profile, why: &str) -> Self {
+        let what = profile.origin_of(&pause);
+        let warning = format!("it is back at its {what} of {}, because {why}", pause.paused_at);
         Self { pause, by: PausedBy::Crash, warning: Some(warning) }
     }
 
@@ -268,6 +295,15 @@ impl Sandbox {
         }
     }
 
+    /// Returns the time for a new checkpoint, or for a pause beside checkpoints. Their times decide which a crash goes
+    /// back to, so each is later than all before it, even if the date has gone back.
+    pub fn time_of_next_save(&self, now: Now) -> String {
+        let of_checkpoint = self.profile.checkpoints.last().map(|checkpoint| &checkpoint.created_at);
+        let earlier = of_checkpoint.into_iter().chain(self.pause().map(|pause| &pause.paused_at));
+        let earlier = earlier.filter_map(|time| humantime::parse_rfc3339(time).ok());
+        format_date(earlier.map(|time| time + Duration::from_millis(1)).fold(now.date, SystemTime::max))
+    }
+
     /// How long a running sandbox has until its timeout passes.
     pub fn time_left(&self, now: Now) -> Option<Duration> {
         let Status::Running(running) = &self.status else { return None };
@@ -277,7 +313,9 @@ impl Sandbox {
     /// What would be left of it if its VM and the database were both lost. Its entry in `kept/` says this.
     pub fn as_last_paused(&self) -> Option<Self> {
         let paused = match &self.status {
-            Status::Running(running) => Paused::after_crash(running.last_pause.clone()?, "its VM is lost"),
+            Status::Running(running) => {
+                Paused::after_crash(running.last_pause.clone()?, &self.profile, "its VM is lost")
+            }
             Status::Paused(paused) => paused.clone(),
             Status::Ended(_) => return None,
         };

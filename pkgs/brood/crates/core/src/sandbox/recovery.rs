@@ -2,6 +2,7 @@
 //! start-up and shutdown it kills the rest.
 
 use super::birth::{self, Inheritance};
+use super::checkpoint_recovery;
 use super::handle::Handle;
 use super::machine::{Found, FoundWorker};
 use super::model::{Pause, Sandbox};
@@ -48,6 +49,7 @@ pub async fn recover(shared: &Arc<Sandboxes>, templates: &Rows<TemplateRow>) -> 
     host.keeper.match_rows(&records, &templates.readable, &unreadable).await?;
     adopt_all(shared, stored).await?;
     host.keeper.rescue_strays(is_database_empty).await?;
+    checkpoint_recovery::delete_orphans(shared, &unreadable)?;
     let unclaimed = host.keeper.unclaimed().len();
     if unclaimed > 0 {
         tracing::warn!("the database does not know {unclaimed} stored things; see `brood unclaimed ls`");
@@ -221,6 +223,13 @@ pub async fn sweep(shared: &Sandboxes) -> Result<()> {
     for sandbox in shared.registry.handles(|_: &Sandbox| true) {
         let _ = sandbox.inspect().await;
     }
+    // A pause and a checkpoint are answered before they have their entries.
+    let lacks_entry = |sandbox: &Sandbox| {
+        let entry = || shared.host.keeper.current(&sandbox_subject(sandbox.id()));
+        sandbox.pause().is_some_and(|pause| entry().is_none_or(|entry| entry.name != pause.files))
+    };
+    let behind = shared.registry.handles(lacks_entry);
+    join_all(behind.iter().map(|sandbox| shared.launcher.in_probe_time(sandbox.refresh_entry()))).await;
     let workers = &shared.launcher.workers;
     for id in workers.ids_on_file()? {
         if !shared.pools.keeps(&id) && shared.registry.get(&id).is_err() {

@@ -119,6 +119,7 @@ impl SandboxCensus for Registry {
                     is_running: sandbox.is_running(),
                     shape: profile.shape,
                     storage_mib: profile.storage_mib(),
+                    checkpoint_bytes: profile.checkpoints.bytes(),
                     image_id: &profile.image_id,
                     volumes: &profile.volumes,
                 });

@@ -1,8 +1,9 @@
 //! The slow work that a sandbox's machine asks for, with the VM that it is done on.
 
+use super::checkpoint_steps::{self, Prepared};
 use super::lease::{label_of, lease_of};
 use super::machine::{Amendment, Outcome, Pauser, Step};
-use super::model::{Paused, PausedBy, Profile, Running, Sandbox, Status};
+use super::model::{Deadline, Paused, PausedBy, Profile, Running, Sandbox, Status};
 use super::parts::Sandboxes;
 use super::stored::to_record;
 use super::view::Guest;
@@ -19,7 +20,7 @@ use crate::state::{saved, stamps};
 use crate::vm::saving::{self, Hold};
 use crate::vm::{Equipment, Start, Worker, WorkerClient};
 use brood_api::ErrorCode;
-use brood_wire::worker::Call;
+use brood_wire::worker::{Call, Lease};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -42,6 +43,15 @@ pub struct PendingSave {
     _reservation: Reservation,
 }
 
+/// What a rollback holds on to between two of its steps.
+#[derive(Default)]
+pub struct RollbackHolds {
+    /// The checkpoint's files in `saved/`, until the sandbox shows with them.
+    pub files: Option<Arc<Artifact>>,
+    /// The old worker's share of the host, for the new one.
+    pub promise: Option<Promise>,
+}
+
 impl Vm {
     pub fn new(worker: Worker, promise: Promise, defaults: Option<Arc<Defaults>>) -> Self {
         Self { worker, defaults, promise: Some(promise), reservation: Reservation::default(), save: None }
@@ -53,14 +63,43 @@ impl Vm {
 }
 
 /// A load puts the new VM into `vm`, even if it then fails. The other steps use the one that is there.
-pub async fn take(shared: &Sandboxes, profile: &Profile, vm: &mut Option<Vm>, step: Step) -> Result<Outcome> {
+pub async fn take(
+    shared: &Sandboxes,
+    profile: &Profile,
+    vm: &mut Option<Vm>,
+    rollback: &mut RollbackHolds,
+    step: Step,
+) -> Result<Outcome> {
     const NO_VM: &str = "the sandbox has no worker";
     match step {
         Step::Save(sandbox, by) => {
             let vm = vm.as_mut().context(NO_VM)?;
             return unless_ended(vm.worker.client(), save(shared, vm, &sandbox, by)).await;
         }
-        Step::Load { profile, paused, boot } => return load(shared, vm, profile, paused, boot).await,
+        Step::Load { profile, paused, boot, deadline } => {
+            let admission = admit(shared, &profile, paused.by, rollback.promise.take()).await?;
+            return load(shared, vm, admission, profile, paused, boot, deadline).await;
+        }
+        Step::TakeCheckpoint { sandbox, checkpoints } => {
+            let guest = vm.as_ref().context(NO_VM)?.guest();
+            let worker = guest.worker.clone();
+            let draft =
+                unless_ended(worker, checkpoint_steps::capture(shared, guest, &sandbox.profile)).await?;
+            let published = checkpoint_steps::publish(shared, sandbox.profile, checkpoints, draft).await;
+            return published.map(Outcome::Checkpoints);
+        }
+        Step::RemoveCheckpoints { entry, ids, rest } => {
+            if let Some(paused) = entry {
+                keep_entry(shared, &paused).await?;
+            }
+            return checkpoint_steps::remove(shared, &profile.id, ids, rest).await.map(Outcome::Checkpoints);
+        }
+        Step::PrepareRollback { sandbox, checkpoint, rest } => {
+            let Prepared { name, files, rest } =
+                checkpoint_steps::prepare_rollback(shared, &sandbox, &checkpoint, rest).await?;
+            rollback.files = Some(files);
+            return Ok(Outcome::Prepared { files: name, rest });
+        }
         Step::Close(console) => return Ok(close(shared, profile, vm.as_ref(), console).await),
         Step::Continue(paused) => let_run(shared, vm.as_ref().context(NO_VM)?, &paused).await?,
         Step::Amend(sandbox, what) => {
@@ -119,23 +158,40 @@ async fn save(shared: &Sandboxes, vm: &mut Vm, sandbox: &Sandbox, by: Pauser) ->
     Ok(Outcome::Saved { files: name, console })
 }
 
-async fn load(
+/// Finds a sandbox that is to be loaded its place on the host and in its key's quotas. One that comes with the `promise`
+/// of its last worker has never left its place.
+async fn admit(
     shared: &Sandboxes,
-    slot: &mut Option<Vm>,
-    profile: Arc<Profile>,
-    paused: Paused,
-    boot: bool,
-) -> Result<Outcome> {
-    let Sandboxes { host, launcher, ledger, .. } = shared;
-    let id = &profile.id;
+    profile: &Profile,
+    paused_by: PausedBy,
+    promise: Option<Promise>,
+) -> Result<(Promise, Reservation)> {
+    let Sandboxes { host, ledger, .. } = shared;
+    if let Some(promise) = promise {
+        return Ok((promise, Reservation::default()));
+    }
     shared.volumes.make_way(&profile.volumes).await;
     let reservation =
         ledger.reserve(Intent::new(profile.owner.as_deref(), Amounts::running(1, profile.shape)))?;
     check_supported(&profile.requires)?;
-    let promise = match paused.by {
+    let promise = match paused_by {
         PausedBy::Drain => host.capacity.admit_drained_sandbox(profile.shape)?,
         PausedBy::Owner | PausedBy::Crash => host.capacity.admit_sandbox(profile.shape, profile.purpose)?,
     };
+    Ok((promise, reservation))
+}
+
+async fn load(
+    shared: &Sandboxes,
+    slot: &mut Option<Vm>,
+    (promise, reservation): (Promise, Reservation),
+    profile: Arc<Profile>,
+    paused: Paused,
+    boot: bool,
+    deadline: Option<Deadline>,
+) -> Result<Outcome> {
+    let Sandboxes { host, launcher, .. } = shared;
+    let id = &profile.id;
     let files = host.store.hold(ArtifactKind::Saved, &paused.pause.files);
     if !boot {
         let record = to_record(&Sandbox { profile: profile.clone(), status: Status::Paused(paused) });
@@ -146,9 +202,13 @@ async fn load(
         launcher.in_time("starting the worker", launcher.workers.spawn_again(id, profile.shape)).await?;
     let worker = &slot.insert(Vm { reservation, ..Vm::new(worker, promise, Some(defaults.clone())) }).worker;
 
-    let running = Running::new(worker.pid, worker.address(), profile.deadline_from(Now::read()));
+    let now = Now::read();
+    let running = Running::new(worker.pid, worker.address(), deadline.or_else(|| profile.deadline_from(now)));
     let resumed = Sandbox { profile: profile.clone(), status: Status::Running(running.clone()) };
-    match bring_back(shared, worker, &resumed, &defaults, &files.path, boot).await {
+    let mut lease = lease_of(&resumed, &defaults)?;
+    // After a rollback, only the rest of the timeout is left.
+    lease.timeout = lease.timeout.and(resumed.time_left(now));
+    match bring_back(shared, worker, &resumed, &defaults, lease, &files.path, boot).await {
         Ok(()) => Ok(Outcome::Loaded(running)),
         Err(error) if boot => Err(error),
         Err(error) => Err(advise_to_boot(id, error)),
@@ -160,6 +220,7 @@ async fn bring_back(
     worker: &Worker,
     sandbox: &Sandbox,
     defaults: &Defaults,
+    lease: Lease,
     folder: &Path,
     boot: bool,
 ) -> Result<()> {
@@ -178,6 +239,7 @@ async fn bring_back(
         Start::Load { folder, volumes: &volumes }
     };
     launcher.bring_up(worker, &profile.network, root, start).await?;
+    worker.skip_commands_to(profile.next_command.unwrap_or_default());
     let equipment = Equipment {
         owner: sandbox.owner(),
         private_network: profile.private_network.as_ref(),
@@ -191,7 +253,7 @@ async fn bring_back(
         // They are mounted before the row says that it runs, since no later daemon would mount them.
         launcher.equip(worker, &Equipment { volumes: &volumes, ..Equipment::default() }).await?;
     }
-    launcher.lease(worker, lease_of(sandbox, defaults)?).await.map(drop)
+    launcher.lease(worker, lease).await.map(drop)
 }
 
 async fn let_run(shared: &Sandboxes, vm: &Vm, paused: &Sandbox) -> Result<()> {

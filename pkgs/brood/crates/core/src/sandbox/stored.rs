@@ -65,6 +65,7 @@ fn stateless_record(profile: &Profile, state: SandboxState) -> Record {
         on_timeout: profile.on_timeout,
         pause_disk_only: profile.pause_disk_only,
         wake: profile.wakes_on_use,
+        undoable: profile.is_undoable,
         worker_pid: None,
         address: None,
         expires_at: None,
@@ -83,6 +84,8 @@ fn stateless_record(profile: &Profile, state: SandboxState) -> Record {
         is_public: profile.is_public,
         ingress: profile.ingress.clone(),
         retention: profile.retention,
+        next_command: profile.next_command,
+        last_rollback: profile.last_rollback.clone(),
         requires: profile.requires.clone(),
         unknown: profile.unknown.clone(),
         ..Record::new(sandbox, profile.purpose, profile.image_id.clone())
@@ -151,6 +154,10 @@ pub fn profile_of(record: &Record) -> Profile {
         on_timeout: stored.on_timeout,
         pause_disk_only: stored.pause_disk_only,
         wakes_on_use: stored.wake || record.wakes_again,
+        is_undoable: stored.undoable,
+        checkpoints: Default::default(),
+        last_rollback: record.last_rollback.clone(),
+        next_command: record.next_command,
         requires: record.requires.clone(),
         unknown: record.unknown.clone(),
     }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub struct View {
     pub sandbox: Sandbox,
     pub activity: Activity,
-    /// It is there while the sandbox runs.
+    /// It is there while the sandbox runs, but for the middle of a rollback.
     pub guest: Option<Guest>,
 }
 
@@ -28,10 +28,14 @@ impl View {
     /// Fails unless the sandbox runs, and says what it does instead.
     pub fn guest(&self) -> Result<Guest> {
         self.sandbox.running()?;
-        let Some(guest) = self.guest.clone() else {
-            refuse!(GuestFailed, "the sandbox {} has ended", self.sandbox.id());
-        };
-        Ok(guest)
+        let id = self.sandbox.id();
+        match self.guest.clone() {
+            Some(guest) => Ok(guest),
+            None if self.activity == Activity::Changing => {
+                refuse!(RolledBack, "the sandbox {id} is being rolled back")
+            }
+            None => refuse!(GuestFailed, "the sandbox {id} has ended"),
+        }
     }
 
     /// Whether its VM has ended, and the driver has yet to finish what follows from that.

@@ -1,5 +1,6 @@
 //! What lasts: the database, the files in the state folder, and the records in both.
 
+pub(crate) mod checkpoints;
 pub mod db;
 pub mod defaults;
 pub(crate) mod disks;

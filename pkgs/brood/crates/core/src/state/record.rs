@@ -44,6 +44,11 @@ pub struct Record {
     /// While it is interrupted, its `wake` is stored here, so that no release wakes it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub wakes_again: bool,
+    /// No command may get a lower number, even if the guest is loaded from files that are older than those numbers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_command: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_rollback: Option<Rollback>,
     /// See [`check_supported`].
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub requires: Vec<String>,
@@ -88,6 +93,8 @@ pub struct StoredSandbox {
     pub pause_disk_only: bool,
     #[serde(default)]
     pub wake: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub undoable: bool,
     pub paused_at: Option<String>,
     #[serde(default)]
     pub drained: bool,
@@ -111,6 +118,14 @@ pub struct IdempotencyKey {
     pub name: String,
     /// A hash of the request that came with it.
     pub request: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rollback {
+    /// The name that it gave the checkpoint's files.
+    pub files: String,
+    /// The ids of the undo steps that went with it. Their folders are deleted only after the row is written.
+    pub spent_undo_steps: Vec<String>,
 }
 
 /// How long a sandbox may stay paused before it is removed.
@@ -162,6 +177,8 @@ impl Record {
             retention: None,
             deadline: None,
             wakes_again: false,
+            next_command: None,
+            last_rollback: None,
             requires: Vec::new(),
             unknown: Unknown::default(),
         }

@@ -39,6 +39,8 @@ pub const MAP: &str = "memory.map";
 pub const FILES: [&str; 3] = [STATE, MEMORY, DISK];
 /// A hard link to the root disk, in a snapshot or in an entry of `kept/`.
 pub const ROOT_LINK: &str = "root";
+/// The record of a checkpoint, beside its files.
+pub const CHECKPOINT_RECORD: &str = "checkpoint.json";
 const DEFAULTS: &str = "defaults.json";
 const NAMES: &str = "names.json";
 /// All of `state` where only the disk was saved. It is more than an empty file, which could also be a damaged one.

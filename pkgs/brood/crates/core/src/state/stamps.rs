@@ -9,6 +9,7 @@ use crate::refuse;
 use crate::state::record::Record;
 use crate::state::store::{ArtifactKind, Store};
 use crate::state::{saved, volumes};
+use brood_api::Mount;
 use sha2::{Digest, Sha256};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -30,9 +31,9 @@ fn of_volume(path: &Path) -> Result<Option<String>> {
     Ok(Some(hex::encode(Sha256::digest(superblock))))
 }
 
-fn of_record(record: &Record, store: &Store) -> Result<BTreeMap<String, Option<String>>> {
+fn of_mounts(mounts: &[Mount], store: &Store) -> Result<BTreeMap<String, Option<String>>> {
     let mut stamps = BTreeMap::new();
-    for mount in &record.sandbox.volumes {
+    for mount in mounts {
         let path = volumes::path_in(store.root(), &mount.volume);
         stamps.insert(mount.volume.clone(), of_volume(&path)?);
     }
@@ -54,20 +55,40 @@ pub fn note(record: &Record, store: &Store) -> Result<()> {
     let path = folder.join(FILE);
     if !path.exists() {
         let mut draft = tempfile::NamedTempFile::new_in(store.scratch())?;
-        draft.write_all(&serde_json::to_vec(&of_record(record, store)?)?)?;
+        draft.write_all(&serde_json::to_vec(&of_mounts(&record.sandbox.volumes, store)?)?)?;
         draft.as_file().sync_all()?;
         draft.persist(path)?;
     }
     Ok(())
 }
 
+/// Writes the stamps of a checkpoint into its folder, which has yet to be synced.
+pub fn write_into(folder: &Path, mounts: &[Mount], store: &Store) -> Result<()> {
+    if !mounts.is_empty() {
+        fs::write(folder.join(FILE), serde_json::to_vec(&of_mounts(mounts, store)?)?)?;
+    }
+    Ok(())
+}
+
+/// Refuses the memory of a checkpoint if one of its volumes has changed.
+pub fn check_unchanged(folder: &Path, mounts: &[Mount], store: &Store) -> Result<()> {
+    if has_changed(folder, mounts, store)? {
+        refuse!(BadSnapshot, "a volume of it has changed since");
+    }
+    Ok(())
+}
+
+fn has_changed(folder: &Path, mounts: &[Mount], store: &Store) -> Result<bool> {
+    Ok(match fs::read(folder.join(FILE)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => false,
+        noted => serde_json::from_slice(&noted?).ok() != Some(of_mounts(mounts, store)?),
+    })
+}
+
 /// Leaves a paused sandbox only its disk if a volume has changed. Then no release can restore its memory.
 pub fn spoil_memory_if_stale(record: &Record, store: &Store) -> Result<()> {
     let Some(folder) = folder_to_stamp(record, store) else { return Ok(()) };
-    let has_changed = match fs::read(folder.join(FILE)) {
-        Err(error) if error.kind() == ErrorKind::NotFound => false,
-        noted => serde_json::from_slice(&noted?).ok() != Some(of_record(record, store)?),
-    };
+    let has_changed = has_changed(&folder, &record.sandbox.volumes, store)?;
     let has_written_since = record.sandbox.interrupted && record.writes_to_volumes();
     if has_changed || has_written_since {
         saved::spoil_memory(&folder)?;

@@ -10,6 +10,7 @@ use crate::support::{blocking, keep_until_exit, lock, random_hex};
 use brood_api::ErrorCode;
 use std::collections::HashMap;
 use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
@@ -76,6 +77,8 @@ impl Store {
             for folder in FOLDERS.iter().chain(&["tmp"]) {
                 fs::create_dir_all(root.join(folder))?;
             }
+            // An update must start on a full disk too. The first checkpoint then makes the folder.
+            let _ = fs::create_dir(store.checkpoints());
             Ok(Arc::new(store))
         };
         open().with_context(|| format!("cannot open the state folder {}", root.display()))
@@ -92,6 +95,11 @@ impl Store {
 
     pub fn folder(&self, kind: ArtifactKind) -> PathBuf {
         self.root.join(FOLDERS[kind as usize])
+    }
+
+    /// Returns the folder of [`crate::state::checkpoints`]. They are no artifacts, and stay whether or not they are held.
+    pub fn checkpoints(&self) -> PathBuf {
+        self.root.join("checkpoints")
     }
 
     /// Returns where the last artifact that was set aside lies.
@@ -186,6 +194,22 @@ impl Store {
         }
     }
 
+    /// Syncs a folder and the files in it, or a single file. It blocks.
+    pub fn sync_folder(&self, folder: &Path) -> Result<()> {
+        let mut files = Vec::new();
+        for entry in fs::read_dir(folder).into_iter().flatten() {
+            let path = entry?.path();
+            let file = File::open(&path)?;
+            start_writing_back(&file);
+            files.push((path, file));
+        }
+        for (path, file) in files {
+            // Linux reports a lost write only once, so the next sync of this file would succeed.
+            file.sync_all().inspect_err(|_| self.unpin(&path))?;
+        }
+        Ok(File::open(folder)?.sync_all()?)
+    }
+
     /// Removes the pins of a file that may have lost a write, so that no later save builds on it.
     fn unpin(&self, file: &Path) {
         let folder = self.folder(ArtifactKind::Pin);
@@ -204,6 +228,13 @@ impl Store {
     }
 }
 
+/// With this, the disk writes several files at once, and one commit of the file system's journal can serve them all.
+/// It waits for nothing, so a failure is left for the sync to report.
+fn start_writing_back(file: &File) {
+    // SAFETY: the call takes no pointer, and the descriptor is open.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
 fn image_name(id: &str) -> String {
     format!("{id}.erofs")
 }
@@ -217,6 +248,14 @@ pub fn link_or_clone(from: &Path, to: &Path) -> Result<()> {
         copy.sync_all()?;
     }
     Ok(())
+}
+
+/// Makes a folder unless it is there. Its parent must exist, so that a state folder that has gone is not made anew.
+pub fn ensure_folder(path: &Path) -> Result<()> {
+    match fs::create_dir(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => Ok(()),
+        made => Ok(made?),
+    }
 }
 
 pub fn is_same_file(a: &Path, b: &Path) -> bool {
@@ -263,12 +302,7 @@ impl Artifact {
         blocking(move || {
             let _staging = staging;
             let path = &artifact.path;
-            for entry in fs::read_dir(&staged).into_iter().flatten() {
-                let file = entry?.path();
-                // Linux reports a lost write only once, so the next sync of this file would succeed.
-                File::open(&file)?.sync_all().inspect_err(|_| artifact.store.unpin(&file))?;
-            }
-            File::open(&staged)?.sync_all()?;
+            artifact.store.sync_folder(&staged)?;
             fs::rename(staged, path)?;
             Ok(File::open(path.parent().context("an artifact lies in a folder")?)?.sync_all()?)
         })

@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::host::keys::Caller;
 use crate::parts::Core;
 use crate::sandbox::{Handle, Sandbox};
+use crate::state::checkpoints;
 use crate::state::saved::ROOT_LINK;
 use crate::state::store::ArtifactKind;
 use crate::support::{blocking, to_completion};
@@ -117,6 +118,11 @@ fn files(core: &Core) -> Result<Vec<DiskItem>> {
             let path = entry?.path();
             items.push(item(shown, &path, holders.remove(&path).unwrap_or_else(|| vec![WORK.into()])));
         }
+    }
+    for id in checkpoints::files::sandbox_ids(store)? {
+        let bytes = checkpoints::files::read_all(store, &id).bytes();
+        let holders = vec![format!("sandbox {id}")];
+        items.push(DiskItem { kind: DiskKind::Checkpoints, name: id, bytes, holders });
     }
     for volume in core.host.volumes.list()? {
         let holders = vec![format!("volume {}", volume.name)];

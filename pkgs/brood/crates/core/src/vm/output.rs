@@ -19,6 +19,12 @@ impl WorkerClient {
         lock(&self.shared.routes).next_command
     }
 
+    /// Gives no later command a number below this one.
+    pub fn skip_commands_to(&self, number: CommandId) {
+        let next = &mut lock(&self.shared.routes).next_command;
+        *next = number.max(*next);
+    }
+
     async fn number_command(&self) -> Result<CommandId> {
         self.hello().await?;
         let next = &mut lock(&self.shared.routes).next_command;

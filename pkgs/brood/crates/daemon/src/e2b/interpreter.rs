@@ -56,7 +56,8 @@ pub async fn serve(core: &Core, id: &str, request: Request) -> Result<Response> 
         if let Some(env) = &execution.env_vars {
             check_env(env)?;
         }
-        interpreter::execute(&sandbox, execution).await?
+        let worker = interpreter::prepare(&sandbox, &execution).await?;
+        interpreter::execute(&sandbox, &worker, execution).await?
     } else if is_about_contexts(&head) || path == "/health" {
         interpreter::call(&sandbox, head.method.clone(), path, body.into()).await?
     } else {

@@ -36,6 +36,7 @@ impl IntoResponse for Failure {
             | ErrorCode::Paused
             | ErrorCode::CannotRestore
             | ErrorCode::Conflict
+            | ErrorCode::RolledBack
             | ErrorCode::FileRefused => StatusCode::CONFLICT,
             ErrorCode::Unauthorized => StatusCode::UNAUTHORIZED,
             ErrorCode::Forbidden => StatusCode::FORBIDDEN,

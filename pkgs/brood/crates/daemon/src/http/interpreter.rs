@@ -6,7 +6,7 @@ use axum::http::{Method, Request, Response};
 use brood_api::{Command, Env, ErrorCode, INTERPRETER_PORT, INTERPRETER_TEMPLATE};
 use brood_core::sandbox::Handle;
 use brood_core::sandbox::tunnel::{self, Tunnel};
-use brood_core::vm::CommandEvent;
+use brood_core::vm::{CommandEvent, WorkerClient};
 use brood_core::{Error, Result, refuse};
 use brood_wire::command::End;
 use http_body_util::BodyExt;
@@ -31,8 +31,18 @@ pub struct Execution {
     pub restart: bool,
 }
 
+/// Gets the sandbox ready for a cell, and returns the worker for [`execute`]. This can resume it, or take an undo step.
+pub async fn prepare(sandbox: &Handle, execution: &Execution) -> Result<WorkerClient> {
+    let worker = sandbox.awake().await?;
+    sandbox.before_change(worker, || execution.code.clone()).await
+}
+
 /// Starts a cell. The answer has an event on each line, and dropping it interrupts the cell.
-pub async fn execute(sandbox: &Handle, execution: Execution) -> Result<Response<Body>> {
+pub async fn execute(
+    sandbox: &Handle,
+    worker: &WorkerClient,
+    execution: Execution,
+) -> Result<Response<Body>> {
     #[derive(Serialize)]
     struct WithVariables<'a> {
         #[serde(flatten)]
@@ -40,14 +50,32 @@ pub async fn execute(sandbox: &Handle, execution: Execution) -> Result<Response<
         /// The interpreter was started before the sandbox existed, so it has none of them.
         sandbox_env_vars: &'a Env,
     }
-    let _in_use = sandbox.awake().await?;
     let defaults = sandbox.defaults().await?;
     let body = serde_json::to_vec(&WithVariables { execution, sandbox_env_vars: defaults.env() })?;
-    call(sandbox, Method::POST, "/execute", body.into()).await
+    let connection = connect(sandbox).await?;
+    // The connection would then lead to a guest that has no undo step for this cell.
+    check_not_rolled_back(worker)?;
+    send(connection, Method::POST, "/execute", body.into()).await
+}
+
+pub fn check_not_rolled_back(worker: &WorkerClient) -> Result<()> {
+    match worker.ending() {
+        Some(ending) if ending.code == ErrorCode::RolledBack => Err(Error::new(ending.code, &ending.reason)),
+        _ => Ok(()),
+    }
 }
 
 /// Sends the guest only the method, the path and the body of the client's request, so that it sees no token.
 pub async fn call(sandbox: &Handle, method: Method, path: &str, body: Body) -> Result<Response<Body>> {
+    send(connect(sandbox).await?, method, path, body).await
+}
+
+async fn send(
+    (stream, tunnel): (DuplexStream, Tunnel),
+    method: Method,
+    path: &str,
+    body: Body,
+) -> Result<Response<Body>> {
     let request = Request::builder()
         .method(method)
         .uri(path)
@@ -55,7 +83,6 @@ pub async fn call(sandbox: &Handle, method: Method, path: &str, body: Body) -> R
         .header(CONTENT_TYPE, "application/json")
         .body(body)
         .map_err(Error::bad_request)?;
-    let (stream, tunnel) = connect(sandbox).await?;
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(broke_off)?;
     tokio::spawn(connection);

@@ -48,6 +48,7 @@ pub async fn start(
     let sandbox = core.sandbox(&id)?;
     let worker = sandbox.awake().await?;
     let spec = sandbox.defaults().await?.resolve(&command, false)?;
+    let worker = sandbox.before_change(worker, || command.argv.join(" ")).await?;
     Ok(started(&sandbox, worker.start_in_background(spec).await?))
 }
 

@@ -64,7 +64,8 @@ pub async fn run(
         }
     };
     let as_created = sandbox.sandbox();
-    let execution = Execution::start(sandbox.worker()?, spec, input).await?;
+    let worker = sandbox.before_change(sandbox.worker()?, || spec.argv.join(" ")).await?;
+    let execution = Execution::start(worker, spec, input).await?;
     let mut attachment = Attachment::new(core, as_created, execution);
     attachment.run = run;
     attachment.after_reply = after_reply;
@@ -81,7 +82,10 @@ async fn run_in_background(core: &Core, order: Order, spec: Spec) -> Answer<Resp
     };
     let command = match started {
         Some(command) => command,
-        None => sandbox.worker()?.start_in_background(spec).await?,
+        None => {
+            let worker = sandbox.before_change(sandbox.worker()?, || spec.argv.join(" ")).await?;
+            worker.start_in_background(spec).await?
+        }
     };
     Ok(background::started(&sandbox, command).into_response())
 }
@@ -143,6 +147,7 @@ pub async fn exec(
     let sandbox = core.sandbox(&id)?;
     let worker = sandbox.awake().await?;
     let spec = sandbox.defaults().await?.resolve(&command, false)?;
+    let worker = sandbox.before_change(worker, || command.argv.join(" ")).await?;
     let execution = Execution::start(worker, spec, input).await?;
     format.answer(Attachment::new(core, sandbox.sandbox(), execution)).await
 }

@@ -1,8 +1,8 @@
 //! The OpenAPI description, which is generated from the routes.
 
 use super::{
-    background, backups, builds, cells, commands, files, fleet, host, keys, lifecycle, network, sandboxes,
-    templates, volumes,
+    background, backups, builds, cells, checkpoints, commands, files, fleet, host, keys, lifecycle, network,
+    sandboxes, templates, volumes,
 };
 use brood_api as api;
 use utoipa::OpenApi;
@@ -38,6 +38,11 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
         lifecycle::resume,
         lifecycle::fork,
         lifecycle::save,
+        checkpoints::create,
+        checkpoints::list,
+        checkpoints::remove,
+        checkpoints::roll_back,
+        checkpoints::undo,
         files::read,
         files::write,
         files::remove,

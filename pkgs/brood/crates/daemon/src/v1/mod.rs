@@ -6,6 +6,7 @@ mod background;
 mod backups;
 mod builds;
 mod cells;
+mod checkpoints;
 mod commands;
 mod description;
 mod files;

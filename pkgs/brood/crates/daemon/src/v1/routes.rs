@@ -2,8 +2,8 @@
 
 use super::stranded::Stranded;
 use super::{
-    background, backups, builds, cells, commands, files, fleet, host, keys, lifecycle, network, sandboxes,
-    templates, volumes,
+    background, backups, builds, cells, checkpoints, commands, files, fleet, host, keys, lifecycle, network,
+    sandboxes, templates, volumes,
 };
 use crate::http::{Failure, admins_only, owner_only};
 use axum::extract::{DefaultBodyLimit, FromRef};
@@ -57,6 +57,10 @@ pub fn router(core: Arc<Core>) -> Router {
         .route("/v1/sandboxes/{id}/resume", post(lifecycle::resume))
         .route("/v1/sandboxes/{id}/fork", post(lifecycle::fork))
         .route("/v1/sandboxes/{id}/save", post(lifecycle::save))
+        .route("/v1/sandboxes/{id}/checkpoints", post(checkpoints::create).get(checkpoints::list))
+        .route("/v1/sandboxes/{id}/checkpoints/{checkpoint}", delete(checkpoints::remove))
+        .route("/v1/sandboxes/{id}/rollback", post(checkpoints::roll_back))
+        .route("/v1/sandboxes/{id}/undo", post(checkpoints::undo))
         .route("/v1/sandboxes/{id}/exec", post(commands::exec))
         .route("/v1/sandboxes/{id}/code", post(cells::exec))
         .route("/v1/sandboxes/{id}/commands", post(background::start).get(background::list))

@@ -5,7 +5,9 @@ use super::messages::Action;
 use super::state::State;
 use super::transition::Transition;
 use crate::sandbox::model::{Pause, Running, Sandbox, Status};
+use crate::state::checkpoints::Checkpoints;
 use crate::vm::Ending;
+use std::sync::Arc;
 
 /// What a daemon finds of one sandbox as it starts.
 #[derive(Debug)]
@@ -15,6 +17,20 @@ pub struct Found {
     /// As its entry in `kept/` has it.
     pub last_pause: Option<Pause>,
     pub worker: FoundWorker,
+}
+
+impl Found {
+    /// The newest becomes its last pause, unless its entry has a later one.
+    pub fn add_checkpoints(&mut self, checkpoints: Checkpoints) {
+        let Some(newest) = checkpoints.last() else { return };
+        if self.last_pause.as_ref().is_none_or(|pause| pause.paused_at < newest.created_at) {
+            self.last_pause = Some(Pause::of_checkpoint(newest, self.sandbox.id()));
+        }
+        let profile = Arc::make_mut(&mut self.sandbox.profile);
+        // The first release drops this field from a record that it writes.
+        profile.is_undoable |= checkpoints.undo_steps().next().is_some();
+        profile.checkpoints = checkpoints;
+    }
 }
 
 #[derive(Debug)]
@@ -52,6 +68,7 @@ pub fn adopt(transition: &mut Transition, found: Found) -> State {
                 ending::go_back(transition, pause, Ending::new(ended.cause, ended.reason))
             }
             _ => {
+                ending::forget_checkpoints(transition);
                 transition.act(Action::JoinHistory);
                 State::Ended(ended)
             }

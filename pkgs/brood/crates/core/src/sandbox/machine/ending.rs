@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::sandbox::model::{Ended, Pause, Paused, Running, Status};
 use crate::vm::Ending;
 use brood_api::EndCause;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// How much of the end of its console an ended sandbox shows.
@@ -21,7 +22,7 @@ pub fn on_vm_ended(transition: &mut Transition, running: Running, ending: Ending
 
 pub fn go_back(transition: &mut Transition, pause: Pause, ending: Ending) -> State {
     let Ending { cause, reason, console, .. } = ending;
-    let paused = Paused::after_crash(pause, &reason);
+    let paused = Paused::after_crash(pause, &transition.profile, &reason);
     let sandbox = transition.sandbox(Status::Paused(paused.clone()));
     transition.show(&sandbox, Activity::Closing);
     transition.announce(Announcement::Interrupted { cause, reason });
@@ -43,10 +44,18 @@ fn close(transition: &mut Transition, running: Running, ending: Ending) -> State
         console_tail: None,
         warning: running.writes_wait.or(running.warning),
     };
+    forget_checkpoints(transition);
     transition.announce(Announcement::Ended { cause, reason });
     transition.act(Action::JoinHistory);
     transition.step(Step::Close(console));
     State::Closing(ended)
+}
+
+/// Their folders go with the entry.
+pub fn forget_checkpoints(transition: &mut Transition) {
+    if !transition.profile.checkpoints.is_empty() {
+        Arc::make_mut(&mut transition.profile).checkpoints = Default::default();
+    }
 }
 
 pub fn on_closed(transition: &mut Transition, mut ended: Ended, outcome: Result<Outcome>) -> State {

@@ -5,7 +5,7 @@ use super::messages::{Action, Activity, Event, Outcome, Pauser, Request, Ticket}
 use super::retention::RetentionWatch;
 use super::state::State;
 use super::transition::Transition;
-use super::{amending, ending, pausing, resuming};
+use super::{amending, checkpointing, ending, pausing, resuming, rolling_back};
 use crate::clock::Now;
 use crate::error::Result;
 use crate::sandbox::model::{Profile, Sandbox, Status, unknown};
@@ -91,6 +91,13 @@ impl Machine {
         }
     }
 
+    /// Notes the number that its worker would give the next command, so that no rollback has an earlier one given again.
+    pub fn note_next_command(&mut self, number: u64) {
+        if !self.profile.checkpoints.is_empty() && self.profile.next_command < Some(number) {
+            Arc::make_mut(&mut self.profile).next_command = Some(number);
+        }
+    }
+
     pub fn handle(&mut self, event: Event, now: Now) -> Vec<Action> {
         let mut transition = self.transition(now);
         match event {
@@ -169,12 +176,20 @@ impl Machine {
             State::Resuming(resuming) => resuming::on_outcome(transition, resuming, outcome),
             State::Amending(amending) => amending::on_amended(transition, amending, outcome),
             State::Recording(recording) => amending::on_recorded(transition, recording, outcome),
+            State::Checkpointing(checkpointing) => {
+                checkpointing::on_outcome(transition, checkpointing, outcome)
+            }
+            State::RollingBack(rolling_back) => rolling_back::on_outcome(transition, rolling_back, outcome),
             State::Closing(ended) => ending::on_closed(transition, ended, outcome),
             State::WritingOut(running, asker) => {
                 ending::remove(transition, Status::Running(running), asker, outcome)
             }
             state => unreachable!("{state:?} waits for no step"),
         };
+        // The end of a worker that a pause or a rollback has given up means nothing any more.
+        if self.state.running_mut().is_none() {
+            self.vm_ending = None;
+        }
     }
 
     /// For a machine at rest. Says whether there was anything to begin.
@@ -215,6 +230,9 @@ impl Machine {
             Request::SetTimeout(ms) => amending::set_timeout(transition, status, ms, asker),
             Request::SetNetwork(network) => amending::set_network(transition, status, *network, asker),
             Request::SetRetention(retention) => amending::set_retention(transition, status, retention, asker),
+            Request::Checkpoint(new) => checkpointing::begin(transition, status, new, asker),
+            Request::RemoveCheckpoint(name) => checkpointing::begin_removal(transition, status, &name, asker),
+            Request::RollBack(id) => rolling_back::begin(transition, status, &id, asker),
             Request::RefreshEntry => amending::refresh_entry(transition, status, asker),
             Request::Remove => ending::begin_removal(transition, status, asker),
             Request::TakeTurn => {

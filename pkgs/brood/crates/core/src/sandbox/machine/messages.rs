@@ -1,8 +1,10 @@
 //! What goes into the machine, and what comes out.
 
 use crate::error::Result;
-use crate::sandbox::model::{Paused, Profile, Running, Sandbox};
+use crate::sandbox::model::{Deadline, Paused, Profile, Running, Sandbox};
+use crate::state::checkpoints::Checkpoints;
 use crate::state::record::Retention;
+use crate::support::random_hex;
 use crate::vm::Ending;
 use brood_api::{EndCause, Network};
 use std::sync::Arc;
@@ -44,11 +46,34 @@ pub enum Request {
     SetTimeout(u64),
     SetNetwork(Box<Network>),
     SetRetention(Option<Retention>),
+    Checkpoint(NewCheckpoint),
+    /// By its id or its name.
+    RemoveCheckpoint(String),
+    /// To the checkpoint with this id.
+    RollBack(String),
     /// Holds up all other requests until [`Event::TurnOver`], so that the asker can read the guest or its files.
     TakeTurn,
     /// Brings its entry in `kept/` up to date, and fails if that does. It needs no turn.
     RefreshEntry,
     Remove,
+}
+
+#[derive(Clone, Debug)]
+pub struct NewCheckpoint {
+    pub id: String,
+    pub name: Option<String>,
+    /// Only an undo step has it: what the sandbox is about to do.
+    pub before: Option<String>,
+}
+
+impl NewCheckpoint {
+    pub fn explicit(name: Option<String>) -> Self {
+        Self { id: random_hex::<6>(), name, before: None }
+    }
+
+    pub fn undo_step(before: String) -> Self {
+        Self { before: Some(before), ..Self::explicit(None) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -82,6 +107,8 @@ pub enum Resumer {
     Use,
     /// The host takes work again. That resumes only a sandbox that a drain has paused.
     EndOfDrain,
+    /// It has just been rolled back, and was not paused by its owner or a drain.
+    Rollback,
 }
 
 /// The driver carries these out strictly in order, each to its end. Only an `Interrupt` goes ahead.
@@ -105,6 +132,12 @@ pub enum Action {
     LetRun,
     /// Lets the guest go on that [`Step::Save`] stopped, and drops the files that it wrote.
     AbandonSave,
+    /// Drops the files that [`Step::PrepareRollback`] linked.
+    AbandonRollback,
+    /// Kills the worker for this reason. [`Chore::RetireWorker`] must follow before there can be another.
+    KillWorker(String),
+    /// Deletes the folders of undo steps that the sandbox no longer lists.
+    DeleteCheckpoints(Vec<String>),
     JoinHistory,
     /// Kills the VM if it still runs, closes the ports, and lets go of the worker's files.
     Release,
@@ -121,8 +154,11 @@ pub enum Chore {
     Flush,
     /// Kills the worker for this reason, and waits until nothing is left that bears the sandbox's id.
     RetireWorker(String),
+    /// Does the same for a rollback, and keeps the worker's share of the host for the next [`Step::Load`].
+    ReplaceWorker,
     /// Makes its entry in `kept/` say that it is paused like this. The next resume, backup or daemon tries again.
     KeepEntry(Sandbox),
+    /// Its checkpoints go too.
     ForgetEntry,
 }
 
@@ -132,8 +168,15 @@ pub enum Step {
     /// Stops the guest, and writes it to new files that last. Gives [`Outcome::Saved`], with the guest still stopped.
     Save(Sandbox, Pauser),
     /// Starts a worker from the files, and gives it the lease. Gives [`Outcome::Loaded`]. Unless it was booted, the
-    /// guest stands still.
-    Load { profile: Arc<Profile>, paused: Paused, boot: bool },
+    /// guest stands still. With no `deadline`, its timeout starts anew.
+    Load { profile: Arc<Profile>, paused: Paused, boot: bool, deadline: Option<Deadline> },
+    /// Writes the guest to files that last, as the newest of `checkpoints`. The guest goes on as soon as it is saved.
+    /// Gives [`Outcome::Checkpoints`].
+    TakeCheckpoint { sandbox: Sandbox, checkpoints: Checkpoints },
+    /// Keeps the `entry` if there is one, and then deletes checkpoints for good. Gives [`Outcome::Checkpoints`].
+    RemoveCheckpoints { entry: Option<Sandbox>, ids: Vec<String>, rest: Checkpoints },
+    /// Loads a checkpoint for a trial, and gives its files a new name in `saved/`. Gives [`Outcome::Prepared`].
+    PrepareRollback { sandbox: Sandbox, checkpoint: String, rest: Checkpoints },
     /// Lets the guest run that was loaded from these files. If that fails, it may have written to its volumes.
     Continue(Sandbox),
     /// Tells the worker and the network what has changed in this sandbox.
@@ -160,9 +203,21 @@ pub enum Amendment {
 #[derive(Debug)]
 pub enum Outcome {
     Done,
-    Saved { files: String, console: Vec<u8> },
+    Saved {
+        files: String,
+        console: Vec<u8>,
+    },
     Loaded(Running),
-    Closed { console: Vec<u8>, lost_writes: Option<String> },
+    /// Those that the step was given to keep, each with its size. So is `rest` below.
+    Checkpoints(Checkpoints),
+    Prepared {
+        files: String,
+        rest: Checkpoints,
+    },
+    Closed {
+        console: Vec<u8>,
+        lost_writes: Option<String>,
+    },
 }
 
 /// What readers must know beside the state.
@@ -180,6 +235,9 @@ pub enum Activity {
 pub enum Announcement {
     Paused,
     Resumed,
+    /// Both have the checkpoint's id.
+    Checkpointed(String),
+    RolledBack(String),
     Interrupted {
         cause: EndCause,
         reason: String,

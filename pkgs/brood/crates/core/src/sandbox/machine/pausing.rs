@@ -51,7 +51,7 @@ pub fn on_outcome(
             let paused = Paused {
                 pause: Pause {
                     files,
-                    paused_at: transition.now.timestamp(Duration::ZERO),
+                    paused_at: time_of_pause(transition, &running),
                     is_disk_only: by.keeps_only_disk(&transition.profile),
                 },
                 by: if by == Pauser::Drain { PausedBy::Drain } else { PausedBy::Owner },
@@ -78,13 +78,24 @@ pub fn on_outcome(
     transition.fail(asker, error, Status::Running(running))
 }
 
+fn time_of_pause(transition: &Transition, running: &Running) -> String {
+    if transition.profile.checkpoints.is_empty() {
+        return transition.now.timestamp(Duration::ZERO);
+    }
+    transition.sandbox(Status::Running(running.clone())).time_of_next_save(transition.now)
+}
+
 fn finish(transition: &mut Transition, paused: Paused, asker: Ticket) -> State {
     let sandbox = transition.sandbox(Status::Paused(paused));
     transition.show(&sandbox, Activity::Changing);
-    transition.chore(Chore::RetireWorker(format!("the sandbox {} was paused", transition.id())));
-    transition.keep_entry(&sandbox);
+    let why = format!("the sandbox {} was paused", transition.id());
+    transition.act(Action::KillWorker(why.clone()));
     transition.announce(Announcement::Paused);
-    transition.succeed(asker, sandbox.status)
+    let state = transition.succeed(asker, sandbox.status.clone());
+    // The answer promises nothing about these two. Closing a VM takes the kernel tens of milliseconds.
+    transition.keep_entry(&sandbox);
+    transition.chore(Chore::RetireWorker(why));
+    state
 }
 
 fn postpone(transition: &mut Transition, mut running: Running, error: &Error) -> State {

@@ -12,6 +12,8 @@ pub enum State {
     Resuming(Resuming),
     Amending(Amending),
     Recording(Recording),
+    Checkpointing(Checkpointing),
+    RollingBack(RollingBack),
     Closing(Ended),
     Ended(Ended),
     /// It is about to be removed for this asker, and its guest writes out its volumes first.
@@ -40,6 +42,8 @@ pub struct Resuming {
     /// It has the new timeout, and replaces the sandbox's profile only if the resume succeeds.
     pub profile: Arc<Profile>,
     pub by: Resumer,
+    /// In the rollback of a running sandbox, what clients go on seeing. Its worker is gone.
+    pub replaces: Option<Running>,
     pub asker: Ticket,
     pub stage: ResumingStage,
 }
@@ -80,6 +84,40 @@ pub enum RecordingStage {
     KeepingEntry,
 }
 
+#[derive(Debug)]
+pub struct Checkpointing {
+    pub status: Status,
+    pub asker: Ticket,
+    pub stage: CheckpointingStage,
+}
+
+#[derive(Debug)]
+pub enum CheckpointingStage {
+    Taking,
+    Removing,
+}
+
+/// The sandbox is still as it was.
+#[derive(Debug)]
+pub struct RollingBack {
+    pub status: Status,
+    pub checkpoint: String,
+    pub asker: Ticket,
+    pub stage: RollingBackStage,
+}
+
+#[derive(Debug)]
+pub enum RollingBackStage {
+    Preparing,
+    /// The row is to say this.
+    WritingRow {
+        profile: Arc<Profile>,
+        paused: Paused,
+    },
+    /// The rollback has failed with this error, and the row may still get it.
+    RestoringRow(crate::error::Error),
+}
+
 impl From<Status> for State {
     fn from(status: Status) -> Self {
         match status {
@@ -97,21 +135,26 @@ impl State {
             Self::Running(running)
             | Self::Saving(Saving { running, .. })
             | Self::Amending(Amending { running, .. })
+            | Self::Resuming(Resuming { replaces: Some(running), .. })
             | Self::WritingOut(running, _) => Status::Running(running.clone()),
             Self::Paused(paused) | Self::Resuming(Resuming { paused, .. }) => Status::Paused(paused.clone()),
             Self::Closing(ended) | Self::Ended(ended) => Status::Ended(ended.clone()),
-            Self::Recording(recording) => recording.status.clone(),
+            Self::Recording(Recording { status, .. })
+            | Self::Checkpointing(Checkpointing { status, .. })
+            | Self::RollingBack(RollingBack { status, .. }) => status.clone(),
             Self::Gone => return None,
         })
     }
 
-    /// `None` unless clients see it as running.
+    /// `None` unless clients see it as running, with a worker that it is to keep.
     pub fn running_mut(&mut self) -> Option<&mut Running> {
         match self {
             Self::Running(running)
             | Self::Saving(Saving { running, .. })
             | Self::Amending(Amending { running, .. })
             | Self::Recording(Recording { status: Status::Running(running), .. })
+            | Self::Checkpointing(Checkpointing { status: Status::Running(running), .. })
+            | Self::RollingBack(RollingBack { status: Status::Running(running), .. })
             | Self::WritingOut(running, _) => Some(running),
             _ => None,
         }
@@ -124,6 +167,11 @@ impl State {
 
     /// Whether it waits for a step that a guest or its worker could hold up.
     pub fn waits_for_guest(&self) -> bool {
-        matches!(self, Self::Amending(_) | Self::Saving(Saving { stage: SavingStage::WritingFiles, .. }))
+        matches!(
+            self,
+            Self::Amending(_)
+                | Self::Saving(Saving { stage: SavingStage::WritingFiles, .. })
+                | Self::Checkpointing(Checkpointing { stage: CheckpointingStage::Taking, .. })
+        )
     }
 }

@@ -104,7 +104,7 @@ fn a_pause_writes_the_files_then_the_row_and_only_then_kills_the_worker() {
     assert_eq!(story.ask(ANN, Request::Pause(OWNER)), ["Save"]);
     assert_eq!(story.finish(saved()), ["Commit"]);
     assert_eq!(story.shown().state, SandboxState::Running);
-    assert_eq!(story.finish(Outcome::Done), ["RetireWorker", "KeepEntry", "Answer"]);
+    assert_eq!(story.finish(Outcome::Done), ["KillWorker", "Answer", "KeepEntry", "RetireWorker"]);
     assert_eq!(story.shown().state, SandboxState::Paused);
 }
 
@@ -229,7 +229,7 @@ fn a_client_that_leaves_during_a_pause_does_not_wake_the_sandbox() {
     story.ask(BOB, Request::Resume(Resumer::Use));
     story.tell(Event::TurnOver { turn: BOB, next: None });
     story.finish(saved());
-    assert_eq!(story.finish(Outcome::Done), ["RetireWorker", "KeepEntry", "Answer"]);
+    assert_eq!(story.finish(Outcome::Done), ["KillWorker", "Answer", "KeepEntry", "RetireWorker"]);
 }
 
 #[test]
@@ -397,4 +397,45 @@ fn one_reading_of_the_date_never_ends_a_retention() {
     assert!(!adopted.is_gone());
     look(&mut adopted, 4, 3);
     assert!(adopted.is_gone());
+}
+
+fn take_checkpoint(story: &mut Story, new: NewCheckpoint) -> Vec<String> {
+    let actions = story.machine.handle(Event::Asked(ANN, Request::Checkpoint(new)), at(story.seconds));
+    let Some(Action::Step(Step::TakeCheckpoint { checkpoints, .. })) = actions.into_iter().next_back() else {
+        panic!("it takes no checkpoint")
+    };
+    story.finish(Outcome::Checkpoints(checkpoints))
+}
+
+#[test]
+fn a_checkpoint_is_answered_before_its_entry_and_is_newer_than_a_pause_whatever_the_date() {
+    let mut story = Story::new(|_| {});
+    story.seconds = 100;
+    story.pause(OWNER);
+    story.resume();
+    story.seconds = 50;
+    assert_eq!(take_checkpoint(&mut story, NewCheckpoint::explicit(None)), ["Answer", "KeepEntry"]);
+    story.tell(crash());
+    let expected = "it is back at its checkpoint of 1970-01-01T00:01:40.001Z, because it was shot";
+    assert_eq!(story.shown().warning.unwrap(), expected);
+}
+
+#[test]
+fn a_rollback_gives_up_the_worker_only_once_the_row_is_written_and_shows_as_running_throughout() {
+    let mut story = Story::new(|_| {});
+    let step = NewCheckpoint::undo_step("true".into());
+    take_checkpoint(&mut story, step.clone());
+    assert_eq!(story.ask(ANN, Request::RollBack(step.id)), ["PrepareRollback"]);
+    assert_eq!(
+        story.finish(Outcome::Prepared { files: "files".into(), rest: Default::default() }),
+        ["Commit"]
+    );
+    story.tell(crash());
+    assert_eq!(story.finish(Outcome::Done), ["ReplaceWorker", "DeleteCheckpoints", "KeepEntry"]);
+    for outcome in [Outcome::Done, loaded(), Outcome::Done] {
+        story.finish(outcome);
+        assert_eq!(story.shown().worker_pid, Some(1));
+    }
+    assert_eq!(story.finish(Outcome::Done), ["Answer", "KeepEntry"]);
+    assert_eq!(story.shown().worker_pid, Some(2));
 }

@@ -43,10 +43,16 @@ impl Transition {
         self.act(Action::Announce(announcement));
     }
 
-    /// Makes its entry in `kept/` follow, if it has ever been paused.
+    /// Makes its entry in `kept/` follow, if it has a last pause.
     pub fn keep_entry(&mut self, sandbox: &Sandbox) {
         if let Some(paused) = sandbox.as_last_paused() {
             self.chore(Chore::KeepEntry(paused));
+        }
+    }
+
+    pub fn drop_checkpoints(&mut self, ids: Vec<String>) {
+        if !ids.is_empty() {
+            self.act(Action::DeleteCheckpoints(ids));
         }
     }
 

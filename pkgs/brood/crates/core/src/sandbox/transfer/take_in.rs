@@ -10,8 +10,9 @@ use crate::sandbox::handle::Handle;
 use crate::sandbox::machine::{Found, FoundWorker};
 use crate::sandbox::parts::Sandboxes;
 use crate::sandbox::stored::from_record;
-use crate::state::kept::KeptItem;
+use crate::state::checkpoints;
 use crate::state::kept::entry::put_root_back;
+use crate::state::kept::{KeptItem, sandbox_subject};
 use crate::state::record::{Record, Retention};
 use crate::state::saved::ROOT_LINK;
 use crate::state::stamps;
@@ -41,7 +42,20 @@ pub async fn recover_unclaimed(shared: &Arc<Sandboxes>, name: String) -> Result<
 
 pub async fn discard_unclaimed(shared: &Sandboxes, name: &str) -> Result<()> {
     let _only_one = shared.take_in_locks.lock(&format!("unclaimed {name}")).await;
-    shared.host.keeper.discard(name)
+    let keeper = &shared.host.keeper;
+    let item = KeptItem::read(&keeper.unclaimed_path(name)?);
+    keeper.discard(name)?;
+    if let Ok(KeptItem::Sandbox(record)) = item {
+        let id = &record.sandbox.id;
+        let _only_one = shared.take_in_locks.lock(&sandbox_lock_name(id)).await;
+        // The entry may be an earlier pause of a sandbox that is still there.
+        let has_other_entry =
+            keeper.unclaimed().iter().any(|other| other.subject == Some(sandbox_subject(id)));
+        if shared.registry.get(id).is_err() && !has_other_entry {
+            checkpoints::files::delete_all(&shared.host.store, id);
+        }
+    }
+    Ok(())
 }
 
 /// `entry` is the thing's folder, laid out as in `kept/`, and `root` its root disk.

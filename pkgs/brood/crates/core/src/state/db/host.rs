@@ -81,8 +81,10 @@ impl Db {
                 db.execute("DELETE FROM known_files WHERE name = ?", [name])?;
             }
             if let Some(name) = new {
+                // A name that is known already writes nothing, and so costs no sync.
                 db.execute(
-                    "INSERT INTO known_files (name) VALUES (?) ON CONFLICT DO UPDATE SET outlived_crash = 0",
+                    "INSERT INTO known_files (name) VALUES (?)
+                        ON CONFLICT DO UPDATE SET outlived_crash = 0 WHERE outlived_crash",
                     [name],
                 )?;
             }

@@ -30,6 +30,11 @@ impl Db {
         .await
     }
 
+    /// Has the rows that are queued written, and fails unless the sandbox then has one on disk.
+    pub async fn check_has_sandbox(&self, id: String) -> Result<()> {
+        self.run(move |db| Ok(db.query_row("SELECT 1 FROM sandboxes WHERE id = ?", [id], |_| Ok(()))?)).await
+    }
+
     /// Queues the row, for a record whose truth a worker's files hold meanwhile. With no console, it keeps its own.
     pub fn put_sandbox(&self, record: &Record, console: Option<Vec<u8>>) -> Receipt {
         self.write_behind(vec![put(record, console)]).remove(0)

@@ -11,9 +11,9 @@ use crate::refuse;
 use crate::state::db::TemplateRow;
 use crate::state::names::{family_of, owner_of, tag_of};
 use crate::state::record::Record;
-use crate::state::saved::ROOT_LINK;
+use crate::state::saved::{CHECKPOINT_RECORD, ROOT_LINK};
 use crate::state::spec::Spec;
-use crate::state::store::{ArtifactKind, Store, is_same_file, link_or_clone, names_in};
+use crate::state::store::{ArtifactKind, Store, ensure_folder, is_same_file, link_or_clone, names_in};
 use brood_api::lenient::{self, Unknown};
 use std::fs::{self, File};
 use std::io::Write;
@@ -129,7 +129,7 @@ impl KeptItem {
                     link_saved_files(&store.folder(ArtifactKind::Saved).join(saved), draft)?;
                 }
                 link_or_clone(root, &draft.join(ROOT_LINK))?;
-                self.write_record(draft, store)
+                self.write_record(draft, store).map(drop)
             });
         }
         // A built template's root can be made again. Saved memory fits only the very file that it ran on.
@@ -140,10 +140,14 @@ impl KeptItem {
             link_or_clone(root, &staging.path().join(ROOT_LINK))?;
             fs::rename(staging.path().join(ROOT_LINK), link)?;
         }
-        self.write_record(entry, store)
+        if self.write_record(entry, store)? {
+            File::open(entry)?.sync_all()?;
+        }
+        Ok(())
     }
 
-    fn write_record(&self, entry: &Path, store: &Store) -> Result<()> {
+    /// Says whether the record has changed. The caller then syncs the folder.
+    fn write_record(&self, entry: &Path, store: &Store) -> Result<bool> {
         let (path, json) = match self {
             Self::Sandbox(record) => (entry.join(SANDBOX), record.encode()),
             Self::Template(row) => {
@@ -153,22 +157,20 @@ impl KeptItem {
             }
         };
         if fs::read_to_string(&path).is_ok_and(|stored| stored == json) {
-            return Ok(());
+            return Ok(false);
         }
         let mut draft = tempfile::NamedTempFile::new_in(store.scratch())?;
         draft.write_all(json.as_bytes())?;
         draft.as_file().sync_all()?;
         draft.persist(path)?;
-        Ok(File::open(entry)?.sync_all()?)
+        Ok(true)
     }
 
     /// Gives the store the files of this entry that it lacks. The caller holds their artifacts.
     pub fn put_back(&self, entry: &Path, store: &Arc<Store>) -> Result<()> {
         put_root_back(&entry.join(ROOT_LINK), self.image_id(), store)?;
         match self.saved().map(|name| store.folder(ArtifactKind::Saved).join(name)) {
-            Some(folder) if !folder.exists() => {
-                make_folder(&folder, store, |draft| link_saved_files(entry, draft))
-            }
+            Some(folder) if !folder.exists() => make_folder_of_links(entry, &folder, store),
             _ => Ok(()),
         }
     }
@@ -191,9 +193,14 @@ pub fn make_folder(path: &Path, store: &Store, fill: impl FnOnce(&Path) -> Resul
     let draft = store.staging()?;
     fill(draft.path())?;
     File::open(draft.path())?.sync_all()?;
-    fs::create_dir_all(parent)?;
+    ensure_folder(parent)?;
     fs::rename(draft.path(), path)?;
     Ok(File::open(parent)?.sync_all()?)
+}
+
+/// Makes a folder with further names for the saved files in `from`, which must be synced already.
+pub fn make_folder_of_links(from: &Path, path: &Path, store: &Store) -> Result<()> {
+    make_folder(path, store, |draft| link_saved_files(from, draft))
 }
 
 pub fn link_saved_files(from: &Path, to: &Path) -> Result<()> {
@@ -201,7 +208,7 @@ pub fn link_saved_files(from: &Path, to: &Path) -> Result<()> {
         refuse!(Internal, "{} is missing", from.display());
     }
     let mut names = names_in(from)?;
-    names.retain(|name| ![SANDBOX, TEMPLATE, ROOT_LINK].contains(&name.as_str()));
+    names.retain(|name| ![SANDBOX, TEMPLATE, ROOT_LINK, CHECKPOINT_RECORD].contains(&name.as_str()));
     names.iter().try_for_each(|name| link_or_clone(&from.join(name), &to.join(name)))
 }
 

@@ -4,8 +4,8 @@ use super::entry::{self, KeptItem};
 use crate::error::{Context, Result};
 use crate::refuse;
 use crate::state::db::Db;
-use crate::state::stamps;
 use crate::state::store::{Artifact, ArtifactKind, Store};
+use crate::state::{checkpoints, stamps};
 use crate::support::{NamedLocks, blocking, lock, random_hex};
 use brood_api::Unclaimed;
 use std::collections::{BTreeSet, HashMap};
@@ -81,10 +81,25 @@ impl Keeper {
 
     /// Makes the saved files of the sandbox `id` last, under a new name. Returns that, and their handle.
     pub async fn publish(&self, staging: TempDir, id: &str) -> Result<(String, Arc<Artifact>)> {
+        let (name, artifact) = self.announce_new(id).await?;
+        artifact.publish(staging.path().into(), staging).await?;
+        Ok((name, artifact))
+    }
+
+    /// Like [`Self::publish`], for files that are synced already and that also stay where they are.
+    pub async fn publish_links(&self, from: PathBuf, id: &str) -> Result<(String, Arc<Artifact>)> {
+        let (name, artifact) = self.announce_new(id).await?;
+        let store = self.store.clone();
+        blocking(move || {
+            entry::make_folder_of_links(&from, &artifact.path, &store).map(|()| (name, artifact))
+        })
+        .await
+    }
+
+    async fn announce_new(&self, id: &str) -> Result<(String, Arc<Artifact>)> {
         let name = format!("{id}-{}", random_hex::<4>());
         let artifact = self.store.hold(ArtifactKind::Saved, &name);
         self.announce(&name).await?;
-        artifact.publish(staging.path().into(), staging).await?;
         Ok((name, artifact))
     }
 
@@ -104,10 +119,11 @@ impl Keeper {
         let path = self.path(&name);
         let store = self.store.clone();
         let written = blocking(move || {
-            if let KeptItem::Sandbox(record) = &item
-                && !path.exists()
-            {
-                stamps::note(record, &store)?;
+            if let KeptItem::Sandbox(record) = &item {
+                link_checkpoint_into_store(&name, &store)?;
+                if !path.exists() {
+                    stamps::note(record, &store)?;
+                }
             }
             item.write(&path, &store)?;
             Ok(item)
@@ -180,5 +196,14 @@ impl Keeper {
         self.store.delete(&self.unclaimed_path(name)?)?;
         lock(&self.unclaimed).remove(name);
         Ok(())
+    }
+}
+
+/// A checkpoint gets its folder in `saved/` only here, since taking it is not to wait for that.
+fn link_checkpoint_into_store(name: &str, store: &Store) -> Result<()> {
+    let saved = store.folder(ArtifactKind::Saved).join(name);
+    match checkpoints::files::by_saved_name(store, name) {
+        Some(checkpoint) if !saved.exists() => entry::make_folder_of_links(&checkpoint, &saved, store),
+        _ => Ok(()),
     }
 }

@@ -3,6 +3,7 @@
 use super::entry::{KeptItem, link_saved_files, make_folder, put_root_back, sandbox_subject};
 use super::keeper::Keeper;
 use crate::error::Result;
+use crate::state::checkpoints;
 use crate::state::db::TemplateRow;
 use crate::state::record::Record;
 use crate::state::saved::ROOT_LINK;
@@ -60,7 +61,10 @@ impl Keeper {
                     tracing::warn!("cannot put the files of the {} back: {error}", item.subject())
                 }
             }
-            if !has_entry && item.saved().is_some_and(|name| !self.has_files(name)) {
+            let is_lost = |name| {
+                !self.has_files(name) && checkpoints::files::by_saved_name(&self.store, name).is_none()
+            };
+            if !has_entry && item.saved().is_some_and(is_lost) {
                 broken.insert(item.subject());
             }
         }

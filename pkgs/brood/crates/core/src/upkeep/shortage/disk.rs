@@ -78,7 +78,8 @@ async fn judge(core: &Core, party: &[Arc<MeasuredVm>], disk: Disk, volumes: &[Vo
         Some(owner) => core.ledger.bytes_stored_by(owner, volumes),
         None => {
             let mounted = volumes.iter().filter(|volume| party[0].volumes.contains(&volume.name));
-            mounted.map(|volume| volume.used_bytes).sum()
+            let in_volumes: u64 = mounted.map(|volume| volume.used_bytes).sum();
+            in_volumes + core.sandbox(&party[0].id).map_or(0, |sandbox| sandbox.profile().checkpoints.bytes())
         }
     };
     let quota_left = owner.and_then(|owner| {

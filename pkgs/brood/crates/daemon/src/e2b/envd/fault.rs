@@ -31,7 +31,9 @@ impl Fault {
             ErrorCode::OverQuota | ErrorCode::AtCapacity => {
                 (ConnectCode::ResourceExhausted, StatusCode::TOO_MANY_REQUESTS)
             }
-            ErrorCode::Draining => (ConnectCode::Unavailable, StatusCode::SERVICE_UNAVAILABLE),
+            ErrorCode::Draining | ErrorCode::RolledBack => {
+                (ConnectCode::Unavailable, StatusCode::SERVICE_UNAVAILABLE)
+            }
             _ if id.is_some_and(is_gone) => {
                 // Clients look for both phrases. The second is for a request that the sandbox's end has cut short.
                 message = match error.code {

@@ -114,6 +114,7 @@ pub async fn start(
         spec.create_workdir = false;
     }
     let note = Note { envs: command.env, cwd, tag: request.tag }.encode()?;
+    let worker = visit.core.sandbox(&visit.id)?.before_change(worker, || command.argv.join(" ")).await?;
     let (following, pid) = Following::start(worker, spec, note).await?;
     process_log::note_start(&visit, &process_log::program_of(&command.argv), pid);
     Ok(follow(&visit, &headers, following, pid, is_terminal))

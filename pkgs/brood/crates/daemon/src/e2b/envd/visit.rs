@@ -23,9 +23,10 @@ pub struct Visit {
 impl Visit {
     /// Starts a task on files as the visit's user, in that user's home. This can resume the sandbox.
     pub async fn start(&self, task: Task) -> Result<GuestTask> {
-        let worker = self.core.sandbox(&self.id)?.awake().await?;
-        let defaults = self.core.sandbox(&self.id)?.defaults().await?;
-        let spec = defaults.task(task, self.user.clone())?;
+        let sandbox = self.core.sandbox(&self.id)?;
+        let worker = sandbox.awake().await?;
+        let spec = sandbox.defaults().await?.task(task, self.user.clone())?;
+        let worker = sandbox.before_task(worker, &spec).await?;
         GuestTask::start(worker, Spec { login: true, workdir: String::new(), create_workdir: false, ..spec })
             .await
     }

@@ -8,7 +8,7 @@ use axum::http::{Response, StatusCode};
 use brood_api::{Cell, CellEnd, CellError, CellResult, EndCause, ErrorCode};
 use brood_core::pools::ladder::AfterReply;
 use brood_core::sandbox::{Handle, RunGuard};
-use brood_core::vm::Ending;
+use brood_core::vm::{Ending, WorkerClient};
 use brood_core::{Core, Error, Result, refuse};
 use std::future::pending;
 use std::sync::Arc;
@@ -30,6 +30,7 @@ pub enum Step {
 pub struct Running {
     core: Arc<Core>,
     sandbox: Handle,
+    worker: WorkerClient,
     events: Events,
     deadline: Option<Instant>,
     error: Option<CellError>,
@@ -47,16 +48,16 @@ impl Running {
             may_create_context: true,
             restart: cell.restart,
         };
-        // A resume has its own deadline, and does not count against the cell's.
-        let _in_use = sandbox.awake().await?;
+        // A resume and an undo step have their own deadlines, and do not count against the cell's.
+        let worker = interpreter::prepare(&sandbox, &execution).await?;
         let accepted = async {
-            let answer = interpreter::execute(&sandbox, execution).await?;
+            let answer = interpreter::execute(&sandbox, &worker, execution).await?;
             body_of(answer).await
         };
         let body = core.launcher.in_time("reaching the code interpreter", accepted).await?;
         let deadline = cell.timeout_ms.map(|ms| Instant::now() + Duration::from_millis(ms));
         let events = Events::new(body, room);
-        Ok(Self { core, sandbox, events, deadline, error: None, run: None, after_reply: None })
+        Ok(Self { core, sandbox, worker, events, deadline, error: None, run: None, after_reply: None })
     }
 
     /// Notes that the caller keeps so many more bytes of the steps so far.
@@ -108,9 +109,9 @@ impl Running {
         Step::End(CellEnd { error: self.error.take(), timed_out })
     }
 
-    /// An answer also breaks off when its sandbox is paused or ends, which is then the more useful thing to say.
+    /// An answer also breaks off when its sandbox is paused, is rolled back or ends, which is then the more useful thing to say.
     fn explain(&self, error: Error) -> Error {
-        match self.sandbox.worker() {
+        match interpreter::check_not_rolled_back(&self.worker).and_then(|()| self.sandbox.worker()) {
             Err(cause) if error.code == ErrorCode::PortClosed => cause,
             _ => error,
         }

@@ -19,6 +19,7 @@ impl Host {
             let templates: Vec<Template> = self.get("/v1/templates");
             self.check_workers(&sandboxes)?;
             self.check_caches(&templates)?;
+            self.check_checkpoints(&sandboxes)?;
             self.check_users_data(&sandboxes, &templates)
         });
     }
@@ -82,6 +83,17 @@ impl Host {
         let disks: Names = templates.iter().map(|template| format!("{}.ext4", template.disk_mib)).collect();
         expect_eq("empty disks", &self.names_in("state/disks"), &disks)?;
         expect_eq("scratch files", &self.names_in("state/tmp"), &Names::new())
+    }
+
+    fn check_checkpoints(&self, sandboxes: &[Sandbox]) -> Result<(), String> {
+        for id in self.names_in("state/checkpoints") {
+            if !sandboxes.iter().any(|sandbox| sandbox.id == id) {
+                return Err(format!("{id} has left checkpoints"));
+            }
+            let listed = Names::from_iter(self.checkpoint_ids(&id));
+            expect_eq("checkpoints", &self.names_in(&format!("state/checkpoints/{id}")), &listed)?;
+        }
+        Ok(())
     }
 
     /// `kept/` has each paused sandbox, each last pause and each template that is not declared. The store has just the

@@ -2,7 +2,7 @@
 
 use super::client::{Answer, Client, Exchange, Stream};
 use super::waiting::until_some;
-use brood_api::{Completed, Sandbox, SandboxState, Template, Upload, Volume, stream};
+use brood_api::{Checkpoint, Completed, Sandbox, SandboxState, Template, Upload, Volume, stream};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -71,6 +71,28 @@ impl Client {
 
     pub fn save(&self, id: &str, name: &str) -> Answer {
         self.begin_action(id, "save", json!({ "name": name })).answer()
+    }
+
+    pub fn checkpoint(&self, id: &str) -> Answer {
+        self.begin_action(id, "checkpoints", json!({})).answer()
+    }
+
+    /// Returns the oldest first.
+    pub fn checkpoint_ids(&self, id: &str) -> Vec<String> {
+        let all: Vec<Checkpoint> = self.get(&format!("/v1/sandboxes/{id}/checkpoints"));
+        all.into_iter().map(|checkpoint| checkpoint.id).collect()
+    }
+
+    pub fn remove_checkpoint(&self, id: &str, checkpoint: &str) -> Answer {
+        self.ask(&format!("DELETE /v1/sandboxes/{id}/checkpoints/{checkpoint}"))
+    }
+
+    pub fn roll_back(&self, id: &str) -> Answer {
+        self.begin_action(id, "rollback", Value::Null).answer()
+    }
+
+    pub fn undo(&self, id: &str) -> Answer {
+        self.begin_action(id, "undo", Value::Null).answer()
     }
 
     pub fn set_timeout(&self, id: &str, timeout_ms: u64) -> Answer {

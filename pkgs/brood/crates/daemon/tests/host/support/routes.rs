@@ -15,5 +15,10 @@ pub fn described_routes() -> Vec<String> {
 
 /// Makes a request of a route, for the sandbox `id` or the thing called `name`.
 pub fn fill_in(route: &str, id: &str, name: &str) -> String {
-    route.replace("{id}", id).replace("{name}", name).replace("{command}", "0").replace("{port}", "80")
+    route
+        .replace("{id}", id)
+        .replace("{name}", name)
+        .replace("{checkpoint}", name)
+        .replace("{command}", "0")
+        .replace("{port}", "80")
 }

@@ -22,7 +22,7 @@ pub struct Daemon {
     pub shown: Option<(Sandbox, Activity)>,
     /// Those that the scenario has yet to look at.
     pub answers: Vec<(Ticket, Result<Sandbox>)>,
-    /// The files that a save has written, until the worker is retired or the save is abandoned.
+    /// The files of a save or a rollback, until the worker is retired or they are abandoned.
     pub pending_files: Option<String>,
     /// The outcome of a step whose work is done. A crash can still keep it from the machine.
     finished: Option<Result<Outcome>>,
@@ -58,9 +58,11 @@ impl Daemon {
     }
 
     pub fn report_ending(&mut self, world: &mut World, now: Now) {
-        let shows_running = self.shown.as_ref().is_some_and(|(sandbox, _)| sandbox.is_running());
-        let unreported =
-            world.worker.as_ref().filter(|worker| shows_running && worker.pid != self.reported_pid);
+        let shown_pid = self.shown.as_ref().and_then(|(sandbox, _)| Some(sandbox.running().ok()?.worker_pid));
+        let unreported = world
+            .worker
+            .as_ref()
+            .filter(|worker| shown_pid == Some(worker.pid) && worker.pid != self.reported_pid);
         if let Some((pid, ending)) = unreported.and_then(|worker| Some((worker.pid, worker.ending.clone()?)))
         {
             self.reported_pid = pid;
@@ -115,15 +117,19 @@ impl Daemon {
                 self.pending_files = None;
                 world.living_worker().into_iter().for_each(|worker| worker.is_held = false);
             }
-            Action::Release | Action::Chore(Chore::RetireWorker(_)) => {
+            Action::AbandonRollback => self.pending_files = None,
+            Action::DeleteCheckpoints(ids) => world.delete_checkpoints(&ids),
+            Action::Release
+            | Action::KillWorker(_)
+            | Action::Chore(Chore::RetireWorker(_) | Chore::ReplaceWorker) => {
                 self.pending_files = None;
                 world.discard_worker();
             }
             Action::Unlist => self.shown = None,
             Action::Chore(Chore::Flush) => self.flush(world, now),
             Action::Chore(Chore::KeepEntry(_)) if fails => {}
-            Action::Chore(Chore::KeepEntry(paused)) => world.entry = Some(Stored::of(&paused)),
-            Action::Chore(Chore::ForgetEntry) => world.entry = None,
+            Action::Chore(Chore::KeepEntry(paused)) => world.keep_entry(&paused),
+            Action::Chore(Chore::ForgetEntry) => world.forget_entry(),
             Action::Step(step) => {
                 let outcome = self.take_step(world, step, now, fails);
                 self.finished = Some(outcome.ok_or_else(|| Error::internal("the step failed")));
@@ -153,11 +159,11 @@ impl Daemon {
                 }
                 self.flush(world, now);
             }
-            Step::Load { profile, paused, .. } => {
+            Step::Load { profile, paused, deadline, .. } => {
                 let data = *world.files.get(&paused.pause.files).expect("the files of its pause are gone");
                 let pid = world.start_worker(data, true);
-                return (!fails)
-                    .then(|| Outcome::Loaded(Running::new(pid, None, profile.deadline_from(now))));
+                let deadline = deadline.or_else(|| profile.deadline_from(now));
+                return (!fails).then(|| Outcome::Loaded(Running::new(pid, None, deadline)));
             }
             _ if fails => return None,
             Step::Save(..) => {
@@ -169,9 +175,26 @@ impl Daemon {
                 self.pending_files = Some(files.clone());
                 return Some(Outcome::Saved { files, console: Vec::new() });
             }
+            Step::TakeCheckpoint { checkpoints, .. } => {
+                let data = world.living_worker()?.data;
+                let new = checkpoints.last().unwrap().clone();
+                world.checkpoints.insert(new.id.clone(), (new, data));
+                return Some(Outcome::Checkpoints(checkpoints));
+            }
+            Step::RemoveCheckpoints { entry, ids, rest } => {
+                entry.iter().for_each(|paused| world.keep_entry(paused));
+                world.delete_checkpoints(&ids);
+                return Some(Outcome::Checkpoints(rest));
+            }
+            Step::PrepareRollback { checkpoint, rest, .. } => {
+                let files = format!("rollback {}", now.monotonic.as_secs());
+                world.files.insert(files.clone(), world.checkpoints[&checkpoint].1);
+                self.pending_files = Some(files.clone());
+                return Some(Outcome::Prepared { files, rest });
+            }
             Step::Continue(_) => world.living_worker()?.is_held = false,
             Step::Amend(..) => _ = world.living_worker()?,
-            Step::KeepEntry(paused) => world.entry = Some(Stored::of(&paused)),
+            Step::KeepEntry(paused) => world.keep_entry(&paused),
             Step::WriteOutVolumes => {}
         }
         Some(Outcome::Done)

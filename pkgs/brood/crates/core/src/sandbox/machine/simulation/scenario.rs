@@ -1,11 +1,13 @@
 //! The clients, the faults and the promises of one seeded run.
 
 use super::daemon::Daemon;
-use super::world::World;
+use super::world::{Data, World};
 use crate::clock::Now;
 use crate::error::Result;
 use crate::sandbox::machine::samples::{at, running};
-use crate::sandbox::machine::{Action, Activity, Event, Machine, Pauser, Request, Resumer, Step, Ticket};
+use crate::sandbox::machine::{
+    Action, Activity, Event, Machine, NewCheckpoint, Pauser, Request, Resumer, Step, Ticket,
+};
 use crate::sandbox::model::{PausedBy, Sandbox, Status};
 use brood_api::{EndCause, Mount, Network, OnTimeout};
 use fastrand::Rng;
@@ -25,6 +27,10 @@ struct Scenario {
     open: HashMap<Ticket, Request>,
     turn_holder: Option<Ticket>,
     promises: Promises,
+    /// The explicit checkpoints that were acknowledged, and that nobody has asked to remove.
+    checkpoints: BTreeSet<String>,
+    /// The data of each checkpoint that has ever been on disk.
+    data_at: HashMap<String, Data>,
     /// How often each rare thing has happened, to show that the runs reach it.
     seen: BTreeMap<&'static str, u32>,
 }
@@ -32,6 +38,7 @@ struct Scenario {
 /// What clients have been told, and so may rely on.
 #[derive(Default)]
 struct Promises {
+    /// A checkpoint counts for this too.
     has_been_paused: bool,
     is_removed: bool,
     /// It was asked to go, or it reached a timeout that ends it.
@@ -48,7 +55,7 @@ impl Scenario {
             profile.wakes_on_use = rng.bool();
             profile.on_timeout = if rng.bool() { OnTimeout::Pause } else { OnTimeout::End };
             profile.timeout_ms = Some(rng.u64(1000..200_000));
-            if rng.bool() {
+            if rng.u8(..3) == 0 {
                 profile.volumes.push(Mount { volume: "data".into(), path: "/data".into(), read_only: false });
             }
         });
@@ -66,6 +73,8 @@ impl Scenario {
             open: HashMap::new(),
             turn_holder: None,
             promises: Promises::default(),
+            checkpoints: BTreeSet::new(),
+            data_at: HashMap::new(),
             seen: BTreeMap::new(),
         }
     }
@@ -125,7 +134,7 @@ impl Scenario {
     }
 
     fn any_request(&mut self) -> Request {
-        match self.rng.u8(..100) {
+        match self.rng.u8(..150) {
             ..20 => Request::Pause(Pauser::Owner { disk_only: false }),
             20..28 => Request::Pause(Pauser::Drain),
             28..55 => Request::Resume(Resumer::Owner { timeout_ms: None, boot: false }),
@@ -139,14 +148,29 @@ impl Scenario {
             }
             88..95 => Request::TakeTurn,
             95..99 => Request::RefreshEntry,
-            99.. => Request::Remove,
+            99 => Request::Remove,
+            100..110 => Request::Checkpoint(self.new_checkpoint(None)),
+            110..125 => Request::Checkpoint(self.new_checkpoint(Some("a command".into()))),
+            125..132 => Request::RemoveCheckpoint(self.any_checkpoint()),
+            132.. => Request::RollBack(self.any_checkpoint()),
         }
+    }
+
+    fn new_checkpoint(&self, before: Option<String>) -> NewCheckpoint {
+        NewCheckpoint { id: self.seconds.to_string(), name: None, before }
+    }
+
+    fn any_checkpoint(&mut self) -> String {
+        self.rng.choice(self.world.checkpoints.keys()).cloned().unwrap_or_default()
     }
 
     fn open_request(&mut self, request: &Request) -> Ticket {
         self.last_ticket += 1;
         let ticket = Ticket(self.last_ticket);
         self.promises.may_be_gone |= matches!(request, Request::Remove);
+        if let Request::RemoveCheckpoint(id) = request {
+            self.checkpoints.remove(id);
+        }
         if self.daemon.is_some() {
             self.open.insert(ticket, request.clone());
         }
@@ -165,8 +189,9 @@ impl Scenario {
         let now = self.now();
         let Some(daemon) = &mut self.daemon else { return };
         daemon.report_ending(&mut self.world, now);
-        if let Some(Action::Step(Step::Save(..) | Step::Load { .. } | Step::Amend(..))) =
-            daemon.actions.front()
+        if let Some(Action::Step(
+            Step::Save(..) | Step::Load { .. } | Step::Amend(..) | Step::TakeCheckpoint { .. },
+        )) = daemon.actions.front()
         {
             assert_eq!(self.turn_holder, None, "it is changed while somebody has its turn");
         }
@@ -192,6 +217,22 @@ impl Scenario {
                 self.note("a pause");
             }
             Request::Resume(Resumer::Owner { .. }) => assert!(sandbox.is_running()),
+            Request::Checkpoint(NewCheckpoint { id, before, .. }) => {
+                assert!(self.world.checkpoints.contains_key(&id), "its checkpoint is not on disk");
+                let is_doomed = |it: &Request| matches!(it, Request::RemoveCheckpoint(other) if *other == id);
+                if before.is_none() && !self.open.values().any(is_doomed) {
+                    self.checkpoints.insert(id);
+                }
+                self.promises.has_been_paused = true;
+                self.note("a checkpoint");
+            }
+            Request::RemoveCheckpoint(id) => assert!(!self.world.checkpoints.contains_key(&id)),
+            Request::RollBack(id) => {
+                let files = &sandbox.pause().expect("it has nothing to go back to").files;
+                assert_eq!(self.world.data_of(files), Some(self.data_at[&id]), "it went back elsewhere");
+                assert_ne!(sandbox.paused_by(), Some(PausedBy::Crash));
+                self.note(if sandbox.is_running() { "a rollback" } else { "a rollback that left it paused" });
+            }
             Request::SetNetwork(network) => self.promises.bandwidth = network.mbit_per_second,
             Request::TakeTurn => assert_eq!(self.turn_holder.replace(ticket), None, "two have one turn"),
             Request::Remove => {
@@ -232,6 +273,7 @@ impl Scenario {
     /// This must hold at every moment.
     fn check(&mut self) {
         self.collect_files();
+        self.data_at.extend(self.world.checkpoints.iter().map(|(id, (_, data))| (id.clone(), *data)));
         let Promises { has_been_paused, is_removed, may_be_gone, bandwidth } = self.promises;
         let Some((sandbox, _)) = self.shown().cloned() else {
             return assert!(may_be_gone || !has_been_paused, "a sandbox that was paused is lost");
@@ -239,10 +281,16 @@ impl Scenario {
         assert!(!is_removed, "a removed sandbox is back");
         assert!(sandbox.is_alive() || may_be_gone || !has_been_paused, "a sandbox that was paused has ended");
         assert!(sandbox.profile.network.mbit_per_second >= bandwidth, "an older network policy is back");
+        if sandbox.is_alive() && !may_be_gone {
+            self.check_checkpoints(&sandbox);
+        }
+        let last_rollback = sandbox.profile.last_rollback.as_ref();
         match &sandbox.status {
             Status::Paused(paused) if paused.by == PausedBy::Crash => {
                 self.note("it went back to its last pause")
             }
+            // Its owner has given up the latest writes.
+            Status::Paused(paused) if last_rollback.is_some_and(|it| it.files == paused.pause.files) => {}
             // This is the moment at the end of a resume, before the machine has heard that the guest runs.
             Status::Paused(_) if self.world.worker.as_ref().is_some_and(|worker| !worker.is_held) => {
                 let row = self.world.row.as_ref().expect("it has no row").read(self.now());
@@ -261,6 +309,20 @@ impl Scenario {
         }
     }
 
+    fn check_checkpoints(&self, sandbox: &Sandbox) {
+        let listed = &sandbox.profile.checkpoints;
+        for id in &self.checkpoints {
+            assert!(
+                listed.find(id).is_ok() && self.world.checkpoints.contains_key(id),
+                "a checkpoint is lost"
+            );
+        }
+        let Some(pause) = sandbox.pause() else { return assert!(listed.is_empty()) };
+        assert!(self.world.data_of(&pause.files).is_some(), "a crash would have no files to go back to");
+        let is_newer = |time: &String| *time > pause.paused_at;
+        assert!(!listed.iter().any(|it| is_newer(&it.created_at)), "a crash would pass over a checkpoint");
+    }
+
     /// With no more faults or requests, all must come to rest.
     fn settle(&mut self) {
         for _ in 0..10_000 {
@@ -277,6 +339,10 @@ impl Scenario {
         assert_eq!(activity, Activity::Idle);
         let guest_runs = self.world.living_worker().is_some_and(|worker| !worker.is_held);
         assert_eq!(guest_runs, sandbox.is_running(), "its guest does not do what it shows");
+        if sandbox.is_alive() {
+            let listed = BTreeSet::from_iter(sandbox.profile.checkpoints.iter().map(|it| &it.id));
+            assert_eq!(listed, self.world.checkpoints.keys().collect(), "it does not list what is on disk");
+        }
         let row = self.world.row.as_ref().expect("it has no row").read(self.now());
         assert_eq!((row.state(), row.paused_by()), (sandbox.state(), sandbox.paused_by()));
     }
@@ -305,5 +371,5 @@ fn no_order_of_requests_failures_and_crashes_loses_a_sandbox_or_an_answer() {
         scenario.settle();
         seen.extend(scenario.seen.into_keys());
     }
-    assert_eq!(seen.len(), 6, "the runs reached only {seen:?}");
+    assert_eq!(seen.len(), 9, "the runs reached only {seen:?}");
 }

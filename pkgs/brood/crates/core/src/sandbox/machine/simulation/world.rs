@@ -4,6 +4,7 @@ use crate::clock::Now;
 use crate::sandbox::machine::{Found, FoundWorker};
 use crate::sandbox::model::Sandbox;
 use crate::sandbox::stored::{from_record, to_record};
+use crate::state::checkpoints::Checkpoint;
 use crate::state::record::Record;
 use crate::vm::Ending;
 use brood_api::EndCause;
@@ -42,6 +43,8 @@ pub struct World {
     pub entry: Option<Stored>,
     /// By name.
     pub files: BTreeMap<String, Data>,
+    /// By id.
+    pub checkpoints: BTreeMap<String, (Checkpoint, Data)>,
     /// It stays after its end, as its end record does.
     pub worker: Option<Worker>,
     /// The data of the guest that last ran.
@@ -67,6 +70,27 @@ impl World {
         }
     }
 
+    /// Returns the data of the files with this name, which may be those of a checkpoint that has no entry yet.
+    pub fn data_of(&self, files: &str) -> Option<Data> {
+        let of_checkpoint = || Some(self.checkpoints.get(files.rsplit_once('-')?.1)?.1);
+        self.files.get(files).copied().or_else(of_checkpoint)
+    }
+
+    pub fn keep_entry(&mut self, paused: &Sandbox) {
+        let files = &paused.pause().expect("an entry is of a paused sandbox").files;
+        self.files.insert(files.clone(), self.data_of(files).expect("the files of its entry are gone"));
+        self.entry = Some(Stored::of(paused));
+    }
+
+    pub fn forget_entry(&mut self) {
+        self.entry = None;
+        self.checkpoints.clear();
+    }
+
+    pub fn delete_checkpoints(&mut self, ids: &[String]) {
+        self.checkpoints.retain(|id, _| !ids.contains(id));
+    }
+
     /// Kills the worker, and removes its files.
     pub fn discard_worker(&mut self) {
         self.worker = None;
@@ -83,10 +107,19 @@ impl World {
 
     /// Does what recovery does before it hands a sandbox to its machine.
     pub fn find_sandbox(&mut self, now: Now) -> Option<Found> {
+        let mut found = self.find_records(now)?;
+        if let Some(rollback) = &found.sandbox.profile.last_rollback {
+            self.delete_checkpoints(&rollback.spent_undo_steps);
+        }
+        found.add_checkpoints(self.checkpoints.values().map(|(checkpoint, _)| checkpoint.clone()).collect());
+        Some(found)
+    }
+
+    fn find_records(&mut self, now: Now) -> Option<Found> {
         let has_file_and_row = self.row.is_some() && self.lease_file.is_some();
         let Some(stored) = self.row.as_ref().or(self.lease_file.as_ref()) else {
             self.discard_worker();
-            self.entry = None;
+            self.forget_entry();
             return None;
         };
         let sandbox = stored.read(now);

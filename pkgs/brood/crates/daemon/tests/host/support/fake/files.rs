@@ -31,6 +31,10 @@ pub fn advance(
             guest.memory.insert(metadata_name(path), serde_json::to_string(metadata).unwrap());
         }
         Task::Read(path) if path == "/proc/meminfo" => output.extend(format!("\0{MEMINFO}").bytes()),
+        Task::Read(path) => match guest.read(path) {
+            Some(content) => output.extend(format!("\0{content}").bytes()),
+            None => return Some(End::Exited(rustix::io::Errno::NOENT.raw_os_error().try_into().unwrap())),
+        },
         Task::Survey { path, depth: 0 } => encode_into(output, &examine(guest, path).entry),
         Task::SurveyWithMetadata { path, depth: 0 } => encode_into(output, &examine(guest, path)),
         Task::Watch { .. } | Task::WatchWithNotices { .. } => {

@@ -1,0 +1,35 @@
+//! Matching the folders of checkpoints with the sandboxes that a daemon finds.
+
+use super::machine::Found;
+use super::parts::Sandboxes;
+use crate::error::Result;
+use crate::state::checkpoints::files;
+use crate::state::kept::sandbox_subject;
+use crate::state::store::Store;
+use std::collections::BTreeSet;
+
+/// Gives a stored sandbox its checkpoints, and finishes deleting those that its last rollback used up.
+pub fn find_checkpoints(found: &mut Found, store: &Store) {
+    let profile = &found.sandbox.profile;
+    if let Some(rollback) = &profile.last_rollback
+        && let Err(error) = files::delete(store, &profile.id, &rollback.spent_undo_steps)
+    {
+        tracing::warn!(id = profile.id, "cannot remove undo steps of {}: {error}", profile.id);
+    }
+    found.add_checkpoints(files::read_all(store, &profile.id));
+}
+
+/// Deletes the checkpoints of sandboxes that were removed or have ended, as under a release that knows of none. Those of
+/// an unclaimed sandbox stay, and so do those of the subjects whose rows are `unreadable`.
+pub fn delete_orphans(shared: &Sandboxes, unreadable: &BTreeSet<String>) -> Result<()> {
+    let host = &shared.host;
+    let unclaimed = host.keeper.unclaimed();
+    for id in files::sandbox_ids(&host.store)? {
+        let is_alive = shared.registry.get(&id).is_ok_and(|handle| handle.sandbox().is_alive());
+        let is_unclaimed = unclaimed.iter().any(|entry| entry.name.starts_with(&format!("{id}-")));
+        if !is_alive && !is_unclaimed && !unreadable.contains(&sandbox_subject(&id)) {
+            files::delete_all(&host.store, &id);
+        }
+    }
+    Ok(())
+}
