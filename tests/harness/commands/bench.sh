@@ -78,6 +78,11 @@ dev_bench() {
   fi
   [[ -z $only ]] || options+=(--only "$only")
   if is_wanted run_code "$only"; then add_interpreter "$work/kit"; fi
+  if is_wanted policy "$only" && has_own_networks; then
+    say 'timing changes of policy, natively'
+    bench_policy >"$work/share/policy"
+    options+=(--policy /share/policy)
+  fi
   say 'booting the lab on the instruction clock'
   # It has more memory than other labs, for the RAM disk.
   boot_lab "$work/kit" --icount --memory 9G --no-pool --share "$work/share" -- \

@@ -24,3 +24,11 @@ fn figure(samples: &Value, key: &str) -> Result<Figure> {
     ensure!(!times.is_empty(), "{key} has no samples");
     Ok(Figure::of(times))
 }
+
+#[test]
+fn a_figure_is_a_list_with_some_samples() {
+    let samples = serde_json::json!({"few_ms": [0.3, 0.1, 0.2], "many_ms": []});
+    assert_eq!(figure(&samples, "few_ms").unwrap().median(), 0.2);
+    assert!(figure(&samples, "many_ms").is_err());
+    assert!(figure(&samples, "other_ms").is_err());
+}
