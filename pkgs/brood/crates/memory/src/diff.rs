@@ -23,7 +23,8 @@ pub struct Plan {
 
 impl Plan {
     /// Only the `suspects` may differ between `last` and `live`. The save uses an earlier diff only if `can_share` agrees.
-    /// Returns `None` if the changes are too scattered for a map.
+    /// Returns `None` if the changes are too scattered for a map, or if the files would be over a quarter larger than the
+    /// memory itself.
     pub fn new(
         last: &SavedMemory,
         live: &LiveMemory,
@@ -44,6 +45,10 @@ impl Plan {
             }
         }
         diff_sizes.push(new_size);
+        let base_size: usize = last.base_data.ranges().map(|pages| pages.len()).sum();
+        if base_size + diff_sizes.iter().sum::<usize>() > last.page_count + last.page_count / 4 {
+            return Ok(None);
+        }
         Ok(Some(Self { kept_diffs, map: Map { diff_sizes, runs: renumbered } }))
     }
 

@@ -63,7 +63,12 @@ impl Guest {
     fn save(&mut self, can_share: impl Fn(&File) -> bool) -> (SavedMemory, u64) {
         let suspects = self.touched.iter().cloned().collect();
         let live = live(&self.bytes);
-        let plan = Plan::new(&self.last, &live, &suspects, can_share).unwrap().unwrap();
+        let Some(plan) = Plan::new(&self.last, &live, &suspects, can_share).unwrap() else {
+            let base = empty_file();
+            write_whole(&live, &suspects.union(&self.last.pages_in_use()), &base).unwrap();
+            self.last = SavedMemory::open_whole(base.try_clone().unwrap()).unwrap();
+            return (SavedMemory::open_whole(base).unwrap(), PAGES as u64);
+        };
         let diff = empty_file();
         let map = empty_file();
         plan.write(&live, &diff, &map).unwrap();
@@ -107,6 +112,16 @@ fn a_diff_that_cannot_be_shared_is_written_again() {
     let (saved, written) = guest.save(|_| false);
     assert_eq!((written, saved.diffs().len()), (20, 1));
     assert!(flattened(&saved) == guest.bytes);
+}
+
+#[test]
+fn files_that_would_outgrow_the_memory_become_a_new_base() {
+    let mut guest = Guest::new();
+    guest.fill(0..800, 7);
+    assert_eq!(guest.save(|_| true).0.diffs().len(), 1);
+    guest.fill(800..900, 7);
+    let (saved, _) = guest.save(|_| true);
+    assert!(saved.diffs().is_empty() && flattened(&saved) == guest.bytes);
 }
 
 #[test]

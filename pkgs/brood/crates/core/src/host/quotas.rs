@@ -167,6 +167,15 @@ impl Ledger {
         Ok(Reservation { _intent: Some(intent) })
     }
 
+    /// Refuses a key that has no room left. Ask before a save that stores nothing if it is refused afterwards, since each
+    /// save lets its guest write out all that it has cached.
+    pub fn check_may_save(&self, owner: Option<&str>) -> Result<()> {
+        let Some(owner) = owner else { return Ok(()) };
+        let Some(quotas) = self.host.keys.quotas(owner) else { return Ok(()) };
+        check_running_disks(lock(&self.running_disks).get(owner).copied().unwrap_or_default(), quotas)?;
+        self.check_quotas(owner, Amounts::storage(1), quotas)
+    }
+
     fn check_mount(&self, Mount { volume, read_only, .. }: &Mount) -> Result<()> {
         let can_share = |user: &VolumeUser| user.only_reads && *read_only;
         if let Some(VolumeUser { name, .. }) = self.users_of(volume).into_iter().find(|user| !can_share(user))
@@ -247,12 +256,8 @@ impl Ledger {
     fn check_quotas(&self, owner: &str, wanted: Amounts, quotas: Quotas) -> Result<()> {
         let running_disks = lock(&self.running_disks).get(owner).copied().unwrap_or_default();
         // A new sandbox could not write either, and each fork would let the key write some more.
-        if running_disks.is_over_quota && wanted.sandboxes > 0 {
-            refuse!(
-                OverQuota,
-                "the key's running sandboxes have taken it over its quota of {} MiB of storage",
-                quotas.storage_mib
-            );
+        if wanted.sandboxes > 0 {
+            check_running_disks(running_disks, quotas)?;
         }
         let mut used = Amounts::default();
         // Counting what is stored reads the disk, which a create need not wait for.
@@ -277,6 +282,17 @@ impl Ledger {
         check_quota("templates", used.templates, wanted.templates, quotas.templates)?;
         check_quota("volumes", used.volumes, wanted.volumes, MAX_VOLUMES)
     }
+}
+
+fn check_running_disks(running_disks: RunningDisks, quotas: Quotas) -> Result<()> {
+    if running_disks.is_over_quota {
+        let quota = quotas.storage_mib;
+        refuse!(
+            OverQuota,
+            "the key's running sandboxes have taken it over its quota of {quota} MiB of storage"
+        );
+    }
+    Ok(())
 }
 
 /// A key that is over one quota can still do what takes none of that.

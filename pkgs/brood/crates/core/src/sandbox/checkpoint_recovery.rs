@@ -23,10 +23,9 @@ pub fn find_checkpoints(found: &mut Found, store: &Store) {
 /// an unclaimed sandbox stay, and so do those of the subjects whose rows are `unreadable`.
 pub fn delete_orphans(shared: &Sandboxes, unreadable: &BTreeSet<String>) -> Result<()> {
     let host = &shared.host;
-    let unclaimed = host.keeper.unclaimed();
     for id in files::sandbox_ids(&host.store)? {
         let is_alive = shared.registry.get(&id).is_ok_and(|handle| handle.sandbox().is_alive());
-        let is_unclaimed = unclaimed.iter().any(|entry| entry.name.starts_with(&format!("{id}-")));
+        let is_unclaimed = host.keeper.has_unclaimed_of(&id);
         if !is_alive && !is_unclaimed && !unreadable.contains(&sandbox_subject(&id)) {
             files::delete_all(&host.store, &id);
         }

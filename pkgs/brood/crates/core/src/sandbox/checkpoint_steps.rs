@@ -18,8 +18,9 @@ use tempfile::TempDir;
 
 /// Saves the guest into a folder of its own, and lets it go on.
 pub async fn capture(shared: &Sandboxes, guest: Guest, profile: &Profile) -> Result<TempDir> {
-    let Sandboxes { host, launcher, .. } = shared;
+    let Sandboxes { host, launcher, ledger, .. } = shared;
     check_supported(&profile.requires)?;
+    ledger.check_may_save(profile.owner.as_deref())?;
     host.capacity.check_disk_for(profile.shape.memory_mib.into())?;
     let defaults = guest.defaults(launcher).await?;
     let draft = host.store.staging()?;

@@ -193,10 +193,14 @@ async fn save_now(
     // The original may be removed before the template holds it.
     let _root = host.store.image(&profile.image_id);
     let staging = capture(&shared, turn, disk_only).await.with_context(|| format!("cannot save {id}"))?;
-    // Every key may use a template that has no owner, and each of their workers gets its files.
-    let staging = match owner_of(&name) {
-        None => blocking(move || saved::forget_earlier_saves(staging.path()).map(|()| staging)).await?,
-        Some(_) => staging,
+    // The workers of each key that may use the template get its files.
+    let stays_with_its_key = owner_of(&name).is_some() && owner_of(&name) == profile.owner.as_deref();
+    let staging = if stays_with_its_key {
+        staging
+    } else {
+        let is_snapshot_public = owner_of(&profile.template).is_none();
+        blocking(move || saved::forget_earlier_saves(staging.path(), is_snapshot_public).map(|()| staging))
+            .await?
     };
     let (saved, _files) = host.keeper.publish(staging, id).await?;
     let spec = Spec {

@@ -158,7 +158,8 @@ impl Effects {
             SlowWork::Chore(Chore::Flush) => host.db.flush().await,
             SlowWork::Chore(Chore::ForgetEntry) => {
                 host.keeper.forget(&sandbox_subject(&profile.id)).await;
-                if profile.purpose == Purpose::Kept {
+                // The checkpoints are also those of a later pause that the database does not know.
+                if profile.purpose == Purpose::Kept && !host.keeper.has_unclaimed_of(&profile.id) {
                     checkpoints::files::delete_all(&host.store, &profile.id);
                 }
             }

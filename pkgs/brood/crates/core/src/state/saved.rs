@@ -127,12 +127,12 @@ pub fn link_machine(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Makes the memory whole if its files hold pages that the guest once had and has since overwritten. Only a template's
-/// snapshot with one diff holds none.
-pub fn forget_earlier_saves(folder: &Path) -> Result<()> {
+/// Makes the memory whole if its files hold pages that the guest once had and has since overwritten. One diff over a
+/// template's snapshot gives nothing away, if every key may use that template.
+pub fn forget_earlier_saves(folder: &Path, is_snapshot_public: bool) -> Result<()> {
     let files = open_machine(folder)?.memory;
     let is_over_snapshot = files.base.metadata()?.modified()? == SEALED;
-    if files.map.is_none() || (is_over_snapshot && files.diffs.len() == 1) {
+    if files.map.is_none() || (is_over_snapshot && is_snapshot_public && files.diffs.len() == 1) {
         return Ok(());
     }
     let memory = files.read()?;

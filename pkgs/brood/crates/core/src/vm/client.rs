@@ -109,8 +109,11 @@ impl WorkerClient {
         }
     }
 
+    /// A worker that is being killed hears nothing more. A `Continue` would let a paused guest run on until the kill lands.
     pub(super) fn send(&self, message: &ToWorker, files: Vec<File>) {
-        let _ = self.outbox.send((frame::encode(message), files));
+        if self.ending().is_none() {
+            let _ = self.outbox.send((frame::encode(message), files));
+        }
     }
 
     /// Sends a call whose answer nobody needs.

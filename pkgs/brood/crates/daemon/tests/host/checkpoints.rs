@@ -293,6 +293,36 @@ fn a_checkpoint_counts_by_the_room_that_it_adds() {
 }
 
 #[test]
+fn a_key_with_no_room_left_is_refused_before_its_guest_writes_anything_out() {
+    let host = Host::new();
+    let ann = host.tenant_with(json!({ "name": "ann", "quotas": { "storage_mib": 16 } }));
+    ann.create_volume("all", 16).succeeds();
+    let id = ann.create("base");
+    ann.checkpoint(&id).fails_with("quota of 16 MiB of storage");
+    assert!(!host.machine.calls_to(&id).contains(&"Save".into()));
+}
+
+#[test]
+fn removing_what_an_old_database_knows_keeps_the_checkpoints_of_the_unclaimed_pause() {
+    let (host, id, checkpoint) = host_with_checkpoint(json!({}));
+    host.pause(&id).succeeds();
+    host.stop();
+    let old_database = fs::read(host.path("state/state.db")).unwrap();
+    host.start();
+    host.resume(&id).succeeds();
+    host.pause(&id).succeeds();
+    crate::support::until(|| host.names_in("state/saved").len() == 1);
+    host.stop();
+    fs::write(host.path("state/state.db"), old_database).unwrap();
+    host.start();
+
+    let unclaimed: Vec<brood_api::Unclaimed> = host.get("/v1/unclaimed");
+    host.remove(&id).succeeds();
+    host.ask(&format!("POST /v1/unclaimed/{}/recover", unclaimed[0].name)).succeeds();
+    assert_eq!(host.checkpoint_ids(&id), [checkpoint.id]);
+}
+
+#[test]
 fn a_daemon_that_dies_in_a_checkpoint_leaves_none_and_the_guest_runs_on() {
     let (host, id, checkpoint) = host_with_checkpoint(json!({}));
     for is_heard in [false, true] {

@@ -1,6 +1,6 @@
 //! Saves that write only what has changed, over memory that they share.
 
-use crate::support::{Host, until};
+use crate::support::{Host, Image, until};
 use brood_api::Sandbox;
 use serde_json::json;
 use std::fs;
@@ -100,6 +100,19 @@ fn a_template_for_all_keys_holds_nothing_of_its_originals_earlier_saves() {
     let folder = saved_folder(&host, &id);
     assert!(folder.join("memory").exists() && !folder.join("memory.diff-0").exists());
     assert_eq!(host.run("late", "cat /dev/shm/a /dev/shm/file"), "wiped! first");
+}
+
+#[test]
+fn a_keys_own_snapshot_is_the_base_of_no_template_for_others() {
+    let host = Host::new();
+    let ann = host.tenant("ann");
+    ann.upload_and_build("own", Image::with_file("own").archive(), json!({})).succeeds();
+    host.tenant("bob");
+    for (name, may_share) in [("copy@ann", true), ("copy@bob", false), ("copy", false)] {
+        let id = ann.create("own");
+        host.save(&id, name).succeeds();
+        assert_eq!(saved_folder(&host, &id).join("memory.base").exists(), may_share, "{name}");
+    }
 }
 
 #[test]

@@ -108,11 +108,11 @@ fn a_clone_cannot_get_back_what_its_parent_had_wiped() {
 #[test]
 fn more_scattered_writes_than_one_scan_returns_are_all_found() {
     let template = Guest::blank();
-    template.fill(0..PAGES, 1);
+    template.fill(0..PAGES / 2, 1);
     let mut guest = Guest::loaded(template.save_whole());
-    (0..PAGES).step_by(2).for_each(|page| guest.fill(page..page + 1, 2));
+    (0..PAGES / 2).step_by(2).for_each(|page| guest.fill(page..page + 1, 2));
     let saved = guest.save_changes(true);
-    assert_eq!(saved.runs().len(), PAGES / 2);
+    assert_eq!(saved.runs().len(), PAGES / 4);
     assert!(Guest::loaded(saved).has_same_bytes_as(&guest));
 }
 

@@ -185,6 +185,12 @@ impl Keeper {
         names.into_iter().map(describe).collect()
     }
 
+    /// An entry's name begins with its sandbox's id.
+    pub fn has_unclaimed_of(&self, sandbox_id: &str) -> bool {
+        let start = format!("{sandbox_id}-");
+        lock(&self.unclaimed).iter().any(|name| name.starts_with(&start))
+    }
+
     pub fn unclaimed_path(&self, name: &str) -> Result<PathBuf> {
         if !lock(&self.unclaimed).contains(name) {
             refuse!(NotFound, "there is no unclaimed {name:?}; `brood unclaimed ls` lists them");
