@@ -1,6 +1,6 @@
 //! Which devices a guest has, where they are, and the threads that serve their queues.
 
-use crate::arch::{self, SERIAL_IRQ, SERIAL_PORT, VIRTIO_BASE, VIRTIO_FIRST_IRQ};
+use crate::arch::{self, IoApic, SERIAL_IRQ, SERIAL_PORT, VIRTIO_BASE, VIRTIO_FIRST_IRQ};
 use crate::config::Config;
 use crate::lock;
 use crate::memory::Memory;
@@ -24,7 +24,6 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::Thread;
 use std::time::Instant;
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 const SLOT_BYTES: u64 = 0x1000;
 /// In slot order, which makes the image `vda` and the disk `vdb`.
@@ -43,6 +42,7 @@ const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 pub struct Bus {
+    pub io_apic: &'static IoApic,
     pub console: Mutex<Console>,
     pub image: Virtio<Block>,
     pub disk: Virtio<Block>,
@@ -60,19 +60,21 @@ pub struct Bus {
 
 impl Bus {
     pub fn new(vm: &'static VmFd, memory: &'static Memory, config: &Config) -> Result<Self> {
-        let serial_irq = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
-        vm.register_irqfd(&serial_irq, SERIAL_IRQ)?;
+        // It fails only if the guest has routed the interrupt to no vCPU.
+        let io_apic = IoApic::new(|message| _ = vm.signal_msi(message));
+        let io_apic: &'static IoApic = Box::leak(Box::new(io_apic));
         let room = Arc::<Room>::default();
         let bus = Self {
-            console: Mutex::new(Console::new(serial_irq)),
-            image: Virtio::new(Block::new(true, room.clone()), memory, line(vm, IMAGE))?,
-            disk: Virtio::new(Block::new(false, room.clone()), memory, line(vm, DISK))?,
-            entropy: Virtio::new(Entropy, memory, line(vm, ENTROPY))?,
-            vsock: Virtio::new(Vsock::new(config.vsock_port), memory, line(vm, VSOCK))?,
-            balloon: Virtio::new(Balloon, memory, line(vm, BALLOON))?,
-            net: Virtio::new(Net::new(config.mac), memory, line(vm, NET))?,
+            io_apic,
+            console: Mutex::new(Console::new(|| io_apic.raise(SERIAL_IRQ))),
+            image: Virtio::new(Block::new(true, room.clone()), memory, line(io_apic, IMAGE))?,
+            disk: Virtio::new(Block::new(false, room.clone()), memory, line(io_apic, DISK))?,
+            entropy: Virtio::new(Entropy, memory, line(io_apic, ENTROPY))?,
+            vsock: Virtio::new(Vsock::new(config.vsock_port), memory, line(io_apic, VSOCK))?,
+            balloon: Virtio::new(Balloon, memory, line(io_apic, BALLOON))?,
+            net: Virtio::new(Net::new(config.mac), memory, line(io_apic, NET))?,
             spares: (DEVICES.len()..SLOTS)
-                .map(|slot| Virtio::new(Block::volume(true, room.clone()), memory, line(vm, slot)))
+                .map(|slot| Virtio::new(Block::volume(true, room.clone()), memory, line(io_apic, slot)))
                 .collect::<Result<_>>()?,
             volumes: AtomicUsize::new(0),
             kicks: epoll::create(CreateFlags::CLOEXEC)?,
@@ -151,15 +153,20 @@ impl Bus {
     }
 
     pub fn mmio_read(&self, address: u64, data: &mut [u8]) {
-        match self.port_at(address) {
-            Some((port, offset)) => port.read(offset, data),
-            None => data.fill(0xff),
+        if let Some((port, offset)) = self.port_at(address) {
+            port.read(offset, data);
+        } else if let Some(offset) = IoApic::offset_of(address) {
+            self.io_apic.read(offset, data);
+        } else {
+            data.fill(0xff);
         }
     }
 
     pub fn mmio_write(&self, address: u64, data: &[u8]) {
         if let Some((port, offset)) = self.port_at(address) {
             port.write(offset, data);
+        } else if let Some(offset) = IoApic::offset_of(address) {
+            self.io_apic.write(offset, data);
         }
     }
 
@@ -285,11 +292,9 @@ fn place(slot: usize) -> (u64, u32) {
     (VIRTIO_BASE + u64::from(slot) * SLOT_BYTES, VIRTIO_FIRST_IRQ + slot)
 }
 
-/// An irqfd would leave each edge to a kernel thread, as it does for all that go through the I/O APIC.
-fn line(vm: &'static VmFd, slot: usize) -> Raise {
+fn line(io_apic: &'static IoApic, slot: usize) -> Raise {
     let (_, irq) = place(slot);
-    // It fails only for a VM without an irqchip.
-    Box::new(move || _ = vm.set_irq_line(irq, true).and_then(|()| vm.set_irq_line(irq, false)))
+    Box::new(move || io_apic.raise(irq))
 }
 
 fn serial_register(port: u16) -> Option<u8> {

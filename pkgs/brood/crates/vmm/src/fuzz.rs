@@ -7,7 +7,6 @@ use crate::virtio::fuzz::with_any_device;
 use anyhow::Result;
 use brood_tape::{JSON_WORDS, Tape};
 use std::io::Read;
-use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
 /// The registers and queues of each virtio device.
 pub fn virtio(tape: &mut Tape) -> bool {
@@ -15,7 +14,7 @@ pub fn virtio(tape: &mut Tape) -> bool {
 }
 
 fn console() -> Console {
-    Console::new(EventFd::new(EFD_NONBLOCK).unwrap())
+    Console::new(|| {})
 }
 
 /// The log is the end of what was sent to it, and nothing else. Says whether it holds anything.

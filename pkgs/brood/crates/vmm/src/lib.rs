@@ -15,6 +15,7 @@ mod config;
 mod error;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+mod locking;
 #[cfg(any(test, feature = "fuzz"))]
 mod memfd;
 mod memory;
@@ -39,10 +40,7 @@ pub use throttle::Traffic;
 pub use virtio::vsock::Link;
 pub use vm::{ConsoleReader, Disks, Vm};
 
-/// Locks a mutex. A panic ends the worker, so nobody sees a poisoned one.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+use locking::lock;
 
 /// Lists the `ioctl` requests that a [`Vm`] makes after [`Vm::new`], for a seccomp filter.
 pub fn ioctls() -> impl Iterator<Item = u32> {

@@ -8,7 +8,6 @@ use std::io::{self, Write};
 use std::sync::Arc;
 use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
-use vmm_sys_util::eventfd::EventFd;
 
 const LOG_BYTES: usize = 64 << 10;
 
@@ -36,13 +35,14 @@ impl Write for Log {
 }
 
 #[derive(Clone)]
-struct Irq(Arc<EventFd>);
+struct Irq(Arc<dyn Fn() + Send + Sync>);
 
 impl Trigger for Irq {
     type E = io::Error;
 
     fn trigger(&self) -> io::Result<()> {
-        self.0.write(1)
+        (self.0)();
+        Ok(())
     }
 }
 
@@ -71,8 +71,8 @@ struct Registers {
 }
 
 impl Console {
-    pub fn new(irq: EventFd) -> Self {
-        Self(Serial::new(Irq(Arc::new(irq)), Log::default()))
+    pub fn new(interrupt: impl Fn() + Send + Sync + 'static) -> Self {
+        Self(Serial::new(Irq(Arc::new(interrupt)), Log::default()))
     }
 
     pub fn read(&mut self, register: u8) -> u8 {
@@ -110,7 +110,7 @@ mod tests {
 
     #[test]
     fn the_log_keeps_its_end() {
-        let mut console = Console::new(EventFd::new(0).unwrap());
+        let mut console = Console::new(|| {});
         for &byte in [&[b'x'; 2 * LOG_BYTES][..], b"end"].concat().iter() {
             console.write(0, byte);
         }

@@ -66,7 +66,7 @@ impl Vm {
         let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
         let fd = arch::create_vm(&kvm).context(KvmUnusable::new("KVM cannot create a VM"))?;
         let fd: &'static VmFd = Box::leak(Box::new(fd));
-        // Memory first: once an irqchip exists, changing a slot waits for a slow grace period.
+        // Memory first: for a few ticks after the bus has added an ioeventfd, changing a slot waits for a grace period.
         let memory = memory::create(fd, config.memory_mib, config.logs_writes)?;
         let host = arch::Host::probe(&kvm)?;
         let vcpus =
@@ -123,7 +123,7 @@ impl Vm {
             if sections.has(WORKING_SET) { sections.get(WORKING_SET)? } else { WorkingSet::default() };
         written.copy_ahead(self.memory)?;
         let vcpus = self.vcpus.fds();
-        self.host.restore(self.fd, &vcpus, &sections)?;
+        self.host.restore(self.fd, &vcpus, self.bus.io_apic, &sections)?;
         written.runs().for_each(|(address, bytes)| arch::map_ahead(&vcpus[0], address, bytes));
         // Last, because devices raise their pending interrupts into the restored irqchip.
         self.bus.restore(&sections)?;
@@ -155,7 +155,7 @@ impl Vm {
         self.flush_volumes()?;
         let mut sections = Sections::default();
         sections.put("notes", &ByteBuf::from(notes))?;
-        self.host.save(self.fd, &self.vcpus.fds(), &mut sections)?;
+        self.host.save(self.fd, &self.vcpus.fds(), self.bus.io_apic, &mut sections)?;
         self.bus.save(&mut sections)?;
         let header = self.host.header(self.header.vcpus, self.header.memory_mib);
         sections.write(&header, state).context("cannot write the snapshot's state")

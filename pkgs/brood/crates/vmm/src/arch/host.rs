@@ -1,10 +1,10 @@
 //! What this host's KVM offers a guest.
 
-use super::{cpuid, msrs};
+use super::{cpuid, io_apic, msrs};
 use crate::error::KvmUnusable;
 use crate::snapshot::Header;
 use anyhow::{Context, Result, ensure};
-use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES};
+use kvm_bindings::{CpuId, KVM_CAP_SPLIT_IRQCHIP, KVM_MAX_CPUID_ENTRIES, kvm_enable_cap};
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use std::collections::BTreeMap;
 
@@ -22,9 +22,14 @@ pub struct Host {
 
 impl Host {
     pub fn probe(kvm: &Kvm) -> Result<Self> {
-        for cap in
-            [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::ImmediateExit, Cap::TscDeadlineTimer, Cap::Xsave2]
-        {
+        for cap in [
+            Cap::SplitIrqchip,
+            Cap::SignalMsi,
+            Cap::Ioeventfd,
+            Cap::ImmediateExit,
+            Cap::TscDeadlineTimer,
+            Cap::Xsave2,
+        ] {
             ensure!(
                 kvm.check_extension(cap),
                 KvmUnusable::new(format!("KVM lacks {cap:?}; brood needs Linux 5.17 or later"))
@@ -62,10 +67,12 @@ impl Host {
         Header { cpu_features: self.restorable_features.clone(), ..header.clone() }
     }
 
-    /// Makes the interrupt controllers and the vCPUs.
+    /// Makes the vCPUs with their local APICs. They can add memory slots, so this comes before any ioeventfd, for the
+    /// reason that heads [`io_apic`].
     pub fn create_machine(&self, vm: &VmFd, count: u8) -> Result<Vec<VcpuFd>> {
         vm.set_tss_address(TSS_ADDRESS)?;
-        vm.create_irq_chip()?;
+        let args = [io_apic::PINS.into(), 0, 0, 0];
+        vm.enable_cap(&kvm_enable_cap { cap: KVM_CAP_SPLIT_IRQCHIP, args, ..Default::default() })?;
         (0..count)
             .map(|index| {
                 let vcpu = vm.create_vcpu(index.into())?;

@@ -3,6 +3,7 @@
 mod boot;
 mod cpuid;
 mod host;
+mod io_apic;
 mod mptable;
 mod msrs;
 #[cfg(test)]
@@ -12,6 +13,7 @@ mod tsc;
 
 pub use boot::{enter_long_mode, load_linux};
 pub use host::Host;
+pub use io_apic::IoApic;
 pub use msrs::enable_fast_strings;
 #[cfg(any(test, feature = "fuzz"))]
 pub use state::fuzz;

@@ -1,15 +1,14 @@
 //! The MultiProcessor Specification 1.4 table, by which Linux finds its vCPUs and the I/O APIC.
 
+use super::io_apic::{self, LOCAL_APIC};
+
 /// The last KiB of base memory, where Linux looks. The table fits there with 32 vCPUs.
 pub const ADDRESS: u32 = 0x9_fc00;
 
 const POINTER_BYTES: u32 = 16;
 const HEADER_BYTES: usize = 44;
 const REVISION: u8 = 4;
-const LOCAL_APIC: u32 = 0xfee0_0000;
-const IO_APIC: u32 = 0xfec0_0000;
 const IO_APIC_ID: u8 = 0;
-const IO_APIC_PINS: u8 = 24;
 
 pub fn build(vcpus: u8) -> Vec<u8> {
     let mut entries: Vec<Vec<u8>> = Vec::new();
@@ -18,11 +17,11 @@ pub fn build(vcpus: u8) -> Vec<u8> {
         entries.push([&[0, id, 0x14, if id == 0 { 3 } else { 1 }][..], &[0; 16]].concat());
     }
     entries.push(b"\x01\x00ISA   ".to_vec());
-    entries.push([[2, IO_APIC_ID, 0x11, 1], IO_APIC.to_le_bytes()].concat());
+    entries.push([[2, IO_APIC_ID, io_apic::VERSION, 1], io_apic::ADDRESS.to_le_bytes()].concat());
     // Each ISA interrupt, edge-triggered, on the pin of its own number.
-    entries.extend((0..IO_APIC_PINS).map(|pin| vec![3, 0, 0, 0, 0, pin, IO_APIC_ID, pin]));
-    // The PIC on LINT0 of the first vCPU, and NMI on LINT1 of all.
-    entries.extend([vec![4, 3, 0, 0, 0, 0, 0, 0], vec![4, 1, 0, 0, 0, 0, 0xff, 1]]);
+    entries.extend((0..io_apic::PINS).map(|pin| vec![3, 0, 0, 0, 0, pin, IO_APIC_ID, pin]));
+    // NMI on LINT1 of all vCPUs.
+    entries.push(vec![4, 1, 0, 0, 0, 0, 0xff, 1]);
 
     let word = |value: usize| u16::try_from(value).expect("at most 255 vCPUs").to_le_bytes();
     let body = entries.concat();

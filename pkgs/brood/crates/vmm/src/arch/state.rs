@@ -1,6 +1,7 @@
-//! Saving and restoring what KVM holds: vCPUs, interrupt controllers and the clock.
+//! Saving and restoring the vCPUs, the interrupt controllers and the clock.
 
 use super::host::Host;
+use super::io_apic::IoApic;
 use super::msrs::{self, Registers};
 use super::{cpuid, tsc};
 use crate::snapshot::{Section, Sections};
@@ -32,11 +33,9 @@ pub const IOCTLS: &[u32] = &[
     request::<()>(0, 0xa2), // KVM_SET_TSC_KHZ
     request::<()>(0, 0xa3), // KVM_GET_TSC_KHZ
     request::<()>(0, 0xad), // KVM_KVMCLOCK_CTRL
-    request::<kvm_irqchip>(GET | SET, 0x62),
-    request::<kvm_irq_level>(SET, 0x61),
+    request::<kvm_msi>(SET, 0xa5),
     request::<kvm_ioeventfd>(SET, 0x79),
     request::<kvm_cpuid2>(SET, 0x90),
-    request::<kvm_irqchip>(GET, 0x63), // KVM_SET_IRQCHIP, which Linux declares as a read
     request::<kvm_clock_data>(SET, 0x7b),
     request::<kvm_clock_data>(GET, 0x7c),
     request::<kvm_regs>(GET, 0x81),
@@ -95,18 +94,18 @@ impl Section for CpuId {
 }
 
 impl Host {
-    pub fn save(&self, vm: &VmFd, vcpus: &[MutexGuard<VcpuFd>], sections: &mut Sections) -> Result<()> {
+    pub fn save(
+        &self,
+        vm: &VmFd,
+        vcpus: &[MutexGuard<VcpuFd>],
+        io_apic: &IoApic,
+        sections: &mut Sections,
+    ) -> Result<()> {
         for (index, vcpu) in vcpus.iter().enumerate() {
             sections.put(&format!("vcpu{index}"), &self.save_cpu(vm, vcpu)?)?;
         }
-        let mut irqchips = Vec::new();
-        for chip_id in [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC] {
-            let mut chip = kvm_irqchip { chip_id, ..Default::default() };
-            vm.get_irqchip(&mut chip)?;
-            irqchips.push(chip);
-        }
         let machine = Machine {
-            irqchips,
+            irqchips: io_apic.save(),
             clock_nanos: vm.get_clock()?.clock,
             tsc: vcpus[0].read(MSR_TSC)?.context("KVM hides the TSC")?,
             tsc_khz: vcpus[0].get_tsc_khz()?,
@@ -142,7 +141,13 @@ impl Host {
         })
     }
 
-    pub fn restore(&mut self, vm: &VmFd, vcpus: &[MutexGuard<VcpuFd>], sections: &Sections) -> Result<()> {
+    pub fn restore(
+        &mut self,
+        vm: &VmFd,
+        vcpus: &[MutexGuard<VcpuFd>],
+        io_apic: &IoApic,
+        sections: &Sections,
+    ) -> Result<()> {
         let saved: CpuId = sections.get("cpuid")?;
         let has_other_clock = cpuid::has_invariant_tsc(&saved) != cpuid::has_invariant_tsc(&self.cpuid);
         if has_other_clock || cpuid::fingerprint(&saved) != cpuid::fingerprint(&self.cpuid) {
@@ -160,9 +165,7 @@ impl Host {
             restore_cpu(vm, vcpu, &cpu, &machine, &self.cpuid)
                 .with_context(|| format!("KVM refused its vCPU {index}"))?;
         }
-        for chip in &machine.irqchips {
-            vm.set_irqchip(chip)?;
-        }
+        io_apic.restore(&machine.irqchips)?;
         Ok(vm.set_clock(&kvm_clock_data { clock: machine.clock_nanos, ..Default::default() })?)
     }
 }
@@ -222,6 +225,7 @@ pub mod fuzz {
     pub fn decode(sections: &Sections) -> Result<()> {
         let cpu: Cpu = sections.get("vcpu0")?;
         let machine: Machine = sections.get("machine")?;
+        let _ = IoApic::new(|_| {}).restore(&machine.irqchips);
         // KVM reads as much extended state as this length promises.
         assert_eq!(cpu.xsave.as_fam_struct_ref().len, cpu.xsave.as_slice().len());
         let mut again = Sections::default();

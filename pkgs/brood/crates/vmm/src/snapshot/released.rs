@@ -9,7 +9,6 @@ use crate::virtio::{Port, balloon::Balloon, entropy::Entropy, vsock::Vsock};
 use crate::working_set::WorkingSet;
 use serde_bytes::ByteBuf;
 use std::io::Read;
-use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
 /// Never made again.
 const STATE: &[u8] = include_bytes!("released.state");
@@ -27,7 +26,7 @@ fn header() -> Header {
 }
 
 fn console() -> Console {
-    Console::new(EventFd::new(EFD_NONBLOCK).unwrap())
+    Console::new(|| {})
 }
 
 fn devices(vsock: Driver<Vsock>) -> [(&'static str, Box<dyn Port>); 5] {
