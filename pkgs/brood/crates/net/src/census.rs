@@ -6,6 +6,7 @@
 
 use crate::conntrack::{Connection, Conntrack, sysctl};
 use crate::elements::{self, CROWDED};
+use crate::guest::Owner;
 use crate::layout::Slot;
 use crate::nftables::{Nftables, Transaction};
 use crate::reset::Resetter;
@@ -20,9 +21,6 @@ const INTERVAL: Duration = Duration::from_millis(250);
 /// Listing a large table is dear. It is done this often, unless the total has moved by `1 / MOVE` of the table.
 const RECOUNT_INTERVAL: Duration = Duration::from_secs(2);
 const MOVE: usize = 128;
-
-/// `None` is the host's own: the unix socket's sandboxes, and guests that nobody has claimed.
-type Owner = Option<String>;
 
 pub struct Census {
     shared: &'static Shared,
@@ -103,7 +101,7 @@ impl Census {
         self.counted_at = Instant::now();
     }
 
-    /// It leaves out the connections of guests that have gone, which the keeper is about to remove.
+    /// A guest that has gone counts until it is cleaned, or a key could fill the table by replacing its guests.
     fn by_owner(&mut self) -> Result<BTreeMap<Owner, Vec<Connection>>> {
         let mut by_guest = BTreeMap::<_, Vec<_>>::new();
         for connection in self.conntrack.all()? {
@@ -111,7 +109,7 @@ impl Census {
         }
         let mut by_owner = BTreeMap::<_, Vec<_>>::new();
         for (slot, connections) in by_guest {
-            let owner = slot.and_then(|slot| Some(self.shared.lock().guests.get(&slot)?.owner.clone()));
+            let owner = slot.and_then(|slot| self.shared.lock().owner_of(slot).cloned());
             if let Some(owner) = owner {
                 by_owner.entry(owner).or_default().extend(connections);
             }

@@ -21,6 +21,7 @@ pub const PREFIXES: [&str; 9] = [
 ];
 pub const OWN_REACH: &str = "own_reach";
 pub const REACH_NUMBERS: &str = "reach_numbers";
+pub const NAMED: &str = "named";
 pub const LIMITS: &str = "limits";
 pub const NETWORKS: &str = "networks";
 pub const MEMBERS: &str = "members";
@@ -30,7 +31,7 @@ pub const CONNECTED: &str = "connected";
 /// The sets into which a guest's traffic brings its address.
 pub const METERS: [&str; 6] = ["asking", "opening", "open", LIMITED, CROWDED, CONNECTED];
 
-/// The values of the maps of prefixes. Neither is the mark of a private network.
+/// The values of the maps of prefixes, and of `named`. Neither is the mark of a private network.
 pub const OPEN: u32 = 0;
 pub const CLOSED: u32 = 2;
 
@@ -79,19 +80,38 @@ pub fn of_reach(slot: Slot, revision: u16, reach: &Reach) -> Vec<Element> {
     if reach.has_addresses_of(&DEFAULT) {
         return Vec::new();
     }
-    // The upper half is never 0, so the number is neither a verdict nor the mark of a private network.
-    let number = (slot.0 + 1) << u16::BITS | u32::from(revision);
+    let number = reach_number(slot, revision);
     let mut elements =
         vec![of_guest(OWN_REACH, slot), Element { value: Some(number), ..of_guest(REACH_NUMBERS, slot) }];
     for Prefix { first, length, is_open } in prefixes(reach) {
         elements.push(Element {
             set: PREFIXES[(length / STEP) as usize],
             key: Key::MarkAndAddress(number, first),
-            value: Some(if is_open { OPEN } else { CLOSED }),
+            value: Some(verdict(is_open)),
         });
     }
+    elements.extend(reach.named.iter().map(|&address| of_named(slot, revision, reach, address)));
     elements.sort_by_key(|it| it.set);
     elements
+}
+
+/// For an address that a name has opened or closed.
+pub fn of_named(slot: Slot, revision: u16, reach: &Reach, address: Ipv4Addr) -> Element {
+    let key = Key::MarkAndAddress(reach_number(slot, revision), address);
+    Element { set: NAMED, key, value: Some(verdict(reach.contains(address))) }
+}
+
+/// The upper half is never 0, so the number is neither a verdict nor the mark of a private network.
+fn reach_number(slot: Slot, revision: u16) -> u32 {
+    (slot.0 + 1) << u16::BITS | u32::from(revision)
+}
+
+pub fn revision_of(reach_number: u32) -> u16 {
+    u16::try_from(reach_number & u32::from(u16::MAX)).expect("it is the lower half")
+}
+
+fn verdict(is_open: bool) -> u32 {
+    if is_open { OPEN } else { CLOSED }
 }
 
 /// `None` for the limit that all guests have.

@@ -1,5 +1,5 @@
-//! Puts policies and memberships in force, in rounds. A round takes all that has changed since the last, so nobody
-//! waits for more than two, however busy another guest is.
+//! Puts policies and memberships in force, in rounds. A round takes one guest of each owner from the
+//! [backlog](crate::backlog), so an owner's first change waits for two at most, however busy the others are.
 
 use crate::guest::Guest;
 use crate::layout::{STATE_FOLDER, Slot};
@@ -10,12 +10,11 @@ use crate::state::{Cut, Shared, State};
 use crate::table::{Change, Contents, Table};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
-use std::mem::take;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-/// Guests cause rounds by resolving names. Such a round begins no sooner than this after the one before.
-const ROUND_INTERVAL: Duration = Duration::from_millis(50);
+/// Guests cause changes by resolving names. Those fall due together, and no more often than this.
+const PACE: Duration = Duration::from_millis(50);
 
 pub struct Filter {
     shared: &'static Shared,
@@ -49,26 +48,27 @@ impl Filter {
     /// After a failure it is unknown what is in force. The next process starts again from the guests' files.
     pub fn run(mut self) -> Result<()> {
         let shared = self.shared;
-        let mut last = Instant::now();
+        let mut last_due = Instant::now();
         loop {
-            let has_work = |state: &State| state.is_urgent || !state.changed.is_empty();
             drop(shared.lock_when(&shared.for_filter, Duration::MAX, has_work));
-            let pause = ROUND_INTERVAL.saturating_sub(last.elapsed());
-            drop(shared.lock_when(&shared.for_filter, pause, |state| state.is_urgent));
-            last = Instant::now();
+            let pause = PACE.saturating_sub(last_due.elapsed());
+            let mut state = shared.lock_when(&shared.for_filter, pause, has_due_work);
+            if last_due.elapsed() >= PACE {
+                state.backlog.make_all_due();
+                last_due = Instant::now();
+            }
+            drop(state);
             self.round()?;
         }
     }
 
     fn round(&mut self) -> Result<()> {
         let shared = self.shared;
-        // Or a guest's next policy could save a connection from its cut, or open one that the cut then hits.
-        let is_clear = |state: &State| !state.changed.iter().any(|slot| state.cuts.contains_key(slot));
-        let mut state = shared.lock_when(&shared.for_filter, Duration::MAX, is_clear);
-        state.is_urgent = false;
-        let waiters = take(&mut state.waiters);
-        let retired = take(&mut state.retired);
-        state.in_round = take(&mut state.changed);
+        let mut guard = shared.lock();
+        let state = &mut *guard;
+        state.in_round = state.backlog.next_round(|slot| is_blocked(state, slot)).collect();
+        let mut waiters = Vec::from_iter(state.in_round.iter().flat_map(|&slot| state.backlog.remove(slot)));
+        let retired = Vec::from_iter(state.retired.extract_if(.., |tap| state.in_round.contains(&tap.slot)));
         let living = state.in_round.iter().filter_map(|&slot| Some((slot, state.guests.get(&slot)?.clone())));
         let living = BTreeMap::from_iter(living);
         let mut changes = Vec::from_iter(state.in_round.iter().map(|&slot| Change {
@@ -78,8 +78,9 @@ impl Filter {
             old_network: state.joined.get(&slot).copied(),
             new_network: state.network_of(slot).map(|it| it.number),
         }));
-        let to_restore = take(&mut state.table_is_damaged).then(|| contents(&state));
-        drop(state);
+        let to_restore = state.repair.is_some().then(|| contents(state));
+        waiters.extend(state.repair.take());
+        drop(guard);
 
         for change in &mut changes {
             if let Some(guest) = living.get(&change.slot) {
@@ -125,6 +126,19 @@ impl Filter {
         self.table.apply(changes)?;
         living.iter().try_for_each(|(&slot, guest)| guest.save(STATE_FOLDER.as_ref(), slot))
     }
+}
+
+/// Or a guest's next policy could save a connection from its cut, or open one that the cut then hits.
+fn is_blocked(state: &State, slot: Slot) -> bool {
+    state.cuts.contains_key(&slot)
+}
+
+fn has_work(state: &State) -> bool {
+    state.repair.is_some() || state.backlog.slots().any(|slot| !is_blocked(state, slot))
+}
+
+fn has_due_work(state: &State) -> bool {
+    state.repair.is_some() || state.backlog.next_round(|slot| is_blocked(state, slot)).next().is_some()
 }
 
 fn contents(state: &State) -> Contents {

@@ -15,6 +15,9 @@ use std::path::Path;
 
 const MAX_LEARNED: usize = 1024;
 
+/// The name of a key. `None` is the host's own: the unix socket's sandboxes, and guests that nobody has claimed.
+pub type Owner = Option<String>;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "GuestFile", into = "GuestFile")]
 pub struct Guest {
@@ -27,8 +30,8 @@ pub struct Guest {
     learned: Vec<Learned>,
     /// `State` changes it, along with its index.
     pub membership: Option<Membership>,
-    /// The key whose share of conntrack it uses.
-    pub owner: Option<String>,
+    /// The key whose share of conntrack, and whose turns in the filter, it uses.
+    pub owner: Owner,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! Keeps clean taps ready. Nobody tells it when a worker ends, so no message can be lost: it hears of
 //! [closed taps](crate::closings) from the kernel, and looks for itself before it trusts that.
 
+use crate::backlog::Urgency;
 use crate::conntrack::Conntrack;
 use crate::guest::Guest;
 use crate::layout::{STATE_FOLDER, Slot, interfaces};
@@ -116,13 +117,12 @@ impl Keeper {
         for tap in free {
             state.remove_guest(tap.slot);
             let is_in_filter = state.in_force.contains_key(&tap.slot) || state.joined.contains_key(&tap.slot);
-            if is_in_filter || state.in_round.contains(&tap.slot) {
-                state.changed.insert(tap.slot);
+            if is_in_filter || state.in_round.contains(&tap.slot) || state.backlog.has_waiters(tap.slot) {
+                state.note_change(tap.slot, Urgency::Urgent);
                 state.retired.push(tap);
-                state.is_urgent = true;
                 self.shared.for_filter.notify_one();
             } else {
-                state.changed.remove(&tap.slot);
+                state.backlog.remove(tap.slot);
                 state.released.push(tap);
             }
         }
@@ -166,7 +166,9 @@ impl Keeper {
             tap.drain()?;
             Guest::remove(STATE_FOLDER.as_ref(), tap.slot)?;
         }
-        self.shared.lock().spares.extend(taps);
+        let mut state = self.shared.lock();
+        taps.into_iter().for_each(|tap| state.add_spare(tap));
+        drop(state);
         self.shared.for_server.notify_one();
         Ok(())
     }

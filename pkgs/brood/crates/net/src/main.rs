@@ -14,6 +14,7 @@
 //! | [`names`] | host | answers the resolver |
 //! | [`dns`] | host | the resolver: a process with no privileges, which alone parses what guests send |
 
+mod backlog;
 mod census;
 mod closings;
 mod conntrack;

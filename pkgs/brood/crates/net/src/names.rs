@@ -1,6 +1,7 @@
 //! Starts the resolver, tells it which names a guest may resolve, and hears what they resolved to. The resolver
 //! reads guests' packets, so what it sends is checked.
 
+use crate::backlog::Urgency;
 use crate::dns::{MAX_ADDRESSES, Question, Verdict};
 use crate::layout::{Slot, in_namespace};
 use crate::reach::DEFAULT;
@@ -90,12 +91,12 @@ fn judge(question: &Question, shared: &Shared, tell: impl FnOnce(Verdict) + Send
             let is_closed = |&address| DEFAULT.contains(address) && !in_force.contains(address);
             let must_open = guest.policy().allow.has_name(name) && addresses.iter().any(is_closed);
             if is_news || must_open {
-                state.changed.insert(slot);
+                state.note_change(slot, Urgency::Paced);
                 shared.for_filter.notify_one();
             }
             // The guest connects as soon as it has the answer.
             if must_open {
-                state.waiters.push(Box::new(move |_| tell(verdict)));
+                state.backlog.wait_for(slot, Box::new(move |_| tell(verdict)));
                 return Ok(());
             }
             verdict
@@ -169,9 +170,9 @@ mod tests {
         assert_eq!(ask(None, "b.test", &[]), Some(Verdict::Forbidden));
         assert_eq!(ask(None, "a.test", &[]), Some(Verdict::Allowed { since }));
         assert_eq!(ask(Some(since - 1), "a.test", &[[203, 0, 113, 1]]), Some(Verdict::Gone));
-        assert!(shared.lock().changed.is_empty());
+        assert_eq!(shared.lock().backlog.slots().count(), 0);
         assert_eq!(ask(Some(since), "a.test", &[[203, 0, 113, 1]]), None);
-        shared.lock().waiters.pop().unwrap()(&Ok(()));
+        shared.lock().backlog.remove(Slot(0)).pop().unwrap()(&Ok(()));
         assert_eq!(verdicts.try_recv(), Ok(Verdict::Allowed { since }));
     }
 }

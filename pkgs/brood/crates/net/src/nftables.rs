@@ -2,7 +2,7 @@
 
 use crate::elements::Element;
 use crate::layout::TABLE;
-use crate::netlink::{ACK, APPEND, CREATE, NFTABLES, Netlink, attribute, message, nested, text};
+use crate::netlink::{ACK, APPEND, Attributes, CREATE, NFTABLES, Netlink, attribute, message, nested, text};
 use crate::state::POISONED;
 use anyhow::{Context, Result};
 use rustix::io::Errno;
@@ -130,11 +130,24 @@ impl Nftables {
     }
 
     pub fn contains(&self, element: Element) -> Result<bool> {
+        Ok(self.find(element)?.is_some())
+    }
+
+    /// The element with that key, as the kernel has it.
+    pub fn find(&self, element: Element) -> Result<Option<Element>> {
         let request = message(GET_ELEMENTS, ACK, INET, 0, &element_list(&[element]));
-        match self.socket.lock().expect(POISONED).ask(&request, |_| {}) {
-            Ok(()) => Ok(true),
-            Err(Errno::NOENT) => Ok(false),
+        let mut value = None;
+        let outcome =
+            self.socket.lock().expect(POISONED).ask(&request, |it| value = value_in(it.attributes()));
+        match outcome {
+            Ok(()) => Ok(Some(Element { value, ..element })),
+            Err(Errno::NOENT) => Ok(None),
             Err(error) => Err(error).with_context(|| format!("cannot look into the set {}", element.set)),
         }
     }
+}
+
+/// Of the first element in the list.
+fn value_in(list: Attributes) -> Option<u32> {
+    list.get(ELEMENTS)?.get(LIST_ITEM)?.get(DATA)?.array(VALUE).map(u32::from_ne_bytes)
 }

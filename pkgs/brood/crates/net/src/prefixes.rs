@@ -1,4 +1,4 @@
-//! Turns a guest's reach into prefixes of a few fixed lengths, of which the longest that matches decides.
+//! Turns a guest's lists into prefixes of a few fixed lengths, of which the longest that matches decides.
 //!
 //! Each length is a hash map in the filter, which all guests share. A set of ranges would take fewer elements, but
 //! the kernel copies or walks all of such a set at each change.
@@ -17,7 +17,7 @@ pub struct Prefix {
     pub is_open: bool,
 }
 
-/// The first has the length 0, so every address matches one.
+/// The first has the length 0, so every address matches one. They leave out what names have opened or closed.
 pub fn prefixes(reach: &Reach) -> Vec<Prefix> {
     let mut found = Vec::new();
     describe(reach, Block { first: 0, length: 0 }, None, &mut found);
@@ -62,7 +62,7 @@ impl Block {
     /// `None` if only some of it is.
     fn is_open(self, reach: &Reach) -> Option<bool> {
         let last = self.first | u32::MAX.unbounded_shr(self.length);
-        reach.contains_range(self.first.into(), last.into())
+        reach.lists_range(self.first.into(), last.into())
     }
 
     fn parts(self) -> impl Iterator<Item = Self> {
@@ -77,7 +77,6 @@ mod tests {
     use brood_api::Network;
     use brood_api::policy::{MAX_ENTRIES, Policy};
     use brood_tape::{Tape, property};
-    use brood_wire::net::Learned;
     use ipnet::Ipv4Net;
 
     fn is_open(prefixes: &[Prefix], address: Ipv4Addr) -> bool {
@@ -124,13 +123,10 @@ mod tests {
     #[test]
     fn full_lists_of_awkward_ranges_take_a_few_prefixes_each() {
         let entry = |index: usize, length| format!("{}.{}.0.0/{length}", 11 + index % 64, index / 64 * 50);
-        let mut allow = Vec::from_iter((1..MAX_ENTRIES).map(|index| entry(index, 17)));
-        allow.push("a.test".into());
+        let allow = Vec::from_iter((0..MAX_ENTRIES).map(|index| entry(index, 17)));
         let deny = Vec::from_iter((0..MAX_ENTRIES).map(|index| entry(index, 29)));
-        let scattered = (0..1024u32).map(|index| Ipv4Addr::from_bits(index.wrapping_mul(0x9e37_79b9)));
-        let learned = Vec::from_iter(scattered.map(|address| Learned { name: "a.test".into(), address }));
         let policy = Policy::parse(&Network { allow, deny, ..Network::default() }).unwrap();
-        let count = prefixes(&Reach::new(&policy, &learned)).len();
-        assert!((4000..6000).contains(&count), "{count}");
+        let count = prefixes(&Reach::new(&policy, &[])).len();
+        assert!((3000..5000).contains(&count), "{count}");
     }
 }

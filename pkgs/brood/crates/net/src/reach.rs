@@ -4,6 +4,7 @@ use brood_api::Network;
 use brood_api::policy::{PRIVATE, Policy, UNREACHABLE};
 use brood_wire::net::Learned;
 use ipnet::Ipv4Net;
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::sync::LazyLock;
 
@@ -12,6 +13,10 @@ use std::sync::LazyLock;
 pub struct Reach {
     /// In order, with gaps between them.
     spans: Vec<Span>,
+    /// What the spans would be if the guest had resolved no name.
+    listed: Vec<Span>,
+    /// The addresses at which the two differ.
+    pub named: BTreeSet<Ipv4Addr>,
     pub connections: u32,
 }
 
@@ -23,34 +28,34 @@ pub static DEFAULT: LazyLock<Reach> =
 
 impl Reach {
     pub fn new(policy: &Policy, learned: &[Learned]) -> Self {
-        let [allowed, denied] = [&policy.allow, &policy.deny].map(|list| {
-            let named = learned.iter().filter(|it| list.has_name(&it.name)).map(|it| it.address.into());
-            merged(list.ranges.iter().copied().chain(named).map(span))
-        });
-        let public = without(allowed, PRIVATE.map(span));
-        let open = merged(public.into_iter().chain(policy.private_ranges().copied().map(span)));
-        let spans = without(open, denied.into_iter().chain(UNREACHABLE.map(span)));
-        Self { spans: if policy.enabled { spans } else { Vec::new() }, connections: policy.connections }
+        let spans = open_spans(policy, learned);
+        let listed = open_spans(policy, &[]);
+        let addresses = learned.iter().map(|it| it.address);
+        let named = addresses.filter(|&it| holds(&spans, it) != holds(&listed, it)).collect();
+        Self { spans, listed, named, connections: policy.connections }
     }
 
     pub fn contains(&self, address: Ipv4Addr) -> bool {
-        let address = address.to_bits().into();
-        self.spans.get(self.spans.partition_point(|it| it.1 <= address)).is_some_and(|it| it.0 <= address)
+        holds(&self.spans, address)
     }
 
-    /// Whether it contains all of the range or none of it. `None` if it contains a part.
-    pub fn contains_range(&self, first: Ipv4Addr, last: Ipv4Addr) -> Option<bool> {
+    /// Whether the lists open all of the range or none of it, with names left aside. `None` if they open a part.
+    pub fn lists_range(&self, first: Ipv4Addr, last: Ipv4Addr) -> Option<bool> {
         let first = u64::from(first.to_bits());
         let last = u64::from(last.to_bits());
-        match self.spans.get(self.spans.partition_point(|it| it.1 <= first)) {
+        match self.listed.get(self.listed.partition_point(|it| it.1 <= first)) {
             Some(&(start, end)) if start <= first && last < end => Some(true),
             Some(&(start, _)) if start <= last => None,
             _ => Some(false),
         }
     }
 
+    pub fn has_lists_of(&self, other: &Self) -> bool {
+        self.listed == other.listed
+    }
+
     pub fn has_addresses_of(&self, other: &Self) -> bool {
-        self.spans == other.spans
+        self.has_lists_of(other) && self.named == other.named
     }
 
     pub fn covers(&self, other: &Self) -> bool {
@@ -62,6 +67,24 @@ impl Reach {
         let address = |bits: u64| Ipv4Addr::from_bits(bits.try_into().expect("spans are of addresses"));
         self.spans.iter().map(move |&(start, end)| [start, end - 1].map(address))
     }
+}
+
+fn open_spans(policy: &Policy, learned: &[Learned]) -> Vec<Span> {
+    if !policy.enabled {
+        return Vec::new();
+    }
+    let [allowed, denied] = [&policy.allow, &policy.deny].map(|list| {
+        let named = learned.iter().filter(|it| list.has_name(&it.name)).map(|it| it.address.into());
+        merged(list.ranges.iter().copied().chain(named).map(span))
+    });
+    let public = without(allowed, PRIVATE.map(span));
+    let open = merged(public.into_iter().chain(policy.private_ranges().copied().map(span)));
+    without(open, denied.into_iter().chain(UNREACHABLE.map(span)))
+}
+
+fn holds(spans: &[Span], address: Ipv4Addr) -> bool {
+    let address = address.to_bits().into();
+    spans.get(spans.partition_point(|it| it.1 <= address)).is_some_and(|it| it.0 <= address)
 }
 
 fn span(range: Ipv4Net) -> Span {
@@ -136,6 +159,7 @@ mod tests {
             let opened =
                 if within(&PRIVATE) { policy.private_ranges().any(|it| it.contains(&to)) } else { allowed };
             assert_eq!(reach.contains(to), policy.enabled && opened && !denied && !within(&UNREACHABLE));
+            assert_eq!(reach.named.contains(&to), reach.lists_range(to, to) != Some(reach.contains(to)));
             assert!(reach.spans.is_sorted_by(|before, after| before.1 < after.0));
             assert!(!DEFAULT.covers(&reach) || !reach.contains(to) || DEFAULT.contains(to));
             reach.contains(to)

@@ -1,6 +1,6 @@
 //! The text that `nft` is given. Nothing goes into it but addresses and numbers.
 
-use crate::elements::{CLOSED, Element, LIMITS, MEMBERS, NETWORKS, OPEN, OWN_REACH, PREFIXES, REACH_NUMBERS};
+use crate::elements::{CLOSED, Element, LIMITS, MEMBERS, NAMED, NETWORKS, OPEN, PREFIXES, REACH_NUMBERS};
 use crate::forwarding::Routing;
 use crate::layout::{PRIVATE_MARK, Slot, TABLE, UPLINK_ADDRESS};
 use crate::limit_rules::{self, OVER_LIMIT};
@@ -41,24 +41,31 @@ pub fn definition() -> String {
     )
 }
 
-/// Puts [`definition`] in place of whatever is there.
+/// Puts [`definition`] in place of whatever is there. With the meters, it keeps the set `own_reach` too.
 pub fn reset(keep_meters: bool) -> String {
     let clear = clear(if keep_meters { "flush" } else { "delete" }, "inet");
     let mut script = clear + &definition();
-    for map in PREFIXES.into_iter().chain([REACH_NUMBERS, LIMITS, NETWORKS]) {
+    for map in PREFIXES.into_iter().chain([NAMED, REACH_NUMBERS, LIMITS, NETWORKS]) {
         script += &format!("flush map inet {TABLE} {map}\n");
     }
-    for set in [OWN_REACH, MEMBERS] {
-        script += &format!("flush set inet {TABLE} {set}\n");
-    }
+    script += &format!("flush set inet {TABLE} {MEMBERS}\n");
     script
 }
 
-pub fn add(mut elements: Vec<Element>) -> String {
+pub fn add(elements: Vec<Element>) -> String {
+    change("add", elements)
+}
+
+/// They have to be there, and to have no values.
+pub fn delete(elements: Vec<Element>) -> String {
+    change("delete", elements)
+}
+
+fn change(verb: &str, mut elements: Vec<Element>) -> String {
     elements.sort_by_key(|it| it.set);
     let commands = elements.chunk_by(|a, b| a.set == b.set).map(|of_one_set| {
         let texts = Vec::from_iter(of_one_set.iter().map(Element::to_string));
-        format!("add element inet {TABLE} {} {{ {} }}\n", of_one_set[0].set, texts.join(", "))
+        format!("{verb} element inet {TABLE} {} {{ {} }}\n", of_one_set[0].set, texts.join(", "))
     });
     commands.collect()
 }

@@ -1,5 +1,6 @@
 //! Answers the daemon. Nothing here waits for the filter.
 
+use crate::backlog::{Urgency, Waiter};
 use crate::guest::Guest;
 use crate::keeper::LOW_SPARES;
 use crate::layout::{LINK_MTU, STATE_FOLDER, Slot};
@@ -131,7 +132,7 @@ fn set_owner(id: &str, owner: String, shared: &Shared) {
     if let Some(slot) = state.slot_of(id) {
         guest(&mut state, slot).owner = Some(owner);
         // Only its file is behind.
-        state.changed.insert(slot);
+        state.note_change(slot, Urgency::Paced);
         shared.for_filter.notify_one();
     }
 }
@@ -165,12 +166,12 @@ fn change(
         reply(&client, &Reply::Refused(why), &[]);
         return Ok(());
     }
-    state.changed.insert(slot);
-    state.is_urgent = true;
-    state.waiters.push(Box::new(move |outcome| match outcome {
+    let waiter: Waiter = Box::new(move |outcome| match outcome {
         Ok(()) => reply(&client, &Reply::Done, &[]),
         Err(error) => reply(&client, &Reply::Failed(format!("{error:#}")), &[]),
-    }));
+    });
+    state.note_change(slot, Urgency::Urgent);
+    state.backlog.wait_for(slot, waiter);
     drop(state);
     shared.for_filter.notify_one();
     Ok(())

@@ -4,7 +4,8 @@
 //! spares ──attach──▶ guests ──closed──▶ (retired ──elements removed──▶) released ──cleaned──▶ spares
 //! ```
 
-use crate::guest::Guest;
+use crate::backlog::{Backlog, Urgency, Waiter};
+use crate::guest::{Guest, Owner};
 use crate::layout::Slot;
 use crate::private::{MAX_MEMBERS, Membership, Network, Networks};
 use crate::reach::Reach;
@@ -12,9 +13,6 @@ use crate::tap::Tap;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::Duration;
-
-/// Hears the outcome of the filter's next round.
-pub type Waiter = Box<dyn FnOnce(&anyhow::Result<()>) + Send>;
 
 /// What a change that is in force has left for the cutter to do.
 #[derive(Clone)]
@@ -31,6 +29,8 @@ pub struct State {
     pub guests: BTreeMap<Slot, Guest>,
     /// An index of the guests' ids.
     slots_by_id: HashMap<String, BTreeSet<Slot>>,
+    /// Of the guests that have gone, until their taps are cleaned.
+    former_owners: BTreeMap<Slot, Owner>,
     /// What nftables has, where that is not the default.
     pub in_force: BTreeMap<Slot, Reach>,
     /// An index of the guests' memberships.
@@ -39,18 +39,15 @@ pub struct State {
     pub joined: BTreeMap<Slot, u32>,
     /// Guests that the keeper is to look at now, in case they have ended.
     pub doubted: BTreeSet<Slot>,
-    /// Guests whose policy, membership or file is behind.
-    pub changed: BTreeSet<Slot>,
+    pub backlog: Backlog,
     /// Those that the filter is working on.
     pub in_round: BTreeSet<Slot>,
     /// Each stays until the cutter has finished with it.
     pub cuts: BTreeMap<Slot, Cut>,
     pub retired: Vec<Tap>,
     pub released: Vec<Tap>,
-    pub waiters: Vec<Waiter>,
-    /// The filter's next round is for more than names, so it is not held back.
-    pub is_urgent: bool,
-    pub table_is_damaged: bool,
+    /// The table is damaged, and this waits for the filter's next round to load it again.
+    pub repair: Option<Waiter>,
     pub wants_spares: bool,
     pub wants_cleaning: bool,
     /// The taps handed out since the keeper last looked at all guests.
@@ -75,6 +72,22 @@ impl State {
         if slots.is_empty() {
             self.slots_by_id.remove(&guest.id);
         }
+        self.former_owners.insert(slot, guest.owner);
+    }
+
+    pub fn add_spare(&mut self, tap: Tap) {
+        self.former_owners.remove(&tap.slot);
+        self.spares.push_back(tap);
+    }
+
+    /// Of the slot's guest, or of its last one if the tap is not clean yet.
+    pub fn owner_of(&self, slot: Slot) -> Option<&Owner> {
+        self.guests.get(&slot).map(|guest| &guest.owner).or_else(|| self.former_owners.get(&slot))
+    }
+
+    pub fn note_change(&mut self, slot: Slot, urgency: Urgency) {
+        let owner = self.owner_of(slot).cloned().flatten();
+        self.backlog.add(slot, owner, urgency);
     }
 
     /// A resumed sandbox has its old id, and its old tap may not have been taken back yet.
@@ -99,14 +112,14 @@ impl State {
         own.into_iter().chain([slot]).for_each(|it| self.leave(it));
         self.networks.add(slot, &membership);
         self.guests.get_mut(&slot).expect("only a guest joins").membership = Some(membership);
-        self.changed.insert(slot);
+        self.note_change(slot, Urgency::Urgent);
         Ok(())
     }
 
     pub fn leave(&mut self, slot: Slot) {
         if let Some(membership) = self.guests.get_mut(&slot).and_then(|guest| guest.membership.take()) {
             self.networks.remove(slot, &membership);
-            self.changed.insert(slot);
+            self.note_change(slot, Urgency::Urgent);
         }
     }
 }
@@ -163,6 +176,18 @@ mod tests {
     }
 
     #[test]
+    fn a_slot_is_its_last_owners_until_its_tap_is_clean() {
+        let mut state = State::default();
+        let mut guest = Guest::new("a".into());
+        guest.owner = Some("ann".into());
+        state.add_guest(Slot(1), guest);
+        state.remove_guest(Slot(1));
+        assert_eq!(state.owner_of(Slot(1)), Some(&Some("ann".into())));
+        state.add_spare(Tap::stand_in(Slot(1)));
+        assert_eq!(state.owner_of(Slot(1)), None);
+    }
+
+    #[test]
     fn a_full_network_takes_only_a_member_that_comes_back() {
         let mut state = State::default();
         for slot in 0..256 {
@@ -172,10 +197,10 @@ mod tests {
         assert!(join(&mut state, 300, "late", "x").unwrap_err().contains("at most 256 members"));
         assert_eq!(state.network_of(Slot(300)).unwrap().members.len(), 1);
 
-        state.changed.clear();
+        state.backlog = Backlog::default();
         join(&mut state, 301, "7", "x").unwrap();
         assert!(state.network_of(Slot(7)).is_none());
-        assert_eq!(state.changed, [Slot(7), Slot(301)].into());
+        assert!(state.backlog.slots().eq([Slot(7), Slot(301)]));
 
         join(&mut state, 8, "8", "y").unwrap();
         join(&mut state, 300, "late", "x").unwrap();

@@ -102,6 +102,11 @@ fn check(result: libc::c_int) -> io::Result<()> {
 }
 
 impl Tap {
+    #[cfg(test)]
+    pub fn stand_in(slot: Slot) -> Self {
+        Self { slot, fd: tempfile::tempfile().unwrap().into(), is_persistent: true }
+    }
+
     /// Discards the packets that came for an earlier guest.
     pub fn drain(&self) -> Result<()> {
         loop {

@@ -132,11 +132,7 @@ pub fn guard_namespace(mut watcher: Watcher, shared: &Shared, nftables: &Nftable
         }
         eprintln!("the ruleset in the namespace `brood` has changed; loading the guests' filter again");
         let (done, repaired) = std::sync::mpsc::channel::<()>();
-        let mut state = shared.lock();
-        state.table_is_damaged = true;
-        state.is_urgent = true;
-        state.waiters.push(Box::new(move |_| drop(done)));
-        drop(state);
+        shared.lock().repair = Some(Box::new(move |_| drop(done)));
         shared.for_filter.notify_one();
         // A repair with many policies overflows the queue of events, which must not cause another.
         repaired.iter().for_each(drop);

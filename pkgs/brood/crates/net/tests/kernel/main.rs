@@ -48,6 +48,14 @@ fn entries(tape: &mut Tape) -> Vec<String> {
     (0..tape.below(4)).map(|_| entry(tape)).collect()
 }
 
+fn learn_some(host: &Host, guest: &Guest, tape: &mut Tape) -> Vec<Learned> {
+    let names =
+        (0..tape.below(4)).map(|_| Learned { name: tape.pick(&NAMES).into(), address: address(tape) });
+    let names = Vec::from_iter(names);
+    host.change(&Request::Remind { id: guest.id.clone(), names: names.clone() });
+    names
+}
+
 /// What docs/reference/network.md says, for the addresses that `address` gives.
 fn manual_allows(network: &Network, learned: &[Learned], to: Ipv4Addr) -> bool {
     let matches = |entry: &String| match entry.parse::<Ipv4Net>() {
@@ -74,28 +82,27 @@ fn the_kernel_judges_as_the_manual_says_after_each_change() {
         let host = host.as_ref().unwrap();
         // The taps of the earlier cases come round again, and must bring nothing along.
         let guest = host.attach("a");
-        let learned =
-            (0..tape.below(4)).map(|_| Learned { name: tape.pick(&NAMES).into(), address: address(tape) });
-        let learned = Vec::from_iter(learned);
-        host.change(&Request::Remind { id: guest.id.clone(), names: learned.clone() });
+        let mut learned = learn_some(host, &guest, tape);
         let targets = [(); 8].map(|()| address(tape));
-        let check = |network: &Network| {
+        let check = |network: &Network, learned: &[Learned]| {
             for to in targets {
                 // One connection meets all the policies.
                 assert_eq!(
                     reaches(&guest, 1000, to),
-                    manual_allows(network, &learned, to),
+                    manual_allows(network, learned, to),
                     "{to}, {network:?}"
                 );
             }
         };
-        check(&policy(&[], &[]));
+        check(&policy(&[], &[]), &learned);
         for _ in 0..3 {
             let allow = entries(tape);
             let deny = entries(tape);
             let network = Network { enabled: !tape.one_in(10), allow, deny, ..policy(&[], &[]) };
             host.set_policy(&guest, network.clone());
-            check(&network);
+            check(&network, &learned);
+            learned.extend(learn_some(host, &guest, tape));
+            check(&network, &learned);
         }
         reaches(&guest, 1000, targets[0])
     });
@@ -123,6 +130,59 @@ fn what_both_policies_forbid_stays_shut_while_one_replaces_the_other() {
         }
     });
     assert!(host.in_namespace("nft list table ip spy").contains("counter packets 0 "));
+}
+
+fn reach_number(host: &Host, guest: &Guest) -> String {
+    let address = guest.address;
+    host.in_namespace(&format!(
+        "nft list map inet brood-net reach_numbers | grep -o '{address} : 0x[0-9a-f]*'"
+    ))
+}
+
+#[test]
+#[ignore = "takes root"]
+fn names_open_and_close_addresses_without_a_new_reach() {
+    let host = Host::start(program());
+    let guest = host.attach("a");
+    let learn = |name: &str, addresses: &[Ipv4Addr]| {
+        let names = addresses.iter().map(|&address| Learned { name: name.into(), address }).collect();
+        host.change(&Request::Remind { id: guest.id.clone(), names });
+    };
+    let reached = || [NEAR, FAR].map(|to| reaches(&guest, 1000, to));
+    host.set_policy(&guest, policy(&["a.test", "198.51.100.1"], &["b.test"]));
+    let number = reach_number(&host, &guest);
+    assert_eq!(reached(), [false, true]);
+
+    learn("a.test", &[NEAR]);
+    assert_eq!(reached(), [true, true]);
+    learn("b.test", &[FAR]);
+    assert_eq!(reached(), [true, false]);
+    // These push the first address out.
+    let others = (0..1024).map(|index| Ipv4Addr::from_bits(Ipv4Addr::new(11, 0, 0, 0).to_bits() + index));
+    learn("a.test", &Vec::from_iter(others));
+    assert_eq!(reached(), [false, false]);
+    assert_eq!(reach_number(&host, &guest), number);
+}
+
+#[test]
+#[ignore = "takes root"]
+fn a_restart_gives_a_reach_a_new_number_and_removes_a_stale_one() {
+    let mut host = Host::start(program());
+    let [strict, plain] = ["a", "b"].map(|id| host.attach(id));
+    host.set_policy(&strict, policy(&["203.0.113.1"], &[]));
+    // As if the service had been killed between a change to the table and to the guest's file.
+    host.in_namespace("mkdir /run/earlier && cp /run/brood/net/tap* /run/earlier");
+    host.set_policy(&plain, policy(&["203.0.113.1"], &[]));
+    host.in_namespace("cp /run/earlier/* /run/brood/net");
+    for _ in 0..2 {
+        let number = reach_number(&host, &strict);
+        host.restart(program());
+        // The answer shows that the new process has loaded the table.
+        host.set_policy(&plain, policy(&[], &[]));
+        assert_ne!(reach_number(&host, &strict), number);
+        assert_eq!([NEAR, FAR].map(|to| reaches(&strict, 1000, to)), [true, false]);
+        assert!(reaches(&plain, 1000, FAR));
+    }
 }
 
 /// How many more connections it can open, up to 10.
