@@ -155,6 +155,11 @@ let
         ) "is ${template.kernel}, which is not in services.brood.kernels"
       ))
       (lib.optional (template.startup != null) (checkStartup (option ++ [ "startup" ]) template.startup))
+      (lib.optional (template.rehearse != null) (
+        require (option ++ [ "rehearse" ]) (
+          lib.length template.rehearse <= 8
+        ) "has ${toString (lib.length template.rehearse)} commands: the most is 8"
+      ))
       (checkMaximum "hot" "maxHot")
       (checkMaximum "parked" "maxParked")
       (lib.optional (template.socket != null) (checkSocket template.socket))

@@ -67,6 +67,7 @@ let
   table = name: template: {
     image = lib.defaultTo "docker-archive:${import ./archive.nix pkgs name template}" template.pull;
     startup = lib.mapNullable (it: { inherit (it) command ready timeout; }) template.startup;
+    inherit (template) rehearse;
     memory_mib = template.memoryMiB;
     disk_mib = template.diskMiB;
     secret_env = lib.mapAttrs (variable: _: credential name variable) template.secretEnv;

@@ -118,6 +118,10 @@ let
     startup = optional (types.submodule startup) ''
       What runs once, before the snapshot that sandboxes start from. It needs `command`, `ready` or both.
     '';
+    rehearse = optional (types.listOf (types.nonEmptyListOf types.str)) ''
+      Up to 8 commands that are like a sandbox's first, each a program and its arguments. A pool's members have
+      their files and memory ready.
+    '';
 
     vcpus = setting (types.ints.between 1 32) "Each sandbox's vCPUs.";
     memoryMiB = setting (types.ints.between 64 524288) "Each sandbox's memory.";

@@ -49,6 +49,7 @@ let
   interpreterSettings = sizes // {
     vcpus = mkDefault 2;
     hot = mkDefault 1;
+    rehearse = mkDefault [ (interpreterCommand "rehearse") ];
     startup = {
       command = mkDefault (interpreterCommand "serve");
       ready = mkDefault (interpreterCommand "ready");

@@ -224,8 +224,12 @@ type BuildTemplate struct {
 	Network Network `json:"network,omitempty,omitzero"`
 
 	// Pull When the registry is asked what a name stands for.
-	Pull    Pull     `json:"pull,omitempty,omitzero"`
-	Startup *Startup `json:"startup,omitempty"`
+	Pull Pull `json:"pull,omitempty,omitzero"`
+
+	// Rehearse Up to 8 commands that are like a sandbox's first, each a program and its arguments. A pool's members have their
+	// files and memory ready. Nothing that they do reaches a sandbox.
+	Rehearse [][]string `json:"rehearse,omitempty,omitzero"`
+	Startup  *Startup   `json:"startup,omitempty"`
 
 	// Vcpus 1 to 32. By default 1.
 	Vcpus *int32 `json:"vcpus,omitempty"`
@@ -1134,6 +1138,9 @@ type Template struct {
 
 	// Notes What an image says to those who run it. The daemon acts on none of it.
 	Notes ImageNotes `json:"notes,omitempty,omitzero"`
+
+	// Rehearse The commands that it rehearses beside the usual ones.
+	Rehearse [][]string `json:"rehearse,omitempty,omitzero"`
 
 	// Saved Whether it was saved from a sandbox, whose processes then run on in each of its sandboxes.
 	Saved bool `json:"saved"`

@@ -21,3 +21,18 @@ def test_a_start_that_cannot_work_fails(tmp_path):
     program, environment = program_and_environment(free_port(), tmp_path)
     done = subprocess.run([*program, "--folder", "/nowhere", "start"], env=environment, capture_output=True)
     assert done.returncode == 1 and b"did not start" in done.stderr
+
+
+def test_the_rehearsal_runs_its_cell_and_the_servers_own_leaves_no_trace(tmp_path):
+    port = free_port()
+    program, environment = program_and_environment(port, tmp_path)
+    assert subprocess.run([*program, "rehearse"], env=environment, capture_output=True).returncode == 1
+    subprocess.run([*program, "start"], env=environment, check=True)
+    server = Server(port, tmp_path)
+    session = server.run("import os; os.getsid(os.getppid())").text
+    try:
+        assert server.run("sorted({'table', 'pd', 'np'} & globals().keys())").text == "[]"
+        subprocess.run([*program, "rehearse"], env=environment, check=True)
+        assert server.run("len(table)").text == "3"
+    finally:
+        os.kill(int(session), signal.SIGKILL)

@@ -33,6 +33,9 @@ let
       kernel = "absent";
     };
     "templates.j.startup needs command, ready or both" = template "j" { startup = { }; };
+    "templates.many.rehearse has 9 commands: the most is 8" = template "many" {
+      rehearse = builtins.genList (_: [ "true" ]) 9;
+    };
     "templates.k.startup.timeout is 61m: the most is 1h" = template "k" {
       startup = {
         ready = [ "true" ];

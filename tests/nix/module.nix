@@ -299,6 +299,7 @@ let
       && stock.code-interpreter-v1.memory_mib == 1024
       && toString stock.code-interpreter-v1.startup.command == "python3 -m brood_interpreter serve"
       && toString stock.code-interpreter-v1.startup.ready == "python3 -m brood_interpreter ready"
+      && toString stock.code-interpreter-v1.rehearse == "python3 -m brood_interpreter rehearse"
       && stock.code-interpreter-v1.startup.timeout == "5m"
       && appliance.config.services.brood.appliance.healthSeconds > 5 * 60;
     "an ordinary host has the stock templates only if it asks" =

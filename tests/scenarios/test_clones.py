@@ -122,7 +122,7 @@ def test_a_restore_maps_the_snapshot_privately(tiny):
     pid = inspect(brood("create", "tiny", "--source", "restore"))["worker_pid"]
     with open(f"/proc/{pid}/maps") as maps:
         assert {line.split()[1] for line in maps if line.endswith(f"{tiny['id']}/memory\n")} == {"rw-p"}
-    assert b"working-set" in (STATE / "snapshots" / tiny["id"] / "state").read_bytes()
+    assert (STATE / "snapshots" / tiny["id"] / "working-set").stat().st_size > 100
 
 
 def test_a_clone_grows_into_huge_pages():

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import unquote
 
-from . import ADDRESS, requests
+from . import ADDRESS, TYPICAL_CELL, requests
 from .client import Client
 from .contexts import Contexts
 from .factory import Factory
@@ -114,7 +114,7 @@ def rehearse(contexts: Contexts) -> None:
     ours, unread = socket.socketpair()
     with ours, unread:
         context = contexts.get("python")
-        context.run(Cell("0", is_rehearsal=True), None, Client(ours))
+        context.run(Cell(TYPICAL_CELL, is_rehearsal=True), None, Client(ours))
         if context.kernel is None:
             raise SystemExit(f"Python's context did not start: {unread.recv(64 << 10).decode()}")
 

@@ -91,6 +91,11 @@ fn mount_kernel_file_systems() -> Result<()> {
     ] {
         mount(kind, target, kind, flags, options)?;
     }
+    Ok(link_descriptors()?)
+}
+
+/// Makes `/dev/fd`, `/dev/stdin` and the like.
+pub fn link_descriptors() -> std::io::Result<()> {
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }

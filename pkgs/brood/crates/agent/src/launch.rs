@@ -107,6 +107,10 @@ fn fork_into(cgroup: &Cgroup) -> io::Result<Option<Pid>> {
 
 fn become_command(spec: &Spec, stdio: [OwnedFd; 3]) -> Result<Infallible, Failure> {
     let setup = |message: String| (Obstacle::Setup, message);
+    if let Some(Task::Rehearse) = spec.task {
+        crate::rehearsal::enter().map_err(|error| setup(format!("cannot rehearse: {error:#}")))?;
+        return become_command(&Spec { task: None, ..spec.clone() }, stdio);
+    }
     let usual = (spec.login && spec.user.is_empty()).then(|| user::look_up(LOGIN_USER).ok()).flatten();
     let user = usual.map_or_else(|| user::look_up(&spec.user), Ok).map_err(setup)?;
     let home = Some(Path::new(&user.home)).filter(|home| spec.login && home.is_dir());

@@ -13,6 +13,7 @@ mod fuzz;
 mod identity;
 mod launch;
 mod network;
+mod rehearsal;
 mod server;
 mod signals;
 mod tasks;

@@ -75,6 +75,18 @@ pub fn startup(Startup { command, ready, timeout_ms }: &Startup) -> Result<(), S
     fits.then_some(()).ok_or_else(|| "the start-up's timeout must be 1 ms to an hour".into())
 }
 
+pub fn rehearsals(commands: &[Vec<String>]) -> Result<(), String> {
+    if commands.len() > 8 || commands.iter().any(Vec::is_empty) {
+        return Err("a template rehearses at most 8 commands, and none may be empty".into());
+    }
+    let words = || commands.iter().flatten();
+    if words().any(|word| word.contains('\0')) || words().map(|word| word.len() + 1).sum::<usize>() > 16 << 10
+    {
+        return Err("the rehearsals' arguments have a NUL, or are over the limit of 16384 bytes".into());
+    }
+    Ok(())
+}
+
 pub fn metadata(metadata: &Env) -> Result<(), String> {
     let fits = metadata.len() <= 64 && env_bytes(metadata) <= 4096 && !metadata.contains_key("");
     fits.then_some(())

@@ -22,6 +22,10 @@ pub struct BuildTemplate {
     /// One of the host's `kernels`, such as `full`. By default its `kernel`.
     pub kernel: Option<String>,
     pub startup: Option<Startup>,
+    /// Up to 8 commands that are like a sandbox's first, each a program and its arguments. A pool's members have their
+    /// files and memory ready. Nothing that they do reaches a sandbox.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rehearse: Vec<Vec<String>>,
     /// 1 to 32. By default 1.
     pub vcpus: Option<u8>,
     /// By default 256.
@@ -96,6 +100,9 @@ pub struct Template {
     pub sizes: Vec<TemplateSize>,
     pub kernel: Option<String>,
     pub startup: Option<Startup>,
+    /// The commands that it rehearses beside the usual ones.
+    #[serde(default)]
+    pub rehearse: Vec<Vec<String>>,
     #[serde(default)]
     pub notes: ImageNotes,
 }

@@ -36,6 +36,7 @@ pub async fn template(client: &Client, action: TemplateAction) -> Result<u8> {
                 credential: None,
                 dockerfile: None,
                 kernel: options.kernel,
+                rehearse: startup.rehearsals(),
                 startup: startup.request(),
                 vcpus,
                 memory_mib: memory,

@@ -106,6 +106,8 @@ pub struct Template {
     kernel: Option<String>,
     #[serde(default, deserialize_with = "values::startup")]
     startup: Option<Startup>,
+    #[serde(default, deserialize_with = "values::rehearsals")]
+    rehearse: Vec<Vec<String>>,
     #[serde(default, deserialize_with = "values::vcpus")]
     vcpus: Option<u8>,
     #[serde(default, deserialize_with = "values::memory")]
@@ -222,6 +224,7 @@ impl Template {
             network: self.network.clone(),
             kernel: self.kernel.clone(),
             startup: self.startup.clone(),
+            rehearse: self.rehearse.clone(),
             ..BuildTemplate::default()
         }
     }
@@ -297,6 +300,7 @@ mod tests {
             (good, "[templates.big]\nimage = 'oci:/a'\nhot = 1000\nparked = 25", "at most 1024 members"),
             (good, "[templates.empty]", "missing field `image`"),
             ("\n[templates.a]\n", "image = 'Python:3'", "not the name of an image"),
+            (good, "rehearse = [[]]", "none may be empty"),
             (good, "startup = { timeout = '1m' }", "neither a command nor"),
             ("\n[registries.'r.test']\n", "mirrors = ['https://m.test']", "with no scheme"),
         ] {

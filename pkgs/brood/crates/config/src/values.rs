@@ -80,6 +80,10 @@ pub fn startup<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Startup>, D:
     limits::startup(&startup).map(|()| Some(startup)).map_err(Error::custom)
 }
 
+pub fn rehearsals<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Vec<String>>, D::Error> {
+    checked(from, |commands: &Vec<Vec<String>>| limits::rehearsals(commands))
+}
+
 pub fn vcpus<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u8>, D::Error> {
     checked(from, |count: &u8| limits::vcpus(*count))
 }

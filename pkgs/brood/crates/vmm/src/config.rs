@@ -7,5 +7,5 @@ pub struct Config {
     pub vsock_port: u32,
     pub mac: [u8; 6],
     /// For `record_working_set`. The guest then has no huge pages.
-    pub logs_writes: bool,
+    pub records_pages: bool,
 }

@@ -3,7 +3,7 @@
 use crate::arch;
 use crate::error::KvmUnusable;
 use anyhow::{Context, Result};
-use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
+use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
 use rustix::mm::{Advice, madvise};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
@@ -11,7 +11,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 pub type Memory = GuestMemoryMmap<()>;
 
 /// Reserves the guest's memory and gives it to KVM. No page is touched.
-pub fn create(vm: &VmFd, mib: u32, logs_writes: bool) -> Result<&'static Memory> {
+pub fn create(vm: &VmFd, mib: u32) -> Result<&'static Memory> {
     let memory = Memory::from_ranges(&arch::ram_ranges((mib as usize) << 20))
         .with_context(|| format!("cannot reserve {mib} MiB of guest memory"))?;
     let memory: &'static Memory = Box::leak(Box::new(memory));
@@ -21,7 +21,7 @@ pub fn create(vm: &VmFd, mib: u32, logs_writes: bool) -> Result<&'static Memory>
             guest_phys_addr: region.start_addr().0,
             memory_size: region.len(),
             userspace_addr: region.as_ptr() as u64,
-            flags: if logs_writes { KVM_MEM_LOG_DIRTY_PAGES } else { 0 },
+            flags: 0,
         };
         // SAFETY: the regions do not overlap, and being leaked they stay mapped for good.
         unsafe { vm.set_user_memory_region(slot) }
@@ -32,8 +32,17 @@ pub fn create(vm: &VmFd, mib: u32, logs_writes: bool) -> Result<&'static Memory>
 
 /// A guest touches its memory in runs, which huge pages do in a few faults.
 pub fn prefer_huge_pages(memory: &Memory) {
+    advise_on_huge_pages(memory, Advice::LinuxHugepage);
+}
+
+/// The page tables then show which small pages the guest has used.
+pub fn avoid_huge_pages(memory: &Memory) {
+    advise_on_huge_pages(memory, Advice::LinuxNoHugepage);
+}
+
+fn advise_on_huge_pages(memory: &Memory, advice: Advice) {
     for region in memory.iter() {
         // SAFETY: this advice changes no contents. A host without huge pages refuses it, harmlessly.
-        let _ = unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxHugepage) };
+        let _ = unsafe { madvise(region.as_ptr().cast(), region.size(), advice) };
     }
 }

@@ -19,22 +19,32 @@ const RANGES_PER_CALL: usize = 512;
 
 /// `page_map` is the process's `/proc/self/pagemap`.
 pub fn find(page_map: &File, memory: &Memory) -> io::Result<PageSet> {
+    find_all_but(libc::PAGE_IS_FILE.into(), page_map, memory)
+}
+
+/// Also finds the pages that were only read, and those of a file that Linux has mapped along with them.
+pub fn find_mapped(page_map: &File, memory: &Memory) -> io::Result<PageSet> {
+    find_all_but(0, page_map, memory)
+}
+
+/// `unwanted` has the kernel's bits for the categories of pages to leave out.
+fn find_all_but(unwanted: u64, page_map: &File, memory: &Memory) -> io::Result<PageSet> {
     let mut found = Vec::new();
     let mut first_page = 0;
     for region in memory.iter() {
         let start = region.as_ptr() as usize;
         let page_at = |address: usize| first_page + (address - start) / PAGE;
-        let ranges = scan(page_map, start..start + region.size())?;
+        let ranges = scan(unwanted, page_map, start..start + region.size())?;
         found.extend(ranges.into_iter().map(|range| page_at(range.start)..page_at(range.end)));
         first_page += region.size() / PAGE;
     }
     Ok(found.into_iter().collect())
 }
 
-fn scan(page_map: &File, mut addresses: Range<usize>) -> io::Result<Vec<Range<usize>>> {
+fn scan(unwanted: u64, page_map: &File, mut addresses: Range<usize>) -> io::Result<Vec<Range<usize>>> {
     let mut found = Vec::new();
     loop {
-        let batch = match scan_once(page_map, &addresses) {
+        let batch = match scan_once(unwanted, page_map, &addresses) {
             // Before Linux 6.7 there is no telling, so any page may have changed.
             Err(error) if Errno::from_io_error(&error) == Some(Errno::NOTTY) => return Ok(vec![addresses]),
             batch => batch?,
@@ -47,8 +57,8 @@ fn scan(page_map: &File, mut addresses: Range<usize>) -> io::Result<Vec<Range<us
     }
 }
 
-/// Returns the first ranges that are in memory or in swap, and are not a file's.
-fn scan_once(page_map: &File, addresses: &Range<usize>) -> io::Result<Vec<Range<usize>>> {
+/// Returns the first ranges that are in memory or in swap, and are not unwanted.
+fn scan_once(unwanted: u64, page_map: &File, addresses: &Range<usize>) -> io::Result<Vec<Range<usize>>> {
     // SAFETY: both are made of numbers alone, so all zeros is valid.
     let (empty_range, mut request): (libc::page_region, libc::pm_scan_arg) = unsafe { std::mem::zeroed() };
     let mut ranges = vec![empty_range; RANGES_PER_CALL];
@@ -57,8 +67,8 @@ fn scan_once(page_map: &File, addresses: &Range<usize>) -> io::Result<Vec<Range<
     request.end = addresses.end as u64;
     request.vec = ranges.as_mut_ptr() as u64;
     request.vec_len = RANGES_PER_CALL as u64;
-    request.category_mask = libc::PAGE_IS_FILE.into();
-    request.category_inverted = libc::PAGE_IS_FILE.into();
+    request.category_mask = unwanted;
+    request.category_inverted = unwanted;
     request.category_anyof_mask = (libc::PAGE_IS_PRESENT | libc::PAGE_IS_SWAPPED).into();
     // SAFETY: the kernel writes only to `request` and to `ranges`, which has room for `vec_len` entries.
     let count = unsafe { libc::ioctl(page_map.as_raw_fd(), libc::PAGEMAP_SCAN, &raw mut request) };

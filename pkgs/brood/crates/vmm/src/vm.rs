@@ -9,8 +9,8 @@ use crate::snapshot::{Header, Likeness, Section, Sections};
 use crate::throttle::{Throttle, Traffic};
 use crate::vcpu::Vcpus;
 use crate::virtio::{self, Port, vsock::Link};
-use crate::working_set::WorkingSet;
-use crate::{arch, lock, thread};
+use crate::working_set::{Chores, Recorder, WorkingSet};
+use crate::{arch, lock, private_pages, thread};
 use anyhow::{Context, Result, ensure};
 use brood_memory::SavedMemory;
 use kvm_ioctls::{Kvm, VmFd};
@@ -20,9 +20,6 @@ use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::time::Instant;
-
-/// A section that only some snapshots have.
-const WORKING_SET: &str = "working-set";
 
 pub type ConsoleReader = Box<dyn Fn(&dyn Fn(&[u8])) + Send + Sync>;
 
@@ -53,6 +50,11 @@ pub struct Vm {
     header: Header,
     memory: &'static Memory,
     saves: Saves,
+    working_set: WorkingSet,
+    /// What is left of mapping the working set.
+    chores: Chores,
+    /// Only a VM that was made to record its pages has one.
+    recorder: Option<Recorder>,
     bus: &'static Bus,
     vcpus: Vcpus,
     state: State,
@@ -67,7 +69,7 @@ impl Vm {
         let fd = arch::create_vm(&kvm).context(KvmUnusable::new("KVM cannot create a VM"))?;
         let fd: &'static VmFd = Box::leak(Box::new(fd));
         // Memory first: for a few ticks after the bus has added an ioeventfd, changing a slot waits for a grace period.
-        let memory = memory::create(fd, config.memory_mib, config.logs_writes)?;
+        let memory = memory::create(fd, config.memory_mib)?;
         let host = arch::Host::probe(&kvm)?;
         let vcpus =
             host.create_machine(fd, config.vcpus).context(KvmUnusable::new("KVM cannot create the vCPUs"))?;
@@ -78,7 +80,19 @@ impl Vm {
         thread::start("net".into(), || bus.net.serve())?;
         let header = host.header(config.vcpus, config.memory_mib);
         let vcpus = Vcpus::start(vcpus, bus)?;
-        Ok(Self { fd, host, header, memory, saves: Saves::new(page_map), bus, vcpus, state: State::Blank })
+        Ok(Self {
+            fd,
+            host,
+            header,
+            memory,
+            saves: Saves::new(page_map),
+            working_set: WorkingSet::default(),
+            chores: Chores::default(),
+            recorder: config.records_pages.then(Recorder::default),
+            bus,
+            vcpus,
+            state: State::Blank,
+        })
     }
 
     fn expect(&self, state: State) -> Result<()> {
@@ -119,12 +133,16 @@ impl Vm {
         self.begin_loading(disks)?;
         let sections = Sections::read(state, &self.host.most_restorable(&self.header), likeness)?;
         self.saves.load(self.memory, memory)?;
-        let written =
-            if sections.has(WORKING_SET) { sections.get(WORKING_SET)? } else { WorkingSet::default() };
-        written.copy_ahead(self.memory)?;
+        if let Some(recorder) = &mut self.recorder {
+            memory::avoid_huge_pages(self.memory);
+            *recorder = Recorder::new(private_pages::find(self.saves.page_map(), self.memory)?);
+        }
         let vcpus = self.vcpus.fds();
         self.host.restore(self.fd, &vcpus, self.bus.io_apic, &sections)?;
-        written.runs().for_each(|(address, bytes)| arch::map_ahead(&vcpus[0], address, bytes));
+        let mut chores = self.working_set.chores_at_start();
+        while !chores.is_empty() {
+            chores.do_batch(self.memory, &vcpus[0]);
+        }
         // Last, because devices raise their pending interrupts into the restored irqchip.
         self.bus.restore(&sections)?;
         self.state = State::Paused;
@@ -166,12 +184,31 @@ impl Vm {
         self.saves.base()
     }
 
-    /// For a paused VM that was restored from `state`. Adds to that which pages it has written since.
-    pub fn record_working_set(&self, state: &File) -> Result<()> {
+    /// Writes which pages the guest has used since its restore. The first call says which it needs to start.
+    pub fn record_working_set(&mut self, file: &File) -> Result<()> {
+        let recorder = self.recorder.as_mut().context("the VM was not made to record its pages")?;
+        let private = private_pages::find(self.saves.page_map(), self.memory)?;
+        let mapped = private_pages::find_mapped(self.saves.page_map(), self.memory)?;
+        recorder.add(&private, &mapped).write(file)
+    }
+
+    /// For a blank VM. Its restore then maps the pages that the guest needs to start.
+    pub fn use_working_set(&mut self, file: &File) -> Result<()> {
+        self.expect(State::Blank)?;
+        self.working_set = WorkingSet::read(file)?;
+        Ok(())
+    }
+
+    /// Has [`Self::map_some_ahead`] go through all of the working set.
+    pub fn begin_mapping_ahead(&mut self) {
+        self.chores = self.working_set.chores_when_idle();
+    }
+
+    /// Works on a paused VM for a fraction of a millisecond, and says whether that was the last of the work.
+    pub fn map_some_ahead(&mut self) -> Result<bool> {
         self.expect(State::Paused)?;
-        let mut sections = Sections::read(state, &self.header, Likeness::Same)?;
-        sections.put(WORKING_SET, &WorkingSet::record(self.fd, self.memory)?)?;
-        sections.write(&self.header, state)
+        self.chores.do_batch(self.memory, &self.vcpus.fds()[0]);
+        Ok(self.chores.is_empty())
     }
 
     /// For copying the writable disk of a paused VM.

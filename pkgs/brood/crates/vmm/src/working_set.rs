@@ -1,105 +1,264 @@
-//! The pages of a snapshot that every clone writes as it starts.
+//! The pages of a snapshot that its clones are likely to use.
 //!
-//! Left to the guest, copying one takes up to three nested faults: for the first read, for the write, and for the write
-//! again, since the copy has cancelled the second. Copying and mapping them all beforehand leaves none.
+//! Left to the guest, each page that it reads is a nested fault. Copying one takes up to three: for the first read, for
+//! the write, and for the write again, since the copy has cancelled the second. Copying and mapping pages beforehand
+//! leaves none. Neither changes what a page holds, so a list that is wrong costs only time and memory.
+//!
+//! ```text
+//! brood-working-set 1\n     the format's version
+//! payload                   postcard: a `WorkingSet`
+//! ```
 
+use crate::arch;
 use crate::memory::Memory;
-use crate::snapshot::Section;
 use anyhow::{Context, Result, ensure};
-use brood_memory::PAGE;
-use kvm_ioctls::VmFd;
+use brood_memory::{PAGE, PageSet};
+use kvm_ioctls::VcpuFd;
 use rustix::mm::{Advice, madvise};
 use serde::{Deserialize, Serialize};
+use std::collections::VecDeque;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
+const HEADER: &[u8] = b"brood-working-set 1\n";
+const MAX_BYTES: u64 = 1 << 20;
 /// Over twice what a guest writes to get its identity and start a shell.
-const MAX_PAGES: usize = 1024;
+const MAX_AT_START: usize = 1024;
+/// Each member has its own copy of these, which makes 32 MiB.
+const MAX_WRITTEN: usize = 8192;
+const MAX_TOUCHED: usize = 32768;
+/// A lease waits for at most one batch, which takes some hundreds of microseconds.
+const PAGES_PER_BATCH: usize = 128;
 
-/// Runs of pages, by guest address and count.
+/// Pages are numbered as in [`brood_memory`].
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct WorkingSet(Vec<(u64, u16)>);
-
-impl Section for WorkingSet {
-    const VERSION: u32 = 1;
+pub struct WorkingSet {
+    /// What every clone writes as it starts. Only these are worth the time while a request waits.
+    at_start: Vec<Range<usize>>,
+    /// What the rehearsals wrote.
+    written: Vec<Range<usize>>,
+    /// What they read or wrote.
+    touched: Vec<Range<usize>>,
 }
 
 impl WorkingSet {
-    /// From KVM's log, which also has the pages that were written and hold what they did before.
-    pub fn record(vm: &VmFd, memory: &Memory) -> Result<Self> {
-        let logs = (0..).zip(memory.iter()).map(|(slot, region)| {
-            let log = vm.get_dirty_log(slot, region.size()).context("KVM has no log of its writes")?;
-            Ok((region.start_addr().0, log))
-        });
-        Self::of(&logs.collect::<Result<Vec<_>>>()?)
+    pub fn write(&self, file: &File) -> Result<()> {
+        let bytes = postcard::to_extend(self, HEADER.to_vec())?;
+        file.write_all_at(&bytes, 0)?;
+        Ok(file.set_len(bytes.len() as u64)?)
     }
 
-    /// Each log has a bit for each page from its address on.
-    pub fn of(logs: &[(u64, Vec<u64>)]) -> Result<Self> {
-        let pages = logs.iter().flat_map(|(start, log)| {
-            let bits = log.iter().flat_map(|word| (0..u64::BITS).map(move |bit| word >> bit & 1 == 1));
-            (*start..).step_by(PAGE).zip(bits).filter_map(|(address, is_set)| is_set.then_some(address))
-        });
-        let pages = Vec::from_iter(pages.take(MAX_PAGES));
-        let runs = pages.chunk_by(|page, next| page + PAGE as u64 == *next);
-        Ok(Self(runs.map(|run| Ok((run[0], run.len().try_into()?))).collect::<Result<_>>()?))
-    }
-
-    /// Each run's guest address and length in bytes.
-    pub fn runs(&self) -> impl Iterator<Item = (u64, usize)> {
-        self.0.iter().map(|&(address, count)| (address, usize::from(count) * PAGE))
-    }
-
-    /// Gives the guest its own copy of each page.
-    pub fn copy_ahead(&self, memory: &Memory) -> Result<()> {
-        let pages: usize = self.0.iter().map(|(_, count)| usize::from(*count).max(1)).sum();
-        ensure!(pages <= MAX_PAGES, "its working set is over the limit of {MAX_PAGES} pages");
-        for (address, bytes) in self.runs() {
-            let run = memory.get_slice(GuestAddress(address), bytes)?;
-            // SAFETY: this advice changes no contents. If it fails, the guest takes the faults itself.
-            let _ = unsafe {
-                madvise(run.ptr_guard_mut().as_ptr().cast(), run.len(), Advice::LinuxPopulateWrite)
-            };
+    /// The file may be hostile.
+    pub fn read(file: &File) -> Result<Self> {
+        let length = file.metadata()?.len();
+        ensure!(length <= MAX_BYTES, "the working set is over the limit of {MAX_BYTES} bytes");
+        let mut bytes = vec![0; usize::try_from(length)?];
+        file.read_exact_at(&mut bytes, 0)?;
+        let payload = bytes.strip_prefix(HEADER).context("the working set has another format")?;
+        let set: Self = postcard::from_bytes(payload).context("the working set is malformed")?;
+        for (runs, limit) in
+            [(&set.at_start, MAX_AT_START), (&set.written, MAX_WRITTEN), (&set.touched, MAX_TOUCHED)]
+        {
+            let pages = runs.iter().fold(0, |sum: usize, run| sum.saturating_add(run.len().max(1)));
+            ensure!(pages <= limit, "the working set is over the limit of {limit} pages");
         }
-        Ok(())
+        Ok(set)
+    }
+
+    pub fn chores_at_start(&self) -> Chores {
+        Chores::new(&self.at_start, &self.at_start)
+    }
+
+    pub fn chores_when_idle(&self) -> Chores {
+        Chores::new(&self.written, &self.touched)
     }
 }
 
+/// Finds a working set in the page tables of a clone's process.
+#[derive(Default)]
+pub struct Recorder {
+    /// Loading has copied these, and does so in every clone.
+    private_at_first: PageSet,
+    set: WorkingSet,
+}
+
+impl Recorder {
+    pub fn new(private_at_first: PageSet) -> Self {
+        Self { private_at_first, set: WorkingSet::default() }
+    }
+
+    /// Adds the pages that are now `private` and `mapped`. Past a limit, those of earlier calls are kept.
+    pub fn add(&mut self, private: &PageSet, mapped: &PageSet) -> &WorkingSet {
+        let written = || private.ranges().flatten().filter(|page| !self.private_at_first.contains(*page));
+        if self.set.touched.is_empty() {
+            grow(&mut self.set.at_start, written(), MAX_AT_START);
+        }
+        grow(&mut self.set.written, written(), MAX_WRITTEN);
+        grow(&mut self.set.touched, mapped.ranges().flatten(), MAX_TOUCHED);
+        &self.set
+    }
+}
+
+fn grow(runs: &mut Vec<Range<usize>>, pages: impl Iterator<Item = usize>, limit: usize) {
+    let known = PageSet::from_iter(runs.iter().cloned());
+    let room = limit - runs.iter().map(Range::len).sum::<usize>();
+    let added = pages.filter(|page| !known.contains(*page)).take(room).map(|page| page..page + 1);
+    *runs = PageSet::from_iter(added.chain(known.ranges())).ranges().collect();
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Chore {
+    Copy,
+    Map,
+}
+
+/// What is left to do to which pages.
+#[derive(Default)]
+pub struct Chores(VecDeque<(Chore, Range<usize>)>);
+
+impl Chores {
+    /// All copies come first, since a copy unmaps the huge page around it.
+    fn new(to_copy: &[Range<usize>], to_map: &[Range<usize>]) -> Self {
+        let copies = to_copy.iter().map(|pages| (Chore::Copy, pages.clone()));
+        let mappings = to_map.iter().map(|pages| (Chore::Map, pages.clone()));
+        Self(copies.chain(mappings).collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The vCPU must be stopped, and have its restored state.
+    pub fn do_batch(&mut self, memory: &Memory, vcpu: &VcpuFd) {
+        for (chore, pages) in self.take_batch() {
+            let Some(address) = address_of(memory, pages.start) else { continue };
+            match chore {
+                Chore::Copy => copy_ahead(memory, address, pages.len() * PAGE),
+                Chore::Map => arch::map_ahead(vcpu, address.0, pages.len() * PAGE),
+            }
+        }
+    }
+
+    fn take_batch(&mut self) -> Vec<(Chore, Range<usize>)> {
+        let mut batch = Vec::new();
+        let mut room = PAGES_PER_BATCH;
+        while room > 0
+            && let Some((chore, mut pages)) = self.0.pop_front()
+        {
+            if pages.len() > room {
+                self.0.push_front((chore, pages.start + room..pages.end));
+                pages.end = pages.start + room;
+            }
+            room -= pages.len();
+            batch.push((chore, pages));
+        }
+        batch
+    }
+}
+
+/// `None` if the guest has no such page.
+fn address_of(memory: &Memory, mut page: usize) -> Option<GuestAddress> {
+    for region in memory.iter() {
+        let page_count = region.size() / PAGE;
+        if page < page_count {
+            return Some(GuestAddress(region.start_addr().0 + (page * PAGE) as u64));
+        }
+        page -= page_count;
+    }
+    None
+}
+
+/// Gives the guest its own copy of these bytes. If that fails, the guest takes the faults itself.
+fn copy_ahead(memory: &Memory, address: GuestAddress, bytes: usize) {
+    let Ok(run) = memory.get_slice(address, bytes) else { return };
+    // SAFETY: this advice changes no contents.
+    let _ = unsafe { madvise(run.ptr_guard_mut().as_ptr().cast(), run.len(), Advice::LinuxPopulateWrite) };
+}
+
 #[cfg(test)]
+#[expect(clippy::single_range_in_vec_init, reason = "these are lists of runs")]
 mod tests {
     use super::*;
     use crate::saves::tests::saves;
     use brood_memory::SavedMemory;
-    use std::os::unix::fs::FileExt;
     use vm_memory::Bytes;
 
     fn memory() -> Memory {
-        Memory::from_ranges(&[(GuestAddress(0), 6 << 20)]).unwrap()
+        Memory::from_ranges(&[(GuestAddress(0), 6 << 20), (GuestAddress(1 << 32), 2 << 20)]).unwrap()
+    }
+
+    fn pages(runs: &[Range<usize>]) -> PageSet {
+        runs.iter().cloned().collect()
+    }
+
+    fn through_a_file(set: &WorkingSet) -> Result<WorkingSet> {
+        let file = tempfile::tempfile().unwrap();
+        set.write(&file).unwrap();
+        WorkingSet::read(&file)
     }
 
     #[test]
-    fn a_log_becomes_a_bounded_list_of_runs() {
-        let set = WorkingSet::of(&[(0, vec![1 << 63, 0b101]), (1 << 32, vec![0b10])]).unwrap();
-        assert_eq!(set.0, [(0x3_f000, 2), (0x4_2000, 1), ((1 << 32) + 0x1000, 1)]);
-        assert_eq!(WorkingSet::of(&[(0, vec![u64::MAX; 100])]).unwrap().0, [(0, 1024)]);
+    fn the_first_writes_are_for_the_start_and_discarded_pages_are_not_forgotten() {
+        let mut recorder = Recorder::new(pages(&[2..3]));
+        recorder.add(&pages(&[1..4]), &pages(&[0..16]));
+        let set = recorder.add(&pages(&[2..6]), &pages(&[2..16, 32..48]));
+        assert_eq!(set.at_start, [1..2, 3..4]);
+        assert_eq!(set.written, [1..2, 3..6]);
+        assert_eq!(set.touched, [0..16, 32..48]);
+        assert_eq!(&through_a_file(set).unwrap(), set);
     }
 
     #[test]
-    fn its_pages_and_no_others_are_copied() {
+    fn past_a_limit_the_earlier_rehearsals_keep_their_pages() {
+        let mut recorder = Recorder::new(PageSet::default());
+        let first = pages(&[100_000..102_000]);
+        recorder.add(&first, &first);
+        let everything = pages(&[0..200_000]);
+        let set = recorder.add(&everything, &everything);
+        assert_eq!(set.at_start, [100_000..100_000 + MAX_AT_START]);
+        assert_eq!(set.written, [0..MAX_WRITTEN - 2000, 100_000..102_000]);
+        assert_eq!(set.touched, [0..MAX_TOUCHED - 2000, 100_000..102_000]);
+        assert!(through_a_file(set).is_ok());
+    }
+
+    #[test]
+    fn a_file_that_is_damaged_or_lists_too_much_is_refused() {
+        for at_start in [vec![0..1025], vec![0..0; 1025], vec![0..usize::MAX, 0..2]] {
+            assert!(through_a_file(&WorkingSet { at_start, ..WorkingSet::default() }).is_err());
+        }
+        for bytes in [&b""[..], HEADER, b"brood-working-set 2\n\0\0\0"] {
+            assert!(WorkingSet::read(&crate::memfd::file(bytes)).is_err());
+        }
+    }
+
+    #[test]
+    fn batches_are_bounded_and_all_copies_come_first() {
+        let mut chores = Chores::new(&[0..100, 200..300], &[0..60]);
+        assert_eq!(chores.take_batch(), [(Chore::Copy, 0..100), (Chore::Copy, 200..228)]);
+        assert_eq!(chores.take_batch(), [(Chore::Copy, 228..300), (Chore::Map, 0..56)]);
+        assert_eq!(chores.take_batch(), [(Chore::Map, 56..60)]);
+        assert!(chores.is_empty());
+    }
+
+    #[test]
+    fn pages_are_numbered_across_the_gap_and_not_beyond_the_guest() {
+        let addresses = [1535, 1536, 2048, usize::MAX].map(|page| address_of(&memory(), page).map(|it| it.0));
+        assert_eq!(addresses, [Some(0x5f_f000), Some(1 << 32), None, None]);
+    }
+
+    #[test]
+    fn the_pages_asked_for_and_no_others_are_copied() {
         let original = memory();
         let clone = memory();
         let image = tempfile::tempfile().unwrap();
         original.write_slice(&[1; 3 * PAGE], GuestAddress(0)).unwrap();
         saves().save_whole(&original, &image).unwrap();
         saves().load(&clone, SavedMemory::open_whole(image.try_clone().unwrap()).unwrap()).unwrap();
-        WorkingSet(vec![(0, 1), (0x2000, 1)]).copy_ahead(&clone).unwrap();
+        copy_ahead(&clone, GuestAddress(0), PAGE);
+        copy_ahead(&clone, GuestAddress(0x2000), PAGE);
         image.write_all_at(&[9; 3 * PAGE], 0).unwrap();
         assert_eq!([0, 0x1000, 0x2000].map(|at| clone.read_obj::<u8>(GuestAddress(at)).unwrap()), [1, 9, 1]);
-    }
-
-    #[test]
-    fn a_set_that_is_too_large_or_leaves_the_guest_is_refused() {
-        for runs in [vec![(0, 1025)], vec![(0, 0); 1025], vec![(0x5f_f000, 2)], vec![(u64::MAX, 1)]] {
-            assert!(WorkingSet(runs).copy_ahead(&memory()).is_err());
-        }
     }
 }

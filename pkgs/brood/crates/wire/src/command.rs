@@ -22,10 +22,13 @@ pub const MAX_COMMANDS: usize = 128;
 pub const MAX_TASKS: usize = 256;
 
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// What a guest runs before its snapshot, and a pool member before its tenant.
+/// The least that starts a process. It is the last that a guest runs before its snapshot.
 pub const REHEARSAL: &[&str] = &["/bin/sh", "-c", ":"];
 /// Started before a snapshot too, where the image has them, so that all clones share one copy of their files.
-pub const INTERPRETERS: &[&[&str]] = &[&["python3", "-B", "-c", ""], &["node", "-e", ""]];
+pub const INTERPRETERS: &[&[&str]] = &[PYTHON, &["node", "-e", ""]];
+pub const PYTHON: &[&str] = &["python3", "-B", "-c", ""];
+/// E2B's SDKs run each command in such a shell.
+pub const LOGIN_SHELL: &[&str] = &["/bin/bash", "-l", "-c", ":"];
 /// Whom code that was written for E2B expects to be.
 pub const LOGIN_USER: &str = "user";
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// Counts the additions to [`Task`]. The first release's agent has revision 0, and dies of a task that it does not know.
-pub const REVISION: u32 = 1;
+pub const REVISION: u32 = 2;
 pub const OTHER_FAILURE: u8 = 255;
 /// Linux's limit.
 pub const MAX_PATH: usize = 4095;
@@ -90,6 +90,8 @@ pub enum Task {
     },
     /// Works on the files of a mounted volume.
     Volume(VolumeTask),
+    /// Runs the command's program after all, but where nothing that it does lasts. What it reads stays in the page cache.
+    Rehearse,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -207,6 +209,7 @@ impl Task {
             | Self::SurveyWithMetadata { .. }
             | Self::WatchWithNotices { .. }
             | Self::Volume(_) => 1,
+            Self::Rehearse => 2,
             _ => 0,
         }
     }

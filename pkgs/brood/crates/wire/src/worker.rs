@@ -120,8 +120,8 @@ pub enum Call {
         reader: u64,
         note: String,
     },
-    /// Descriptor: the state that it was restored from, to write. It adds which pages the guest has written, so that
-    /// later clones copy them ahead. Leaves the VM parked.
+    /// Descriptor: the file of its working set, to write. That lists the pages that the guest has used since it was
+    /// restored. Those that it had written by the first of these calls are what every clone needs to start.
     RecordWorkingSet,
     /// No more of the command's events follow, until an `Attach`.
     Detach(CommandId),
@@ -145,6 +145,10 @@ pub enum Call {
         volumes: Vec<Volume>,
         diffs: usize,
     },
+    /// Descriptor: what `RecordWorkingSet` wrote in a clone of the same guest. It comes before the guest is loaded.
+    UseWorkingSet,
+    /// Maps the rest of the working set, while the guest stands still. A `Lease` cuts it short.
+    MapAhead,
     /// Stands for a call of a later version. It is never sent, and stays the last variant.
     #[serde(skip)]
     Unknown,
@@ -157,6 +161,7 @@ impl Call {
             Self::KeepFree(_) => 3,
             Self::AgentRevision | Self::SaveDisk { .. } => 4,
             Self::SaveChanges { .. } | Self::LoadWithDiffs { .. } => 5,
+            Self::UseWorkingSet | Self::MapAhead => 5,
             _ => OLDEST_VERSION,
         }
     }

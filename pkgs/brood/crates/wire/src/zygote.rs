@@ -46,7 +46,7 @@ pub struct Spawn {
     pub shape: Shape,
     pub placement: Placement,
     /// Whether it can record a working set.
-    pub logs_writes: bool,
+    pub records_pages: bool,
 }
 
 /// Whether `id` can name a worker, and so its cgroup and files.

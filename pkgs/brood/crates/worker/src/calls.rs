@@ -63,6 +63,7 @@ impl Session {
                     return Ok(Some(Reply::Ready(Phases::default())));
                 }
             }
+            Call::MapAhead => return self.begin_mapping_ahead(number).map(|()| None),
             Call::Probe => ensure!(self.booting_hostname.is_none(), "the guest is still booting"),
             Call::Mount(volumes) => {
                 self.add_volumes(&volumes)?;
@@ -174,9 +175,12 @@ impl Session {
             Call::Park => self.parked = true,
             Call::Snapshot => self.snapshot()?,
             Call::RecordWorkingSet => {
-                let [state] = self.take_files()?;
-                self.park_now()?;
-                self.vm.record_working_set(&state)?;
+                let [file] = self.take_files()?;
+                self.vm.record_working_set(&file)?;
+            }
+            Call::UseWorkingSet => {
+                let [file] = self.take_files()?;
+                self.vm.use_working_set(&file)?;
             }
             other => unreachable!("{other:?} waits for its answer"),
         }
@@ -222,6 +226,7 @@ impl Session {
 
     fn lease(&mut self, lease: Lease) -> Result<()> {
         ensure!(self.terms.is_none(), "the worker is leased already");
+        self.end_mapping_ahead();
         self.terms = Some(Terms::impose(&lease, &self.vm, &mut self.guest));
         self.hello.label = Some(lease.label);
         self.hello.leased_at = Some(self.hello.next_command);

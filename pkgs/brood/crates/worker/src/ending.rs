@@ -114,7 +114,7 @@ pub fn explain(error: &anyhow::Error, console: &[u8]) -> (EndCause, String) {
 fn a_descriptor_that_makes_no_vm_is_blamed_on_kvm_and_a_mere_mention_of_it_is_not() {
     let not_kvm = std::fs::File::open("/dev/null").unwrap();
     let config =
-        brood_vmm::Config { vcpus: 1, memory_mib: 64, vsock_port: 1, mac: [0; 6], logs_writes: false };
+        brood_vmm::Config { vcpus: 1, memory_mib: 64, vsock_port: 1, mac: [0; 6], records_pages: false };
     let error =
         brood_vmm::Vm::new(not_kvm.into(), std::fs::File::open("/dev/null").unwrap(), &config).err().unwrap();
     assert!(format!("{error:#}").starts_with("KVM cannot create a VM: "), "{error:#}");

@@ -86,6 +86,7 @@ impl Session {
         self.give_up_saving_when_late()?;
         self.guest.flush(&self.vm)?;
         self.save_when_due();
+        self.map_ahead_when_due()?;
         if self.parked && self.pings.is_empty() && self.vm.is_running() {
             self.vm.pause()?;
         }
@@ -113,7 +114,9 @@ impl Session {
 
         let until_deadline = self.deadline().map(|at| at.saturating_duration_since(Instant::now()));
         let until_closing = self.connection.as_ref().and_then(Connection::time_left);
-        let timeout = until_deadline.into_iter().chain(until_closing).chain(self.until_clock_is_due()).min();
+        let until_mapping = self.is_mapping_due().then_some(Duration::ZERO);
+        let waits = [until_deadline, until_closing, until_mapping, self.until_clock_is_due()];
+        let timeout = waits.into_iter().flatten().min();
         match poll(&mut fds, timeout.map(Timespec::try_from).transpose()?.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => bail!("poll: {error}"),
@@ -208,6 +211,8 @@ impl Session {
             ping.call = None;
         }
         self.deferred.clear();
+        // The next daemon numbers its calls afresh, and nobody waits for this number.
+        self.mapping = self.mapping.map(|_| u64::MAX);
         if let FreezeState::Saving { .. } = self.freeze_state { self.continue_guest() } else { Ok(()) }
     }
 

@@ -6,7 +6,8 @@
 //! | `event_loop` | waits for the daemon, the guest, a client and the clock |
 //! | `calls` | answers each of the daemon's calls |
 //! | `saving` | saves a guest at work, and loads it again |
-//! | `session` | holds the state that those three work on |
+//! | `mapping` | maps the working set of a member while it waits |
+//! | `session` | holds the state that those four work on |
 //! | `control`, `guest`, `connection` | speak to the daemon, the agent and a pool's client |
 //! | `commands`, `background` | keep track of commands, their output and their readers |
 //! | `lease`, `freeze` | keep the lease's terms, and why the guest is frozen |
@@ -26,6 +27,7 @@ mod freeze;
 pub mod fuzz;
 mod guest;
 mod lease;
+mod mapping;
 mod refusal;
 mod saving;
 mod session;
@@ -49,7 +51,7 @@ impl Worker {
         page_map: File,
         listener: OwnedFd,
         shape: Shape,
-        logs_writes: bool,
+        records_pages: bool,
     ) -> Result<Self> {
         let began = Instant::now();
         let config = Config {
@@ -57,7 +59,7 @@ impl Worker {
             memory_mib: shape.memory_mib,
             vsock_port: brood_wire::agent::PORT,
             mac: brood_wire::net::GUEST_MAC,
-            logs_writes,
+            records_pages,
         };
         let vm = Vm::new(kvm, page_map, &config)?;
         let setup = began.elapsed();

@@ -40,6 +40,8 @@ pub struct Session {
     pub booting_hostname: Option<String>,
     /// A parked VM runs only while a call waits for the agent.
     pub parked: bool,
+    /// The number of the `MapAhead` that is under way.
+    pub mapping: Option<u64>,
     pub freeze_state: FreezeState,
     /// Calls that wait until a held guest continues. If it is paused instead, they fail rather than get lost.
     pub deferred: Vec<(u64, Call)>,
@@ -66,6 +68,7 @@ impl Session {
             pings: VecDeque::new(),
             booting_hostname: None,
             parked: false,
+            mapping: None,
             freeze_state: FreezeState::Thawed,
             deferred: Vec::new(),
             watches_snapshot: false,

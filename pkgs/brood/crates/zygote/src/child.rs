@@ -12,7 +12,7 @@ pub struct Inheritance {
     pub uid: u32,
     pub shape: Shape,
     pub placement: Placement,
-    pub logs_writes: bool,
+    pub records_pages: bool,
     pub kvm: OwnedFd,
     /// The control socket, to which the daemon connects.
     pub listener: OwnedFd,
@@ -21,7 +21,7 @@ pub struct Inheritance {
 }
 
 pub fn become_worker(inheritance: Inheritance, proc: BorrowedFd, null: BorrowedFd, filter: &BpfProgram) -> ! {
-    let Inheritance { uid, shape, placement, logs_writes, kvm, listener, record } = inheritance;
+    let Inheritance { uid, shape, placement, records_pages, kvm, listener, record } = inheritance;
     let record_fd = record.as_raw_fd();
     brood_worker::record_end_in(record);
     let prepare = || -> Result<Worker> {
@@ -33,7 +33,7 @@ pub fn become_worker(inheritance: Inheritance, proc: BorrowedFd, null: BorrowedF
         placement::apply(&placement)?;
         jail::become_unprivileged(uid).context("cannot drop privileges")?;
         // Making the VM takes system calls that the filter forbids, so the filter comes last.
-        let worker = Worker::new(kvm, page_map, listener, shape, logs_writes)?;
+        let worker = Worker::new(kvm, page_map, listener, shape, records_pages)?;
         seccompiler::apply_filter_all_threads(filter).context("cannot install the seccomp filter")?;
         Ok(worker)
     };

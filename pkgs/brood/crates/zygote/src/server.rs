@@ -180,7 +180,7 @@ impl Zygote {
         listener: OwnedFd,
         record: OwnedFd,
     ) -> Result<(Reply, Option<OwnedFd>)> {
-        let Spawn { id, shape, placement, logs_writes } = spawn;
+        let Spawn { id, shape, placement, records_pages } = spawn;
         shape.check().map_err(anyhow::Error::msg)?;
         let cgroup = self.cgroups.reserve(&id, shape)?;
         let network = self.networks.of_slot(cgroup.slot, self.proc.as_fd());
@@ -190,7 +190,7 @@ impl Zygote {
                     uid: cgroup.uid,
                     shape,
                     placement,
-                    logs_writes,
+                    records_pages,
                     kvm,
                     listener,
                     record,

@@ -56,6 +56,7 @@ pub fn perform(task: &Task) -> ! {
             watch::watch_with_notices(path, *recursive, *with_entries, &input, &mut out)
         }
         Task::Volume(task) => volume::perform(task, &mut input, &mut out),
+        Task::Rehearse => Err(io::Error::other("a rehearsal runs a program")),
         Task::Pack(path) => pack::pack(path, &mut out),
         Task::Unpack(path) => unpack::unpack(path, &mut input),
         Task::Connect(port) => port::relay(*port, &input, &mut out),

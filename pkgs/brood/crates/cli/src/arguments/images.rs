@@ -96,12 +96,19 @@ pub struct StartupOptions {
     /// How long that may take, up to 1h [default: 2m]
     #[arg(long, value_parser = milliseconds, value_name = "TIME", help_heading = STARTUP)]
     ready_timeout: Option<u64>,
+    /// Have the files and memory of this command ready in each sandbox, leaving no trace of it; up to 8 times
+    #[arg(long, value_name = "CMD", help_heading = STARTUP)]
+    rehearse: Vec<String>,
 }
 
 const STARTUP: &str = "Start-up";
 
 impl StartupOptions {
-    /// `None` if no option was given.
+    pub fn rehearsals(&self) -> Vec<Vec<String>> {
+        self.rehearse.iter().cloned().map(argv).collect()
+    }
+
+    /// `None` if there is no start-up.
     pub fn request(self) -> Option<Startup> {
         let [command, ready] = [self.start, self.ready].map(|line| line.map(argv).unwrap_or_default());
         Some(Startup { command, ready, timeout_ms: self.ready_timeout })

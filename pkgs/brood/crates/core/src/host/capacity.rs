@@ -12,7 +12,7 @@ use brood_wire::zygote::Shape;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-/// A member runs only our own code, and so stays small until it is leased.
+/// About what a member holds with the usual working set. One that holds more shows in the host's available memory.
 const MEMBER_MIB: u64 = 8;
 
 /// What a guest touches as it boots for a snapshot.

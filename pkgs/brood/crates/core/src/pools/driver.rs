@@ -10,16 +10,16 @@ use crate::host::capacity::Promise;
 use crate::state::label::{Label, Membership};
 use crate::state::names::owner_of;
 use crate::support::lock;
-use crate::templates::launch::{self, RestoreFor};
+use crate::templates::launch;
 use crate::templates::{Catalog, Entry, Snapshots, Template};
-use crate::vm::{Launcher, Urgency, Worker};
+use crate::vm::{Launcher, Urgency, Worker, WorkerClient};
 use brood_api::{self as api, SetPool, Source};
 use brood_pool::{Action, Event, MemberId, Tier};
 use brood_wire::worker::Call;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio::task::AbortHandle;
 
 /// A refill waits for the reply of the request that caused it, but no longer than this.
@@ -28,6 +28,9 @@ const MAX_REFILL_DELAY: Duration = Duration::from_millis(100);
 const FIRST_REPORT: Duration = Duration::from_millis(2100);
 /// A refill starts this long after the reply, so that a client that shares a core with us reads that first.
 const MIN_REFILL_DELAY: Duration = Duration::from_millis(1);
+/// A member maps its working set once it has waited this long. On a host that cannot keep up with its requests, no
+/// member waits, and so none spends time on pages that its tenant may never use.
+const WAIT_BEFORE_MAPPING: Duration = Duration::from_millis(50);
 
 struct Member {
     worker: Worker,
@@ -48,6 +51,8 @@ struct State {
 pub struct Pools {
     state: Mutex<State>,
     changed: Notify,
+    /// No more members than the spawn budget map their working sets at once.
+    mapping_turns: Semaphore,
     pub(crate) snapshots: Arc<Snapshots>,
     launcher: Arc<Launcher>,
 }
@@ -87,7 +92,15 @@ impl Pools {
             ready: HashMap::new(),
             requests: 0,
         };
-        let pools = Arc::new(Self { state: Mutex::new(state), changed: Notify::new(), snapshots, launcher });
+        let budget = launcher.host.settings.now().config.spawn_budget.get();
+        let mapping_turns = Semaphore::new(budget.min(Semaphore::MAX_PERMITS));
+        let pools = Arc::new(Self {
+            state: Mutex::new(state),
+            changed: Notify::new(),
+            mapping_turns,
+            snapshots,
+            launcher,
+        });
         let subscriber = Arc::downgrade(&pools);
         catalog.subscribe(move |entries| {
             if let Some(pools) = subscriber.upgrade() {
@@ -245,6 +258,9 @@ impl Pools {
             Ok(member) => {
                 self.admit(&mut lock(&self.state), id, member);
                 self.report(Event::Ready(id));
+                if tier.is_some() {
+                    self.let_map_ahead(id).await;
+                }
                 if tier == Some(Tier::Parked) {
                     self.let_catch_up(id).await;
                 }
@@ -256,12 +272,25 @@ impl Pools {
         }
     }
 
+    /// `None` once the member has been taken or killed.
+    fn client_of(&self, id: MemberId) -> Option<WorkerClient> {
+        lock(&self.state).ready.get(&id).map(|member| member.worker.client())
+    }
+
+    /// The member can be taken meanwhile. The regular probes judge its health.
+    async fn let_map_ahead(&self, id: MemberId) {
+        tokio::time::sleep(WAIT_BEFORE_MAPPING).await;
+        let _turn = self.mapping_turns.acquire().await;
+        if let Some(client) = self.client_of(id) {
+            let _ = self.launcher.in_probe_time(client.call(Call::MapAhead, Vec::new())).await;
+        }
+    }
+
     /// Wakes a parked guest once, so that it does not report its free memory as it wakes for its tenant. The regular
     /// probes judge its health.
     async fn let_catch_up(&self, id: MemberId) {
         tokio::time::sleep(FIRST_REPORT).await;
-        let client = lock(&self.state).ready.get(&id).map(|member| member.worker.client());
-        if let Some(client) = client {
+        if let Some(client) = self.client_of(id) {
             let _ = client.call(Call::Probe, Vec::new()).await;
         }
     }
@@ -276,7 +305,7 @@ impl Pools {
         self.snapshots.ensure(template).await?;
         let (worker, _) = self.launcher.blank(template.spec.shape, Urgency::Refill).await?;
         self.launcher.workers.network.set_owner_soon(&worker.id, owner_of(&template.name));
-        launch::restore(&self.launcher, &worker, template, &template.spec.network, RestoreFor::Pool).await?;
+        launch::restore(&self.launcher, &worker, template, &template.spec.network).await?;
         let parked = tier == Tier::Parked;
         let membership = Membership {
             template: template.name.clone(),

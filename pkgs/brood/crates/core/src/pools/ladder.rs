@@ -6,7 +6,7 @@ use crate::host::capacity::Promise;
 use crate::host::policy;
 use crate::refuse;
 use crate::state::record::Purpose;
-use crate::templates::launch::{self, RestoreFor};
+use crate::templates::launch;
 use crate::templates::{Snapshots, Template, startup};
 use crate::vm::{Equipment, Launcher, Urgency, Worker, WorkerClient};
 use brood_api::{ErrorCode, Network, Source, Timings};
@@ -45,7 +45,7 @@ pub struct Leased<T> {
     pub after_reply: AfterReply,
 }
 
-/// Dropping it does all that can wait until after the reply: the refill, and a missing snapshot.
+/// Dropping it does all that can wait until after the reply: the refill, and a missing snapshot or working set.
 pub struct AfterReply {
     _refill: Refill,
     snapshot: Option<(Arc<Snapshots>, Arc<Template>)>,
@@ -72,7 +72,8 @@ pub async fn lease<T>(
         let refill = pools.note_request(template);
         let descent = Descent { launcher, pools, wanted, draw_up, warning: None, last_mounter: None };
         let Landing { worker, tenant, source, timings } = descent.run().await?;
-        let snapshot = (source == Source::Cold).then(|| (pools.snapshots.clone(), template.clone()));
+        let may_lack_cache = source == Source::Cold || template.spec.saved.is_some();
+        let snapshot = may_lack_cache.then(|| (pools.snapshots.clone(), template.clone()));
         Ok(Leased { worker, promise, tenant, timings, after_reply: AfterReply { _refill: refill, snapshot } })
     }
     .await;
@@ -166,7 +167,7 @@ impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
         let _ahead = self.pools.go_ahead_of_refills();
         let (worker, setup) = self.blank(source).await?;
         let started = if source == Source::Restore {
-            launch::restore(launcher, &worker, template, network, RestoreFor::Request).await?
+            launch::restore(launcher, &worker, template, network).await?
         } else {
             let (booted, _disk) = launch::boot(launcher, &worker, template, network).await?;
             startup::run(launcher, &worker, template).await?;

@@ -22,7 +22,7 @@ pub fn of_task(task: &Task) -> Option<String> {
         | Task::Survey { .. }
         | Task::SurveyWithMetadata { .. } => None,
         // No undoable sandbox gets these, which are for builds and for the writers of volumes.
-        Task::Export { .. } | Task::Place(_) | Task::Volume(_) => None,
+        Task::Export { .. } | Task::Place(_) | Task::Rehearse | Task::Volume(_) => None,
     }
 }
 

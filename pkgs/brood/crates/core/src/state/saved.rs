@@ -41,6 +41,8 @@ pub const FILES: [&str; 3] = [STATE, MEMORY, DISK];
 pub const ROOT_LINK: &str = "root";
 /// The record of a checkpoint, beside its files.
 pub const CHECKPOINT_RECORD: &str = "checkpoint.json";
+/// In a snapshot, the list of the pages that its clones use.
+pub const WORKING_SET: &str = "working-set";
 const DEFAULTS: &str = "defaults.json";
 const NAMES: &str = "names.json";
 /// All of `state` where only the disk was saved. It is more than an empty file, which could also be a damaged one.

@@ -25,6 +25,8 @@ pub struct Spec {
     pub kernel: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub startup: Option<Startup>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rehearse: Vec<Vec<String>>,
     #[serde(default, skip_serializing_if = "ImageNotes::is_empty")]
     pub notes: ImageNotes,
     /// The hash of the files that its Dockerfile was given.
@@ -53,6 +55,7 @@ impl Spec {
             saved: None,
             kernel: None,
             startup: None,
+            rehearse: Vec::new(),
             notes: ImageNotes::default(),
             context: None,
             digest: None,

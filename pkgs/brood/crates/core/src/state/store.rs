@@ -32,9 +32,11 @@ pub enum ArtifactKind {
     Step,
     /// A further name for a file of a running guest's memory. See [`crate::state::pins`].
     Pin,
+    /// The pages that a saved template's clones use. It is a cache, so it lies apart from that template's files.
+    WorkingSet,
 }
 
-const FOLDERS: [&str; 6] = ["images", "disks", "snapshots", "saved", "steps", "pins"];
+const FOLDERS: [&str; 7] = ["images", "disks", "snapshots", "saved", "steps", "pins", "working-sets"];
 
 /// The state folder, which one daemon at a time has locked.
 pub struct Store {

@@ -66,11 +66,13 @@ pub fn spec_for(
     if let Some(startup) = &request.startup {
         limits::startup(startup).map_err(Error::bad_request)?;
     }
+    limits::rehearsals(&request.rehearse).map_err(Error::bad_request)?;
     let spec = Spec {
         env: request.env.clone(),
         network: request.network.clone(),
         kernel: request.kernel.clone(),
         startup: request.startup.clone(),
+        rehearse: request.rehearse.clone(),
         notes: notes.clone(),
         ..Spec::new(image_id.into(), config.clone(), shape, disk_mib)
     };

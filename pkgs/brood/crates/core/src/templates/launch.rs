@@ -1,30 +1,19 @@
-//! Bringing a VM up from a template, and the commands that warm its guest.
+//! Bringing a VM up from a template.
 
 use super::template::Template;
 use crate::error::{Context, Error, Result};
 use crate::refuse;
 use crate::state::saved::{self, FILES, ROOT_LINK};
 use crate::state::store::is_same_file;
-use crate::vm::{CommandEvent, Launcher, Start, Worker, WorkerClient};
-use brood_api::{Command, EndCause, ErrorCode, Network};
-use brood_wire::command::{INTERPRETERS, REHEARSAL};
-use brood_wire::worker::{Phases, SEALED};
+use crate::vm::{Launcher, Start, Worker};
+use brood_api::{EndCause, ErrorCode, Network};
+use brood_wire::worker::{Call, Phases, SEALED};
 use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 /// A restore that times out may only show a busy host. After this many in a row, the snapshot is blamed.
 const MAX_STRIKES: u32 = 3;
-
-/// What a guest is restored for.
-#[derive(Clone, Copy, PartialEq)]
-pub enum RestoreFor {
-    /// A client is waiting for it.
-    Request,
-    /// It has time to rehearse.
-    Pool,
-}
 
 /// Also returns the guest's writable disk.
 pub async fn boot(
@@ -48,13 +37,16 @@ pub async fn restore(
     worker: &Worker,
     template: &Template,
     network: &Network,
-    purpose: RestoreFor,
 ) -> Result<Phases> {
     // Only a pool comes here with such a template, since a create takes the cold rung.
     if template.is_disk_only() {
         return Ok(boot(launcher, worker, template, network).await?.0);
     }
     let root = template.image.open_image()?;
+    // A guest whose working set is missing or damaged only takes more page faults.
+    if let Ok(working_set) = File::open(template.working_set_path()) {
+        worker.tell(Call::UseWorkingSet, vec![working_set]);
+    }
     let snapshot = &template.snapshot;
     if template.spec.saved.is_some() {
         let loaded = load_and_run(launcher, worker, network, root, &snapshot.path).await;
@@ -67,9 +59,6 @@ pub async fn restore(
             Some(_) => load_and_run(launcher, worker, network, root, &snapshot.path).await?,
             None => launcher.bring_up(worker, network, root, Start::Restore(files)).await?.phases,
         };
-        if purpose == RestoreFor::Pool {
-            rehearse(launcher, worker, template).await?;
-        }
         snapshot.strikes.store(0, Relaxed);
         Ok(phases)
     }
@@ -129,39 +118,4 @@ fn open_snapshot(template: &Template) -> Result<[File; 3]> {
 /// `mkfs.erofs` may lay out differently. So a snapshot holds a hard link to that file.
 pub(super) fn has_current_root(template: &Template) -> bool {
     is_same_file(&template.snapshot.path.join(ROOT_LINK), &template.image.path)
-}
-
-/// Takes a guest once through starting a process. Before a snapshot, that brings the shell and
-/// its libraries into the page cache; in a pool member, it takes the page faults ahead of the
-/// tenant. An image without a shell rehearses as far as the failed `exec`.
-pub(super) async fn rehearse(launcher: &Launcher, worker: &WorkerClient, template: &Template) -> Result<()> {
-    let rehearsal = run_and_ignore_output(worker, template, REHEARSAL, None);
-    launcher.in_time("running `/bin/sh -c :` in the guest", rehearsal).await
-}
-
-/// Prepares a guest for its snapshot. An interpreter that is missing, fails or hangs is no fault of the template.
-pub(super) async fn warm_up(launcher: &Launcher, worker: &WorkerClient, template: &Template) -> Result<()> {
-    let patience = launcher.host.settings.now().config.ready_timeout / 4;
-    for argv in INTERPRETERS {
-        let interpreter = run_and_ignore_output(worker, template, argv, Some(patience));
-        launcher.in_time("starting the image's interpreters", interpreter).await?;
-    }
-    rehearse(launcher, worker, template).await
-}
-
-async fn run_and_ignore_output(
-    worker: &WorkerClient,
-    template: &Template,
-    argv: &[&str],
-    timeout: Option<Duration>,
-) -> Result<()> {
-    let command = Command {
-        argv: argv.iter().map(|&word| word.into()).collect(),
-        workdir: Some("/".into()),
-        timeout_ms: timeout.map(|timeout| u64::try_from(timeout.as_millis().max(1))).transpose()?,
-        ..Command::default()
-    };
-    let mut running = worker.start(template.defaults.resolve(&command, false)?).await?;
-    while let CommandEvent::Output(..) = running.next().await? {}
-    Ok(())
 }

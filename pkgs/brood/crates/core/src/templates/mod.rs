@@ -11,6 +11,7 @@ pub(crate) mod launch;
 pub mod progress;
 pub(crate) mod pulls;
 pub mod recipe;
+mod rehearsals;
 pub mod requests;
 mod snapshots;
 pub(crate) mod startup;

@@ -1,14 +1,16 @@
 //! Making a template's snapshot. It is a cache, which is made again whenever it is missing.
 
 use super::launch;
+use super::rehearsals;
 use super::startup;
 use super::template::Template;
 use crate::error::{Context, Result};
 use crate::state::names::owner_of;
-use crate::state::saved::{self, DISK, FILES, MEMORY, ROOT_LINK, STATE};
+use crate::state::saved::{DISK, FILES, MEMORY, ROOT_LINK, WORKING_SET};
+use crate::state::store::Artifact;
 use crate::support::{blocking, lock};
 use crate::vm::saving::{self, WRITE_TIMEOUT};
-use crate::vm::{Launcher, Start, Urgency, Worker};
+use crate::vm::{Launcher, Urgency, Worker};
 use brood_wire::files::clone_into;
 use brood_wire::worker::{Call, SEALED};
 use std::collections::BTreeSet;
@@ -37,7 +39,8 @@ impl Snapshots {
 
     /// Says whether it had to be made. Concurrent callers share one attempt if it succeeds.
     pub async fn ensure(&self, template: &Template) -> Result<bool> {
-        if template.spec.saved.is_some() {
+        if let Some(working_set) = &template.saved_working_set {
+            self.ensure_working_set(template, working_set).await;
             return Ok(false);
         }
         let snapshot = &template.snapshot;
@@ -56,10 +59,11 @@ impl Snapshots {
         outcome.map(|()| true)
     }
 
-    /// No quota counts these, so a key has one at a time. The next cold boot asks again.
+    /// No quota counts these, so a key has one at a time. The next create that finds one missing asks again.
     pub fn ensure_in_background(self: Arc<Self>, template: Arc<Template>) {
         let is_being_made = template.snapshot.making.try_lock().is_err();
-        if template.snapshot.exists() || is_being_made {
+        let is_whole = template.snapshot.exists() && !lacks_working_set(&template);
+        if is_whole || is_being_made {
             return;
         }
         if let Some(owner) = owner_of(&template.name)
@@ -77,21 +81,43 @@ impl Snapshots {
         });
     }
 
+    /// A saved template works without one, so a failure is only logged, and this daemon does not try again.
+    async fn ensure_working_set(&self, template: &Template, working_set: &Arc<Artifact>) {
+        let _making = working_set.making.lock().await;
+        if !lacks_working_set(template) {
+            return;
+        }
+        let launcher = &*self.launcher;
+        // On a full host, the next create or refill asks again.
+        let Ok(_promise) = launcher.host.capacity.admit_snapshot(Some(template.spec.shape)) else { return };
+        let recorded = async {
+            let staging = launcher.host.store.staging()?;
+            let file = staging.path().join(WORKING_SET);
+            rehearsals::record(launcher, template, &template.snapshot.path, &file).await?;
+            working_set.publish(file, staging).await
+        };
+        if let Err(error) = recorded.await {
+            tracing::warn!(template = template.name, "{} has no working set: {error}", template.name);
+            *lock(&working_set.last_error) = Some(error.to_string());
+        }
+    }
+
     /// It uses a VM of its own, which no tenant ever gets.
     async fn make(&self, template: &Template) -> Result<()> {
         let launcher = &*self.launcher;
         let spec = &template.spec;
         let owner = owner_of(&template.name);
         let mut turn = Some(self.turns.acquire().await?);
-        let is_untrusted = owner.is_some() || spec.startup.is_some();
+        let has_own_commands = spec.startup.is_some() || !spec.rehearse.is_empty();
+        let is_untrusted = owner.is_some() || has_own_commands;
         let _promise = launcher.host.capacity.admit_snapshot(is_untrusted.then_some(spec.shape))?;
         let (worker, _) = launcher.blank(spec.shape, Urgency::Refill).await?;
         launcher.workers.network.set_owner_soon(&worker.id, owner);
         let _watched = launcher.builds.watch(&worker, owner, spec.shape, spec.disk_mib);
         let (_, live_disk) = launch::boot(launcher, &worker, template, &spec.network).await?;
-        launch::warm_up(launcher, &worker, template).await?;
-        // A start-up may take an hour, and other templates must not wait for it.
-        drop(turn.take_if(|_| spec.startup.is_some()));
+        // Those may take an hour, and other templates must not wait for them.
+        drop(turn.take_if(|_| has_own_commands));
+        rehearsals::warm_up(launcher, &worker, template).await?;
         startup::run(launcher, &worker, template).await?;
 
         let staging = launcher.host.store.staging()?;
@@ -107,12 +133,11 @@ impl Snapshots {
         for name in [MEMORY, DISK] {
             File::open(folder.join(name))?.set_modified(SEALED)?;
         }
-        match &spec.startup {
-            Some(_) => startup::try_clone(launcher, template, &folder).await?,
-            None => {
-                record_working_set(launcher, template, &folder).await.context("its first clone failed")?
-            }
-        }
+        startup::try_clone(launcher, template, &folder).await?;
+        let working_set = folder.join(WORKING_SET);
+        rehearsals::record(launcher, template, &folder, &working_set)
+            .await
+            .context("its first clone failed")?;
         template.snapshot.publish(folder, staging).await
     }
 }
@@ -131,16 +156,10 @@ async fn write_idle_guest(worker: &Worker, live_disk: File, folder: &Path) -> Re
     .await
 }
 
-/// A first clone does what each will, and notes in the state which pages it has written.
-async fn record_working_set(launcher: &Launcher, template: &Template, folder: &Path) -> Result<()> {
-    let (worker, _) = launcher.blank(template.spec.shape, Urgency::Recording).await?;
-    let start = Start::Restore(saved::open_whole(folder)?);
-    launcher.bring_up(&worker, &template.spec.network, template.image.open_image()?, start).await?;
-    launch::rehearse(launcher, &worker, template).await?;
-    let state = File::options().read(true).write(true).open(folder.join(STATE))?;
-    launcher.in_time("recording its working set", worker.call(Call::RecordWorkingSet, vec![state])).await?;
-    finish(&worker).await;
-    Ok(())
+/// Says whether the template was saved with its memory, and nobody has tried to record its working set.
+fn lacks_working_set(template: &Template) -> bool {
+    let is_untried = |it: &Arc<Artifact>| !it.exists() && lock(&it.last_error).is_none();
+    template.saved_working_set.as_ref().is_some_and(is_untried) && template.has_snapshot()
 }
 
 /// Once the worker is gone, nobody can write to the files that it was given.

@@ -8,6 +8,7 @@ use crate::state::spec::Spec;
 use crate::state::store::{Artifact, ArtifactKind, Store};
 use crate::support::lock;
 use brood_wire::zygote::Shape;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 pub struct Template {
@@ -23,6 +24,8 @@ pub struct Template {
     pub image: Arc<Artifact>,
     pub empty_disk: Arc<Artifact>,
     pub snapshot: Arc<Artifact>,
+    /// Only a template that was saved has one. Any other has its working set in its snapshot.
+    pub saved_working_set: Option<Arc<Artifact>>,
 }
 
 impl Template {
@@ -55,6 +58,7 @@ impl Template {
             defaults: spec.defaults(),
             image: store.image(&spec.image_id),
             empty_disk: store.empty_disk(spec.disk_mib),
+            saved_working_set: spec.saved.as_ref().map(|saved| store.hold(ArtifactKind::WorkingSet, saved)),
             snapshot,
             name,
             origin,
@@ -80,6 +84,14 @@ impl Template {
         self.snapshot.exists() && !self.is_disk_only()
     }
 
+    /// The file may be missing.
+    pub fn working_set_path(&self) -> PathBuf {
+        match &self.saved_working_set {
+            Some(working_set) => working_set.path.clone(),
+            None => self.snapshot.path.join(saved::WORKING_SET),
+        }
+    }
+
     pub fn describe(&self) -> brood_api::Template {
         brood_api::Template {
             name: self.name.clone(),
@@ -98,6 +110,7 @@ impl Template {
             sizes: Vec::new(),
             kernel: self.spec.kernel.clone(),
             startup: self.spec.startup.clone(),
+            rehearse: self.spec.rehearse.clone(),
             notes: self.spec.notes.clone(),
         }
     }

@@ -5,7 +5,7 @@ use crate::error::{Context, Result};
 use crate::parts::Core;
 use crate::support::blocking;
 use crate::templates::build::bare_template;
-use crate::templates::launch::{self, RestoreFor};
+use crate::templates::launch;
 use crate::vm::Urgency;
 use brood_api::{Capacity, Check, ErrorCode};
 use std::io::Write;
@@ -56,7 +56,7 @@ async fn try_a_guest(core: &Core) -> Result<()> {
     let template = bare_template(&core.host, "(doctor)").await?;
     core.snapshots.ensure(&template).await?;
     let (worker, _) = launcher.blank(template.spec.shape, Urgency::Request).await?;
-    launch::restore(launcher, &worker, &template, &template.spec.network, RestoreFor::Pool).await.map(drop)
+    launch::restore(launcher, &worker, &template, &template.spec.network).await.map(drop)
 }
 
 fn room(Capacity { disk_free_mib: free, disk_reserve_mib: reserve, .. }: &Capacity) -> Check {

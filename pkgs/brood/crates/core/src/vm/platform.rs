@@ -13,7 +13,7 @@ pub enum Urgency {
     /// A client is waiting.
     Request,
     Refill,
-    /// A snapshot's first clone. It queues as a refill does, and its writes are logged.
+    /// The clone that finds a working set. It queues as a refill does.
     Recording,
 }
 

@@ -81,6 +81,7 @@ fn describe(task: &Task) -> String {
         Task::Remove { path, .. } => format!("remove {path:?}"),
         Task::Watch { path, .. } | Task::WatchWithNotices { path, .. } => format!("watch {path:?}"),
         Task::Export { .. } => "read the files".into(),
+        Task::Rehearse => "rehearse the command".into(),
         Task::Place(_) => "write the files".into(),
         Task::Connect(port) => format!("connect to port {port} of the sandbox"),
         Task::Volume(VolumeTask { path, action, .. }) => {

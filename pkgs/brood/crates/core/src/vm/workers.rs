@@ -93,7 +93,7 @@ impl Workers {
             id: id.clone(),
             shape,
             placement: settings.topology.place(shape),
-            logs_writes: urgency == Urgency::Recording,
+            records_pages: urgency == Urgency::Recording,
         };
         let forking = self.platform.spawn(spawn, [listener.into(), end_record.into()], urgency);
         let (forked, attached) = tokio::join!(forking, self.network.attach(&id));

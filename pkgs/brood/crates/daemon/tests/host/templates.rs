@@ -117,6 +117,43 @@ fn another_size_boots_cold_once_and_is_then_restored_even_after_a_restart() {
 }
 
 #[test]
+fn rehearsals_are_bounded_and_part_of_a_templates_identity_and_reach_no_sandbox() {
+    let host = Host::empty("");
+    let build = |rehearse| host.try_build("web", json!({ "rehearse": rehearse }));
+    let plain = build(json!([])).json::<Built>().template;
+    let commands = json!([["sh", "-c", "write /mark left"], ["missing"], ["sh", "-c", "panic"]]);
+    let rehearsed = build(commands.clone()).json::<Built>().template;
+    assert_ne!(rehearsed.id, plain.id);
+    host.restart();
+    assert_eq!(json!(host.template("web").rehearse), commands);
+    host.fill_pool("web", json!({ "hot": 1 }));
+    let search = host.begin_run(json!({ "template": "web" }), "cat /mark").answer().json::<Completed>();
+    assert_eq!((search.sandbox.source, search.exit.code), (Source::Hot, 1));
+
+    build(json!(vec![["true"]; 9])).fails_with("at most 8 commands");
+    build(json!([[]])).fails_with("none may be empty");
+    build(json!([["x".repeat(16 << 10)]])).fails_with("over the limit of 16384 bytes");
+}
+
+#[test]
+fn a_saved_template_gets_a_working_set_beside_its_files_which_a_waiting_member_maps() {
+    let host = Host::new();
+    let original = host.create("base");
+    host.send(&format!("POST /v1/sandboxes/{original}/save"), json!({ "name": "saved" })).succeeds();
+    let folder = format!("state/saved/{}", host.names_in("state/saved").first().unwrap());
+    let files = host.names_in(&folder);
+    host.create("saved");
+    until(|| host.names_in("state/working-sets") == host.names_in("state/saved"));
+    assert_eq!(host.names_in(&folder), files);
+
+    let member = host.fill_pool("saved", json!({ "hot": 1 })).members[0].id.clone();
+    until(|| host.machine.calls_to(&member).contains(&"MapAhead".into()));
+    assert!(host.machine.calls_to(&member).contains(&"UseWorkingSet".into()));
+    host.send("DELETE /v1/templates/saved", json!(null)).succeeds();
+    until(|| host.names_in("state/working-sets").is_empty());
+}
+
+#[test]
 fn the_old_version_serves_until_a_sandbox_of_the_new_one_has_passed() {
     let host = Host::empty("");
     let build = |version: &str, start: &str, ready: &str, timeout_ms: u64| {

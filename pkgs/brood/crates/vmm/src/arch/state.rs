@@ -27,7 +27,6 @@ pub const PRE_FAULT_MEMORY: u32 = request::<kvm_pre_fault_memory>(GET | SET, 0xd
 
 pub const IOCTLS: &[u32] = &[
     PRE_FAULT_MEMORY,
-    request::<kvm_dirty_log>(SET, 0x42),
     request::<()>(0, 0x80), // KVM_RUN
     request::<()>(0, 0x03), // KVM_CHECK_EXTENSION
     request::<()>(0, 0xa2), // KVM_SET_TSC_KHZ

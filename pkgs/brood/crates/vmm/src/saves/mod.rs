@@ -32,6 +32,10 @@ impl Saves {
         Self { page_map, last: None, private_then: PageSet::default() }
     }
 
+    pub fn page_map(&self) -> &File {
+        &self.page_map
+    }
+
     pub fn base(&self) -> Option<&File> {
         self.last.as_ref().map(SavedMemory::base)
     }

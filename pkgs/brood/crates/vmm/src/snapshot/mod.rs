@@ -76,10 +76,6 @@ impl Sections {
         Ok(())
     }
 
-    pub fn has(&self, name: &str) -> bool {
-        self.0.contains_key(name)
-    }
-
     pub fn get<S: Section>(&self, name: &str) -> Result<S> {
         let (version, bytes) = self.0.get(name).with_context(|| format!("it has no section {name}"))?;
         let theirs = version & LAYOUT;

@@ -6,7 +6,6 @@ use crate::arch::sample;
 use crate::serial::Console;
 use crate::virtio::driver::{Driver, disk, network, send_packet};
 use crate::virtio::{Port, balloon::Balloon, entropy::Entropy, vsock::Vsock};
-use crate::working_set::WorkingSet;
 use serde_bytes::ByteBuf;
 use std::io::Read;
 
@@ -47,6 +46,14 @@ fn encode(sections: &Sections) -> Vec<u8> {
     bytes
 }
 
+/// The release kept this in a template's state. This build skips it.
+#[derive(serde::Serialize, serde::Deserialize)]
+struct WorkingSet(Vec<(u64, u16)>);
+
+impl super::Section for WorkingSet {
+    const VERSION: u32 = 1;
+}
+
 #[test]
 fn it_is_still_written_byte_for_byte() {
     const CONNECT: u16 = 1;
@@ -62,7 +69,7 @@ fn it_is_still_written_byte_for_byte() {
     sample::save(&mut sections).unwrap();
     sections.put("notes", &ByteBuf::from("the owner's")).unwrap();
     sections.put("serial", &console.save()).unwrap();
-    sections.put("working-set", &WorkingSet::of(&[(0x1000, vec![0b1011])]).unwrap()).unwrap();
+    sections.put("working-set", &WorkingSet(vec![(0x1000, 2), (0x4000, 1)])).unwrap();
     for (name, port) in devices(vsock) {
         port.save(name, &mut sections).unwrap();
     }

@@ -224,7 +224,7 @@ fn requests_go_before_refills_in_batches_and_the_cancelled_not_at_all() {
         let (caller, answer) = oneshot::channel();
         let shape = brood_wire::zygote::Shape { vcpus: 1, memory_mib: 64 };
         let spawn =
-            Spawn { id: number.to_string(), shape, placement: Default::default(), logs_writes: false };
+            Spawn { id: number.to_string(), shape, placement: Default::default(), records_pages: false };
         let files = [(); 2].map(|()| tempfile::tempfile().unwrap().into());
         let urgency = if number < 2 { Urgency::Refill } else { Urgency::Request };
         queues.push(Errand::Spawn(urgency, PendingSpawn { spawn, files, caller }));

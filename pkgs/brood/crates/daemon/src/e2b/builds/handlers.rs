@@ -121,6 +121,7 @@ fn prepare(
             request.env = spec.env;
             request.kernel = spec.kernel;
             request.startup = spec.startup;
+            request.rehearse = spec.rehearse;
             Foundation::Template(template)
         }
         _ => refuse!(BadRequest, "a build has either `fromImage` or `fromTemplate`"),

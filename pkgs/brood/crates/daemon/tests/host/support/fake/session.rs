@@ -115,7 +115,11 @@ impl Session {
             Call::Read { command, offset, reader: None } => return self.commands.read(command, offset),
             Call::Attach { command, offset } => return self.commands.attach(command, offset),
             Call::AbandonDetached => self.commands.abandon_detached(),
-            Call::Park | Call::RecordWorkingSet | Call::KeepFree(_) => {}
+            Call::Park
+            | Call::RecordWorkingSet
+            | Call::UseWorkingSet
+            | Call::MapAhead
+            | Call::KeepFree(_) => {}
             other => return Err(Refusal::Other(format!("a fake worker cannot do {other:?}"))),
         }
         Ok(Reply::Done)

@@ -42,7 +42,7 @@ pub fn advance(task: &Task, guest: &mut Guest, stdin: &mut Stdin, output: &mut V
         Task::Export { root, sources } => export(guest, root, sources, output),
         Task::Place(placement) if stdin.is_closed => place(guest, &placement.destination, &stdin.bytes),
         // The daemon removes only the agent's own files, and a fake guest has none.
-        Task::Place(_) | Task::Remove { .. } => {}
+        Task::Place(_) | Task::Remove { .. } | Task::Rehearse => {}
         Task::Volume(task) => {
             return volume::advance(task, guest, stdin.is_closed.then_some(&stdin.bytes), output);
         }

@@ -137,7 +137,7 @@ fn name_of(call: &Call) -> String {
 /// Says how many descriptors come with a call.
 fn files_of(call: &Call) -> usize {
     match call {
-        Call::Plug(_) | Call::Serve(..) | Call::RecordWorkingSet => 1,
+        Call::Plug(_) | Call::Serve(..) | Call::RecordWorkingSet | Call::UseWorkingSet => 1,
         Call::Snapshot => 2,
         Call::Save { .. } => 3,
         Call::SaveChanges { .. } => 5,
