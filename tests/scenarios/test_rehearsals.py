@@ -2,7 +2,7 @@
 
 import time
 
-from host import IMAGES, STATE, brood, build, full_pool, get, sh, until
+from host import IMAGES, STATE, api, brood, build, full_pool, get, sh, until
 
 TINY = f"oci:{IMAGES}/tiny"
 LITTER = """
@@ -20,6 +20,7 @@ ls /left /tmp/left /dev/shm/left /dev/left /srv/visited 2>/dev/null
 grep -h left /etc/passwd; dmesg | grep -w left; grep -x sleep /proc/[0-9]*/comm 2>/dev/null
 grep -x 77 /proc/sys/kernel/msgmni /proc/sys/vm/swappiness; true
 """
+AGENTS = "for each in /proc/[0-9]*; do [ $each/exe -ef /proc/1/exe ] && echo ${each#/proc/}; done; true"
 
 
 def prepared_member(template):
@@ -68,3 +69,51 @@ def test_a_saved_template_has_its_working_set_apart_and_runs_with_a_damaged_one(
     assert working_set.stat().st_size > 100
     working_set.write_bytes(b"damaged")
     assert brood("run", "--source", "restore", "kept", "cat", "/dev/shm/mark") == "kept"
+
+
+def run_hot(template, script, sandbox=None, **command):
+    """Unlike the CLI, it sends no idempotency key, so the command goes out with the lease."""
+    prepared_member(template)
+    order = {"template": template, "source": "hot", **(sandbox or {})}
+    status, answer = api(
+        "POST", "/v1/run", {"sandbox": order, "command": {"argv": ["sh", "-c", script], **command}}
+    )
+    assert status == 200, answer
+    return answer["stdout"].split()
+
+
+def test_the_waiting_child_becomes_the_first_command_or_is_gone_before_that(tiny):
+    # The 22nd field is when the process was forked, in hundredths of a second.
+    age = "echo $(($(tr -d . </proc/uptime | cut -d' ' -f1) - $(cut -d' ' -f22 /proc/$$/stat)))"
+    hundredths, *agents = run_hot("tiny", f"{age}; {AGENTS}")
+    assert int(hundredths) > 100 and agents == ["1"]
+    assert run_hot("tiny", f"cat; {AGENTS}", input="fed ") == ["fed", "1"]
+    assert run_hot("tiny", AGENTS, tty={"rows": 24, "columns": 80}) == ["1"]
+    assert run_hot("tiny", f"echo ${{#LONG}}; {AGENTS}", env={"LONG": "x" * 100_000}) == ["100000", "1"]
+    limit = "read most </sys/fs/cgroup/commands/pids.max; echo $most"
+    assert run_hot("tiny", limit, {"limits": {"processes": 1}}) == ["1"]
+
+
+def test_a_start_up_that_stops_the_waiting_child_does_not_hang_the_first_command():
+    # Only the waiting child is still the agent's program in two looks, half a second apart.
+    look = f'now=$({AGENTS}); [ "$now" = "$before" ] && kill -STOP ${{now#1}}; before=$now'
+    stop = f"while sleep 0.5; do {look}; done 2>/dev/null"
+    build("hostile", TINY, "--start", stop, "--ready", "true")
+    prepared_member("hostile")
+    assert run_hot("hostile", "echo ran") == ["ran"]
+
+
+def test_a_member_that_has_run_nothing_forks_and_pauses(tiny):
+    prepared_member("tiny")
+    sandbox = brood("create", "tiny", "--source", "hot")
+    child = brood("fork", sandbox)
+    brood("pause", sandbox)
+    brood("resume", sandbox)
+    assert [sh(each, AGENTS) for each in (sandbox, child)] == ["1", "1"]
+
+
+def test_a_command_that_came_with_its_lease_has_the_time_and_its_network(tiny):
+    gateway = "$(ip route | awk '/default/ { print $3 }')"
+    script = f"date +%s; ping -c1 -W2 {gateway} >/dev/null; cat /sys/class/net/eth0/statistics/tx_packets"
+    date, sent = run_hot("tiny", script)
+    assert abs(int(date) - time.time()) < 60 and int(sent) > 0

@@ -55,10 +55,15 @@ pub fn launch(spec: &Spec, cgroup: &Cgroup, null: &File) -> io::Result<Launched>
         let terminal = stdio.into_iter().next().filter(|_| spec.tty.is_some());
         return Ok(Launched { pid, stdin, outputs, terminal, report });
     }
+    run_in_child(spec, stdio, child_report)
+}
+
+/// If the command cannot start, this says why on `report`.
+pub fn run_in_child(spec: &Spec, stdio: [OwnedFd; 3], report: OwnedFd) -> ! {
     let Err((obstacle, mut message)) = become_command(spec, stdio);
     // It has to fit the pipe in one write.
     message.truncate(message.floor_char_boundary(1024));
-    let _ = rustix::io::write(child_report, &frame::encode(&(obstacle, message)));
+    let _ = rustix::io::write(report, &frame::encode(&(obstacle, message)));
     // SAFETY: this ends the child without running the parent's clean-up.
     unsafe { libc::_exit(127) }
 }
@@ -91,7 +96,7 @@ pub fn resize(terminal: &OwnedFd, TerminalSize { rows, columns }: TerminalSize) 
 }
 
 /// `None` in the child. Being born in the cgroup avoids a move, which waits for an RCU grace period.
-fn fork_into(cgroup: &Cgroup) -> io::Result<Option<Pid>> {
+pub fn fork_into(cgroup: &Cgroup) -> io::Result<Option<Pid>> {
     // SAFETY: all zeros is a valid `clone_args`.
     let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
     args.flags = CLONE_INTO_CGROUP;

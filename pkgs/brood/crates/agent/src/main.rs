@@ -19,6 +19,7 @@ mod signals;
 mod tasks;
 mod user;
 mod volumes;
+mod waiting;
 
 use anyhow::{Result, ensure};
 use std::convert::Infallible;

@@ -1,6 +1,6 @@
 //! The agent's one loop: messages from the worker, exits of children, and commands' pipes.
 
-use crate::cgroups::Cgroups;
+use crate::cgroups::{Cgroup, Cgroups};
 use crate::clock;
 use crate::command::Command;
 use crate::identity::Identity;
@@ -9,6 +9,7 @@ use crate::network::Network;
 use crate::signals::mask_signal;
 use crate::tasks::turns;
 use crate::volumes::FileSystems;
+use crate::waiting::WaitingChild;
 use anyhow::{Context, Result};
 use brood_wire::agent::{FromAgent, PORT, STILL_COPYING, ToAgent, VERSION};
 use brood_wire::command::{CHUNK, CommandId, End, Event, Input, Obstacle, Spec};
@@ -36,6 +37,7 @@ pub struct Server {
     null: File,
     child_exits: OwnedFd,
     commands: Vec<(CommandId, Command)>,
+    waiting: Option<(WaitingChild, Cgroup)>,
     /// Output pipes of background processes. We read and drop, since closing would kill the writer.
     sinks: Vec<OwnedFd>,
     oom_kills: u64,
@@ -61,6 +63,7 @@ impl Server {
             // SAFETY: the descriptor is new, and nothing else owns it.
             child_exits: unsafe { OwnedFd::from_raw_fd(fd) },
             commands: Vec::new(),
+            waiting: None,
             sinks: Vec::new(),
             oom_kills: 0,
             is_waking: false,
@@ -133,7 +136,9 @@ impl Server {
                     frame::encode_into(&mut self.outbox, &FromAgent::Failed(format!("{error:#}")));
                 }
             }
+            ToAgent::ForkAhead => self.fork_ahead(),
             ToAgent::Freeze { disk } => {
+                self.end_waiting_child();
                 let copies_ended = self.standstill.begin(LAST_COPIES);
                 if disk {
                     self.cgroups.freeze(true);
@@ -160,6 +165,7 @@ impl Server {
                 }
             }
             ToAgent::LimitProcesses(count) => {
+                self.end_waiting_child();
                 self.cgroups.limit_processes(count).context("cannot limit processes")?
             }
             ToAgent::Command(id, Input::Start(spec)) => {
@@ -177,7 +183,31 @@ impl Server {
         Ok(())
     }
 
+    /// If this fails, the next command has a fork of its own.
+    fn fork_ahead(&mut self) {
+        self.end_waiting_child();
+        let Ok(cgroup) = self.cgroups.take() else { return };
+        match WaitingChild::fork(&cgroup, &self.null) {
+            Ok(child) => self.waiting = Some((child, cgroup)),
+            Err(_) => self.cgroups.release(cgroup),
+        }
+    }
+
+    fn end_waiting_child(&mut self) {
+        if let Some((child, cgroup)) = self.waiting.take() {
+            child.end();
+            self.cgroups.release(cgroup);
+        }
+    }
+
     fn start(&mut self, id: CommandId, spec: &Spec) -> io::Result<()> {
+        if let Some((child, cgroup)) = self.waiting.take() {
+            if let Some(launched) = child.start(spec) {
+                self.commands.push((id, Command::new(launched, cgroup, spec)));
+                return Ok(());
+            }
+            self.cgroups.release(cgroup);
+        }
         let cgroup = self.cgroups.take()?;
         match launch(spec, &cgroup, &self.null) {
             Ok(launched) => self.commands.push((id, Command::new(launched, cgroup, spec))),
@@ -193,6 +223,9 @@ impl Server {
     fn reap(&mut self) {
         let _ = read(&self.child_exits, &mut [0; size_of::<libc::signalfd_siginfo>()]);
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            if let Some((_, cgroup)) = self.waiting.take_if(|(child, _)| child.pid() == pid) {
+                self.cgroups.release(cgroup);
+            }
             let owner =
                 self.commands.iter_mut().find(|(_, command)| command.pid == pid && command.is_running());
             if let Some((_, command)) = owner {

@@ -270,6 +270,15 @@ impl Vm {
         Ok(())
     }
 
+    /// No frame passes until [`Self::release_network`] or the next [`Self::resume`]. They wait, and none is lost.
+    pub fn hold_network(&self) {
+        self.bus.net.set_running(false);
+    }
+
+    pub fn release_network(&self) {
+        self.bus.net.set_running(self.is_running());
+    }
+
     /// A second, in each direction.
     pub fn limit_network(&self, bytes: Option<NonZeroU64>) {
         self.bus.net.limit(bytes);

@@ -41,7 +41,12 @@ pub enum ToAgent {
         disk: bool,
     },
     Thaw,
+    /// Has a child forked that waits to be the next command. It needs [`FORK_AHEAD_REVISION`].
+    ForkAhead,
 }
+
+/// The first [`crate::task::REVISION`] whose agent knows `ForkAhead`.
+pub const FORK_AHEAD_REVISION: u32 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Volume {

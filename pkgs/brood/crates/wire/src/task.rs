@@ -8,7 +8,9 @@ use crate::volume::{VolumeAction, VolumeTask};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-/// Counts the additions to [`Task`]. The first release's agent has revision 0, and dies of a task that it does not know.
+/// Counts the additions to [`Task`] and to [`crate::agent::ToAgent`].
+///
+/// The first release's agent has revision 0, and dies of a task that it does not know.
 pub const REVISION: u32 = 2;
 pub const OTHER_FAILURE: u8 = 255;
 /// Linux's limit.

@@ -13,6 +13,7 @@ use std::time::Duration;
 pub const VERSION: u32 = 5;
 /// The first released version, which every worker still speaks.
 const OLDEST_VERSION: u32 = 2;
+pub const LEASE_AND_START_VERSION: u32 = 5;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
@@ -147,8 +148,16 @@ pub enum Call {
     },
     /// Descriptor: what `RecordWorkingSet` wrote in a clone of the same guest. It comes before the guest is loaded.
     UseWorkingSet,
-    /// Maps the rest of the working set, while the guest stands still. A `Lease` cuts it short.
+    /// Has the agent fork for its first command, and then maps the rest of the working set while the guest stands
+    /// still. A lease cuts it short.
     MapAhead,
+    /// A `Lease` and the start of its first command, for a guest with no volumes. The guest has no network until the
+    /// answer is in the daemon's socket. So if the worker dies without answering, the command has had no effect.
+    LeaseAndStart {
+        lease: Lease,
+        command: CommandId,
+        spec: Box<Spec>,
+    },
     /// Stands for a call of a later version. It is never sent, and stays the last variant.
     #[serde(skip)]
     Unknown,
@@ -162,6 +171,7 @@ impl Call {
             Self::AgentRevision | Self::SaveDisk { .. } => 4,
             Self::SaveChanges { .. } | Self::LoadWithDiffs { .. } => 5,
             Self::UseWorkingSet | Self::MapAhead => 5,
+            Self::LeaseAndStart { .. } => LEASE_AND_START_VERSION,
             _ => OLDEST_VERSION,
         }
     }

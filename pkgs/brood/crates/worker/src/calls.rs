@@ -63,6 +63,15 @@ impl Session {
                     return Ok(Some(Reply::Ready(Phases::default())));
                 }
             }
+            Call::LeaseAndStart { lease, command, spec } => {
+                self.lease(lease)?;
+                self.ping(Some(number), Duration::ZERO)?;
+                self.vm.hold_network();
+                self.holds_network = true;
+                // The agent takes its messages in order, so the limits and the clock come first.
+                self.relay(command, Input::Start(spec));
+                return Ok(None);
+            }
             Call::MapAhead => return self.begin_mapping_ahead(number).map(|()| None),
             Call::Probe => ensure!(self.booting_hostname.is_none(), "the guest is still booting"),
             Call::Mount(volumes) => {

@@ -37,6 +37,10 @@ impl Control {
         self.outbox.len() > CONGESTED
     }
 
+    pub fn is_flushed(&self) -> bool {
+        self.outbox.is_empty()
+    }
+
     /// Fails when the daemon has left.
     pub fn fill(&mut self, buffer: &mut [u8]) -> Result<()> {
         match fds::receive(&self.socket, buffer, &mut self.handed) {

@@ -93,7 +93,19 @@ impl Session {
         if let Some(control) = &mut self.control {
             control.flush();
         }
+        self.release_network_when_due();
         Ok(())
+    }
+
+    /// A daemon that has our answer, or that is gone, will not give the first command to another worker.
+    fn release_network_when_due(&mut self) {
+        if self.holds_network
+            && self.pings.is_empty()
+            && self.control.as_ref().is_none_or(Control::is_flushed)
+        {
+            self.holds_network = false;
+            self.vm.release_network();
+        }
     }
 
     fn wait(&self) -> Result<Readiness> {

@@ -5,7 +5,9 @@
 
 use crate::session::Session;
 use anyhow::{Result, ensure};
+use brood_wire::agent::{FORK_AHEAD_REVISION, ToAgent};
 use brood_wire::worker::Reply;
+use std::time::Duration;
 
 impl Session {
     pub fn begin_mapping_ahead(&mut self, call: u64) -> Result<()> {
@@ -13,6 +15,10 @@ impl Session {
         self.end_mapping_ahead();
         self.vm.begin_mapping_ahead();
         self.mapping = Some(call);
+        if self.agent_revision >= FORK_AHEAD_REVISION {
+            self.guest.queue(&ToAgent::ForkAhead);
+            self.ping(None, Duration::ZERO)?;
+        }
         Ok(())
     }
 

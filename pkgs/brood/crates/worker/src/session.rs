@@ -48,6 +48,8 @@ pub struct Session {
     /// From a restore until the lease, the worker ends if the snapshot's memory changes.
     pub watches_snapshot: bool,
     pub terms: Option<Terms>,
+    /// From a `LeaseAndStart` until its answer has gone out.
+    pub holds_network: bool,
     pub writes_to_volumes: bool,
     /// What the first `KeepFree` said.
     pub first_keep_free: Option<u64>,
@@ -73,6 +75,7 @@ impl Session {
             deferred: Vec::new(),
             watches_snapshot: false,
             terms: None,
+            holds_network: false,
             writes_to_volumes: false,
             first_keep_free: None,
             connection: None,

@@ -12,11 +12,14 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+/// The length of a lock on all bytes.
+const TO_THE_END: i64 = 0;
+
 static LOCKS: OnceLock<OwnedFd> = OnceLock::new();
 
 /// The turn ends when this is dropped, or when its process dies.
 pub struct Turn {
-    _lock: File,
+    lock: File,
 }
 
 /// The agent calls this before it forks a writer, so that all writers have the same file.
@@ -58,12 +61,14 @@ impl Standstill {
     }
 
     pub fn end(&mut self) {
-        self.every_turn = None;
+        // Closing is not enough, since a child that was forked meanwhile has the same opening of the file.
+        if let Some(turn) = self.every_turn.take() {
+            let _ = set_lock(&turn.lock, libc::F_OFD_SETLK, libc::F_UNLCK, 0, TO_THE_END);
+        }
     }
 }
 
 fn wait_for_all(patience: Duration) -> std::result::Result<Option<Turn>, StillCopying> {
-    const TO_THE_END: i64 = 0;
     let deadline = Instant::now() + patience;
     loop {
         match lock(libc::F_OFD_SETLK, 0, TO_THE_END) {
@@ -83,8 +88,13 @@ fn lock(command: i32, start: i64, length: i64) -> Result<Turn> {
     let shared = descriptor().ok_or_else(|| Error::other("no file has been written yet"))?;
     // A lock belongs to one opening of the file, so each turn needs its own.
     let file = File::options().write(true).open(format!("/proc/self/fd/{shared}"))?;
+    set_lock(&file, command, libc::F_WRLCK, start, length)?;
+    Ok(Turn { lock: file })
+}
+
+fn set_lock(file: &File, command: i32, kind: i32, start: i64, length: i64) -> Result<()> {
     let range = libc::flock {
-        l_type: libc::F_WRLCK.try_into().map_err(Error::other)?,
+        l_type: kind.try_into().map_err(Error::other)?,
         l_whence: 0,
         l_start: start,
         l_len: length,
@@ -94,5 +104,16 @@ fn lock(command: i32, start: i64, length: i64) -> Result<Turn> {
     if unsafe { libc::fcntl(file.as_raw_fd(), command, &range) } < 0 {
         return Err(Error::last_os_error());
     }
-    Ok(Turn { _lock: file })
+    Ok(())
+}
+
+#[test]
+fn a_standstill_ends_although_a_child_has_its_descriptor() {
+    const PATIENCE: Duration = Duration::from_secs(30);
+    prepare().unwrap();
+    let mut standstill = Standstill::default();
+    assert!(standstill.begin(PATIENCE).is_ok());
+    let _inherited = standstill.every_turn.as_ref().unwrap().lock.try_clone().unwrap();
+    standstill.end();
+    assert!(standstill.begin(PATIENCE).is_ok());
 }

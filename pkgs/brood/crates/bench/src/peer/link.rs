@@ -44,6 +44,11 @@ impl Link {
         Ok(())
     }
 
+    pub fn fork_ahead(&mut self) -> Result<()> {
+        self.send(&ToAgent::ForkAhead)?;
+        self.confirm()
+    }
+
     /// Waits until all earlier messages have taken effect.
     pub fn confirm(&mut self) -> Result<()> {
         self.send(&ToAgent::Ping)?;

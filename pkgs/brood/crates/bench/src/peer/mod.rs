@@ -125,9 +125,11 @@ impl Peer {
         Ok(vm)
     }
 
-    /// What a hot member is to brood: restored, with its own identity, rehearsed and running.
+    /// What a hot member is to brood: restored, with its own identity, rehearsed and running, with a child forked.
     pub fn member(&self, tap: usize) -> Result<Vm> {
-        self.running(tap, REHEARSAL)
+        let mut vm = self.running(tap, REHEARSAL)?;
+        vm.fork_ahead()?;
+        Ok(vm)
     }
 }
 

@@ -172,6 +172,11 @@ impl Vm {
         self.place.link.run(argv).map_err(|error| self.explain(&error))
     }
 
+    /// Has the agent fork for its next command.
+    pub fn fork_ahead(&mut self) -> Result<()> {
+        self.place.link.fork_ahead().map_err(|error| self.explain(&error))
+    }
+
     /// A pool's member gets the time with its tenant's first command.
     pub fn lease_and_run(&mut self, argv: &[&str]) -> Result<String> {
         self.place.link.set_clock()?;

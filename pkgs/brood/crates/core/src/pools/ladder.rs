@@ -8,10 +8,13 @@ use crate::refuse;
 use crate::state::record::Purpose;
 use crate::templates::launch;
 use crate::templates::{Snapshots, Template, startup};
-use crate::vm::{Equipment, Launcher, Urgency, Worker, WorkerClient};
+use crate::vm::{Equipment, Launcher, OwnedCommand, Urgency, Worker, WorkerClient};
 use brood_api::{ErrorCode, Network, Source, Timings};
 use brood_pool::Reap;
+use brood_wire::command::Spec;
 use brood_wire::worker::{Call, Lease, Phases};
+use futures_util::future::{FusedFuture, FutureExt};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,6 +26,8 @@ pub struct Wanted<'a> {
     pub purpose: Purpose,
     pub network: &'a Network,
     pub equipment: Equipment<'a>,
+    /// It may go out with the lease, which saves a round trip to the guest.
+    pub first_command: Option<&'a Spec>,
     /// When the request arrived.
     pub arrival: Instant,
 }
@@ -42,6 +47,8 @@ pub struct Leased<T> {
     /// What the caller made along with the lease.
     pub tenant: T,
     pub timings: Timings,
+    /// The first command, if it went out with the lease.
+    pub started: Option<OwnedCommand>,
     pub after_reply: AfterReply,
 }
 
@@ -70,11 +77,26 @@ pub async fn lease<T>(
     let leased: Result<_> = async {
         let promise = launcher.host.capacity.admit_sandbox(template.spec.shape, wanted.purpose)?;
         let refill = pools.note_request(template);
-        let descent = Descent { launcher, pools, wanted, draw_up, warning: None, last_mounter: None };
-        let Landing { worker, tenant, source, timings } = descent.run().await?;
+        let descent = Descent {
+            launcher,
+            pools,
+            wanted,
+            draw_up,
+            warning: None,
+            last_mounter: None,
+            may_have_run: false,
+        };
+        let Landing { worker, tenant, source, timings, started } = descent.run().await?;
         let may_lack_cache = source == Source::Cold || template.spec.saved.is_some();
         let snapshot = may_lack_cache.then(|| (pools.snapshots.clone(), template.clone()));
-        Ok(Leased { worker, promise, tenant, timings, after_reply: AfterReply { _refill: refill, snapshot } })
+        Ok(Leased {
+            worker,
+            promise,
+            tenant,
+            timings,
+            started,
+            after_reply: AfterReply { _refill: refill, snapshot },
+        })
     }
     .await;
     leased
@@ -90,6 +112,8 @@ struct Descent<'a, F> {
     warning: Option<String>,
     /// The last worker that was given the volumes.
     last_mounter: Option<WorkerClient>,
+    /// Whether a member that failed may have run the first command, with its network.
+    may_have_run: bool,
 }
 
 struct Landing<T> {
@@ -97,6 +121,7 @@ struct Landing<T> {
     tenant: T,
     source: Source,
     timings: Timings,
+    started: Option<OwnedCommand>,
 }
 
 impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
@@ -112,7 +137,7 @@ impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
             match self.try_rung(source).await {
                 Ok(Some(landing)) => return Ok(landing),
                 Ok(None) => {}
-                Err(error) if would_fail_lower_too(source, &error) => return Err(error),
+                Err(error) if self.may_have_run || would_fail_lower_too(source, &error) => return Err(error),
                 Err(error) if source == Source::Restore => self.warning = Some(error.to_string()),
                 Err(_) => {}
             }
@@ -146,19 +171,48 @@ impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
             Box::pin(self.equip(&worker)).await?;
         }
         let (tenant, lease) = self.draw_up(&worker, source, Duration::ZERO, Phases::default())?;
-        // A member that is too slow for a probe is not worth waiting for.
-        match launcher.in_probe_time(worker.call_until_ready(Call::Lease(lease), Vec::new())).await {
-            Ok(leased) => {
-                let timings = timings(self.wanted.arrival, Duration::ZERO, &[leased]);
-                Ok(Landing { worker, tenant, source, timings })
+        // A command could write to a volume before we know that it is to run here.
+        let first_command = self.wanted.first_command.filter(|_| equipment.volumes.is_empty());
+        let (leased, started) = match first_command.filter(|spec| worker.can_lease_and_start(&lease, spec)) {
+            Some(spec) => {
+                let (leased, started) = self.lease_and_start(&worker, lease, spec).await?;
+                (leased, Some(started))
             }
-            Err(error) => {
-                let why = if worker.ending().is_some() { Reap::Died } else { Reap::Unresponsive };
-                let detail = format!("at its hand-out, {error}");
-                launcher.host.events.reaped(&template.name, &worker.id, why, Some(&detail));
-                Err(error)
+            None => {
+                let leased = worker.call_until_ready(Call::Lease(lease), Vec::new());
+                (self.await_member(&worker, leased).await?, None)
             }
+        };
+        let timings = timings(self.wanted.arrival, Duration::ZERO, &[leased]);
+        Ok(Landing { worker, tenant, source, timings, started })
+    }
+
+    /// A member that is too slow for a probe is not worth waiting for.
+    async fn await_member<A>(&self, worker: &Worker, answer: impl Future<Output = Result<A>>) -> Result<A> {
+        self.launcher.in_probe_time(answer).await.inspect_err(|error| {
+            let why = if worker.ending().is_some() { Reap::Died } else { Reap::Unresponsive };
+            let detail = format!("at its hand-out, {error}");
+            self.launcher.host.events.reaped(&self.wanted.template.name, &worker.id, why, Some(&detail));
+        })
+    }
+
+    /// The command may go to a lower rung only if this worker is dead and never answered. Its guest had no network then.
+    async fn lease_and_start(
+        &mut self,
+        worker: &Worker,
+        lease: Lease,
+        spec: &Spec,
+    ) -> Result<(Phases, OwnedCommand)> {
+        let mut answer = pin!(worker.lease_and_start(lease, spec.clone()).fuse());
+        let outcome = self.await_member(worker, &mut answer).await;
+        if outcome.is_err() && !answer.is_terminated() {
+            // This kill leaves the connection open, so an answer that is on its way still arrives.
+            self.launcher.workers.platform.kill(&worker.id);
+            let has_died_silently = async { Ok(answer.await.is_err()) };
+            let has_died_silently = self.launcher.in_time("killing a member", has_died_silently).await;
+            self.may_have_run = !has_died_silently.unwrap_or(false);
         }
+        outcome
     }
 
     async fn start_own_vm(&mut self, source: Source) -> Result<Landing<T>> {
@@ -176,7 +230,13 @@ impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
         self.equip(&worker).await?;
         let (tenant, lease) = self.draw_up(&worker, source, setup, started)?;
         let leased = launcher.lease(&worker, lease).await?;
-        Ok(Landing { worker, tenant, source, timings: timings(*arrival, setup, &[started, leased]) })
+        Ok(Landing {
+            worker,
+            tenant,
+            source,
+            timings: timings(*arrival, setup, &[started, leased]),
+            started: None,
+        })
     }
 
     /// A blank worker that has waited must show that it still answers, or the snapshot would get the blame.

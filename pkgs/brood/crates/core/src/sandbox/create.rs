@@ -16,8 +16,9 @@ use crate::state::defaults::{Defaults, check_env};
 use crate::state::ingress::Ingress;
 use crate::state::record::{IdempotencyKey, Purpose, Retention, check_supported};
 use crate::templates::Template;
-use crate::vm::{Equipment, Worker};
+use crate::vm::{Equipment, OwnedCommand, Worker};
 use brood_api::{CreateSandbox, Network, OnTimeout, limits};
+use brood_wire::command::Spec;
 use brood_wire::zygote::Shape;
 use futures_util::future::OptionFuture;
 use std::sync::Arc;
@@ -129,13 +130,22 @@ fn check_limits(request: &CreateSandbox, shape: Shape) -> Result<(), String> {
 }
 
 /// If this is dropped before it returns, the VM is killed and nothing is left of the sandbox.
-pub async fn create(shared: &Arc<Sandboxes>, mut order: Order) -> Result<Created> {
+pub async fn create(shared: &Arc<Sandboxes>, order: Order) -> Result<Created> {
+    Ok(create_for(shared, order, None).await?.0)
+}
+
+/// Like [`create`]. It also returns `first_command`, running, if that could go out with the lease.
+pub async fn create_for(
+    shared: &Arc<Sandboxes>,
+    mut order: Order,
+    first_command: Option<&Spec>,
+) -> Result<(Created, Option<OwnedCommand>)> {
     let key_lock = order.idempotency_key.as_ref().map(|key| shared.idempotency_locks.lock(&key.name));
     let _key_lock = OptionFuture::from(key_lock).await;
     if let Some(key) = &order.idempotency_key
         && let Some(before) = shared.registry.find(key)?
     {
-        return Ok(Created::Before(before));
+        return Ok((Created::Before(before), None));
     }
     let listeners =
         order.request.ports.iter_mut().map(|port| shared.ports.bind(port)).collect::<Result<_>>()?;
@@ -155,6 +165,7 @@ pub async fn create(shared: &Arc<Sandboxes>, mut order: Order) -> Result<Created
             volumes: &volumes,
             cpus: request.limits.cpus,
         },
+        first_command: first_command.filter(|_| order.may_start_with_lease()),
         arrival: order.arrival,
     };
     let draw_up = |worker: &Worker, provenance| {
@@ -164,18 +175,24 @@ pub async fn create(shared: &Arc<Sandboxes>, mut order: Order) -> Result<Created
     };
     let leased = ladder::lease(&shared.pools, &wanted, draw_up).await?;
 
-    let ladder::Leased { worker, promise, tenant: mut sandbox, timings, after_reply } = leased;
+    let ladder::Leased { worker, promise, tenant: mut sandbox, timings, started, after_reply } = leased;
     Arc::make_mut(&mut sandbox.profile).timings = timings;
     if order.is_resized {
         tokio::spawn(shared.templates.clone().remember_size(order.template));
     }
     let newborn = Newborn { sandbox, worker, promise, defaults: order.defaults, listeners };
-    Ok(Created::New(birth::admit_new(shared, newborn), after_reply))
+    Ok((Created::New(birth::admit_new(shared, newborn), after_reply), started))
 }
 
 impl Order {
     fn network(&self) -> &Network {
         self.request.network.as_ref().unwrap_or(&self.template.spec.network)
+    }
+
+    /// A request with a key is sent again after a crash, so its command must not start before the lease has its file.
+    /// An undoable sandbox takes a checkpoint first.
+    fn may_start_with_lease(&self) -> bool {
+        self.idempotency_key.is_none() && !self.request.undoable
     }
 
     fn sandbox_on(&self, worker: &Worker, Provenance { source, timings, warning }: Provenance) -> Sandbox {

@@ -60,10 +60,20 @@ pub fn encode_output(bytes: &[u8], encoding: Encoding) -> String {
 
 impl Execution {
     pub async fn start(worker: WorkerClient, spec: Spec, input: Option<Vec<u8>>) -> Result<Self> {
-        let deadline = spec.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
+        let timeout_ms = spec.timeout_ms;
         let running = worker.start(spec).await?;
+        Ok(Self::just_started(worker, running, timeout_ms, input))
+    }
+
+    pub fn just_started(
+        worker: WorkerClient,
+        running: OwnedCommand,
+        timeout_ms: Option<u64>,
+        input: Option<Vec<u8>>,
+    ) -> Self {
+        let deadline = timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
         let feeder = input.map(|input| feed(worker, running.id, input));
-        Ok(Self { running: Reader::Owner(running), deadline, grace: GRACE, feeder })
+        Self { running: Reader::Owner(running), deadline, grace: GRACE, feeder }
     }
 
     /// Takes over a command of an earlier daemon, and says how much stdin it has had. Its timeout is now the agent's

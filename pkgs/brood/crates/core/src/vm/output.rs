@@ -6,7 +6,8 @@ use crate::error::Result;
 use crate::refuse;
 use crate::support::lock;
 use brood_wire::command::{CHUNK, CommandId, End, Event, Input, Spec, Stream, WINDOW, cost};
-use brood_wire::worker::{Buffered, Call, Reply, Summary, ToWorker};
+use brood_wire::frame::{self, MAX_FRAME};
+use brood_wire::worker::{Buffered, Call, LEASE_AND_START_VERSION, Lease, Phases, Reply, Summary, ToWorker};
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -43,6 +44,22 @@ impl WorkerClient {
         let events = self.listen(id, WINDOW)?;
         self.send(&ToWorker::Command(id, Input::Start(spec.into())), Vec::new());
         Ok(OwnedCommand { id, worker: self.clone(), events, untold: 0, owned: true })
+    }
+
+    /// Says whether [`Self::lease_and_start`] can take these two.
+    pub fn can_lease_and_start(&self, lease: &Lease, spec: &Spec) -> bool {
+        const OTHER_FIELDS: usize = 1024;
+        let is_known = self.shared.version.get().is_some_and(|version| *version >= LEASE_AND_START_VERSION);
+        is_known && lease.label.len() + frame::encode(spec).len() + OTHER_FIELDS <= MAX_FRAME
+    }
+
+    /// Returns once the guest has confirmed the lease. See [`Call::LeaseAndStart`] for what a failure means.
+    pub async fn lease_and_start(&self, lease: Lease, spec: Spec) -> Result<(Phases, OwnedCommand)> {
+        let id = self.number_command().await?;
+        let events = self.listen(id, WINDOW)?;
+        let call = Call::LeaseAndStart { lease, command: id, spec: spec.into() };
+        let phases = self.call_until_ready(call, Vec::new()).await?;
+        Ok((phases, OwnedCommand { id, worker: self.clone(), events, untold: 0, owned: true }))
     }
 
     pub async fn start_in_background(&self, spec: Spec) -> Result<CommandId> {

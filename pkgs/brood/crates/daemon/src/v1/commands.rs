@@ -49,7 +49,8 @@ pub async fn run(
     }
     let format = Format::choose(&headers, via, &stranded, &command)?;
     let input = decode_input(&command)?;
-    let (sandbox, run, after_reply) = match create::create(&core.sandboxes, order).await? {
+    let (created, started) = create::create_for(&core.sandboxes, order, Some(&spec)).await?;
+    let (sandbox, run, after_reply) = match created {
         Created::New(sandbox, after_reply) => {
             let run = RunGuard::for_new(&sandbox);
             (sandbox, run, Some(after_reply))
@@ -65,7 +66,10 @@ pub async fn run(
     };
     let as_created = sandbox.sandbox();
     let worker = sandbox.before_change(sandbox.worker()?, || spec.argv.join(" ")).await?;
-    let execution = Execution::start(worker, spec, input).await?;
+    let execution = match started {
+        Some(running) => Execution::just_started(worker, running, spec.timeout_ms, input),
+        None => Execution::start(worker, spec, input).await?,
+    };
     let mut attachment = Attachment::new(core, as_created, execution);
     attachment.run = run;
     attachment.after_reply = after_reply;

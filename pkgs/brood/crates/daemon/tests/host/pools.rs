@@ -1,7 +1,7 @@
 //! The ladder, the pools' sizes, and members that break.
 
 use crate::support::{Host, until, until_eq, until_some};
-use brood_api::{Sandbox, SandboxState, Source};
+use brood_api::{Completed, Sandbox, SandboxState, Source};
 use serde_json::json;
 use std::collections::BTreeSet;
 
@@ -154,6 +154,39 @@ fn a_member_that_hangs_at_its_hand_out_costs_a_create_only_the_next_rung() {
     let mut events = host.events();
     assert_eq!(host.create_with(json!({ "template": "base" })).source, Source::Restore);
     assert_eq!(events.next_event("member_reaped").cause.unwrap(), "unresponsive");
+}
+
+#[test]
+fn a_hot_run_sends_its_command_with_the_lease_unless_it_has_an_idempotency_key() {
+    let host = Host::new();
+    let request = json!({ "sandbox": { "template": "base" }, "command": { "argv": ["sh", "-c", "hostname"] }, "keep": true });
+    for (client, call) in
+        [(host.with_header("a", "b"), "LeaseAndStart"), (host.with_header("idempotency-key", "k"), "Lease")]
+    {
+        let member = host.fill_pool("base", json!({ "hot": 1 })).members[0].id.clone();
+        let completed = client.send("POST /v1/run", request.clone()).json::<Completed>();
+        assert_eq!(completed.stdout.trim(), member);
+        let mut leases = host.machine.calls_to(&member);
+        leases.retain(|name| name.starts_with("Lease"));
+        assert_eq!(leases, [call]);
+    }
+}
+
+#[test]
+fn the_command_of_a_member_that_hangs_or_dies_unheard_runs_on_the_next_rung() {
+    for hangs in [true, false] {
+        let host = Host::with("probe_interval = '1h'\nprobe_timeout = '100ms'");
+        let member = host.fill_pool("base", json!({ "hot": 1 })).members[0].id.clone();
+        let hand_out = host.machine.trap("LeaseAndStart");
+        let run = host.begin_run(json!({ "template": "base" }), "hostname");
+        assert_eq!(hand_out.wait(), member);
+        if !hangs {
+            host.machine.kill(&member);
+        }
+        let completed = run.answer().json::<Completed>();
+        assert_eq!((completed.exit.code, completed.stdout.trim() == member), (0, false));
+        assert!(!host.machine.has_worker(&member));
+    }
 }
 
 #[test]

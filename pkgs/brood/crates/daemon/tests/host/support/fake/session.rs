@@ -101,6 +101,11 @@ impl Session {
                 self.extend(lease.label, lease.timeout);
                 return ready;
             }
+            Call::LeaseAndStart { lease, command, spec } => {
+                self.answer(Call::Lease(lease), files)?;
+                self.relay(command, Input::Start(spec));
+                return ready;
+            }
             Call::Extend { label, timeout } => self.extend(label, timeout),
             Call::Label(label) | Call::Amend { label, .. } => self.hello.label = Some(label),
             Call::Console => return Ok(Reply::Console(self.console().into())),
