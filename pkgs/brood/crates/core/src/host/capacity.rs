@@ -153,6 +153,11 @@ impl Capacity {
         self.check(now, shape.host_memory_mib())
     }
 
+    /// Says whether work that can wait would now hold up nobody.
+    pub fn has_spare_cpu(&self) -> bool {
+        self.gauges.has_spare_cpu().unwrap_or(true)
+    }
+
     pub fn admit_member(self: &Arc<Self>) -> Result<Promise> {
         self.check(&self.describe()?, MEMBER_MIB)?;
         Ok(self.hold_member())

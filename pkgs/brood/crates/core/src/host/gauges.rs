@@ -14,6 +14,9 @@ pub trait Gauges: Send + Sync {
     /// Every create calls this, so it must be quick.
     fn read(&self) -> Result<Readings>;
 
+    /// Says whether, at this moment, no task is waiting for a CPU.
+    fn has_spare_cpu(&self) -> Result<bool>;
+
     /// Returns a name for the present boot of the host, which no other boot has.
     fn boot_id(&self) -> Result<String>;
 }

@@ -28,8 +28,8 @@ const MAX_REFILL_DELAY: Duration = Duration::from_millis(100);
 const FIRST_REPORT: Duration = Duration::from_millis(2100);
 /// A refill starts this long after the reply, so that a client that shares a core with us reads that first.
 const MIN_REFILL_DELAY: Duration = Duration::from_millis(1);
-/// A member maps its working set once it has waited this long. On a host that cannot keep up with its requests, no
-/// member waits, and so none spends time on pages that its tenant may never use.
+/// A member maps its working set once it has waited this long, or that long again while no CPU is spare. So a host that
+/// cannot keep up with its requests spends no time on pages that a tenant may never use.
 const WAIT_BEFORE_MAPPING: Duration = Duration::from_millis(50);
 
 struct Member {
@@ -281,8 +281,12 @@ impl Pools {
     async fn let_map_ahead(&self, id: MemberId) {
         tokio::time::sleep(WAIT_BEFORE_MAPPING).await;
         let _turn = self.mapping_turns.acquire().await;
-        if let Some(client) = self.client_of(id) {
-            let _ = self.launcher.in_probe_time(client.call(Call::MapAhead, Vec::new())).await;
+        while let Some(client) = self.client_of(id) {
+            if self.launcher.host.capacity.has_spare_cpu() {
+                let _ = self.launcher.in_probe_time(client.call(Call::MapAhead, Vec::new())).await;
+                return;
+            }
+            tokio::time::sleep(WAIT_BEFORE_MAPPING).await;
         }
     }
 

@@ -118,6 +118,10 @@ impl Gauges for Machine {
         Ok(self.state().readings)
     }
 
+    fn has_spare_cpu(&self) -> Result<bool> {
+        Ok(true)
+    }
+
     fn boot_id(&self) -> Result<String> {
         Ok(self.state().boots.to_string())
     }
