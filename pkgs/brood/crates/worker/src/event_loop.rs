@@ -255,8 +255,13 @@ impl Session {
                         (Some(call), _) => self.reply(call, Err(BadRequest(why).into())),
                         // The memory has the rest of the copy, which goes on after a resume. A shutdown that could
                         // not pause the sandbox would lose all of it.
-                        (None, FreezeState::Saving { files: Destination::Machine(_), .. })
-                            if why == STILL_COPYING => {}
+                        (
+                            None,
+                            FreezeState::Saving {
+                                files: Destination::Machine(_) | Destination::Changes { .. },
+                                ..
+                            },
+                        ) if why == STILL_COPYING => {}
                         (None, FreezeState::Saving { .. }) => self.give_up_saving(&why)?,
                         (None, FreezeState::Closing { has_failed, .. }) => *has_failed = true,
                         (None, _) => {}

@@ -16,6 +16,7 @@ use crate::vm::{Launcher, Urgency, Worker, WorkerClient};
 use brood_api::{self as api, SetPool, Source};
 use brood_pool::{Action, Event, MemberId, Tier};
 use brood_wire::worker::Call;
+use brood_wire::zygote::Shape;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -130,9 +131,12 @@ impl Pools {
 
     /// Tells the pools of a create, once for each. They grow and wake by that.
     pub fn note_request(self: &Arc<Self>, template: &Template) -> Refill {
-        for key in [PoolKey::of(template), PoolKey::Blank(template.spec.shape)] {
-            lock(&self.state).policy.request(&key, monotonic_now());
-        }
+        lock(&self.state).policy.request(&PoolKey::of(template), monotonic_now());
+        self.note_request_for_blank(template.spec.shape)
+    }
+
+    pub fn note_request_for_blank(self: &Arc<Self>, shape: Shape) -> Refill {
+        lock(&self.state).policy.request(&PoolKey::Blank(shape), monotonic_now());
         Refill { pools: self.clone(), timer: self.reconcile_in(MAX_REFILL_DELAY) }
     }
 
@@ -150,13 +154,24 @@ impl Pools {
         Ahead(self)
     }
 
-    /// Takes a member of the tier that serves `source`, or a blank worker for the lower rungs. It never waits.
-    pub fn take(&self, template: &Template, source: Source) -> Option<Worker> {
-        let (key, tier) = match source {
-            Source::Hot => (PoolKey::of(template), Tier::Hot),
-            Source::Parked => (PoolKey::of(template), Tier::Parked),
-            Source::Restore | Source::Cold => (PoolKey::Blank(template.spec.shape), Tier::Hot),
-        };
+    /// It never waits.
+    pub fn take_member(&self, template: &Template, tier: Tier) -> Option<Worker> {
+        self.take(PoolKey::of(template), tier)
+    }
+
+    /// Takes a blank worker for a request, or else spawns one. Also returns how long the request waited for its set-up.
+    pub async fn blank_worker(&self, shape: Shape) -> Result<(Worker, Duration)> {
+        let launcher = &self.snapshots.launcher;
+        // One that has waited must show that it still answers, or what it is to load would get the blame.
+        if let Some(worker) = self.take(PoolKey::Blank(shape), Tier::Hot)
+            && launcher.in_probe_time(worker.console()).await.is_ok()
+        {
+            return Ok((worker, Duration::ZERO));
+        }
+        launcher.blank(shape, Urgency::Request).await
+    }
+
+    fn take(&self, key: PoolKey, tier: Tier) -> Option<Worker> {
         let mut state = lock(&self.state);
         let id = state.policy.acquire(&key, tier)?;
         Some(state.ready.remove(&id)?.worker)

@@ -8,9 +8,9 @@ use crate::refuse;
 use crate::state::record::Purpose;
 use crate::templates::launch;
 use crate::templates::{Snapshots, Template, startup};
-use crate::vm::{Equipment, Launcher, OwnedCommand, Urgency, Worker, WorkerClient};
+use crate::vm::{Equipment, Launcher, OwnedCommand, Worker, WorkerClient};
 use brood_api::{ErrorCode, Network, Source, Timings};
-use brood_pool::Reap;
+use brood_pool::{Reap, Tier};
 use brood_wire::command::Spec;
 use brood_wire::worker::{Call, Lease, Phases};
 use futures_util::future::{FusedFuture, FutureExt};
@@ -148,10 +148,13 @@ impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
     /// `None` if the rung has nothing ready.
     async fn try_rung(&mut self, source: Source) -> Result<Option<Landing<T>>> {
         match source {
-            Source::Hot | Source::Parked => match self.pools.take(self.wanted.template, source) {
-                Some(member) => self.use_member(member, source).await.map(Some),
-                None => Ok(None),
-            },
+            Source::Hot | Source::Parked => {
+                let tier = if source == Source::Hot { Tier::Hot } else { Tier::Parked };
+                match self.pools.take_member(self.wanted.template, tier) {
+                    Some(member) => self.use_member(member, source).await.map(Some),
+                    None => Ok(None),
+                }
+            }
             Source::Restore if !self.wanted.template.has_snapshot() => Ok(None),
             // It is boxed so that a hot create need not copy its large future.
             Source::Restore | Source::Cold => Box::pin(self.start_own_vm(source)).await.map(Some),
@@ -219,7 +222,7 @@ impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
         let launcher = self.launcher;
         let Wanted { template, network, arrival, .. } = self.wanted;
         let _ahead = self.pools.go_ahead_of_refills();
-        let (worker, setup) = self.blank(source).await?;
+        let (worker, setup) = self.pools.blank_worker(template.spec.shape).await?;
         let started = if source == Source::Restore {
             launch::restore(launcher, &worker, template, network).await?
         } else {
@@ -237,16 +240,6 @@ impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
             timings: timings(*arrival, setup, &[started, leased]),
             started: None,
         })
-    }
-
-    /// A blank worker that has waited must show that it still answers, or the snapshot would get the blame.
-    async fn blank(&mut self, source: Source) -> Result<(Worker, Duration)> {
-        if let Some(worker) = self.pools.take(self.wanted.template, source)
-            && self.launcher.in_probe_time(worker.console()).await.is_ok()
-        {
-            return Ok((worker, Duration::ZERO));
-        }
-        self.launcher.blank(self.wanted.template.spec.shape, Urgency::Request).await
     }
 
     async fn equip(&mut self, worker: &Worker) -> Result<()> {

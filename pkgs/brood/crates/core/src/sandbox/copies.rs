@@ -21,7 +21,7 @@ use crate::state::spec::Spec;
 use crate::state::{saved, stamps};
 use crate::support::{blocking, to_completion};
 use crate::templates::Entry;
-use crate::vm::{Equipment, Start, Urgency, saving};
+use crate::vm::{Equipment, Start, saving};
 use brood_api::{ForkSandbox, Source, limits};
 use futures_util::future::try_join_all;
 use std::path::Path;
@@ -116,6 +116,7 @@ async fn fork_children(
     let admit = |_| shared.host.capacity.admit_sandbox(model.shape, Purpose::Kept);
     let promises = (0..count).map(admit).collect::<Result<Vec<_>>>()?;
     let files = capture(shared, turn, false).await?;
+    let _refill = shared.pools.note_request_for_blank(model.shape);
     let _ahead = shared.pools.go_ahead_of_refills();
     let fork_one = |promise| fork_child(shared, model, defaults, files.path(), promise, arrival);
     let children = try_join_all(promises.into_iter().map(fork_one)).await?;
@@ -134,7 +135,7 @@ async fn fork_child(
     arrival: Instant,
 ) -> Result<Newborn> {
     let launcher = &shared.launcher;
-    let (worker, setup) = launcher.blank(model.shape, Urgency::Request).await?;
+    let (worker, setup) = shared.pools.blank_worker(model.shape).await?;
     let volumes = &shared.volumes.open(&model.volumes).await?;
     let root = shared.host.store.image(&model.image_id).open_image()?;
     let equipment = Equipment { cpus: model.limits.cpus, ..Equipment::default() };
