@@ -224,9 +224,10 @@ def check_nothing_is_left_over():
     host, alive = get("/v1/host"), get("/v1/sandboxes")
     sandboxes = [each for each in alive if each["state"] == "running"]
     members = [member for each in pools for member in each["members"]]
-    promised = 8 * len(members) + sum(
-        each["memory_mib"] * 129 // 128 + each["vcpus"] + 24 for each in sandboxes
-    )
+    templates = get("/v1/templates")
+    heavy = {each["name"] for each in templates if any(map(each.get, ("saved", "startup", "rehearse")))}
+    promised = sum((40 if each["template"] in heavy else 8) * len(each["members"]) for each in pools)
+    promised += sum(each["memory_mib"] * 129 // 128 + each["vcpus"] + 24 for each in sandboxes)
     assert (host["capacity"]["sandboxes"], host["capacity"]["memory_promised_mib"]) == (
         len(sandboxes),
         promised,
@@ -241,7 +242,6 @@ def check_nothing_is_left_over():
     assert {path.stem for path in (STATE / "pins").iterdir()} <= ids
     assert {path.name for path in STATE.glob("checkpoints/*")} <= {each["id"] for each in alive}
 
-    templates = get("/v1/templates")
     sizes = [size for each in templates if not each["saved"] for size in [each, *each["sizes"]]]
     assert set(os.listdir(STATE / "snapshots")) == {each["id"] for each in sizes if each["snapshot"]}
     check_stored_files(alive, templates)

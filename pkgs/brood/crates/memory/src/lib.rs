@@ -21,6 +21,6 @@ mod whole;
 pub use diff::Plan;
 pub use live::LiveMemory;
 pub use map::{MAX_DIFFS, Run};
-pub use pages::{PAGE, PageSet};
+pub use pages::{PAGE, PAGES_PER_PIECE, PageSet};
 pub use saved::SavedMemory;
 pub use whole::write_whole;

@@ -139,7 +139,7 @@ impl Vm {
         }
         let vcpus = self.vcpus.fds();
         self.host.restore(self.fd, &vcpus, self.bus.io_apic, &sections)?;
-        let mut chores = self.working_set.chores_at_start();
+        let mut chores = self.working_set.chores_at_start(&self.saves.pages_in_files());
         while !chores.is_empty() {
             chores.do_batch(self.memory, &vcpus[0]);
         }
@@ -201,7 +201,7 @@ impl Vm {
 
     /// Has [`Self::map_some_ahead`] go through all of the working set.
     pub fn begin_mapping_ahead(&mut self) {
-        self.chores = self.working_set.chores_when_idle();
+        self.chores = self.working_set.chores_when_idle(&self.saves.pages_in_files());
     }
 
     /// Works on a paused VM for a fraction of a millisecond, and says whether that was the last of the work.

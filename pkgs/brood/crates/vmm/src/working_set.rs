@@ -12,7 +12,7 @@
 use crate::arch;
 use crate::memory::Memory;
 use anyhow::{Context, Result, ensure};
-use brood_memory::{PAGE, PageSet};
+use brood_memory::{PAGE, PAGES_PER_PIECE, PageSet};
 use kvm_ioctls::VcpuFd;
 use rustix::mm::{Advice, madvise};
 use serde::{Deserialize, Serialize};
@@ -67,13 +67,24 @@ impl WorkingSet {
         Ok(set)
     }
 
-    pub fn chores_at_start(&self) -> Chores {
-        Chores::new(&self.at_start, &self.at_start)
+    /// `in_files` are the pages that the snapshot's files have. The others are anonymous memory.
+    pub fn chores_at_start(&self, in_files: &PageSet) -> Chores {
+        Chores::new(&affordable(&self.at_start, in_files, MAX_AT_START), &self.at_start)
     }
 
-    pub fn chores_when_idle(&self) -> Chores {
-        Chores::new(&self.written, &self.touched)
+    pub fn chores_when_idle(&self, in_files: &PageSet) -> Chores {
+        Chores::new(&affordable(&self.written, in_files, MAX_WRITTEN), &self.touched)
     }
+}
+
+/// Picks the pages whose copies take at most `limit` pages of the host's. One that is in no file takes a whole huge page.
+fn affordable(runs: &[Range<usize>], in_files: &PageSet, limit: usize) -> Vec<Range<usize>> {
+    let pages = runs.iter().cloned().flatten();
+    let (mut picked, anonymous): (Vec<_>, Vec<_>) = pages.partition(|page| in_files.contains(*page));
+    let huge_pages = limit.saturating_sub(picked.len()) / PAGES_PER_PIECE;
+    let by_huge_page = anonymous.chunk_by(|page, next| page / PAGES_PER_PIECE == next / PAGES_PER_PIECE);
+    picked.extend(by_huge_page.take(huge_pages).flatten());
+    PageSet::from_iter(picked.into_iter().map(|page| page..page + 1)).ranges().collect()
 }
 
 /// Finds a working set in the page tables of a clone's process.
@@ -231,6 +242,12 @@ mod tests {
         for bytes in [&b""[..], HEADER, b"brood-working-set 2\n\0\0\0"] {
             assert!(WorkingSet::read(&crate::memfd::file(bytes)).is_err());
         }
+    }
+
+    #[test]
+    fn an_anonymous_page_counts_as_the_huge_page_that_it_takes() {
+        let scattered = [0..100, 600..602, 700..701, 1100..1101, 2000..2001];
+        assert_eq!(affordable(&scattered, &pages(&[0..512]), 1024), [0..100, 600..602, 700..701]);
     }
 
     #[test]

@@ -7,13 +7,16 @@ use crate::host::gauges::Gauges;
 use crate::host::settings::LiveSettings;
 use crate::refuse;
 use crate::state::record::Purpose;
+use crate::state::spec::Spec;
 use brood_api as api;
 use brood_wire::zygote::Shape;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-/// About what a member holds with the usual working set. One that holds more shows in the host's available memory.
+/// About what a member holds with the usual working set.
 const MEMBER_MIB: u64 = 8;
+/// The most that a member copies of a working set that its template's own programs have made.
+const OWN_WORKING_SET_MIB: u64 = 32;
 
 /// What a guest touches as it boots for a snapshot.
 const BOOT_MIB: u64 = 128;
@@ -158,9 +161,9 @@ impl Capacity {
         self.gauges.has_spare_cpu().unwrap_or(true)
     }
 
-    pub fn admit_member(self: &Arc<Self>) -> Result<Promise> {
-        self.check(&self.describe()?, MEMBER_MIB)?;
-        Ok(self.hold_member())
+    pub fn admit_member(self: &Arc<Self>, spec: &Spec) -> Result<Promise> {
+        self.check(&self.describe()?, member_mib(Some(spec)))?;
+        Ok(self.hold_member(Some(spec)))
     }
 
     /// Admits a guest that boots for a build. With `untrusted`, the image's own programs may fill one of that shape.
@@ -197,8 +200,9 @@ impl Capacity {
         promise
     }
 
-    pub fn hold_member(self: &Arc<Self>) -> Promise {
-        self.hold(0, MEMBER_MIB)
+    /// `spec` is `None` for a member whose template has changed since.
+    pub fn hold_member(self: &Arc<Self>, spec: Option<&Spec>) -> Promise {
+        self.hold(0, member_mib(spec))
     }
 
     fn hold(self: &Arc<Self>, sandboxes: u64, mib: u64) -> Promise {
@@ -210,6 +214,12 @@ impl Capacity {
 
 fn pausable_mib(shape: Shape, purpose: Purpose) -> u64 {
     if purpose == Purpose::Kept { shape.memory_mib.into() } else { 0 }
+}
+
+fn member_mib(spec: Option<&Spec>) -> u64 {
+    let runs_own_programs =
+        |spec: &Spec| spec.startup.is_some() || !spec.rehearse.is_empty() || spec.saved.is_some();
+    if spec.is_some_and(runs_own_programs) { MEMBER_MIB + OWN_WORKING_SET_MIB } else { MEMBER_MIB }
 }
 
 fn check_disk(now: &api::Capacity) -> Result<()> {

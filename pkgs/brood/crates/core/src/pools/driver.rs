@@ -186,9 +186,13 @@ impl Pools {
         let mut state = lock(&self.state);
         let tier = if parked { Tier::Parked } else { Tier::Hot };
         let key = PoolKey::Template { name: template.clone(), spec };
+        let declared = state.declared.get(&key).map(|(template, _)| template.clone());
         let outdated = state.declared.get(&key).is_some_and(|(_, current)| *current != edition);
         if let Some(id) = state.policy.adopt(&key, tier, outdated, born, monotonic_now()) {
-            let holding = Some((template, self.launcher.host.capacity.hold_member()));
+            let holding = Some((
+                template,
+                self.launcher.host.capacity.hold_member(declared.as_ref().map(|it| &it.spec)),
+            ));
             self.admit(&mut state, id, Member { worker, holding });
         }
     }
@@ -320,7 +324,8 @@ impl Pools {
     }
 
     async fn make_member(&self, template: &Template, edition: String, tier: Tier) -> Result<Member> {
-        let holding = Some((template.name.clone(), self.launcher.host.capacity.admit_member()?));
+        let holding =
+            Some((template.name.clone(), self.launcher.host.capacity.admit_member(&template.spec)?));
         self.snapshots.ensure(template).await?;
         let (worker, _) = self.launcher.blank(template.spec.shape, Urgency::Refill).await?;
         self.launcher.workers.network.set_owner_soon(&worker.id, owner_of(&template.name));

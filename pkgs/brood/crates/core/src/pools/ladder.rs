@@ -215,6 +215,9 @@ impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
             let has_died_silently = self.launcher.in_time("killing a member", has_died_silently).await;
             self.may_have_run = !has_died_silently.unwrap_or(false);
         }
+        if self.may_have_run {
+            return outcome.context("the command may have begun, in a sandbox that is now gone");
+        }
         outcome
     }
 

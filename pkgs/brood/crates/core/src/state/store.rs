@@ -37,6 +37,8 @@ pub enum ArtifactKind {
 }
 
 const FOLDERS: [&str; 7] = ["images", "disks", "snapshots", "saved", "steps", "pins", "working-sets"];
+/// The first release lacks these, and what they hold only saves time.
+const OPTIONAL_FOLDERS: [&str; 2] = ["pins", "working-sets"];
 
 /// The state folder, which one daemon at a time has locked.
 pub struct Store {
@@ -77,7 +79,10 @@ impl Store {
                 let _ = remove(&entry?.path());
             }
             for folder in FOLDERS.iter().chain(&["tmp"]) {
-                fs::create_dir_all(root.join(folder))?;
+                let made = fs::create_dir_all(root.join(folder));
+                if !OPTIONAL_FOLDERS.contains(folder) {
+                    made?;
+                }
             }
             // An update must start on a full disk too. The first checkpoint then makes the folder.
             let _ = fs::create_dir(store.checkpoints());

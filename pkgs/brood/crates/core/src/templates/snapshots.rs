@@ -123,8 +123,10 @@ impl Snapshots {
         let staging = launcher.host.store.staging()?;
         let folder = staging.path().to_owned();
         std::fs::hard_link(&template.image.path, folder.join(ROOT_LINK))?;
-        if spec.startup.is_some() {
+        if has_own_commands {
             launcher.host.capacity.check_disk_for(spec.shape.memory_mib.into())?;
+        }
+        if spec.startup.is_some() {
             let _hold = saving::save_whole_into(launcher, &worker, &worker.id, &folder).await?;
             finish(&worker).await;
         } else {

@@ -9,7 +9,7 @@ use crate::parts::Core;
 use crate::sandbox::{Handle, Sandbox};
 use crate::state::checkpoints;
 use crate::state::saved::ROOT_LINK;
-use crate::state::store::ArtifactKind;
+use crate::state::store::{ArtifactKind, names_in};
 use crate::support::{blocking, to_completion};
 use crate::templates::requests;
 use brood_api::{Collect, Collected, DiskItem, DiskKind};
@@ -151,7 +151,7 @@ fn files(core: &Core) -> Result<Vec<DiskItem>> {
 fn pinned_memory(folder: &Path) -> Result<Option<DiskItem>> {
     let mut pins_by_inode = BTreeMap::new();
     let mut bytes = 0;
-    for about in fs::read_dir(folder)?.flatten().flat_map(|pin| pin.metadata()) {
+    for about in names_in(folder)?.iter().flat_map(|name| folder.join(name).metadata()) {
         let pins = pins_by_inode.entry(about.ino()).or_insert(0);
         *pins += 1;
         if *pins == about.nlink() {

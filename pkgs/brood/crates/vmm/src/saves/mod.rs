@@ -40,6 +40,10 @@ impl Saves {
         self.last.as_ref().map(SavedMemory::base)
     }
 
+    pub fn pages_in_files(&self) -> PageSet {
+        self.last.as_ref().map(SavedMemory::pages_in_use).unwrap_or_default()
+    }
+
     /// Maps saved memory privately over the guest's untouched memory. Nothing is copied until the guest writes.
     ///
     /// A file's pages are copied 4 KiB at a time, so where the base has a hole of a huge page, memory stays anonymous.
@@ -90,8 +94,7 @@ impl Saves {
     }
 
     fn write_whole(&self, memory: &Memory, suspects: &PageSet, file: &File) -> Result<()> {
-        let in_use_then = self.last.as_ref().map(SavedMemory::pages_in_use).unwrap_or_default();
-        Ok(write_whole(&live(memory), &suspects.union(&in_use_then), file)?)
+        Ok(write_whole(&live(memory), &suspects.union(&self.pages_in_files()), file)?)
     }
 }
 

@@ -7,8 +7,6 @@ use brood_wire::zygote::Shape;
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 
-const MEMBER_MIB: u64 = 8;
-
 type Names = BTreeSet<String>;
 
 impl Host {
@@ -17,7 +15,7 @@ impl Host {
         eventually(|| {
             let sandboxes: Vec<Sandbox> = self.get("/v1/sandboxes");
             let templates: Vec<Template> = self.get("/v1/templates");
-            self.check_workers(&sandboxes)?;
+            self.check_workers(&sandboxes, &templates)?;
             self.check_caches(&templates)?;
             self.check_checkpoints(&sandboxes)?;
             self.check_users_data(&sandboxes, &templates)
@@ -41,14 +39,17 @@ impl Host {
         }
     }
 
-    fn check_workers(&self, sandboxes: &[Sandbox]) -> Result<(), String> {
+    fn check_workers(&self, sandboxes: &[Sandbox], templates: &[Template]) -> Result<(), String> {
         let host = self.describe();
         let running: Vec<_> =
             sandboxes.iter().filter(|sandbox| sandbox.state == SandboxState::Running).collect();
-        let members: Vec<_> = self.pools().into_iter().flat_map(|pool| pool.members).collect();
+        let pools = self.pools();
+        let to_members: u64 =
+            pools.iter().map(|pool| member_mib(&pool.template, templates) * pool.members.len() as u64).sum();
+        let members: Vec<_> = pools.into_iter().flat_map(|pool| pool.members).collect();
         let shapes =
             running.iter().map(|sandbox| Shape { vcpus: sandbox.vcpus, memory_mib: sandbox.memory_mib });
-        let promised = shapes.map(Shape::host_memory_mib).sum::<u64>() + MEMBER_MIB * members.len() as u64;
+        let promised = shapes.map(Shape::host_memory_mib).sum::<u64>() + to_members;
         expect_eq("admitted sandboxes", &host.capacity.sandboxes, &(running.len() as u64))?;
         expect_eq("promised memory", &host.capacity.memory_promised_mib, &promised)?;
 
@@ -136,6 +137,11 @@ impl Host {
     fn read_all(&self, names: impl Iterator<Item = String>) -> Vec<Value> {
         names.filter_map(|name| serde_json::from_slice(&std::fs::read(self.path(&name)).ok()?).ok()).collect()
     }
+}
+
+fn member_mib(name: &str, templates: &[Template]) -> u64 {
+    let runs_own_programs = |it: &Template| it.saved || it.startup.is_some() || !it.rehearse.is_empty();
+    if templates.iter().any(|it| it.name == name && runs_own_programs(it)) { 40 } else { 8 }
 }
 
 fn strings_at(pointer: &str, records: &[Value]) -> Names {
