@@ -27,8 +27,9 @@ use tokio::task::AbortHandle;
 const MAX_REFILL_DELAY: Duration = Duration::from_millis(100);
 /// By this long after its boot, a guest's first report of free memory is due.
 const FIRST_REPORT: Duration = Duration::from_millis(2100);
-/// A refill starts this long after the reply, so that a client that shares a core with us reads that first.
-const MIN_REFILL_DELAY: Duration = Duration::from_millis(1);
+/// After the reply, a refill waits out the first of these, and each further one while no CPU is spare. So on a busy host
+/// it does not slow down the client that reads the reply, or the command that follows a create.
+const REFILL_DELAYS_MS: [u64; 4] = [1, 4, 16, 32];
 /// A member maps its working set once it has waited this long, or that long again while no CPU is spare. So a host that
 /// cannot keep up with its requests spends no time on pages that a tenant may never use.
 const WAIT_BEFORE_MAPPING: Duration = Duration::from_millis(50);
@@ -67,7 +68,7 @@ pub struct Refill {
 impl Drop for Refill {
     fn drop(&mut self) {
         self.timer.abort();
-        self.pools.reconcile_in(MIN_REFILL_DELAY);
+        tokio::spawn(self.pools.clone().reconcile_when_cpu_is_spare());
     }
 }
 
@@ -147,6 +148,16 @@ impl Pools {
             pools.changed.notify_one();
         });
         timer.abort_handle()
+    }
+
+    async fn reconcile_when_cpu_is_spare(self: Arc<Self>) {
+        for delay in REFILL_DELAYS_MS.map(Duration::from_millis) {
+            tokio::time::sleep(delay).await;
+            if self.launcher.host.capacity.has_spare_cpu() {
+                break;
+            }
+        }
+        self.changed.notify_one();
     }
 
     pub fn go_ahead_of_refills(&self) -> Ahead<'_> {

@@ -112,7 +112,7 @@ struct Descent<'a, F> {
     warning: Option<String>,
     /// The last worker that was given the volumes.
     last_mounter: Option<WorkerClient>,
-    /// Whether a member that failed may have run the first command, with its network.
+    /// Whether a worker that failed may have run the first command, with its network.
     may_have_run: bool,
 }
 
@@ -174,24 +174,38 @@ impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
             Box::pin(self.equip(&worker)).await?;
         }
         let (tenant, lease) = self.draw_up(&worker, source, Duration::ZERO, Phases::default())?;
-        // A command could write to a volume before we know that it is to run here.
-        let first_command = self.wanted.first_command.filter(|_| equipment.volumes.is_empty());
-        let (leased, started) = match first_command.filter(|spec| worker.can_lease_and_start(&lease, spec)) {
-            Some(spec) => {
-                let (leased, started) = self.lease_and_start(&worker, lease, spec).await?;
-                (leased, Some(started))
-            }
-            None => {
-                let leased = worker.call_until_ready(Call::Lease(lease), Vec::new());
-                (self.await_member(&worker, leased).await?, None)
-            }
-        };
+        let (leased, started) = self.hand_over(&worker, source, lease).await?;
         let timings = timings(self.wanted.arrival, Duration::ZERO, &[leased]);
         Ok(Landing { worker, tenant, source, timings, started })
     }
 
-    /// A member that is too slow for a probe is not worth waiting for.
-    async fn await_member<A>(&self, worker: &Worker, answer: impl Future<Output = Result<A>>) -> Result<A> {
+    /// Also returns the first command, if that could go out with the lease.
+    async fn hand_over(
+        &mut self,
+        worker: &Worker,
+        source: Source,
+        lease: Lease,
+    ) -> Result<(Phases, Option<OwnedCommand>)> {
+        // A command could write to a volume before we know that it is to run here.
+        let first_command = self.wanted.first_command.filter(|_| self.wanted.equipment.volumes.is_empty());
+        let Some(spec) = first_command.filter(|spec| worker.can_lease_and_start(&lease, spec)) else {
+            let answer = worker.call_until_ready(Call::Lease(lease), Vec::new());
+            return Ok((self.await_answer(worker, source, answer).await?, None));
+        };
+        let (leased, started) = self.lease_and_start(worker, source, lease, spec).await?;
+        Ok((leased, Some(started)))
+    }
+
+    async fn await_answer<A>(
+        &self,
+        worker: &Worker,
+        source: Source,
+        answer: impl Future<Output = Result<A>>,
+    ) -> Result<A> {
+        if let Source::Restore | Source::Cold = source {
+            return self.launcher.in_time("handing over the guest", answer).await;
+        }
+        // A member that is too slow for a probe is not worth waiting for.
         self.launcher.in_probe_time(answer).await.inspect_err(|error| {
             let why = if worker.ending().is_some() { Reap::Died } else { Reap::Unresponsive };
             let detail = format!("at its hand-out, {error}");
@@ -203,16 +217,17 @@ impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
     async fn lease_and_start(
         &mut self,
         worker: &Worker,
+        source: Source,
         lease: Lease,
         spec: &Spec,
     ) -> Result<(Phases, OwnedCommand)> {
         let mut answer = pin!(worker.lease_and_start(lease, spec.clone()).fuse());
-        let outcome = self.await_member(worker, &mut answer).await;
+        let outcome = self.await_answer(worker, source, &mut answer).await;
         if outcome.is_err() && !answer.is_terminated() {
             // This kill leaves the connection open, so an answer that is on its way still arrives.
             self.launcher.workers.platform.kill(&worker.id);
             let has_died_silently = async { Ok(answer.await.is_err()) };
-            let has_died_silently = self.launcher.in_time("killing a member", has_died_silently).await;
+            let has_died_silently = self.launcher.in_time("killing a late worker", has_died_silently).await;
             self.may_have_run = !has_died_silently.unwrap_or(false);
         }
         if self.may_have_run {
@@ -235,13 +250,13 @@ impl<T, F: Fn(&Worker, Provenance) -> Result<(T, Lease)>> Descent<'_, F> {
         };
         self.equip(&worker).await?;
         let (tenant, lease) = self.draw_up(&worker, source, setup, started)?;
-        let leased = launcher.lease(&worker, lease).await?;
+        let (leased, first_command) = self.hand_over(&worker, source, lease).await?;
         Ok(Landing {
             worker,
             tenant,
             source,
             timings: timings(*arrival, setup, &[started, leased]),
-            started: None,
+            started: first_command,
         })
     }
 

@@ -29,8 +29,11 @@ pub(super) async fn warm_up(launcher: &Launcher, guest: &WorkerClient, template:
     for spec in rehearsals(template, INTERPRETERS)? {
         rehearse(launcher, guest, Spec { task: Some(Task::Rehearse), ..spec }).await?;
     }
-    start_a_process(launcher, guest, template).await?;
-    tokio::time::sleep(SETTLING).await;
+    // Some of that freeing waits for other freeing, so it takes more than one round.
+    for _ in 0..2 {
+        tokio::time::sleep(SETTLING).await;
+        start_a_process(launcher, guest, template).await?;
+    }
     Ok(())
 }
 
