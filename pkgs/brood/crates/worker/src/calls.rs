@@ -235,7 +235,7 @@ impl Session {
 
     fn lease(&mut self, lease: Lease) -> Result<()> {
         ensure!(self.terms.is_none(), "the worker is leased already");
-        self.end_mapping_ahead();
+        self.end_mapping_ahead()?;
         self.terms = Some(Terms::impose(&lease, &self.vm, &mut self.guest));
         self.hello.label = Some(lease.label);
         self.hello.leased_at = Some(self.hello.next_command);

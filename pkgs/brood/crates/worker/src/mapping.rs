@@ -12,7 +12,7 @@ use std::time::Duration;
 impl Session {
     pub fn begin_mapping_ahead(&mut self, call: u64) -> Result<()> {
         ensure!(self.terms.is_none(), "the worker is leased already");
-        self.end_mapping_ahead();
+        self.end_mapping_ahead()?;
         self.vm.begin_mapping_ahead();
         self.mapping = Some(call);
         if self.agent_revision >= FORK_AHEAD_REVISION {
@@ -35,18 +35,18 @@ impl Session {
             self.vm.pause()?;
         }
         if self.vm.map_some_ahead()? {
-            self.end_mapping_ahead();
-            if !self.parked {
-                self.vm.resume()?;
-            }
+            self.end_mapping_ahead()?;
         }
         Ok(())
     }
 
-    /// It may leave the VM paused.
-    pub fn end_mapping_ahead(&mut self) {
-        if let Some(call) = self.mapping.take() {
-            self.reply(call, Ok(Reply::Done));
+    /// A hot member runs again afterwards, whether or not all of the work is done.
+    pub fn end_mapping_ahead(&mut self) -> Result<()> {
+        let Some(call) = self.mapping.take() else { return Ok(()) };
+        self.reply(call, Ok(Reply::Done));
+        if !self.parked && !self.vm.is_running() {
+            self.vm.resume()?;
         }
+        Ok(())
     }
 }
