@@ -3,6 +3,7 @@
 
 use crate::backlog::Urgency;
 use crate::conntrack::Conntrack;
+use crate::elements::{self, NETWORKS};
 use crate::guest::Guest;
 use crate::layout::{STATE_FOLDER, Slot, interfaces};
 use crate::meters;
@@ -47,6 +48,11 @@ impl Keeper {
     ) -> Result<Self> {
         let made = BTreeSet::from_iter(interfaces()?.iter().filter_map(|name| Slot::of_name(name)));
         let mut state = shared.lock();
+        for &slot in &made {
+            if let Some(number) = nftables.find(elements::of_guest(NETWORKS, slot))?.and_then(|it| it.value) {
+                state.networks.avoid(number);
+            }
+        }
         state.released = attach_free(made.iter().copied())?;
         for &slot in made.difference(&state.released.iter().map(|tap| tap.slot).collect()) {
             let guest = Guest::load(STATE_FOLDER.as_ref(), slot).unwrap_or_else(|error| {

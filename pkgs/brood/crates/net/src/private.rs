@@ -47,9 +47,16 @@ impl Network {
 pub struct Networks {
     by_name: HashMap<String, Network>,
     last_number: u32,
+    /// The numbers that an earlier process has left in the filter.
+    left_over: BTreeSet<u32>,
 }
 
 impl Networks {
+    /// No network gets this number. A packet that carries it while the table is replaced then matches no member.
+    pub fn avoid(&mut self, number: u32) {
+        self.left_over.insert(number);
+    }
+
     pub fn get(&self, membership: &Membership) -> Option<&Network> {
         self.by_name.get(&membership.network)
     }
@@ -60,7 +67,9 @@ impl Networks {
 
     pub fn add(&mut self, slot: Slot, membership: &Membership) {
         let network = self.by_name.entry(membership.network.clone()).or_insert_with(|| {
-            self.last_number = self.last_number.checked_add(1).expect("the next process numbers them anew");
+            let mut later = (self.last_number..=u32::MAX).skip(1);
+            let unused = later.find(|number| !self.left_over.contains(number));
+            self.last_number = unused.expect("the next process numbers them anew");
             Network { number: self.last_number, members: BTreeSet::new(), aliases: HashMap::new() }
         });
         network.members.insert(slot);

@@ -8,6 +8,7 @@ use brood_wire::net::{Learned, Network, Request};
 use host::{Guest, Host};
 use ipnet::Ipv4Net;
 use probe::reaches;
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Mutex;
@@ -182,6 +183,30 @@ fn a_restart_gives_a_reach_a_new_number_and_removes_a_stale_one() {
         assert_ne!(reach_number(&host, &strict), number);
         assert_eq!([NEAR, FAR].map(|to| reaches(&strict, 1000, to)), [true, false]);
         assert!(reaches(&plain, 1000, FAR));
+    }
+}
+
+#[test]
+#[ignore = "takes root"]
+fn a_restart_gives_no_private_network_a_number_that_any_had_before_it() {
+    let mut host = Host::start(program());
+    let guests = ["a", "b"].map(|id| host.attach(id));
+    // A restart numbers them in the order of their taps, which is the other way round.
+    for guest in guests.iter().rev() {
+        host.change(&Request::Join { id: guest.id.clone(), network: guest.id.clone(), aliases: Vec::new() });
+    }
+    let numbers = |host: &Host| {
+        let listed = host.in_namespace("nft list map inet brood-net networks | grep -o ' : 0x[0-9a-f]*'");
+        BTreeSet::from_iter(listed.lines().map(String::from))
+    };
+    for _ in 0..2 {
+        let before = numbers(&host);
+        host.restart(program());
+        // The answer shows that the new process has loaded the table.
+        host.set_policy(&guests[0], policy(&[], &[]));
+        let after = numbers(&host);
+        assert_eq!(after.len(), 2);
+        assert!(after.is_disjoint(&before), "{before:?} became {after:?}");
     }
 }
 
