@@ -166,6 +166,28 @@ fn what_a_lost_database_knew_can_be_recovered_or_removed() {
 }
 
 #[test]
+fn an_older_backup_does_not_inherit_the_checkpoints_of_an_unclaimed_sandbox() {
+    let host = Host::new();
+    let id = host.create("base");
+    host.exec(&id, "write /file older");
+    host.pause(&id).succeeds();
+    let older = back_up(&host);
+    host.resume(&id).succeeds();
+    host.exec(&id, "write /file later");
+    host.checkpoint(&id).succeeds();
+    host.pause(&id).succeeds();
+
+    move_database(&host, "state", "aside");
+    host.send_bytes("POST /v1/host/restore", older.clone()).fails_with("has checkpoints of another state");
+    let later = &unclaimed(&host)[&format!("sandbox {id}")];
+    host.ask(&format!("DELETE /v1/unclaimed/{later}")).succeeds();
+    host.send_bytes("POST /v1/host/restore", older).succeeds();
+    assert!(host.checkpoint_ids(&id).is_empty());
+    host.resume(&id).succeeds();
+    assert_eq!(host.exec(&id, "cat /file"), "older");
+}
+
+#[test]
 fn a_stopped_daemons_database_is_one_file_and_an_old_copy_does_not_pause_what_has_been_resumed() {
     let host = Host::new();
     let id = store_precious_things(&host);
