@@ -273,9 +273,11 @@ def test_the_release_serves_after_a_rollback_and_nothing_is_gone_after_the_next_
     check_the_writer(stored.writer, ["held", "changed"])
 
 
-def test_the_release_resumes_what_a_drain_paused():
+def test_the_release_resumes_what_a_drain_paused_and_leaves_checkpoints_alone():
     build("small", f"oci:{IMAGES}/tiny", *SMALL)
-    parent = marked("forked")
+    parent = marked("checkpointed")
+    brood("checkpoint", parent)
+    mark(parent, "forked")
     child = brood("fork", parent)
     brood("drain", "--timeout", "0s")
     with released_host():
@@ -283,3 +285,6 @@ def test_the_release_resumes_what_a_drain_paused():
         for sandbox in (parent, child):
             until(lambda sandbox=sandbox: inspect(sandbox)["state"] == "running")
             check_mark(sandbox, "forked")
+
+    brood("rollback", parent)
+    check_mark(parent, "checkpointed")

@@ -1,6 +1,6 @@
 //! Checkpoints and rollbacks. `undo.rs` has undoable sandboxes.
 
-use crate::support::{Host, mounts, until, until_eq};
+use crate::support::{Host, Trap, mounts, until, until_eq};
 use brood_api::{
     Checkpoint, CommandInfo, DiskItem, DiskKind, ErrorCode, RolledBack, Sandbox, SandboxState, Started,
 };
@@ -322,6 +322,17 @@ fn removing_what_an_old_database_knows_keeps_the_checkpoints_of_the_unclaimed_pa
     assert_eq!(host.checkpoint_ids(&id), [checkpoint.id]);
 }
 
+/// The daemon dies while the trap holds its call, which the worker then hears or not.
+fn crash_and_start_at(host: &Host, trap: Trap, is_heard: bool) {
+    host.crash();
+    if is_heard {
+        trap.release()
+    } else {
+        trap.lose()
+    }
+    host.start();
+}
+
 #[test]
 fn a_daemon_that_dies_in_a_checkpoint_leaves_none_and_the_guest_runs_on() {
     let (host, id, checkpoint) = host_with_checkpoint(json!({}));
@@ -329,13 +340,7 @@ fn a_daemon_that_dies_in_a_checkpoint_leaves_none_and_the_guest_runs_on() {
         let trap = host.machine.trap("Save");
         let _request = host.begin_action(&id, "checkpoints", Value::Null);
         trap.wait();
-        host.crash();
-        if is_heard {
-            trap.release()
-        } else {
-            trap.lose()
-        }
-        host.start();
+        crash_and_start_at(&host, trap, is_heard);
         write(&host, &id, "runs");
         assert_eq!(host.checkpoint_ids(&id), [checkpoint.id.as_str()]);
     }
@@ -358,13 +363,7 @@ fn a_daemon_that_dies_at_any_call_of_a_rollback_leaves_one_state_or_the_other() 
         let trap = first_trap.unwrap_or_else(|| host.machine.trap(call));
         drop(trial_load);
         assert_eq!(trap.wait() != id, is_trial);
-        host.crash();
-        if is_heard {
-            trap.release()
-        } else {
-            trap.lose()
-        }
-        host.start();
+        crash_and_start_at(&host, trap, is_heard);
 
         assert_eq!(host.inspect(&id).interrupted, !is_trial && call != "Continue");
         host.check_nothing_is_left_over();

@@ -43,6 +43,24 @@ fn each_undo_reverts_one_command_or_write() {
 }
 
 #[test]
+fn a_cell_and_an_upload_through_an_e2b_sdk_are_steps_too() {
+    let host = Host::new();
+    let tenant = host.tenant("app");
+    let id = tenant.create_with(json!({ "template": "base", "undoable": true })).id;
+    let connected: Value =
+        tenant.send(&format!("POST /sandboxes/{id}/connect"), json!({ "timeout": 60 })).json();
+    let token = connected["envdAccessToken"].as_str().unwrap();
+    let envd = host.stranger().with_header("e2b-sandbox-id", &id).with_header("x-access-token", token);
+    envd.send_bytes("POST /files?path=/file", "uploaded").succeeds();
+    host.begin_action(&id, "code", json!({ "code": "echo" })).answer().succeeds();
+
+    assert_eq!(undo(&host, &id), "echo");
+    assert_eq!(read(&host, &id), "uploaded");
+    assert_eq!(undo(&host, &id), "write /file");
+    assert_eq!(read(&host, &id), "base");
+}
+
+#[test]
 fn the_command_of_a_run_that_is_kept_can_be_undone() {
     let host = Host::new();
     let run = |mode: &str| {

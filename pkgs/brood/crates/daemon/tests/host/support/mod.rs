@@ -13,6 +13,7 @@ mod tls;
 mod waiting;
 
 pub use client::{Answer, Client, Exchange};
+pub use fake::Trap;
 pub use host::Host;
 pub use image::{Image, pack};
 pub use requests::{GeneratedKey, ids, mounts};

@@ -15,5 +15,5 @@ mod tasks;
 mod volume;
 mod worker;
 
-pub use machine::Machine;
+pub use machine::{Machine, Trap};
 pub use platform::FakePlatform;
