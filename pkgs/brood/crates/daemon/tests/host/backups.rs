@@ -166,6 +166,24 @@ fn what_a_lost_database_knew_can_be_recovered_or_removed() {
 }
 
 #[test]
+fn an_older_backup_does_not_displace_an_unclaimed_pause() {
+    let host = Host::new();
+    let id = host.create("base");
+    host.pause(&id).succeeds();
+    let older = back_up(&host);
+    host.resume(&id).succeeds();
+    host.exec(&id, "write /file later");
+    host.pause(&id).succeeds();
+
+    move_database(&host, "state", "aside");
+    host.send_bytes("POST /v1/host/restore", older).fails_with("has another state of the sandbox");
+    let later = &unclaimed(&host)[&format!("sandbox {id}")];
+    host.ask(&format!("POST /v1/unclaimed/{later}/recover")).succeeds();
+    host.resume(&id).succeeds();
+    assert_eq!(host.exec(&id, "cat /file"), "later");
+}
+
+#[test]
 fn an_older_backup_does_not_inherit_the_checkpoints_of_an_unclaimed_sandbox() {
     let host = Host::new();
     let id = host.create("base");
@@ -178,7 +196,7 @@ fn an_older_backup_does_not_inherit_the_checkpoints_of_an_unclaimed_sandbox() {
     host.pause(&id).succeeds();
 
     move_database(&host, "state", "aside");
-    host.send_bytes("POST /v1/host/restore", older.clone()).fails_with("has checkpoints of another state");
+    host.send_bytes("POST /v1/host/restore", older.clone()).fails_with("has another state of the sandbox");
     let later = &unclaimed(&host)[&format!("sandbox {id}")];
     host.ask(&format!("DELETE /v1/unclaimed/{later}")).succeeds();
     host.send_bytes("POST /v1/host/restore", older).succeeds();

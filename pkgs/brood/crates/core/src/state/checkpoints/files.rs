@@ -24,10 +24,6 @@ pub fn sandbox_ids(store: &Store) -> Result<Vec<String>> {
     names_in(&store.checkpoints())
 }
 
-pub fn has_any(store: &Store, sandbox_id: &str) -> Result<bool> {
-    Ok(!names_in(&store.checkpoints().join(sandbox_id))?.is_empty())
-}
-
 /// Reads a sandbox's checkpoints. One whose record cannot be read is left out, and stays until the sandbox goes.
 pub fn read_all(store: &Store, sandbox_id: &str) -> Checkpoints {
     let warn =

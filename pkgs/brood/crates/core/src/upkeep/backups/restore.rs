@@ -10,7 +10,6 @@ use crate::refuse;
 use crate::sandbox::Sandbox;
 use crate::sandbox::transfer::format::have_same_bytes;
 use crate::sandbox::transfer::{export, take_in};
-use crate::state::checkpoints;
 use crate::state::db::KeyHolder;
 use crate::state::kept::KeptItem;
 use crate::state::names::{check_name, check_template_name, owner_of};
@@ -169,7 +168,7 @@ fn new_items(core: &Core, items: Vec<KeptItem>) -> Result<Vec<KeptItem>> {
             }
         };
         if !is_name_taken {
-            check_inherits_no_checkpoints(core, &item)?;
+            check_no_other_state_is_unclaimed(core, &item)?;
             new.push(item);
         } else if core.host.keeper.current(&item.subject()).is_none_or(|ours| ours.name != item.entry_name())
         {
@@ -179,16 +178,16 @@ fn new_items(core: &Core, items: Vec<KeptItem>) -> Result<Vec<KeptItem>> {
     Ok(new)
 }
 
-/// An unclaimed sandbox's checkpoints lead up to its own state. From any other, an undo could go forward in time.
-fn check_inherits_no_checkpoints(core: &Core, item: &KeptItem) -> Result<()> {
+/// Pauses and checkpoints are filed under their sandbox's id, and the latest counts. With two histories under one id, one
+/// would replace the other.
+fn check_no_other_state_is_unclaimed(core: &Core, item: &KeptItem) -> Result<()> {
     let KeptItem::Sandbox(record) = item else { return Ok(()) };
     let id = &record.sandbox.id;
     let keeper = &core.host.keeper;
-    let has_other_state = keeper.has_unclaimed_of(id) && keeper.unclaimed_path(&item.entry_name()).is_err();
-    if has_other_state && checkpoints::files::has_any(&core.host.store, id)? {
+    if keeper.has_unclaimed_of(id) && keeper.unclaimed_path(&item.entry_name()).is_err() {
         refuse!(
             Conflict,
-            "nothing was restored: this host has checkpoints of another state of the sandbox {id}; \
+            "nothing was restored: this host has another state of the sandbox {id}; \
              recover or remove that with `brood unclaimed`, or use an empty host"
         );
     }
