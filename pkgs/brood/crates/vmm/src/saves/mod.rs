@@ -54,11 +54,12 @@ impl Saves {
         for pages in saved.base_data().ranges() {
             map(memory, pages.clone(), saved.base(), pages.start)?;
         }
+        // Before the diffs, since advice costs time for each mapping.
+        memory::prefer_huge_pages(memory);
         // Even a single page is mapped, not copied. Otherwise the guest could discard it, and read what it replaced.
         for run in saved.runs() {
             map(memory, run.pages(), &saved.diffs()[run.diff], run.first_page_in_diff)?;
         }
-        memory::prefer_huge_pages(memory);
         self.last = Some(saved);
         Ok(())
     }
