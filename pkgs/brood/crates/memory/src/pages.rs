@@ -23,6 +23,17 @@ impl PageSet {
         self.ranges().chain(other.ranges()).collect()
     }
 
+    pub fn intersection(&self, other: &Self) -> Self {
+        let mut shared = Vec::new();
+        for ours in self.ranges() {
+            let first = other.0.partition_point(|theirs| theirs.end <= ours.start);
+            for theirs in other.0[first..].iter().take_while(|theirs| theirs.start < ours.end) {
+                shared.push(ours.start.max(theirs.start)..ours.end.min(theirs.end));
+            }
+        }
+        Self(shared)
+    }
+
     pub fn contains(&self, page: usize) -> bool {
         let next = self.0.partition_point(|range| range.end <= page);
         self.0.get(next).is_some_and(|range| range.contains(&page))

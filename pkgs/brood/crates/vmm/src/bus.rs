@@ -48,7 +48,7 @@ pub struct Bus {
     pub disk: Virtio<Block>,
     entropy: Virtio<Entropy>,
     pub vsock: Virtio<Vsock>,
-    balloon: Virtio<Balloon>,
+    pub balloon: Virtio<Balloon>,
     pub net: Virtio<Net>,
     spares: Vec<Virtio<Block>>,
     volumes: AtomicUsize,
@@ -71,7 +71,7 @@ impl Bus {
             disk: Virtio::new(Block::new(false, room.clone()), memory, line(io_apic, DISK))?,
             entropy: Virtio::new(Entropy, memory, line(io_apic, ENTROPY))?,
             vsock: Virtio::new(Vsock::new(config.vsock_port), memory, line(io_apic, VSOCK))?,
-            balloon: Virtio::new(Balloon, memory, line(io_apic, BALLOON))?,
+            balloon: Virtio::new(Balloon::default(), memory, line(io_apic, BALLOON))?,
             net: Virtio::new(Net::new(config.mac), memory, line(io_apic, NET))?,
             spares: (DEVICES.len()..SLOTS)
                 .map(|slot| Virtio::new(Block::volume(true, room.clone()), memory, line(io_apic, slot)))

@@ -12,6 +12,7 @@
 mod arch;
 mod bus;
 mod config;
+mod discards;
 mod error;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;

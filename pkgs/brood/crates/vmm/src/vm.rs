@@ -165,6 +165,8 @@ impl Vm {
         can_share: impl Fn(&File) -> bool,
     ) -> Result<&SavedMemory> {
         self.write_state(state, notes)?;
+        let discards = self.bus.balloon.with_device(|balloon| std::mem::take(&mut balloon.discards));
+        self.saves.note_discards(self.memory, &discards);
         self.saves.save_changes(self.memory, memory, can_share).context("cannot write the snapshot's memory")
     }
 

@@ -1,5 +1,6 @@
 //! Loading a guest's memory from files, and saving it whole or as what has changed.
 
+use crate::discards::Discards;
 use crate::memory::{self, Memory};
 use crate::private_pages;
 use anyhow::{Context, Result, ensure};
@@ -23,13 +24,13 @@ pub struct Saves {
     page_map: File,
     /// What the guest was loaded from, or last saved its changes into.
     last: Option<SavedMemory>,
-    /// The pages that were private then. The balloon may have discarded one since, which also changes it.
-    private_then: PageSet,
+    /// The pages that were private then, or were discarded since. One that is not private now may have become zeros.
+    maybe_zeroed: PageSet,
 }
 
 impl Saves {
     pub fn new(page_map: File) -> Self {
-        Self { page_map, last: None, private_then: PageSet::default() }
+        Self { page_map, last: None, maybe_zeroed: PageSet::default() }
     }
 
     pub fn page_map(&self) -> &File {
@@ -56,7 +57,6 @@ impl Saves {
         }
         // Before the diffs, since advice costs time for each mapping.
         memory::prefer_huge_pages(memory);
-        // Even a single page is mapped, not copied. Otherwise the guest could discard it, and read what it replaced.
         for run in saved.runs() {
             map(memory, run.pages(), &saved.diffs()[run.diff], run.first_page_in_diff)?;
         }
@@ -64,10 +64,14 @@ impl Saves {
         Ok(())
     }
 
+    /// Has the next save of changes look at these pages too.
+    pub fn note_discards(&mut self, memory: &Memory, discards: &Discards) {
+        self.maybe_zeroed = self.maybe_zeroed.union(&discards.pages(memory));
+    }
+
     /// The vCPUs and devices must be stopped. Later saves do not build on this one.
     pub fn save_whole(&self, memory: &Memory, file: &File) -> Result<()> {
-        let suspects = private_pages::find(&self.page_map, memory)?.union(&self.private_then);
-        self.write_whole(memory, &suspects, file)
+        self.write_whole(memory, &private_pages::find(&self.page_map, memory)?, file)
     }
 
     /// The vCPUs and devices must be stopped. It builds on the files of the last save that `can_share` accepts, and
@@ -78,8 +82,9 @@ impl Saves {
         files: ChangeFiles,
         can_share: impl Fn(&File) -> bool,
     ) -> Result<&SavedMemory> {
-        let private_now = private_pages::find(&self.page_map, memory)?;
-        let suspects = private_now.union(&self.private_then);
+        let private = private_pages::find(&self.page_map, memory)?;
+        // A page that no file has was zeros already.
+        let suspects = private.union(&self.maybe_zeroed.intersection(&self.pages_in_files()));
         let live = live(memory);
         if let Some(last) = self.last.as_mut().filter(|last| can_share(last.base()))
             && let Some(plan) = Plan::new(last, &live, &suspects, can_share)?
@@ -87,15 +92,15 @@ impl Saves {
             plan.write(&live, &files.memory, &files.map)?;
             plan.apply(last, files.memory_to_read);
         } else {
-            self.write_whole(memory, &suspects, &files.memory)?;
+            self.write_whole(memory, &private, &files.memory)?;
             self.last = Some(SavedMemory::open_whole(files.memory_to_read)?);
         }
-        self.private_then = private_now;
+        self.maybe_zeroed = private;
         self.last.as_ref().context("the memory has just been saved")
     }
 
-    fn write_whole(&self, memory: &Memory, suspects: &PageSet, file: &File) -> Result<()> {
-        Ok(write_whole(&live(memory), &suspects.union(&self.pages_in_files()), file)?)
+    fn write_whole(&self, memory: &Memory, private: &PageSet, file: &File) -> Result<()> {
+        Ok(write_whole(&live(memory), &private.union(&self.pages_in_files()), file)?)
     }
 }
 

@@ -1,7 +1,6 @@
 use super::*;
-use rustix::mm::{Advice, madvise};
 use std::os::unix::fs::MetadataExt;
-use vm_memory::GuestAddress;
+use vm_memory::{GuestAddress, VolatileSlice};
 
 const PAGES: usize = 4096;
 
@@ -35,11 +34,13 @@ impl Guest {
     }
 
     /// As the balloon does.
-    fn discard(&self, pages: Range<usize>) {
+    fn discard(&mut self, pages: Range<usize>) {
+        let mut discards = Discards::default();
         for span in spans(&self.memory, pages) {
             // SAFETY: the span lies in a region, which nothing else uses.
-            unsafe { madvise(span.address.cast(), span.length, Advice::LinuxDontNeed) }.unwrap();
+            discards.discard(&unsafe { VolatileSlice::new(span.address, span.length) });
         }
+        self.saves.note_discards(&self.memory, &discards);
     }
 
     fn has_same_bytes_as(&self, other: &Self) -> bool {
@@ -100,9 +101,20 @@ fn a_clone_cannot_get_back_what_its_parent_had_wiped() {
     parent.fill(5..6, 7);
     parent.save_changes(true);
     parent.fill(5..6, 0);
-    let clone = Guest::loaded(parent.save_changes(true));
+    let mut clone = Guest::loaded(parent.save_changes(true));
     clone.discard(0..PAGES);
     assert!(clone.has_same_bytes_as(&Guest::blank()));
+}
+
+#[test]
+fn freeing_a_wiped_page_does_not_bring_back_what_the_guest_was_loaded_with() {
+    let mut parent = Guest::blank();
+    parent.fill(5..6, 7);
+    let mut guest = Guest::loaded(parent.save_changes(true));
+    guest.fill(5..6, 0);
+    guest.discard(0..512);
+    assert!(Guest::loaded(guest.save_changes(true)).has_same_bytes_as(&Guest::blank()));
+    assert!(guest.has_same_bytes_as(&Guest::blank()));
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn devices(vsock: Driver<Vsock>) -> [(&'static str, Box<dyn Port>); 5] {
     [
         ("disk", Box::new(disk(false).0.device)),
         ("entropy", Box::new(Driver::new(Entropy).device)),
-        ("balloon", Box::new(Driver::new(Balloon).device)),
+        ("balloon", Box::new(Driver::new(Balloon::default()).device)),
         ("net", Box::new(network().0.device)),
         ("vsock", Box::new(vsock.device)),
     ]

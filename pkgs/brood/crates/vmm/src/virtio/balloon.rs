@@ -1,23 +1,27 @@
 //! virtio-balloon, for free page reporting alone: the host never asks for pages, and takes back those
 //! that the guest says it has freed.
-//!
-//! A discarded page reads as the snapshot's bytes again, not as zeros, so page poisoning is not offered.
 
 use super::chain::{Chain, Fault};
 use super::{Device, Responder};
+use crate::discards::Discards;
 use crate::snapshot::Section;
 use anyhow::Result;
-use rustix::mm::{Advice, madvise};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
 const F_REPORTING: u64 = 1 << 5;
-const PAGE: usize = 4096;
 
+#[derive(Default)]
+pub struct Balloon {
+    /// A save of changes takes them.
+    pub discards: Discards,
+}
+
+/// It has no state that the guest can see.
 #[derive(Serialize, Deserialize)]
-pub struct Balloon;
+pub struct Saved;
 
-impl Section for Balloon {
+impl Section for Saved {
     const VERSION: u32 = 1;
 }
 
@@ -27,11 +31,7 @@ impl Responder for Balloon {
 
     fn respond(&mut self, request: &mut Chain) -> Result<usize, Fault> {
         for slice in request.writable.slices() {
-            let start = slice.ptr_guard_mut().as_ptr();
-            let whole_pages = slice.len() / PAGE * PAGE;
-            // SAFETY: the range lies in a checked slice of guest memory, which stays mapped, and whose
-            // contents may change at any time. The kernel refuses a start that is not a page's.
-            let _ = unsafe { madvise(start.cast(), whole_pages, Advice::LinuxDontNeed) };
+            self.discards.discard(slice);
         }
         Ok(0)
     }
@@ -40,7 +40,7 @@ impl Responder for Balloon {
 impl Device for Balloon {
     const ID: u32 = VIRTIO_ID_BALLOON;
     const QUEUES: usize = 3;
-    type Saved = Self;
+    type Saved = Saved;
 
     fn features(&self) -> u64 {
         F_REPORTING
@@ -53,12 +53,11 @@ impl Device for Balloon {
 
     fn reset(&mut self) {}
 
-    fn save(&self) -> Self {
-        Self
+    fn save(&self) -> Saved {
+        Saved
     }
 
-    /// It has no state.
-    fn restore(&mut self, _: Self) -> Result<()> {
+    fn restore(&mut self, _: Saved) -> Result<()> {
         Ok(())
     }
 }

@@ -22,7 +22,7 @@ pub fn with_any_device(tape: &mut Tape, prepare: impl FnOnce(&mut Tape, &dyn Por
             works
         }
         2 => {
-            let driver = Driver::new(Balloon);
+            let driver = Driver::new(Balloon::default());
             play(tape, &driver, prepare, || serve(&driver))
         }
         3 => {

@@ -101,7 +101,7 @@ fn a_stopped_device_leaves_requests_for_later() {
 
 #[test]
 fn only_whole_reported_pages_are_discarded() {
-    let driver = Driver::new(Balloon);
+    let driver = Driver::new(Balloon::default());
     driver.poke(DATA, &[7; 0x4000]);
     driver.offer(2, &[(DATA, 0x1fff, WRITE | NEXT, 1), (DATA + 0x2001, 0x1000, WRITE, 0)]);
     assert!(driver.device.serve_one());
