@@ -2,6 +2,7 @@
 
 use crate::memory::Memory;
 use brood_memory::{PAGE, PAGES_PER_PIECE, PageSet};
+use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 use std::collections::BTreeSet;
 use vm_memory::{GuestMemoryBackend, VolatileSlice};
@@ -27,6 +28,10 @@ impl Discards {
         // SAFETY: this replaces a checked slice of guest memory, whose contents may change at any time, with an equally
         // usable mapping. KVM follows the change. The kernel refuses a start that is not a page's, and a length of 0.
         let Ok(mapping) = (unsafe { mmap_anonymous(start.cast(), length, protection, flags) }) else {
+            // SAFETY: this advice changes no contents. It fails with ENOMEM where nothing is mapped.
+            let probe = unsafe { madvise(start.cast(), length, Advice::Normal) };
+            // The worker's own memory could come to fill a hole, in the guest's sight.
+            assert_ne!(probe, Err(Errno::NOMEM), "a failed discard has left a hole in guest memory");
             return;
         };
         // SAFETY: this advice changes no contents. A host without huge pages refuses it, harmlessly.

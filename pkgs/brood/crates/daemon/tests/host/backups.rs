@@ -6,6 +6,7 @@ use brood_api::{ApiKey, Check, Sandbox, SandboxState, Unclaimed};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::fs;
+use std::process::Command;
 
 fn back_up(host: &Host) -> Vec<u8> {
     let backup = host.ask("GET /v1/host/backup");
@@ -178,6 +179,32 @@ fn an_older_backup_does_not_displace_an_unclaimed_pause() {
     move_database(&host, "state", "aside");
     host.send_bytes("POST /v1/host/restore", older).fails_with("has another state of the sandbox");
     let later = &unclaimed(&host)[&format!("sandbox {id}")];
+    host.ask(&format!("POST /v1/unclaimed/{later}/recover")).succeeds();
+    host.resume(&id).succeeds();
+    assert_eq!(host.exec(&id, "cat /file"), "later");
+}
+
+#[test]
+fn of_two_unclaimed_pauses_only_the_later_comes_back() {
+    let host = Host::new();
+    let id = host.create("base");
+    host.pause(&id).succeeds();
+    let older = back_up(&host);
+    let earlier = host.names_in("state/kept").into_iter().find(|name| name.starts_with(&id)).unwrap();
+    let entry = host.path("state/kept").join(&earlier);
+    assert!(Command::new("cp").arg("-a").arg(&entry).arg(host.path("entry")).status().unwrap().success());
+    host.resume(&id).succeeds();
+    host.exec(&id, "write /file later");
+    host.pause(&id).succeeds();
+    // A crash between writing the later entry and dropping the earlier leaves both.
+    until(|| !entry.exists());
+    fs::rename(host.path("entry"), &entry).unwrap();
+
+    move_database(&host, "state", "aside");
+    host.send_bytes("POST /v1/host/restore", older).fails_with("has another state of the sandbox");
+    host.ask(&format!("POST /v1/unclaimed/{earlier}/recover")).fails_with("is a later state");
+    let mut entries = host.names_in("state/kept").into_iter();
+    let later = entries.find(|name| name.starts_with(&id) && *name != earlier).unwrap();
     host.ask(&format!("POST /v1/unclaimed/{later}/recover")).succeeds();
     host.resume(&id).succeeds();
     assert_eq!(host.exec(&id, "cat /file"), "later");

@@ -12,7 +12,7 @@ use crate::sandbox::parts::Sandboxes;
 use crate::sandbox::stored::from_record;
 use crate::state::checkpoints;
 use crate::state::kept::entry::put_root_back;
-use crate::state::kept::{KeptItem, sandbox_subject};
+use crate::state::kept::{Keeper, KeptItem, sandbox_subject};
 use crate::state::record::{Record, Retention};
 use crate::state::saved::ROOT_LINK;
 use crate::state::stamps;
@@ -35,9 +35,21 @@ pub async fn recover_unclaimed(shared: &Arc<Sandboxes>, name: String) -> Result<
                 "{name} has no record; it comes back with the state.db that it was stored with"
             );
         };
+        check_is_latest_state(&shared.host.keeper, &item)?;
         take_in(&shared, item, entry.clone(), entry.join(ROOT_LINK)).await
     })
     .await
+}
+
+/// A crash can leave a sandbox with two pauses. The daemon's next start would put the later in place of the earlier.
+fn check_is_latest_state(keeper: &Keeper, item: &KeptItem) -> Result<()> {
+    for name in keeper.other_unclaimed_states(item) {
+        let other = KeptItem::read(&keeper.path(&name));
+        if other.is_ok_and(|other| other.paused_at() > item.paused_at()) {
+            refuse!(Conflict, "{name} is a later state of the {}; recover or remove that", item.subject());
+        }
+    }
+    Ok(())
 }
 
 pub async fn discard_unclaimed(shared: &Sandboxes, name: &str) -> Result<()> {

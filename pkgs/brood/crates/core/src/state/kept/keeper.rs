@@ -185,10 +185,22 @@ impl Keeper {
         names.into_iter().map(describe).collect()
     }
 
-    /// An entry's name begins with its sandbox's id.
     pub fn has_unclaimed_of(&self, sandbox_id: &str) -> bool {
+        !self.unclaimed_of(sandbox_id).is_empty()
+    }
+
+    /// Names the unclaimed entries that hold other states of the same sandbox. A template has none.
+    pub fn other_unclaimed_states(&self, item: &KeptItem) -> Vec<String> {
+        let KeptItem::Sandbox(record) = item else { return Vec::new() };
+        let mut names = self.unclaimed_of(&record.sandbox.id);
+        names.retain(|name| *name != item.entry_name());
+        names
+    }
+
+    /// An entry's name begins with its sandbox's id.
+    fn unclaimed_of(&self, sandbox_id: &str) -> Vec<String> {
         let start = format!("{sandbox_id}-");
-        lock(&self.unclaimed).iter().any(|name| name.starts_with(&start))
+        lock(&self.unclaimed).iter().filter(|name| name.starts_with(&start)).cloned().collect()
     }
 
     pub fn unclaimed_path(&self, name: &str) -> Result<PathBuf> {

@@ -181,13 +181,11 @@ fn new_items(core: &Core, items: Vec<KeptItem>) -> Result<Vec<KeptItem>> {
 /// Pauses and checkpoints are filed under their sandbox's id, and the latest counts. With two histories under one id, one
 /// would replace the other.
 fn check_no_other_state_is_unclaimed(core: &Core, item: &KeptItem) -> Result<()> {
-    let KeptItem::Sandbox(record) = item else { return Ok(()) };
-    let id = &record.sandbox.id;
-    let keeper = &core.host.keeper;
-    if keeper.has_unclaimed_of(id) && keeper.unclaimed_path(&item.entry_name()).is_err() {
+    if !core.host.keeper.other_unclaimed_states(item).is_empty() {
+        let subject = item.subject();
         refuse!(
             Conflict,
-            "nothing was restored: this host has another state of the sandbox {id}; \
+            "nothing was restored: this host has another state of the {subject}; \
              recover or remove that with `brood unclaimed`, or use an empty host"
         );
     }
