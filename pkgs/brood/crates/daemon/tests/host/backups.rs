@@ -178,8 +178,9 @@ fn an_older_backup_does_not_displace_an_unclaimed_pause() {
 
     move_database(&host, "state", "aside");
     host.send_bytes("POST /v1/host/restore", older).fails_with("has another state of the sandbox");
-    let later = &unclaimed(&host)[&format!("sandbox {id}")];
-    host.ask(&format!("POST /v1/unclaimed/{later}/recover")).succeeds();
+    for name in unclaimed(&host).values() {
+        host.ask(&format!("POST /v1/unclaimed/{name}/recover")).succeeds();
+    }
     host.resume(&id).succeeds();
     assert_eq!(host.exec(&id, "cat /file"), "later");
 }
@@ -206,6 +207,9 @@ fn of_two_unclaimed_pauses_only_the_later_comes_back() {
     let mut entries = host.names_in("state/kept").into_iter();
     let later = entries.find(|name| name.starts_with(&id) && *name != earlier).unwrap();
     host.ask(&format!("POST /v1/unclaimed/{later}/recover")).succeeds();
+    host.ask(&format!("DELETE /v1/unclaimed/{earlier}")).succeeds();
+    let template = &unclaimed(&host)["template base"];
+    host.ask(&format!("POST /v1/unclaimed/{template}/recover")).succeeds();
     host.resume(&id).succeeds();
     assert_eq!(host.exec(&id, "cat /file"), "later");
 }
