@@ -4,7 +4,7 @@ use super::machine::Found;
 use super::parts::Sandboxes;
 use crate::error::Result;
 use crate::state::checkpoints::files;
-use crate::state::kept::sandbox_subject;
+use crate::state::kept::{link_checkpoint_into_store, sandbox_subject};
 use crate::state::store::Store;
 use std::collections::BTreeSet;
 
@@ -17,6 +17,21 @@ pub fn find_checkpoints(found: &mut Found, store: &Store) {
         tracing::warn!(id = profile.id, "cannot remove undo steps of {}: {error}", profile.id);
     }
     found.add_checkpoints(files::read_all(store, &profile.id));
+}
+
+/// A first checkpoint gets its entry in `kept/` just after its answer. If a power cut came between the two, only the
+/// database knew of it. This links such a checkpoint into `saved/`, where the keeper finds files that no row needs.
+pub fn offer_for_rescue(shared: &Sandboxes) -> Result<()> {
+    let host = &shared.host;
+    for id in files::sandbox_ids(&host.store)? {
+        if shared.registry.get(&id).is_ok() || host.keeper.has_unclaimed_of(&id) {
+            continue;
+        }
+        if let Some(newest) = files::read_all(&host.store, &id).last() {
+            link_checkpoint_into_store(&newest.saved_name(&id), &host.store)?;
+        }
+    }
+    Ok(())
 }
 
 /// Deletes the checkpoints of sandboxes that were removed or have ended, as under a release that knows of none. Those of

@@ -2,7 +2,7 @@
 
 use crate::support::{GeneratedKey, Host, mounts, until};
 use brood_api::limits::MAX_KEYS;
-use brood_api::{ApiKey, Check, Sandbox, SandboxState, Unclaimed};
+use brood_api::{ApiKey, Check, Checkpoint, Sandbox, SandboxState, Unclaimed};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::fs;
@@ -17,6 +17,11 @@ fn back_up(host: &Host) -> Vec<u8> {
 /// Restarts the daemon, and meanwhile replaces the database in the folder `to` with the one in `from`.
 fn move_database(host: &Host, from: &str, to: &str) {
     host.stop();
+    move_database_files(host, from, to);
+    host.start();
+}
+
+fn move_database_files(host: &Host, from: &str, to: &str) {
     fs::create_dir_all(host.path(to)).unwrap();
     let database_in = |folder| host.names_in(folder).into_iter().filter(|name| name.starts_with("state.db"));
     for name in database_in(to) {
@@ -25,7 +30,6 @@ fn move_database(host: &Host, from: &str, to: &str) {
     for name in database_in(from) {
         fs::rename(host.path(from).join(&name), host.path(to).join(&name)).unwrap();
     }
-    host.start();
 }
 
 /// Returns the name of each unclaimed thing, by its subject.
@@ -164,6 +168,53 @@ fn what_a_lost_database_knew_can_be_recovered_or_removed() {
     host.resume(&id).succeeds();
     assert_eq!(host.exec(&id, "cat /dev/shm/file"), "precious");
     assert_eq!(host.run("base", "echo built"), "built");
+}
+
+/// Cuts the power between the answer to a first checkpoint and its entry in `kept/`, and starts without the database.
+/// Returns the sandbox's id, and the name that the entry would have had.
+fn lose_database_just_after_a_checkpoint(host: &Host) -> (String, String) {
+    host.build("own", json!({}));
+    let id = host.create("own");
+    host.ask("DELETE /v1/templates/own").succeeds();
+    host.exec(&id, "write /file precious");
+    let name = format!("{id}-{}", host.checkpoint(&id).json::<Checkpoint>().id);
+    until(|| host.names_in("state/kept").contains(&name));
+    host.stop();
+    host.machine.power_off();
+    for folder in ["workers".into(), format!("state/kept/{name}"), format!("state/saved/{name}")] {
+        fs::remove_dir_all(host.path(&folder)).unwrap();
+    }
+    fs::create_dir(host.path("workers")).unwrap();
+    move_database_files(host, "state", "aside");
+    host.start();
+    (id, name)
+}
+
+#[test]
+fn a_checkpoint_that_has_no_entry_yet_outlives_the_database() {
+    let host = Host::empty("");
+    let (id, _) = lose_database_just_after_a_checkpoint(&host);
+    host.restart();
+    until(|| host.names_in("state/images").is_empty());
+
+    move_database(&host, "aside", "state");
+    host.await_state(&id, SandboxState::Paused);
+    host.resume(&id).succeeds();
+    assert_eq!(host.exec(&id, "cat /file"), "precious");
+    host.restart();
+    assert!(unclaimed(&host).is_empty());
+}
+
+#[test]
+fn removing_an_unclaimed_checkpoint_frees_its_files() {
+    let host = Host::empty("");
+    let (_, name) = lose_database_just_after_a_checkpoint(&host);
+    let things: Vec<Unclaimed> = host.get("/v1/unclaimed");
+    assert!(things.iter().any(|thing| thing.name == name), "{things:?}");
+    for thing in things {
+        host.ask(&format!("DELETE /v1/unclaimed/{}", thing.name)).succeeds();
+    }
+    assert!(host.names_in("state/checkpoints").is_empty());
 }
 
 #[test]

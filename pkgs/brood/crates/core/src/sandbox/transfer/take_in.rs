@@ -57,8 +57,12 @@ pub async fn discard_unclaimed(shared: &Sandboxes, name: &str) -> Result<()> {
     let keeper = &shared.host.keeper;
     let item = KeptItem::read(&keeper.unclaimed_path(name)?);
     keeper.discard(name)?;
-    if let Ok(KeptItem::Sandbox(record)) = item {
-        let id = &record.sandbox.id;
+    let sandbox_id = match &item {
+        Ok(KeptItem::Sandbox(record)) => Some(record.sandbox.id.as_str()),
+        Ok(KeptItem::Template(_)) => None,
+        Err(_) => checkpoints::files::sandbox_of(&shared.host.store, name),
+    };
+    if let Some(id) = sandbox_id {
         let _only_one = shared.take_in_locks.lock(&sandbox_lock_name(id)).await;
         // The entry may be an earlier pause of a sandbox that is still there.
         let has_other_entry =

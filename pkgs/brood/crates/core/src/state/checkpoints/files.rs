@@ -19,6 +19,12 @@ pub fn by_saved_name(store: &Store, name: &str) -> Option<PathBuf> {
     Some(folder(store, sandbox_id, id)).filter(|folder| folder.is_dir())
 }
 
+/// Returns the id of the sandbox that has a checkpoint with this name in `saved/`, if there is one.
+pub fn sandbox_of<'a>(store: &Store, name: &'a str) -> Option<&'a str> {
+    by_saved_name(store, name)?;
+    name.rsplit_once('-').map(|(sandbox_id, _)| sandbox_id)
+}
+
 /// Lists the sandboxes that have a folder.
 pub fn sandbox_ids(store: &Store) -> Result<Vec<String>> {
     names_in(&store.checkpoints())

@@ -217,8 +217,8 @@ impl Keeper {
     }
 }
 
-/// A checkpoint gets its folder in `saved/` only here, since taking it is not to wait for that.
-fn link_checkpoint_into_store(name: &str, store: &Store) -> Result<()> {
+/// A checkpoint gets its folder in `saved/` only with its entry, since taking it is not to wait for that.
+pub fn link_checkpoint_into_store(name: &str, store: &Store) -> Result<()> {
     let saved = store.folder(ArtifactKind::Saved).join(name);
     match checkpoints::files::by_saved_name(store, name) {
         Some(checkpoint) if !saved.exists() => entry::make_folder_of_links(&checkpoint, &saved, store),

@@ -15,4 +15,4 @@ mod startup;
 mod tests;
 
 pub use entry::{KeptItem, sandbox_subject, template_subject};
-pub use keeper::Keeper;
+pub use keeper::{Keeper, link_checkpoint_into_store};

@@ -69,6 +69,14 @@ impl Keeper {
             }
         }
 
+        // A running sandbox may go back to a checkpoint that has no entry yet, and then needs its root too.
+        for record in sandboxes.iter().filter(|record| record.sandbox.state == SandboxState::Running) {
+            let link = self.path(&format!("{BARE_ROOT}{}", record.image_id)).join(ROOT_LINK);
+            if let Err(error) = put_root_back(&link, &record.image_id, &self.store) {
+                tracing::warn!("cannot put the root disk of {} back: {error}", record.sandbox.id);
+            }
+        }
+
         let outlived_a_crash = self.db.files_that_outlived_a_crash().await?;
         for (name, item) in entries {
             match item {
