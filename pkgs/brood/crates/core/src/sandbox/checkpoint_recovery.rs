@@ -20,11 +20,17 @@ pub fn find_checkpoints(found: &mut Found, store: &Store) {
 }
 
 /// A first checkpoint gets its entry in `kept/` just after its answer. If a power cut came between the two, only the
-/// database knew of it. This links such a checkpoint into `saved/`, where the keeper finds files that no row needs.
-pub fn offer_for_rescue(shared: &Sandboxes) -> Result<()> {
+/// database knew of it, and that may since have been lost or replaced by an older copy. This links such a checkpoint
+/// into `saved/`, where the keeper finds files that no row needs.
+pub async fn offer_for_rescue(shared: &Sandboxes, unreadable: &BTreeSet<String>) -> Result<()> {
     let host = &shared.host;
+    let known_files = host.db.known_files().await?;
+    // The database still lists the last entry of a sandbox whose removal a crash has cut short.
+    let had_an_entry: BTreeSet<_> =
+        known_files.iter().filter_map(|name| name.rsplit_once('-')).map(|(id, _)| id).collect();
     for id in files::sandbox_ids(&host.store)? {
-        if shared.registry.get(&id).is_ok() || host.keeper.has_unclaimed_of(&id) {
+        let has_row = shared.registry.get(&id).is_ok() || unreadable.contains(&sandbox_subject(&id));
+        if has_row || had_an_entry.contains(id.as_str()) || host.keeper.has_unclaimed_of(&id) {
             continue;
         }
         if let Some(newest) = files::read_all(&host.store, &id).last() {

@@ -48,9 +48,7 @@ pub async fn recover(shared: &Arc<Sandboxes>, templates: &Rows<TemplateRow>) -> 
     let records: Vec<_> = stored.iter().map(|stored| stored.record.clone()).collect();
     host.keeper.match_rows(&records, &templates.readable, &unreadable).await?;
     adopt_all(shared, stored).await?;
-    if is_database_empty {
-        checkpoint_recovery::offer_for_rescue(shared)?;
-    }
+    checkpoint_recovery::offer_for_rescue(shared, &unreadable).await?;
     host.keeper.rescue_strays(is_database_empty).await?;
     checkpoint_recovery::delete_orphans(shared, &unreadable)?;
     let unclaimed = host.keeper.unclaimed().len();

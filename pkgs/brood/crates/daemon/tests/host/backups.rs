@@ -170,8 +170,8 @@ fn what_a_lost_database_knew_can_be_recovered_or_removed() {
     assert_eq!(host.run("base", "echo built"), "built");
 }
 
-/// Cuts the power between the answer to a first checkpoint and its entry in `kept/`, and starts without the database.
-/// Returns the sandbox's id, and the name that the entry would have had.
+/// Cuts the power between the answer to a first checkpoint and its entry in `kept/`. The host starts again with the
+/// database in the folder `older`, or with none. Returns the sandbox's id, and the name that the entry would have had.
 fn lose_database_just_after_a_checkpoint(host: &Host) -> (String, String) {
     host.build("own", json!({}));
     let id = host.create("own");
@@ -186,8 +186,19 @@ fn lose_database_just_after_a_checkpoint(host: &Host) -> (String, String) {
     }
     fs::create_dir(host.path("workers")).unwrap();
     move_database_files(host, "state", "aside");
+    fs::create_dir_all(host.path("older")).unwrap();
+    move_database_files(host, "older", "state");
     host.start();
     (id, name)
+}
+
+fn assert_database_brings_the_checkpoint_back(host: &Host, id: &str) {
+    move_database(host, "aside", "state");
+    host.await_state(id, SandboxState::Paused);
+    host.resume(id).succeeds();
+    assert_eq!(host.exec(id, "cat /file"), "precious");
+    host.restart();
+    assert!(unclaimed(host).is_empty());
 }
 
 #[test]
@@ -196,13 +207,23 @@ fn a_checkpoint_that_has_no_entry_yet_outlives_the_database() {
     let (id, _) = lose_database_just_after_a_checkpoint(&host);
     host.restart();
     until(|| host.names_in("state/images").is_empty());
+    assert_database_brings_the_checkpoint_back(&host, &id);
+}
 
-    move_database(&host, "aside", "state");
-    host.await_state(&id, SandboxState::Paused);
-    host.resume(&id).succeeds();
-    assert_eq!(host.exec(&id, "cat /file"), "precious");
+#[test]
+fn a_checkpoint_that_has_no_entry_yet_outlives_an_older_database() {
+    let host = Host::new();
+    host.stop();
+    fs::create_dir(host.path("older")).unwrap();
+    for name in host.names_in("state").into_iter().filter(|name| name.starts_with("state.db")) {
+        fs::copy(host.path("state").join(&name), host.path("older").join(&name)).unwrap();
+    }
+    host.start();
+
+    let (id, _) = lose_database_just_after_a_checkpoint(&host);
+    assert_eq!(host.template_names(), ["base"]);
     host.restart();
-    assert!(unclaimed(&host).is_empty());
+    assert_database_brings_the_checkpoint_back(&host, &id);
 }
 
 #[test]
