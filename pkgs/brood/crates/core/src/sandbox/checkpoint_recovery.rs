@@ -5,6 +5,7 @@ use super::parts::Sandboxes;
 use crate::error::Result;
 use crate::state::checkpoints::files;
 use crate::state::kept::{link_checkpoint_into_store, sandbox_subject};
+use crate::state::record::Record;
 use crate::state::store::Store;
 use std::collections::BTreeSet;
 
@@ -21,23 +22,31 @@ pub fn find_checkpoints(found: &mut Found, store: &Store) {
 
 /// A first checkpoint gets its entry in `kept/` just after its answer. If a power cut came between the two, only the
 /// database knew of it, and that may since have been lost or replaced by an older copy. This links such a checkpoint
-/// into `saved/`, where the keeper finds files that no row needs.
-pub async fn offer_for_rescue(shared: &Sandboxes, unreadable: &BTreeSet<String>) -> Result<()> {
+/// into `saved/`, and returns its name there.
+pub async fn offer_for_rescue(
+    shared: &Sandboxes,
+    records: &[Record],
+    unreadable: &BTreeSet<String>,
+) -> Result<BTreeSet<String>> {
     let host = &shared.host;
-    let known_files = host.db.known_files().await?;
+    let mut known_ids: BTreeSet<_> = records.iter().map(|record| record.sandbox.id.as_str()).collect();
     // The database still lists the last entry of a sandbox whose removal a crash has cut short.
-    let had_an_entry: BTreeSet<_> =
-        known_files.iter().filter_map(|name| name.rsplit_once('-')).map(|(id, _)| id).collect();
+    let known_files = host.db.known_files().await?;
+    known_ids.extend(known_files.iter().filter_map(|name| name.rsplit_once('-')).map(|(id, _)| id));
+
+    let mut offered = BTreeSet::new();
     for id in files::sandbox_ids(&host.store)? {
-        let has_row = shared.registry.get(&id).is_ok() || unreadable.contains(&sandbox_subject(&id));
-        if has_row || had_an_entry.contains(id.as_str()) || host.keeper.has_unclaimed_of(&id) {
+        let is_known = known_ids.contains(id.as_str()) || unreadable.contains(&sandbox_subject(&id));
+        if is_known || host.keeper.has_unclaimed_of(&id) {
             continue;
         }
         if let Some(newest) = files::read_all(&host.store, &id).last() {
-            link_checkpoint_into_store(&newest.saved_name(&id), &host.store)?;
+            let name = newest.saved_name(&id);
+            link_checkpoint_into_store(&name, &host.store)?;
+            offered.insert(name);
         }
     }
-    Ok(())
+    Ok(offered)
 }
 
 /// Deletes the checkpoints of sandboxes that were removed or have ended, as under a release that knows of none. Those of

@@ -47,9 +47,10 @@ pub async fn recover(shared: &Arc<Sandboxes>, templates: &Rows<TemplateRow>) -> 
     let stored = with_lease_files(shared, rows.readable)?;
     let records: Vec<_> = stored.iter().map(|stored| stored.record.clone()).collect();
     host.keeper.match_rows(&records, &templates.readable, &unreadable).await?;
+    let stray_checkpoints = checkpoint_recovery::offer_for_rescue(shared, &records, &unreadable).await?;
     adopt_all(shared, stored).await?;
-    checkpoint_recovery::offer_for_rescue(shared, &unreadable).await?;
-    host.keeper.rescue_strays(is_database_empty).await?;
+    host.keeper.rescue_strays(stray_checkpoints, is_database_empty).await?;
+    host.keeper.hold_roots_in_doubt()?;
     checkpoint_recovery::delete_orphans(shared, &unreadable)?;
     let unclaimed = host.keeper.unclaimed().len();
     if unclaimed > 0 {

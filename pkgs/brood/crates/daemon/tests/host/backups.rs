@@ -170,26 +170,39 @@ fn what_a_lost_database_knew_can_be_recovered_or_removed() {
     assert_eq!(host.run("base", "echo built"), "built");
 }
 
-/// Cuts the power between the answer to a first checkpoint and its entry in `kept/`. The host starts again with the
-/// database in the folder `older`, or with none. Returns the sandbox's id, and the name that the entry would have had.
-fn lose_database_just_after_a_checkpoint(host: &Host) -> (String, String) {
+fn sandbox_whose_template_is_gone(host: &Host) -> String {
     host.build("own", json!({}));
     let id = host.create("own");
     host.ask("DELETE /v1/templates/own").succeeds();
-    host.exec(&id, "write /file precious");
-    let name = format!("{id}-{}", host.checkpoint(&id).json::<Checkpoint>().id);
+    id
+}
+
+/// Leaves a copy of the database in the folder `older`.
+fn copy_database(host: &Host) {
+    host.stop();
+    fs::create_dir(host.path("older")).unwrap();
+    for name in host.names_in("state").into_iter().filter(|name| name.starts_with("state.db")) {
+        fs::copy(host.path("state").join(&name), host.path("older").join(&name)).unwrap();
+    }
+    host.start();
+}
+
+/// Cuts the power between the answer to a first checkpoint and its entry in `kept/`. The host starts again with the
+/// database in the folder `older`, or with none. Returns the name that the entry would have had.
+fn lose_database_just_after_a_checkpoint(host: &Host, id: &str) -> String {
+    host.exec(id, "write /file precious");
+    let name = format!("{id}-{}", host.checkpoint(id).json::<Checkpoint>().id);
     until(|| host.names_in("state/kept").contains(&name));
     host.stop();
-    host.machine.power_off();
-    for folder in ["workers".into(), format!("state/kept/{name}"), format!("state/saved/{name}")] {
-        fs::remove_dir_all(host.path(&folder)).unwrap();
+    host.cut_power();
+    for folder in ["state/kept", "state/saved"] {
+        fs::remove_dir_all(host.path(folder).join(&name)).unwrap();
     }
-    fs::create_dir(host.path("workers")).unwrap();
     move_database_files(host, "state", "aside");
     fs::create_dir_all(host.path("older")).unwrap();
     move_database_files(host, "older", "state");
     host.start();
-    (id, name)
+    name
 }
 
 fn assert_database_brings_the_checkpoint_back(host: &Host, id: &str) {
@@ -204,32 +217,54 @@ fn assert_database_brings_the_checkpoint_back(host: &Host, id: &str) {
 #[test]
 fn a_checkpoint_that_has_no_entry_yet_outlives_the_database() {
     let host = Host::empty("");
-    let (id, _) = lose_database_just_after_a_checkpoint(&host);
+    let id = sandbox_whose_template_is_gone(&host);
+    lose_database_just_after_a_checkpoint(&host, &id);
     host.restart();
     until(|| host.names_in("state/images").is_empty());
     assert_database_brings_the_checkpoint_back(&host, &id);
 }
 
 #[test]
-fn a_checkpoint_that_has_no_entry_yet_outlives_an_older_database() {
-    let host = Host::new();
-    host.stop();
-    fs::create_dir(host.path("older")).unwrap();
-    for name in host.names_in("state").into_iter().filter(|name| name.starts_with("state.db")) {
-        fs::copy(host.path("state").join(&name), host.path("older").join(&name)).unwrap();
-    }
-    host.start();
-
-    let (id, _) = lose_database_just_after_a_checkpoint(&host);
-    assert_eq!(host.template_names(), ["base"]);
+fn a_checkpoint_that_has_no_entry_yet_outlives_an_older_database_and_its_template() {
+    let host = Host::empty("");
+    host.build("own", json!({}));
+    copy_database(&host);
+    let id = host.create("own");
+    lose_database_just_after_a_checkpoint(&host, &id);
+    host.ask("DELETE /v1/templates/own").succeeds();
     host.restart();
     assert_database_brings_the_checkpoint_back(&host, &id);
 }
 
 #[test]
+fn checkpoints_stay_while_their_sandbox_has_an_unclaimed_entry_with_no_record() {
+    let host = Host::empty("");
+    let id = sandbox_whose_template_is_gone(&host);
+    let earlier = format!("{id}-{}", host.checkpoint(&id).json::<Checkpoint>().id);
+    until(|| host.names_in("state/kept").contains(&earlier));
+    host.stop();
+    // A pause has written its files, and the power has failed before their entry.
+    let later = host.path(&format!("state/saved/{id}-later"));
+    let files = host.path("state/saved").join(&earlier);
+    assert!(Command::new("cp").arg("-a").arg(files).arg(later).status().unwrap().success());
+    host.cut_power();
+    move_database_files(&host, "state", "aside");
+    host.start();
+
+    host.ask(&format!("DELETE /v1/unclaimed/{earlier}")).succeeds();
+    assert_eq!(host.names_in("state/checkpoints"), [id].into());
+    assert_eq!(host.names_in("state/images").len(), 1);
+    for thing in host.get::<Vec<Unclaimed>>("/v1/unclaimed") {
+        host.ask(&format!("DELETE /v1/unclaimed/{}", thing.name)).succeeds();
+    }
+    until(|| host.names_in("state/images").is_empty());
+}
+
+#[test]
 fn removing_an_unclaimed_checkpoint_frees_its_files() {
     let host = Host::empty("");
-    let (_, name) = lose_database_just_after_a_checkpoint(&host);
+    let id = sandbox_whose_template_is_gone(&host);
+    let name = lose_database_just_after_a_checkpoint(&host, &id);
     let things: Vec<Unclaimed> = host.get("/v1/unclaimed");
     assert!(things.iter().any(|thing| thing.name == name), "{things:?}");
     for thing in things {

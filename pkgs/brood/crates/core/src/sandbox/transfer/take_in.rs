@@ -12,7 +12,7 @@ use crate::sandbox::parts::Sandboxes;
 use crate::sandbox::stored::from_record;
 use crate::state::checkpoints;
 use crate::state::kept::entry::put_root_back;
-use crate::state::kept::{Keeper, KeptItem, sandbox_subject};
+use crate::state::kept::{Keeper, KeptItem};
 use crate::state::record::{Record, Retention};
 use crate::state::saved::ROOT_LINK;
 use crate::state::stamps;
@@ -58,16 +58,14 @@ pub async fn discard_unclaimed(shared: &Sandboxes, name: &str) -> Result<()> {
     let item = KeptItem::read(&keeper.unclaimed_path(name)?);
     keeper.discard(name)?;
     let sandbox_id = match &item {
-        Ok(KeptItem::Sandbox(record)) => Some(record.sandbox.id.as_str()),
+        Ok(KeptItem::Sandbox(record)) => Some(record.sandbox.id.clone()),
         Ok(KeptItem::Template(_)) => None,
-        Err(_) => checkpoints::files::sandbox_of(&shared.host.store, name),
+        Err(_) => checkpoints::files::sandbox_of(&shared.host.store, name)?,
     };
-    if let Some(id) = sandbox_id {
+    if let Some(id) = &sandbox_id {
         let _only_one = shared.take_in_locks.lock(&sandbox_lock_name(id)).await;
         // The entry may be an earlier pause of a sandbox that is still there.
-        let has_other_entry =
-            keeper.unclaimed().iter().any(|other| other.subject == Some(sandbox_subject(id)));
-        if shared.registry.get(id).is_err() && !has_other_entry {
+        if shared.registry.get(id).is_err() && !keeper.has_unclaimed_of(id) {
             checkpoints::files::delete_all(&shared.host.store, id);
         }
     }

@@ -19,10 +19,9 @@ pub fn by_saved_name(store: &Store, name: &str) -> Option<PathBuf> {
     Some(folder(store, sandbox_id, id)).filter(|folder| folder.is_dir())
 }
 
-/// Returns the id of the sandbox that has a checkpoint with this name in `saved/`, if there is one.
-pub fn sandbox_of<'a>(store: &Store, name: &'a str) -> Option<&'a str> {
-    by_saved_name(store, name)?;
-    name.rsplit_once('-').map(|(sandbox_id, _)| sandbox_id)
+/// Returns the id of the sandbox whose saved files have this name in `saved/`, if that sandbox has checkpoints.
+pub fn sandbox_of(store: &Store, name: &str) -> Result<Option<String>> {
+    Ok(sandbox_ids(store)?.into_iter().find(|id| name.starts_with(&format!("{id}-"))))
 }
 
 /// Lists the sandboxes that have a folder.

@@ -35,6 +35,8 @@ pub struct Keeper {
     /// Each subject's entry.
     current: Mutex<HashMap<String, Current>>,
     pub(super) unclaimed: Mutex<BTreeSet<String>>,
+    /// The root disks that each unclaimed entry with no record may need.
+    pub(super) roots_in_doubt: Mutex<HashMap<String, Vec<Arc<Artifact>>>>,
     /// Entries that are gone, and that the database still lists.
     pub(super) dropped: Mutex<BTreeSet<String>>,
 }
@@ -47,6 +49,7 @@ impl Keeper {
             subject_locks: NamedLocks::default(),
             current: Mutex::default(),
             unclaimed: Mutex::default(),
+            roots_in_doubt: Mutex::default(),
             dropped: Mutex::default(),
         }
     }
@@ -136,7 +139,7 @@ impl Keeper {
     /// Makes an entry that exists the item's current one, and drops its earlier one.
     pub(super) fn claim(&self, item: &KeptItem) {
         let name = item.entry_name();
-        lock(&self.unclaimed).remove(&name);
+        self.end_being_unclaimed(&name);
         let current = Current {
             paused_at: item.paused_at().unwrap_or_default().into(),
             owner: item.owner().map(Into::into),
@@ -212,8 +215,13 @@ impl Keeper {
 
     pub fn discard(&self, name: &str) -> Result<()> {
         self.store.delete(&self.unclaimed_path(name)?)?;
-        lock(&self.unclaimed).remove(name);
+        self.end_being_unclaimed(name);
         Ok(())
+    }
+
+    fn end_being_unclaimed(&self, name: &str) {
+        lock(&self.unclaimed).remove(name);
+        lock(&self.roots_in_doubt).remove(name);
     }
 }
 

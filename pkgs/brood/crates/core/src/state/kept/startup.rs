@@ -104,10 +104,11 @@ impl Keeper {
     }
 
     /// Gives an entry to files that no row needs and that have none, as when an earlier release stored them and the
-    /// database is lost. Every template and sandbox holds its artifacts by now.
-    pub async fn rescue_strays(&self, is_database_new: bool) -> Result<()> {
+    /// database is lost. `strays` has the names in `saved/` that the caller has found to be such. Every template and
+    /// sandbox holds its artifacts by now.
+    pub async fn rescue_strays(&self, mut strays: BTreeSet<String>, is_database_new: bool) -> Result<()> {
         let known = self.db.known_files().await?;
-        let mut strays = self.store.unheld(ArtifactKind::Saved)?;
+        strays.extend(self.store.unheld(ArtifactKind::Saved)?);
         strays.retain(|name| !known.contains(name) && !self.path(name).exists());
         let has_no_entries = !self.path("").exists();
         // There is no telling which roots they need, or which templates there were.
@@ -128,11 +129,25 @@ impl Keeper {
         Ok(())
     }
 
+    /// Saved files with no record may need any root disk, even one whose template is later removed. So each root that
+    /// has no entry of its own is held until those files are claimed or removed.
+    pub fn hold_roots_in_doubt(&self) -> Result<()> {
+        let mut files = names_in(&self.store.folder(ArtifactKind::Image))?;
+        files.retain(|file| !self.path(&bare_root_of(file)).exists());
+        let roots: Vec<_> = files.iter().map(|file| self.store.hold(ArtifactKind::Image, file)).collect();
+        for name in lock(&self.unclaimed).iter() {
+            if !name.starts_with(BARE_ROOT) && KeptItem::read(&self.path(name)).is_err() {
+                lock(&self.roots_in_doubt).insert(name.clone(), roots.clone());
+            }
+        }
+        Ok(())
+    }
+
     fn rescue_roots(&self) -> Result<()> {
         let links = Vec::from_iter(lock(&self.unclaimed).iter().map(|name| self.path(name).join(ROOT_LINK)));
         for file in self.store.unheld(ArtifactKind::Image)? {
             let root = self.store.folder(ArtifactKind::Image).join(&file);
-            let name = format!("{BARE_ROOT}{}", file.trim_end_matches(".erofs"));
+            let name = bare_root_of(&file);
             if !self.path(&name).exists() && !links.iter().any(|link| is_same_file(link, &root)) {
                 make_folder(&self.path(&name), &self.store, |draft| {
                     link_or_clone(&root, &draft.join(ROOT_LINK))
@@ -142,6 +157,11 @@ impl Keeper {
         }
         Ok(())
     }
+}
+
+/// Names the entry for this file in `images/`.
+fn bare_root_of(file: &str) -> String {
+    format!("{BARE_ROOT}{}", file.trim_end_matches(".erofs"))
 }
 
 /// Finds each sandbox's latest pause, by subject. A crash can leave a sandbox with two entries.

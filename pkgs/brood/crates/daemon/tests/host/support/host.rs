@@ -178,10 +178,15 @@ impl Host {
     /// The daemon and all workers die without warning, and the workers' folder is lost, since it is in memory.
     pub fn reboot(&self) {
         self.crash();
+        self.cut_power();
+        self.start();
+    }
+
+    /// Ends all that outlives the daemon, which has ended already.
+    pub fn cut_power(&self) {
         self.machine.power_off();
         fs::remove_dir_all(self.path("workers")).unwrap();
         fs::create_dir(self.path("workers")).unwrap();
-        self.start();
     }
 
     fn end_daemon(&self, signal: Signal) {
