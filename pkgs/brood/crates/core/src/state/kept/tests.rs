@@ -55,7 +55,7 @@ impl Host {
         keeper.match_rows(rows, &[], &BTreeSet::new()).await.unwrap();
         let saved = rows.iter().filter_map(|row| row.saved.as_ref());
         let _held = Vec::from_iter(saved.map(|name| self.store.hold(ArtifactKind::Saved, name)));
-        keeper.rescue_strays(rows.is_empty()).await.unwrap();
+        keeper.rescue_strays(BTreeSet::new(), rows.is_empty()).await.unwrap();
         keeper
     }
 
