@@ -274,6 +274,41 @@ fn removing_an_unclaimed_checkpoint_frees_its_files() {
 }
 
 #[test]
+fn checkpoints_go_with_the_last_unclaimed_thing_that_was_saved_from_their_sandbox() {
+    let host = Host::new();
+    let id = host.create("base");
+    host.checkpoint(&id).succeeds();
+    host.save(&id, "golden").succeeds();
+    host.pause(&id).succeeds();
+    move_database(&host, "state", "aside");
+
+    let names = unclaimed(&host);
+    for subject in [&format!("sandbox {id}"), "template golden", "template base"] {
+        host.ask(&format!("DELETE /v1/unclaimed/{}", names[subject])).succeeds();
+    }
+    assert!(host.names_in("state/checkpoints").is_empty());
+}
+
+#[test]
+fn checkpoints_stay_with_a_row_that_cannot_be_read() {
+    let host = Host::new();
+    let id = host.create("base");
+    let checkpoint: Checkpoint = host.checkpoint(&id).json();
+    host.pause(&id).succeeds();
+    let restart_after = |change: &str| {
+        host.stop();
+        rusqlite::Connection::open(host.path("state/state.db")).unwrap().execute(change, []).unwrap();
+        host.start();
+    };
+    fs::create_dir(host.path(&format!("state/kept/{id}-damaged"))).unwrap();
+    restart_after("UPDATE sandboxes SET record = '?' || record");
+
+    host.ask(&format!("DELETE /v1/unclaimed/{id}-damaged")).succeeds();
+    restart_after("UPDATE sandboxes SET record = substr(record, 2)");
+    assert_eq!(host.checkpoint_ids(&id), [checkpoint.id]);
+}
+
+#[test]
 fn an_older_backup_does_not_displace_an_unclaimed_pause() {
     let host = Host::new();
     let id = host.create("base");

@@ -53,20 +53,15 @@ fn check_is_latest_state(keeper: &Keeper, item: &KeptItem) -> Result<()> {
 }
 
 pub async fn discard_unclaimed(shared: &Sandboxes, name: &str) -> Result<()> {
+    let host = &shared.host;
     let _only_one = shared.take_in_locks.lock(&format!("unclaimed {name}")).await;
-    let keeper = &shared.host.keeper;
-    let item = KeptItem::read(&keeper.unclaimed_path(name)?);
-    keeper.discard(name)?;
-    let sandbox_id = match &item {
-        Ok(KeptItem::Sandbox(record)) => Some(record.sandbox.id.clone()),
-        Ok(KeptItem::Template(_)) => None,
-        Err(_) => checkpoints::files::sandbox_of(&shared.host.store, name)?,
-    };
-    if let Some(id) = &sandbox_id {
-        let _only_one = shared.take_in_locks.lock(&sandbox_lock_name(id)).await;
-        // The entry may be an earlier pause of a sandbox that is still there.
-        if shared.registry.get(id).is_err() && !keeper.has_unclaimed_of(id) {
-            checkpoints::files::delete_all(&shared.host.store, id);
+    host.keeper.discard(name)?;
+    if let Some(id) = checkpoints::files::sandbox_of(&host.store, name)? {
+        let _only_one = shared.take_in_locks.lock(&sandbox_lock_name(&id)).await;
+        // The entry may be an earlier pause of a sandbox that is still there, if only as a row that cannot be read.
+        let is_known = shared.registry.get(&id).is_ok() || host.db.has_sandbox(id.clone()).await?;
+        if !is_known && !host.keeper.has_unclaimed_of(&id) {
+            checkpoints::files::delete_all(&host.store, &id);
         }
     }
     Ok(())

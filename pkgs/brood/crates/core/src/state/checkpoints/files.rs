@@ -19,7 +19,7 @@ pub fn by_saved_name(store: &Store, name: &str) -> Option<PathBuf> {
     Some(folder(store, sandbox_id, id)).filter(|folder| folder.is_dir())
 }
 
-/// Returns the id of the sandbox whose saved files have this name in `saved/`, if that sandbox has checkpoints.
+/// Returns the id of the sandbox that the files with this name in `saved/` were saved from, if it has checkpoints.
 pub fn sandbox_of(store: &Store, name: &str) -> Result<Option<String>> {
     Ok(sandbox_ids(store)?.into_iter().find(|id| name.starts_with(&format!("{id}-"))))
 }
