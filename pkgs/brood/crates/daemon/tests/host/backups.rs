@@ -237,6 +237,28 @@ fn a_checkpoint_that_has_no_entry_yet_outlives_an_older_database_and_its_templat
 }
 
 #[test]
+fn a_checkpoint_whose_entry_was_cut_short_outlives_a_database_with_an_unreadable_row() {
+    let host = Host::new();
+    host.pause(&host.create("base")).succeeds();
+    copy_database(&host);
+    let older = rusqlite::Connection::open(host.path("older/state.db")).unwrap();
+    assert_eq!(older.execute("UPDATE sandboxes SET record = '?'", []).unwrap(), 1);
+    drop(older);
+
+    let id = host.create("base");
+    host.exec(&id, "write /file precious");
+    let name = format!("{id}-{}", host.checkpoint(&id).json::<Checkpoint>().id);
+    until(|| host.names_in("state/kept").contains(&name));
+    host.stop();
+    host.cut_power();
+    fs::remove_dir_all(host.path("state/kept").join(&name)).unwrap();
+    move_database_files(&host, "state", "aside");
+    move_database_files(&host, "older", "state");
+    host.start();
+    assert_database_brings_the_checkpoint_back(&host, &id);
+}
+
+#[test]
 fn checkpoints_stay_while_their_sandbox_has_an_unclaimed_entry_with_no_record() {
     let host = Host::empty("");
     let id = sandbox_whose_template_is_gone(&host);
