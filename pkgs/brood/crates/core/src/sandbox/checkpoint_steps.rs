@@ -5,6 +5,7 @@ use super::parts::Sandboxes;
 use super::view::Guest;
 use crate::error::{Context, Error, Result};
 use crate::host::quotas::{Amounts, Intent};
+use crate::refuse;
 use crate::state::checkpoints::{Checkpoints, files};
 use crate::state::record::check_supported;
 use crate::state::store::Artifact;
@@ -49,9 +50,9 @@ pub async fn publish(
     let checkpoints = measuring.await?;
     let growth_mib = checkpoints.bytes().saturating_sub(profile.checkpoints.bytes()).div_ceil(1 << 20);
     let _reserved = ledger.reserve(Intent::new(profile.owner.as_deref(), Amounts::storage(growth_mib)))?;
-    if profile.checkpoints.is_empty() {
-        // A create does not wait for its row, and after a power cut only that leads to the checkpoints.
-        host.db.check_has_sandbox(profile.id.clone()).await?;
+    // A create does not wait for its row, and after a power cut only that leads to the checkpoints.
+    if profile.checkpoints.is_empty() && !host.db.has_sandbox(profile.id.clone()).await? {
+        refuse!(Internal, "the database has not stored the sandbox {}", profile.id);
     }
     let store = host.store.clone();
     blocking(move || {

@@ -30,14 +30,9 @@ impl Db {
         .await
     }
 
-    /// Says whether the sandbox has a row, even one that cannot be read.
+    /// Has the rows that are queued written, and says whether the sandbox then has one, even one that cannot be read.
     pub async fn has_sandbox(&self, id: String) -> Result<bool> {
         self.run(move |db| Ok(db.prepare("SELECT 1 FROM sandboxes WHERE id = ?")?.exists([id])?)).await
-    }
-
-    /// Has the rows that are queued written, and fails unless the sandbox then has one on disk.
-    pub async fn check_has_sandbox(&self, id: String) -> Result<()> {
-        self.run(move |db| Ok(db.query_row("SELECT 1 FROM sandboxes WHERE id = ?", [id], |_| Ok(()))?)).await
     }
 
     /// Queues the row, for a record whose truth a worker's files hold meanwhile. With no console, it keeps its own.
