@@ -104,8 +104,8 @@ def test_undo_reverts_one_step_at_a_time_while_a_writer_runs_on(tiny):
 
 def test_blocks_that_checkpoints_share_count_once(tiny):
     sandbox = brood("create", "tiny")
-    sh(sandbox, "dd if=/dev/urandom of=/large bs=1M count=32 2>/dev/null; sync")
-    sh(sandbox, "echo 3 >/proc/sys/vm/drop_caches")
+    # Past the guest's cache. A guest gives a dropped cache back seconds later, which is a change of its memory.
+    sh(sandbox, "dd if=/dev/urandom of=/large bs=1M count=32 oflag=direct 2>/dev/null; sync")
     brood("checkpoint", sandbox)
     brood("checkpoint", sandbox)
     first, second = checkpoints(sandbox)
