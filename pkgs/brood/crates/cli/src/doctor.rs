@@ -1,14 +1,25 @@
 //! `brood doctor`. What anybody can read is checked here, so that it shows when no daemon can start.
 
 use crate::client::{Body, Client};
-use brood_api::Check;
+use brood_api::{Check, CheckStatus};
 use hyper::Method;
+
+/// Where an appliance lists the state of its settings, disks and certificates.
+const APPLIANCE_CHECKS: &str = "/run/brood-appliance/checks.json";
 
 pub async fn examine(client: &Client) -> Vec<Check> {
     let mut checks = Vec::new();
     let mut fix = "check --host and the API key, which must be an admin's";
     if !client.is_remote() {
-        checks = examine_kernel(|path| std::fs::read_to_string(path).unwrap_or_default());
+        let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
+        checks = examine_kernel(read);
+        let appliance = appliance_checks(&read(APPLIANCE_CHECKS));
+        // Those fail only when the daemon cannot start, and then a request would wait for ever.
+        let has_no_daemon = appliance.iter().any(|check| check.status == CheckStatus::Failed);
+        checks.extend(appliance);
+        if has_no_daemon {
+            return checks;
+        }
         fix = "see `systemctl status 'brood*'`";
     }
     match client.exchange::<Vec<Check>>(Method::POST, "/v1/host/checks", Body::empty()).await {
@@ -16,6 +27,17 @@ pub async fn examine(client: &Client) -> Vec<Check> {
         Err(error) => checks.push(Check::failed("daemon", error, fix)),
     }
     checks
+}
+
+/// Other hosts have no such list.
+fn appliance_checks(list: &str) -> Vec<Check> {
+    if list.is_empty() {
+        return Vec::new();
+    }
+    serde_json::from_str(list).unwrap_or_else(|error| {
+        let found = format!("cannot read {APPLIANCE_CHECKS}: {error}");
+        vec![Check::warning("appliance", found, "see `journalctl -u brood-status`")]
+    })
 }
 
 /// `read` gives nothing for a missing file, which is how a kernel shows that it lacks a feature.
@@ -98,4 +120,14 @@ fn each_shortcoming_of_a_kernel_is_named_with_its_fix() {
         statuses("flags : svm_lock", v1, "1\n", "Filename\n/swap\n"),
         [Failed, Failed, Warning, Warning, Warning]
     );
+}
+
+#[test]
+fn an_appliances_checks_are_passed_on_and_a_broken_list_is_named() {
+    assert!(appliance_checks("").is_empty());
+    let listed =
+        appliance_checks(r#"[{"name": "data", "status": "failed", "found": "locked", "fix": "unlock"}]"#);
+    assert_eq!((listed[0].name.as_str(), listed[0].status), ("data", CheckStatus::Failed));
+    let broken = appliance_checks("[{");
+    assert_eq!((broken[0].name.as_str(), broken[0].status), ("appliance", CheckStatus::Warning));
 }

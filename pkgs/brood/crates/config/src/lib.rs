@@ -4,6 +4,7 @@
 
 pub mod docker;
 pub mod fleet;
+mod include;
 mod registries;
 mod values;
 
@@ -13,7 +14,8 @@ pub use values::{parse_cpu_list, parse_duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use brood_api::limits;
 use brood_api::{BuildTemplate, Env, Limits, Network, SetPool, Startup};
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer};
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::num::NonZeroUsize;
@@ -27,6 +29,9 @@ const MAX_BYTES: usize = 16 << 20;
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// A further file, which need not exist. `load` adds what it says.
+    #[serde(deserialize_with = "values::path")]
+    pub include: Option<PathBuf>,
     #[serde(deserialize_with = "values::path")]
     pub kernel: PathBuf,
     /// Others, which templates can ask for by name.
@@ -149,6 +154,7 @@ impl Default for Config {
     fn default() -> Self {
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         Self {
+            include: None,
             kernel: "/usr/lib/brood/vmlinux".into(),
             kernels: [("full".into(), "/usr/lib/brood/vmlinux-full".into())].into(),
             agent: "/usr/lib/brood/brood-agent".into(),
@@ -191,24 +197,37 @@ impl Default for Config {
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        (std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)))
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        ensure!(bytes.len() <= MAX_BYTES, "{} is over the limit of {MAX_BYTES} bytes", path.display());
-        Self::parse(&bytes).map_err(|why| anyhow!("{}, {why}", path.display()))
+        let mut config: Self = load_toml(path)?;
+        let Some(included) = config.include.clone() else { return Ok(config) };
+        // A file that is only out of reach must not pass for a missing one, since that would revoke its keys.
+        if included.try_exists().with_context(|| format!("cannot read {}", included.display()))? {
+            load_toml::<include::Included>(&included)?.add_to(&mut config);
+        }
+        Ok(config)
     }
 
     /// An error is one line, and starts with the number of the line at fault.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let blame = |offset: usize, why: &str| {
-            let line = bytes.iter().take(offset).filter(|byte| **byte == b'\n').count() + 1;
-            format!("line {line}: {}", why.replace('\n', "; "))
-        };
-        let text = str::from_utf8(bytes)
-            .map_err(|error| blame(error.valid_up_to(), "it is not UTF-8, as TOML must be"))?;
-        toml::from_str(text)
-            .map_err(|error| blame(error.span().map_or(0, |span| span.start), error.message()))
+        parse_toml(bytes)
     }
+}
+
+fn load_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let mut bytes = Vec::new();
+    (std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(bytes.len() <= MAX_BYTES, "{} is over the limit of {MAX_BYTES} bytes", path.display());
+    parse_toml(&bytes).map_err(|why| anyhow!("{}, {why}", path.display()))
+}
+
+fn parse_toml<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    let blame = |offset: usize, why: &str| {
+        let line = bytes.iter().take(offset).filter(|byte| **byte == b'\n').count() + 1;
+        format!("line {line}: {}", why.replace('\n', "; "))
+    };
+    let text = str::from_utf8(bytes)
+        .map_err(|error| blame(error.valid_up_to(), "it is not UTF-8, as TOML must be"))?;
+    toml::from_str(text).map_err(|error| blame(error.span().map_or(0, |span| span.start), error.message()))
 }
 
 impl Template {
