@@ -1,90 +1,22 @@
 //! The file that `include` names: what the API needs on a host that is set up after its configuration was built.
 
 use crate::fleet::{self, DeclaredKey};
-use crate::{Config, values};
+use crate::values;
 use serde::{Deserialize, Deserializer};
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Included {
-    tls_certificate: Option<PathBuf>,
-    tls_key: Option<PathBuf>,
+    pub tls_certificate: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
     #[serde(deserialize_with = "origin")]
-    preview_url: Option<String>,
+    pub preview_url: Option<String>,
     #[serde(deserialize_with = "fleet::keys")]
-    keys: BTreeMap<String, DeclaredKey>,
-}
-
-impl Included {
-    pub fn add_to(self, config: &mut Config) {
-        if self.tls_certificate.is_some() || self.tls_key.is_some() {
-            config.tls_certificate = self.tls_certificate;
-            config.tls_key = self.tls_key;
-        }
-        if let Some(url) = self.preview_url {
-            config.preview_url = url;
-        }
-        // A key moves into the main file by being declared there, under its old name or a new one.
-        let hashes: HashSet<String> = config.keys.values().map(|key| key.sha256.clone()).collect();
-        for (name, key) in self.keys {
-            if !hashes.contains(&key.sha256) {
-                config.keys.entry(name).or_insert(key);
-            }
-        }
-    }
+    pub keys: BTreeMap<String, DeclaredKey>,
 }
 
 fn origin<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
     values::origin(from).map(Some)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn load(main: &str, included: Option<&str>) -> anyhow::Result<Config> {
-        let folder = tempfile::tempdir()?;
-        let main_path = folder.path().join("main.toml");
-        let included_path = folder.path().join("included.toml");
-        std::fs::write(&main_path, format!("include = {included_path:?}\n{main}"))?;
-        if let Some(text) = included {
-            std::fs::write(included_path, text)?;
-        }
-        Config::load(&main_path)
-    }
-
-    fn key(name: &str, digit: &str) -> String {
-        format!("keys.{name}.sha256 = '{}'\n", digit.repeat(64))
-    }
-
-    #[test]
-    fn it_replaces_only_what_it_sets_and_may_be_missing() {
-        let main = "preview_url = 'https://main.test'\ntls_certificate = 'a'\ntls_key = 'b'";
-        for included in [None, Some("")] {
-            let config = load(main, included).unwrap();
-            assert_eq!(config.preview_url, "https://main.test");
-            assert_eq!(config.tls_key, Some("b".into()));
-        }
-        let included = "preview_url = 'https://other.test'\ntls_certificate = '/c'\ntls_key = '/d'";
-        let config = load(main, Some(included)).unwrap();
-        assert_eq!(config.preview_url, "https://other.test");
-        assert_eq!(config.tls_key, Some("/d".into()));
-    }
-
-    #[test]
-    fn the_main_files_keys_win_by_name_and_by_hash() {
-        let main = key("rotated", "1") + &key("renamed", "2");
-        let included = key("rotated", "3") + &key("old-name", "2") + &key("other", "4");
-        let config = load(&main, Some(&included)).unwrap();
-        let keys: Vec<_> = config.keys.iter().map(|(name, key)| (name.as_str(), &key.sha256[..1])).collect();
-        assert_eq!(keys, [("other", "4"), ("renamed", "2"), ("rotated", "1")]);
-    }
-
-    #[test]
-    fn a_mistake_is_named_with_its_file_and_line() {
-        let error = load("", Some("\nkernel = '/k'")).unwrap_err().to_string();
-        assert!(error.contains("included.toml, line 2: unknown field"), "{error}");
-    }
 }

@@ -14,9 +14,10 @@ pub use values::{parse_cpu_list, parse_duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use brood_api::limits;
 use brood_api::{BuildTemplate, Env, Limits, Network, SetPool, Startup};
+use include::Included;
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io::Read;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -201,9 +202,26 @@ impl Config {
         let Some(included) = config.include.clone() else { return Ok(config) };
         // A file that is only out of reach must not pass for a missing one, since that would revoke its keys.
         if included.try_exists().with_context(|| format!("cannot read {}", included.display()))? {
-            load_toml::<include::Included>(&included)?.add_to(&mut config);
+            config.add(load_toml(&included)?);
         }
         Ok(config)
+    }
+
+    fn add(&mut self, included: Included) {
+        if included.tls_certificate.is_some() || included.tls_key.is_some() {
+            self.tls_certificate = included.tls_certificate;
+            self.tls_key = included.tls_key;
+        }
+        if let Some(url) = included.preview_url {
+            self.preview_url = url;
+        }
+        // A key moves into the main file by being declared there, under its old name or a new one.
+        let hashes: HashSet<String> = self.keys.values().map(|key| key.sha256.clone()).collect();
+        for (name, key) in included.keys {
+            if !hashes.contains(&key.sha256) {
+                self.keys.entry(name).or_insert(key);
+            }
+        }
     }
 
     /// An error is one line, and starts with the number of the line at fault.
