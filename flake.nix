@@ -35,6 +35,7 @@
       packages.${system} = packages // {
         default = packages.brood;
         appliance = self.nixosConfigurations.appliance.config.system.build.applianceImage;
+        installer = self.nixosConfigurations.appliance.config.system.build.applianceInstaller;
       };
 
       apps.${system} = {

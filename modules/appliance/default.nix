@@ -7,9 +7,12 @@
     ../brood
     ./access.nix
     ./boot-disk.nix
+    ./data.nix
     ./disk.nix
     ./host.nix
     ./options.nix
+    ./settings.nix
+    ./status.nix
     ./updates.nix
   ];
 

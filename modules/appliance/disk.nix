@@ -10,17 +10,15 @@
 let
   inherit (lib) mkDefault;
   rootLabel = "brood-root";
-  dataLabel = "brood-data";
   finish = import ./script.nix pkgs ./finish-image.sh [
     pkgs.e2fsprogs
     pkgs.mtools
     pkgs.util-linux
   ];
-in
-{
+
   # Unlike a repart image, this one has a registered store and an installed boot loader, which a switch
   # needs.
-  system.build.applianceImage = import "${modulesPath}/../lib/make-disk-image.nix" {
+  image = import "${modulesPath}/../lib/make-disk-image.nix" {
     inherit config lib pkgs;
     name = "brood-appliance";
     baseName = "brood";
@@ -30,14 +28,33 @@ in
     # It cannot grow later, and a full one strands the host.
     bootSize = "1G";
     copyChannel = false;
-    postVM = ''${finish} "$diskImage"'';
+    postVM = ''${finish} "$diskImage" ${../../pkgs/brood-appliance/brood-settings.txt}'';
+  };
+
+  installer = import "${modulesPath}/../lib/eval-config.nix" {
+    inherit lib;
+    system = null;
+    specialArgs.appliance = config;
+    modules = [
+      ../installer
+      { nixpkgs = { inherit pkgs; }; }
+    ];
+  };
+in
+{
+  system.build = {
+    applianceImage = lib.overrideDerivation image (_: {
+      # A VM installs the boot loader. That takes only a minute or two when QEMU has to emulate it.
+      requiredSystemFeatures = [ ];
+      # It holds the system whole, and the installer must not carry that a second time.
+      unsafeDiscardReferences.out = true;
+    });
+    applianceInstaller = installer.config.system.build.media;
   };
 
   boot.initrd = {
     systemd.enable = true;
     systemd.repart.enable = true;
-    # For mkfs.xfs.
-    supportedFilesystems.xfs = true;
   };
 
   # Partitions are matched by type and order, and the image's root has this type.
@@ -49,12 +66,11 @@ in
       SizeMinBytes = mkDefault "16G";
       SizeMaxBytes = mkDefault "128G";
     };
-    # Apart from the root, so that sandboxes that fill it cannot block an update. On XFS a sandbox's disk
-    # is a reflink.
+    # Apart from the root, so that sandboxes that fill it cannot block an update. brood-data.service formats
+    # it, once the settings are known, and gives it its lasting label.
     "20-data" = {
       Type = "linux-generic";
-      Label = dataLabel;
-      Format = "xfs";
+      Label = "brood-new";
       Weight = mkDefault 1000;
       SizeMinBytes = mkDefault "4G";
     };
@@ -72,18 +88,6 @@ in
       fsType = "vfat";
       # It holds the boot loader's random seed.
       options = [ "umask=0077" ];
-    };
-    "/var/lib/brood" = {
-      device = "/dev/disk/by-partlabel/${dataLabel}";
-      fsType = "xfs";
-      options = [
-        # Without it the daemon stays down, but SSH must still come up.
-        "nofail"
-        # Every restore reads a snapshot, which is no reason to write.
-        "noatime"
-        "nodev"
-        "nosuid"
-      ];
     };
   };
 }

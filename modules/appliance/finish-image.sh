@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# finish-image.sh IMAGE: makes sure that machines flashed from a raw image share no identity or secret.
+# finish-image.sh IMAGE SETTINGS: adds the settings file to a raw image, and makes sure that machines flashed from that
+# share no identity or secret.
 
 offset() { echo $(($(partx --noheadings --output START --nr "$2" "$1") * 512)); }
 boot="$1@@$(offset "$1" 1)"
@@ -10,6 +11,9 @@ export MTOOLS_SKIP_CHECK=1
 if [[ $(mdir -a -b -i "$boot" ::/loader) == *random-seed* ]]; then
   mdel -i "$boot" ::/loader/random-seed
 fi
+
+# Through a pipe, since a copy of a file in the store would be read-only too.
+mcopy -i "$boot" - ::/brood-settings.txt <"$2"
 
 # debugfs succeeds whatever happens, and describes a file only if it is there.
 exists() { [[ $(debugfs -R "stat $1" "$root" 2>/dev/null) == *Inode:* ]]; }

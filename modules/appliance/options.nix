@@ -2,9 +2,40 @@
 
 let
   inherit (lib) mkOption types;
+
+  hasPassword =
+    user:
+    lib.any (name: !(lib.elem user.${name} [ null "!" "*" ])) [
+      "hashedPassword"
+      "hashedPasswordFile"
+      "initialHashedPassword"
+      "initialPassword"
+      "password"
+    ];
+  canLogIn =
+    config.users.mutableUsers
+    || config.services.getty.autologinUser != null
+    || lib.any hasPassword (lib.attrValues config.users.users);
 in
 {
   options.services.brood.appliance = {
+    settings = mkOption {
+      type = types.lines;
+      default = "";
+      example = "encrypt = yes";
+      description = ''
+        Lines of [settings](settings.md) that win over those of every other source. This is how an image of your
+        own chooses its data disks. They are in the Nix store, so they must hold no secret.
+      '';
+    };
+
+    statusOnConsole = mkOption {
+      type = types.bool;
+      default = !canLogIn;
+      defaultText = lib.literalMD "`true`, unless an account can log in there";
+      description = "Whether the screen and the first serial port show the host's status, in place of a login.";
+    };
+
     smt = mkOption {
       type = types.bool;
       default = false;

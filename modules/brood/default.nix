@@ -59,6 +59,7 @@ let
     kernel = "${cfg.kernel}/vmlinux";
     kernels = lib.mapAttrs (_: kernel: "${kernel}/vmlinux") cfg.kernels;
     agent = lib.getExe cfg.agent;
+    inherit (cfg) include;
     gc_roots_dir = gcRoots;
     # Pools roll over when this changes, so it holds only what a worker runs.
     gc_root = "${pkgs.linkFarm "brood-runtime" runtime}";
@@ -125,6 +126,7 @@ in
 {
   imports = [
     ./assertions.nix
+    ./backup.nix
     ./e2b.nix
     ./fleet-options.nix
     ./fleet.nix

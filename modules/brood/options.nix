@@ -253,6 +253,13 @@ in
       daemon as a systemd credential, so it must exist when `brood.service` starts; restart that after a change.
     '';
 
+    include = mkOption {
+      type = types.nullOr types.str;
+      default = null;
+      internal = true;
+      description = "The configuration's `include`, through which an appliance's settings reach the daemon.";
+    };
+
     startAtBoot = mkOption {
       type = types.bool;
       default = true;

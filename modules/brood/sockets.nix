@@ -23,15 +23,7 @@ let
     RemoveOnStop = true;
   };
 
-  tcp = address: {
-    ListenStream = address;
-    # Sockets start before the network has its addresses.
-    FreeBind = true;
-    # Otherwise a client that vanishes in silence keeps its VM for ever.
-    KeepAlive = true;
-    KeepAliveTimeSec = 60;
-    NoDelay = true;
-  };
+  tcp = import ../common/tcp-socket.nix;
 
   api =
     name: listener: unit "listener-${name}" "brood API socket ${name}" (local listener.path listener);

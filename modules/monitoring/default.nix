@@ -9,7 +9,9 @@
 let
   cfg = config.services.brood-monitoring;
   inherit (config.services) grafana prometheus;
+  inherit (prometheus) alertmanager;
   inherit (import ../common/hosts.nix lib) endpoint;
+  hasReceiver = cfg.receiver != null;
 
   job = job_name: machines: portOf: {
     inherit job_name;
@@ -38,6 +40,25 @@ in
           (job "node" cfg.hosts (_: cfg.nodePort))
           (job "brood-gateway" cfg.gateways (it: it.port))
         ];
+
+        alertmanagers = lib.mkIf hasReceiver [
+          { static_configs = [ { targets = [ "${alertmanager.listenAddress}:${toString alertmanager.port}" ]; } ]; }
+        ];
+        alertmanager = lib.mkIf hasReceiver {
+          enable = true;
+          # It has no authentication, and whoever reaches it can silence every alert.
+          listenAddress = lib.mkDefault "127.0.0.1";
+          # Alone, it would still listen for peers on every address.
+          extraFlags = lib.optional (alertmanager.clusterPeers == [ ]) "--cluster.listen-address=";
+          configuration = lib.mkDefault {
+            route = {
+              receiver = "brood";
+              # One message for a fault that a whole fleet has.
+              group_by = [ "alertname" ];
+            };
+            receivers = [ (cfg.receiver // { name = "brood"; }) ];
+          };
+        };
       };
 
       grafana.provision = lib.mkIf grafana.enable {

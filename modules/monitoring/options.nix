@@ -18,6 +18,15 @@ in
     '';
     metricsPort = port 7071 "The hosts' `services.brood.metrics.port`.";
     nodePort = port 9100 "The port of their node-exporters.";
+    receiver = lib.mkOption {
+      type = lib.types.nullOr (lib.types.attrsOf lib.types.anything);
+      default = null;
+      example.webhook_configs = [ { url_file = "/run/credentials/alertmanager.service/url"; } ];
+      description = ''
+        Where Alertmanager sends the alerts: one of its receivers, without the name. With null there is no
+        Alertmanager, and alerts show only in Prometheus.
+      '';
+    };
     gateways = lib.mkOption {
       type = lib.types.attrsOf (lib.types.submodule gateway);
       default = { };

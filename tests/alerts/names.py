@@ -1,4 +1,4 @@
-"""Checks that the rules, their tests, the dashboard and the manual use only the daemon's metrics and labels.
+"""Checks that the rules, their tests, the dashboard and the manual use only the host's metrics and labels.
 
 Prometheus takes a misspelt name for a metric with no samples, and the alert then never fires.
 """
@@ -22,6 +22,8 @@ COMMON_LABELS = ("host", "instance", "template")
 LISTS = dict(re.findall(r'const (\w+): &str =\s*"([^"]*)"', SOURCE))
 # A name stands before its help, which is a sentence. A counter's row goes on with its label and values.
 GAUGES = {f"brood_{name}" for name in re.findall(r'\(\s*"(\w+)",\s*"[A-Z]', SOURCE)}
+APPLIANCE = (REPO / "pkgs/brood-appliance/brood_appliance/status/metrics.py").read_text()
+GAUGES |= set(re.findall(r"brood_appliance_\w+", APPLIANCE))
 COUNTERS = {
     f"brood_{name}_total": (label, LISTS.get(values, values).split())
     for name, label, values in re.findall(r'\[\s*"(\w+)",\s*"[A-Z][^"]*",\s*"(\w+)",\s*"?([\w ]+)', SOURCE)
@@ -47,8 +49,6 @@ def missing_from_manual() -> list[str]:
 
 
 if __name__ == "__main__":
-    found = [
-        f"{path}: metrics.rs has no {it}" for path in FILES for it in mistakes((REPO / path).read_text())
-    ]
+    found = [f"{path}: no host has {it}" for path in FILES for it in mistakes((REPO / path).read_text())]
     found += [f"{MANUAL} lacks a row for {name}" for name in missing_from_manual()]
     sys.exit("\n".join(found) or None)

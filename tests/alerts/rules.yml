@@ -308,3 +308,27 @@ tests:
         exp_samples:
           - {labels: '{alertname="BroodHostStaysDrained", instance="h1"}', value: 1}
           - {labels: '{alertname="BroodHostStaysWarming", instance="h2"}', value: 1}
+
+  - name: a sick appliance beside a sound one
+    input_series:
+      - {series: 'brood_appliance_disk_failing{instance="sick", disk="/dev/sda"}', values: 0x60 1x60}
+      - {series: 'brood_appliance_disk_failing{instance="sick", disk="/dev/sdb"}', values: 0x120}
+      - {series: 'brood_appliance_mirror_missing_disks{instance="sick"}', values: 0x60 1x60}
+      - {series: 'brood_appliance_mirror_missing_disks{instance="sound"}', values: 0x60 1x2 0x58}
+      - {series: 'brood_appliance_fallen_back{instance="sick"}', values: 0x60 1x60}
+      - {series: 'brood_appliance_fallen_back{instance="sound"}', values: 0x120}
+      - {series: 'brood_appliance_backup_last_seconds{instance="sick"}', values: 0x120}
+      - {series: 'brood_appliance_backup_max_age_seconds{instance="sick"}', values: 1800x120}
+      - {series: 'brood_appliance_backup_last_seconds{instance="sound"}', values: 0x59 3600x60}
+      - {series: 'brood_appliance_backup_max_age_seconds{instance="sound"}', values: 1800x120}
+      - {series: 'brood_appliance_certificate_expiry_seconds{instance="sick", certificate="api"}', values: 1818000x120}
+      - {series: 'brood_appliance_certificate_expiry_seconds{instance="sound", certificate="api"}', values: 1900000x120}
+    promql_expr_test:
+      - expr: *fired
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BroodDiskFailing", instance="sick", disk="/dev/sda"}', value: 1}
+          - {labels: '{alertname="BroodMirrorDegraded", instance="sick"}', value: 1}
+          - {labels: '{alertname="BroodGenerationFellBack", instance="sick"}', value: 1}
+          - {labels: '{alertname="BroodBackupOld", instance="sick"}', value: 1}
+          - {labels: '{alertname="BroodCertificateExpiring", instance="sick", certificate="api"}', value: 1}

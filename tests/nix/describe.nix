@@ -11,6 +11,11 @@ let
       modules = [
         module
         {
+          # These take over the machine's disks and consoles, so only the booted image runs them.
+          systemd.services = lib.genAttrs [ "brood-data" "brood-settings" "brood-smart" "brood-status" ] (_: {
+            enable = lib.mkForce false;
+          });
+          systemd.timers.brood-smart.enable = false;
           services.brood = {
             # Each declared image becomes one of BusyBox in the lab, where the interpreter could not start.
             codeInterpreter.enable = false;
@@ -114,7 +119,7 @@ let
       package = "${brood.package}";
       config = config.environment.etc."brood/config.toml".text;
       units = lib.mapAttrs (_: unit: { inherit (unit) text wantedBy requiredBy; }) (
-        lib.filterAttrs (name: _: ours name) config.systemd.units
+        lib.filterAttrs (name: unit: ours name && unit.enable) config.systemd.units
       );
       tmpfiles = lib.filter (lib.hasInfix "brood") config.systemd.tmpfiles.rules;
       partitions = lib.mapAttrs (

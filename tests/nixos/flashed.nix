@@ -18,6 +18,7 @@ let
     inherit systems;
     stock = stock.config.system.build.toplevel;
     image = "${stock.config.system.build.applianceImage}/brood.img";
+    installer = lib.optionalString config.withInstaller "${stock.config.system.build.applianceInstaller}";
     qemu = toString [
       "${config.qemu.package}/bin/qemu-system-x86_64 -m 6G -cpu max"
       (if config.emulated then "-machine q35,accel=tcg" else "-machine q35,accel=kvm -smp 2")
@@ -27,11 +28,7 @@ let
       config.emulatorFlags
     ];
     kernelParams = config.emulatorKernelParams;
-    path = lib.makeBinPath [
-      hostPkgs.dosfstools
-      hostPkgs.mtools
-      hostPkgs.openssh
-    ];
+    path = lib.makeBinPath config.tools;
   };
 in
 {
@@ -41,14 +38,30 @@ in
       default = true;
       description = "Whether small.nix applies. Without it, the image is the very one that is shipped.";
     };
+    withInstaller = lib.mkOption {
+      type = lib.types.bool;
+      default = false;
+      description = "Whether to build that image's installer too.";
+    };
+    tools = lib.mkOption {
+      type = lib.types.listOf lib.types.package;
+      description = "What the test script has on its path.";
+    };
     generations = lib.mkOption {
       type = lib.types.attrsOf lib.types.deferredModule;
+      default = { };
       description = "Changes to the flashed system. The operator's machine has each result in its store.";
     };
   };
 
   config = {
     _module.args = { inherit hosts; };
+
+    tools = [
+      hostPkgs.dosfstools
+      hostPkgs.mtools
+      hostPkgs.openssh
+    ];
 
     nodes.operator =
       { pkgs, ... }:

@@ -1,5 +1,7 @@
 """Goes after host.py in the cases that import flashed.nix, which has set FACTS."""
 
+import base64
+import mmap
 import os
 import subprocess
 from pathlib import Path
@@ -30,9 +32,60 @@ def flash(name, with_key=True):
     return disk
 
 
+def blank_disk(name, gib):
+    disk = Path(f"{name}.img").absolute()
+    disk.touch()
+    os.truncate(disk, gib * GIB)
+    return disk
+
+
+def put_settings(disk, content, offset="8M"):
+    """Saves these bytes over the settings file of a disk's first partition."""
+    command = ["mcopy", "-o", "-i", f"{disk}@@{offset}", "-", "::brood-settings.txt"]
+    subprocess.run(command, input=content, check=True)
+
+
+def holds(disk, secret, end=None):
+    """Whether those bytes are anywhere on the disk, in a file or not."""
+    with disk.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        end = end or len(content)
+        position = 0
+        while position < end:
+            try:
+                start = os.lseek(file.fileno(), position, os.SEEK_DATA)
+            except OSError:
+                break
+            position = os.lseek(file.fileno(), start, os.SEEK_HOLE)
+            if content.find(secret, start, min(position, end)) >= 0:
+                return True
+    return False
+
+
+def credential(name, content):
+    """QEMU's option for a systemd credential."""
+    return f" -smbios type=11,value=io.systemd.credential.binary:{name}={base64.b64encode(content).decode()}"
+
+
+@contextmanager
+def tpm(name):
+    """QEMU's options for a TPM, which is the same one each time for the same name."""
+    folder = Path(f"tpm-{name}").absolute()
+    folder.mkdir(exist_ok=True)
+    socket = folder / "socket"
+    socket.unlink(missing_ok=True)
+    options = ["--tpm2", "--tpmstate", f"dir={folder}", "--ctrl", f"type=unixio,path={socket}"]
+    with subprocess.Popen(["swtpm", "socket", *options]) as emulator:
+        try:
+            eventually(socket.exists, "swtpm listens")
+            yield f" -chardev socket,id=tpm,path={socket} -tpmdev emulator,id=tpm,chardev=tpm -device tpm-crb,tpmdev=tpm"
+        finally:
+            emulator.kill()
+
+
 def drive(disk, device):
     """QEMU's options for that disk, as that device."""
-    return f" -drive if=none,id={disk.stem},format=raw,cache=unsafe,file={disk} -device {device},drive={disk.stem}"
+    backend = f"if=none,id={disk.stem},format=raw,cache=unsafe,discard=unmap,detect-zeroes=unmap,file={disk}"
+    return f" -drive {backend} -device {device},drive={disk.stem}"
 
 
 def boot_drive(disk):
@@ -51,8 +104,39 @@ def succeed_over_ssh(command):
 
 
 class Appliance(Host):
-    def __init__(self):
+    def __init__(self, vm):
         super().__init__(succeed_over_ssh)
+        self.vm = vm
+
+    def console(self):
+        """All that the serial port has shown, with each run of blanks and line ends as one space."""
+        return " ".join(self.vm.get_console_log().split())
+
+    def wait_for_console(self, text):
+        eventually(lambda: text in self.console(), f"the console shows {text!r}")
+
+    def refusal(self, command):
+        result = ssh(command)
+        assert result.returncode != 0, f"{command} succeeded"
+        return result.stdout + result.stderr
+
+    def checks(self):
+        """What `brood doctor` has of the appliance itself, by name."""
+        self.sh("brood-appliance status >&2")
+        return {it["name"]: it for it in json.loads(self.sh("cat /run/brood-appliance/checks.json"))}
+
+    def metrics(self):
+        self.sh("brood-appliance status >&2")
+        lines = self.sh("curl -fsS http://localhost:9100/metrics | grep ^brood_appliance").splitlines()
+        return {series: float(value) for series, value in map(str.split, lines)}
+
+    def write(self, path, content):
+        self.sh(f"echo {base64.b64encode(content).decode()} | base64 -d >{path}")
+
+    def power_off(self):
+        self.sh("systemd-run --on-active=1 --timer-property=AccuracySec=1ms systemctl poweroff")
+        self.wait_for_console("reboot: Power down")
+        self.vm.wait_for_shutdown()
 
     def wait_until(self, command):
         def holds():
@@ -111,8 +195,8 @@ def machine_with(options, kernel_params=()):
 @contextmanager
 def powered(options):
     """The power is cut at the end."""
-    with machine_with(options):
-        host = Appliance()
+    with machine_with(options) as vm:
+        host = Appliance(vm)
         host.wait_until("true")
         yield host
 

@@ -188,3 +188,59 @@ groups:
           summary: >-
             The gateway {{ $labels.instance }} does not answer. Check the machine, then `systemctl status haproxy`
             and `journalctl -u haproxy`.
+
+  # From each appliance's node exporter.
+  - name: brood-appliance
+    rules:
+      - alert: BroodDiskFailing
+        # Fires when a disk fails its own SMART check.
+        expr: brood_appliance_disk_failing == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            The disk {{ $labels.disk }} of {{ $labels.instance }} says that it is failing. Make a backup, and
+            replace it.
+
+      - alert: BroodMirrorDegraded
+        # Fires when the data's mirror lacks a disk, or is still copying to one.
+        expr: brood_appliance_mirror_missing_disks > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            The mirror of {{ $labels.instance }} lacks {{ $value }} of its disks. Unless `brood doctor` says that it
+            is copying, attach one and run `brood-appliance mirror add`.
+
+      - alert: BroodGenerationFellBack
+        # Fires when a host runs an older generation, because the chosen one failed its trial.
+        expr: brood_appliance_fallen_back == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.instance }} has fallen back from an update. Read why in `journalctl -u brood-health`, and
+            switch again.
+
+      # A host that was off makes up for a missed backup within the hour.
+      - alert: BroodBackupOld
+        # Fires when no backup has succeeded for `backup.maxHours`.
+        expr: time() - brood_appliance_backup_last_seconds > brood_appliance_backup_max_age_seconds
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            No backup of {{ $labels.instance }} has succeeded for {{ $value | humanizeDuration }}. Read why in
+            `journalctl -u restic-backups-brood`.
+
+      - alert: BroodCertificateExpiring
+        # Fires when the certificate of a host's API or fleet has under 21 days left.
+        expr: brood_appliance_certificate_expiry_seconds - time() < 21 * 24 * 3600
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The certificate of the {{ $labels.certificate }} on {{ $labels.instance }} has under three weeks left.
+            Renew it, and restart brood.

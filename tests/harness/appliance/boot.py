@@ -13,8 +13,9 @@ from machine import FAILURE, escaped, has_nested_kvm
 
 DISK_BYTES = 100 << 30
 FIRST_PARTITION = "8M"
-# This process has a network namespace to itself.
-SSH_PORT = 2222
+# What QEMU's DHCP gives the appliance. This process has a network namespace to itself, where that address leads there.
+ADDRESS = "10.0.2.15"
+PORTS = (22, 443)
 BOOT_SECONDS = 1800
 FIRMWARE = Path("/usr/share/OVMF")
 
@@ -40,6 +41,7 @@ def processor() -> list[str]:
 
 
 def qemu_command(qemu: Path, run: Path) -> list[str]:
+    forwards = ",".join(f"hostfwd=tcp:{ADDRESS}:{port}-:{port}" for port in PORTS)
     return [
         *(str(qemu / "qemu-system-x86_64"), "-L", str(qemu), "-M", "q35", "-m", "6G", *processor()),
         *("-nodefaults", "-display", "none", "-serial", f"file:{run / 'console'}"),
@@ -47,7 +49,7 @@ def qemu_command(qemu: Path, run: Path) -> list[str]:
         *("-drive", f"if=pflash,format=raw,file={escaped(run / 'variables.fd')}"),
         *("-drive", f"if=none,id=disk,format=raw,cache=unsafe,file={escaped(run / 'disk.img')}"),
         *("-device", "nvme,drive=disk,serial=brood", "-device", "virtio-rng-pci"),
-        *("-netdev", f"user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{SSH_PORT}-:22"),
+        *("-netdev", f"user,id=net,restrict=on,{forwards}"),
         *("-device", "virtio-net-pci,netdev=net,romfile=", "-no-reboot"),
     ]
 
@@ -58,11 +60,10 @@ def ssh_command(run: Path) -> list[str]:
         "ConnectTimeout": "30",
         "IdentityFile": run / "key",
         "LogLevel": "error",
-        "Port": SSH_PORT,
         "StrictHostKeyChecking": "accept-new",
         "UserKnownHostsFile": run / "known_hosts",
     }
-    return ["ssh", *(f'-o{name}="{value}"' for name, value in settings.items()), "root@127.0.0.1"]
+    return ["ssh", *(f'-o{name}="{value}"' for name, value in settings.items()), f"root@{ADDRESS}"]
 
 
 def comes_up(qemu: subprocess.Popen[bytes], ssh: list[str]) -> bool:
@@ -74,18 +75,27 @@ def comes_up(qemu: subprocess.Popen[bytes], ssh: list[str]) -> bool:
     return False
 
 
+def run_beside(command: list[str], ssh: list[str], run: Path) -> int:
+    variables = {"BROOD_TEST_SSH": shlex.join(ssh), "BROOD_TEST_CONSOLE": str(run / "console")}
+    return subprocess.run(command, env=os.environ | variables).returncode
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("qemu", "image", "run"):
         parser.add_argument(f"--{name}", type=Path, required=True)
+    parser.add_argument("--beside", action="store_true", help="run the command here, as a client's machine")
     parser.add_argument("command", nargs="*")
     options = parser.parse_args()
 
     flash(options.image, options.run)
+    subprocess.run(["ip", "address", "add", ADDRESS, "dev", "lo"], check=True)
     ssh = ssh_command(options.run)
     with subprocess.Popen(qemu_command(options.qemu, options.run), stdin=subprocess.DEVNULL) as qemu:
         try:
             if comes_up(qemu, ssh):
+                if options.beside:
+                    return run_beside(options.command, ssh, options.run)
                 remote = [shlex.join(options.command)] if options.command else []
                 return subprocess.run([*ssh, *remote]).returncode
         finally:

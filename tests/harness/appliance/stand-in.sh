@@ -38,7 +38,7 @@ substituters =
 sandbox = true
 sandbox-fallback = false
 build-users-group = nixbld
-system-features = nixos-test kvm big-parallel
+system-features = nixos-test big-parallel
 max-jobs = 2
 fsync-metadata = false
 warn-dirty = false'
@@ -47,6 +47,13 @@ warn-dirty = false'
   # Git lets root read a checkout that belongs to SUDO_UID.
   in_root "$stand_in" "${folders[@]}" --setenv SUDO_UID "$(stat -c %u "$REPO")" \
     --setenv NIX_CONFIG "$settings" "${@:2}"
+}
+
+# in_stand_in_online STAND-IN [BWRAP-OPTION...] COMMAND...: with this machine's way to the package indexes.
+in_stand_in_online() {
+  in_stand_in "$1" --ro-bind-try /etc/resolv.conf /etc/resolv.conf --ro-bind-try /etc/pip.conf /etc/pip.conf \
+    --ro-bind /etc/ssl/certs/ca-certificates.crt /mnt/machine.crt \
+    --setenv SSL_CERT_FILE /mnt/machine.crt --setenv PIP_CERT /mnt/machine.crt "${@:2}"
 }
 
 # offline_nix STAND-IN ARGUMENT...
@@ -63,10 +70,7 @@ fill_stand_in() {
   host_kernel=$(need_host_kernel)
   node=$(need_from_conda node nodejs=22)
   [[ $node ]] || die 'this needs micromamba, to fetch the stand-in for Node.js'
-  local network=(--ro-bind-try /etc/resolv.conf /etc/resolv.conf --ro-bind-try /etc/pip.conf /etc/pip.conf
-    --ro-bind /etc/ssl/certs/ca-certificates.crt /mnt/machine.crt
-    --setenv SSL_CERT_FILE /mnt/machine.crt --setenv PIP_CERT /mnt/machine.crt)
-  in_stand_in "$stand_in" "${network[@]}" --chdir /src/tests flock /nix/filling.lock unshare --mount-proc \
+  in_stand_in_online "$stand_in" --chdir /src/tests flock /nix/filling.lock unshare --mount-proc \
     python3 -B -m stand_in --qemu "$qemu" --host-kernel "$host_kernel" --node "${node%/bin}" \
     --linux-source "$tools/usr/src/linux-source-6.12.tar.xz" "${@:2}" >&2 </dev/null
 }
@@ -92,7 +96,9 @@ derivations_of() {
 # build_outputs OUTPUT...: prints their paths within the stand-in's root.
 build_outputs() {
   (($#)) || die 'build needs an output of the flake, such as appliance'
-  local stand_in listed derivations
+  local stand_in listed derivations features=()
+  # NixOS's tests ask for KVM even where they are emulated. Nothing else may.
+  [[ $* != *.nixos-* ]] || features=(--extra-system-features kvm)
   stand_in=$(need_stand_in)
   say "evaluating $*"
   listed=$(derivations_of "$stand_in" "$@")
@@ -100,5 +106,5 @@ build_outputs() {
   say 'standing in for third-party packages'
   fill_stand_in "$stand_in" "${derivations[@]}"
   say "building $*"
-  offline_nix "$stand_in" build --no-link --print-out-paths --keep-going "${derivations[@]/%/^out}"
+  offline_nix "$stand_in" build --no-link --print-out-paths --keep-going "${features[@]}" "${derivations[@]/%/^out}"
 }

@@ -15,12 +15,13 @@ lint_rust() {
 lint_python() {
   say 'ruff and mypy'
   local linters
-  linters=$(need_venv python-linters ruff==0.14.10 mypy==1.19.1 pyelftools==0.33)
+  linters=$(need_venv python-linters ruff==0.14.10 mypy==1.19.1 pyelftools==0.33 cryptography==48.0.0 types-PyYAML==6.0.12.20250915)
   "$linters/ruff" check --quiet --no-cache "$REPO"
   "$linters/ruff" format --quiet --no-cache --diff "$REPO"
   local mypy=("$linters/python" -m mypy --strict --cache-dir "$CACHE/mypy")
   "${mypy[@]}" "$REPO"/tests/{harness/{lab,appliance},bench,fixtures,alerts,docs}/*.py "$REPO/tests/stand_in" \
     "$REPO/pkgs/brood/crates/bench/src/workloads.py" "$REPO/pkgs/brood-roll-out/brood_roll_out"
+  "${mypy[@]}" --python-version 3.13 "$REPO/pkgs/brood-appliance/brood_appliance"
   # The interpreter's libraries are not installed here. Their types are few, and IPython's functions have none.
   "${mypy[@]}" --ignore-missing-imports --allow-subclassing-any "$REPO/pkgs/brood-interpreter/brood_interpreter"
   # The soak borrows two of the scenarios' modules, which have no types.

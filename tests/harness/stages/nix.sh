@@ -12,6 +12,7 @@ need_appliance_tools() {
 build_appliance_tools() {
   local packages=(
     e2fsprogs gawk jq mount mtools nftables openssh-client parted python3-pytest systemd systemd-repart udev xfsprogs
+    python3-cryptography python3-yaml
   )
   # shellcheck disable=SC2016 # mmdebstrap gives its hooks the root as $1.
   bootstrap trixie "$1/root" --variant=apt --include="${packages[*]}" \
@@ -136,6 +137,8 @@ check_nix() {
   (cd "$REPO" && in_nix nix-instantiate --parse "${files[@]}" >/dev/null)
   say "the modules' shell scripts"
   in_appliance_tools python3 -B -m pytest -p no:cacheprovider -q tests/nix/scripts
+  say brood-appliance
+  in_appliance_tools env PYTHONPATH=pkgs/brood-appliance python3 -B -m pytest -p no:cacheprovider -q tests/appliance
   if [[ ${NIXPKGS:-} ]]; then
     test_with_nixpkgs "$work"
   else

@@ -60,14 +60,13 @@ def test_the_image_grows_into_its_disk(tmp_path, disk_gib, root_gib):
         return {Path(it["file"]).stem: it for it in json.loads(result.stdout) if it["file"]}
 
     root, data = (first := boot())["10-root"], first["20-data"]
-    assert (root["offset"], root["activity"], data["label"]) == (72 << 20, "resize", "brood-data")
+    assert (root["offset"], root["activity"], data["label"]) == (72 << 20, "resize", "brood-new")
     sizes = [round(partition["raw_size"] / GIB) for partition in (root, data)]
     assert sizes == [root_gib, disk_gib - root_gib]
     assert run("debugfs", "-R", "cat kept", f"{image}?offset={root['offset']}").stdout == "kept"
 
-    with image.open("rb") as disk:
-        disk.seek(data["offset"])
-        superblock = disk.read(512)
-    # The third bit of sb_features_ro_compat is for reflinks.
-    assert (superblock[:4], superblock[215] & 4) == (b"XFSB", 4)
-    assert {partition["activity"] for partition in boot().values()} == {"unchanged"}
+    # A later boot must leave it the label that it has been given since.
+    assert run("parted", "--script", image, "name", "3", "brood-data").returncode == 0
+    later = boot()
+    assert {partition["activity"] for partition in later.values()} == {"unchanged"}
+    assert later["20-data"]["label"] == "brood-data"

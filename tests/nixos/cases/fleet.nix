@@ -76,7 +76,29 @@ in
           '')
         ];
 
+        # It takes what Alertmanager sends.
+        systemd.services.pager = {
+          wantedBy = [ "multi-user.target" ];
+          script = "${pkgs.socat}/bin/socat -u TCP-LISTEN:9000,bind=127.0.0.1,fork OPEN:/run/pages,creat,append";
+        };
+
         services = {
+          prometheus.rules = [
+            (builtins.toJSON {
+              groups = [
+                {
+                  name = "test";
+                  interval = "5s";
+                  rules = [
+                    {
+                      alert = "HostIsUp";
+                      expr = ''up{job="brood", host="one"} == 1'';
+                    }
+                  ];
+                }
+              ];
+            })
+          ];
           brood-gateway = identity "gateway" // {
             enable = true;
             inherit hosts previewUrl;
@@ -87,6 +109,7 @@ in
             enable = true;
             inherit hosts;
             gateways.gateway.address = "127.0.0.1";
+            receiver.webhook_configs = [ { url = "http://127.0.0.1:9000/"; } ];
           };
           grafana = {
             # Debian has no Grafana to stand in for it.
@@ -132,6 +155,10 @@ in
         gateway.wait_until_succeeds("curl -f localhost:9090/api/v1/query -d 'query=sum(up)' | grep -F '\"5\"]'")
         if not EMULATED:
             gateway.wait_until_succeeds("curl -f localhost:3000/api/search?type=dash-db | grep -i brood")
+
+    with subtest("an alert reaches its receiver, through an Alertmanager that only this machine can reach"):
+        gateway.wait_until_succeeds("grep HostIsUp /run/pages")
+        assert user.sh("ss -Hlntup | grep alertman | awk '{ print $5 }'") == "127.0.0.1:9093"
 
     with subtest("a switch of a host and a reload of the gateway disturb nothing"), user.undisturbed("idle"):
         Host(one.succeed).switch("next")

@@ -19,18 +19,16 @@ in
   };
 
   steps = ''
-    import base64
-
     disk = boot_drive(flash("nvme"))
     boot_operator()
 
     # The check would otherwise go on for ten minutes.
-    drop_in = base64.b64encode(b"[Service]\nTimeoutStartSec=20\n").decode()
-    impatient = f" -smbios type=11,value=io.systemd.credential.binary:systemd.unit-dropin.brood-health.service={drop_in}"
+    impatient = credential("systemd.unit-dropin.brood-health.service", b"[Service]\nTimeoutStartSec=20\n")
 
     with powered("-cpu max,-svm,-vmx" + impatient + disk) as host:
         with subtest("a first boot that fails its check stays up, and can be switched"):
             host.wait_until("journalctl -u brood-fall-back | grep 'no other generation has passed'")
+            host.wait_for_console("turn on virtualisation")
             rebuild(f"switch --store-path {SYSTEMS['good']}")
             assert not host.has_passed(STOCK) and not host.has_passed(SYSTEMS["good"])
 
@@ -48,11 +46,14 @@ in
         with subtest("the host falls back by itself, to the last good generation although that was pruned"):
             for name in ("untried", "unhealthy"):
                 rebuild(f"boot --store-path {SYSTEMS[name]}")
+            assert host.metrics()["brood_appliance_fallen_back"] == 0
             host.sh("systemctl start nix-gc.service")
             assert SYSTEMS["good"] not in host.sh("realpath /nix/var/nix/profiles/system-*-link")
             host.reboot()
             host.wait_until(f"test /run/booted-system -ef {SYSTEMS['good']}")
             assert [entry.rpartition("+")[2] for entry in host.entries(SYSTEMS["unhealthy"])] == ["0-2.conf"]
             assert host.sh("brood run base -- echo served") == "served"
+            assert host.metrics()["brood_appliance_fallen_back"] == 1
+            host.wait_for_console("failed its trial")
   '';
 }

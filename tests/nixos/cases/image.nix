@@ -16,8 +16,6 @@
   };
 
   steps = ''
-    import base64
-
     def identity(host):
         files = "/etc/machine-id /proc/sys/kernel/hostname /etc/ssh/ssh_host_ed25519_key.pub"
         disk = "/dev/$(lsblk --noheadings --output PKNAME $(findmnt --noheadings --output SOURCE /))"
@@ -28,9 +26,9 @@
             wait_for_console(vm, "brood: cannot see the disk that was booted")
 
     with subtest("on SATA, with its key in a credential"):
-        key = base64.b64encode(Path("key.pub").read_bytes()).decode()
-        credential = f"-smbios type=11,value=io.systemd.credential.binary:ssh.authorized_keys.root={key}"
-        with powered(credential + drive(flash("sata", with_key=False), "ide-hd")) as other:
+        key = credential("ssh.authorized_keys.root", Path("key.pub").read_bytes())
+        with powered(key + drive(flash("sata", with_key=False), "ide-hd")) as other:
+            other.wait_until("mountpoint /var/lib/brood")
             others_identity = identity(other)
             other.sh("sync")
 

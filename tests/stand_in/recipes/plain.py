@@ -60,14 +60,14 @@ def library(source_package: str, soname: str) -> Recipe:
 
 SAME_NAME = """
     acl attr bc btrfs-progs cpio dash diffutils dosfstools e2fsprogs ed erofs-utils findutils git gzip haproxy hello
-    iproute2 jq kexec-tools less logrotate nftables parted patch patchelf pigz podman procps rsync scdoc
-    skopeo socat strace umoci unzip wget xfsprogs zip
+    iproute2 jq kexec-tools less logrotate mdadm nftables parted patch patchelf pigz podman procps restic rsync
+    scdoc skopeo smartmontools socat strace swtpm umoci unzip wget xfsprogs zip
 """.split()
 
 # Nothing that is built or tested here runs these.
 NEVER_RUN = """
     bash-completion bind brotli dhcpcd fortify-headers glibc-locales gmp gmp-with-cxx gnupg grafana grub
-    hicolor-icon-theme isl libidn2 libmpc libressl libunistring man-db mdadm mkpasswd mpfr nano netpbm
+    hicolor-icon-theme isl libidn2 libmpc libressl libunistring man-db mkpasswd mpfr nano netpbm
     nix-bash-completions nixos-configuration-reference-manpage nixos-manual-html pcre2 simple-dark-gray-bootloader
     sound-theme-freedesktop texinfo texinfo-interactive time tpm2-tss vhost-device-vsock w3m xauth xwininfo
 """.split()
@@ -80,6 +80,7 @@ RECIPES = {
     "microcode-intel": blank("intel-ucode.img"),
     "kmod-blacklist": blank("modprobe.conf"),
     "kmod-debian-aliases.conf": blank("."),
+    "alertmanager": programs("prometheus-alertmanager", links={"alertmanager": "prometheus-alertmanager"}),
     "bash": programs("bash", links={"sh": "bash"}),
     "bash-interactive": programs("bash", links={"sh": "bash"}),
     "bash-static": programs("bash", links={"sh": "bash"}),
@@ -87,6 +88,7 @@ RECIPES = {
     "cargo": programs("cargo"),
     "cargo-auditable": programs("cargo-auditable"),
     "conntrack-tools": programs("conntrack"),
+    "cryptsetup": programs("cryptsetup-bin"),
     "curl": programs("curl"),
     "diffutils-static": programs("diffutils"),
     "distribution": programs("docker-registry", links={"registry": "docker-registry"}),
@@ -129,6 +131,7 @@ RECIPES = {
     "policy": data("golang-github-containers-common", {"/etc/containers/policy.json": "default-policy.json"}),
     "redis": programs("redis-tools", links={"redis-server": "redis-check-rdb"}),
     "ShellCheck": programs("shellcheck"),
+    "squashfs": programs("squashfs-tools"),
     "systemd-minimal": programs("systemd", "udev"),
     "bcache-tools": idle_programs("make-bcache"),
     "shared-mime-info": idle_programs("update-mime-database"),

@@ -180,9 +180,20 @@ def prometheus(package: Package) -> None:
 
 
 @needs()
+def envsubst(package: Package) -> None:
+    # Unpacked, since gettext has a program of this name too.
+    (program,) = (debian.unpack("envsubst") / "usr/bin").iterdir()
+    package.copy(program, "bin/envsubst")
+
+
+@needs("dmsetup")
 def lvm(package: Package) -> None:
-    """No host here has logical volumes, but NixOS copies these files."""
-    idle_programs("lvm", "dmsetup").make(package)
+    """cryptsetup waits for these rules. No host here has logical volumes, but NixOS copies the other files."""
+    package.copy("/usr/sbin/dmsetup", package.bin / "dmsetup")
+    package.copy_below("/usr/lib/udev", "lib/udev", ["dmsetup"])
+    for rules in (package.out / "lib/udev/rules.d").iterdir():
+        package.relocate(rules)
+    idle_programs("lvm").make(package)
     package.write("lib/tmpfiles.d/lvm2.conf", "")
     package.write(package.output("scripts") / "libexec/lvresize_fs_helper", "")
 
@@ -191,6 +202,7 @@ RECIPES = {
     "busybox": busybox,
     "busybox-static-*": static_busybox,
     "dbus": dbus,
+    "envsubst": envsubst,
     "fakeroot": fakeroot,
     "git-minimal": git,
     "iptables": iptables,

@@ -57,10 +57,11 @@ cp pc-bios/optionrom/*.bin /usr/share/seabios/{bios-256k,vgabios-stdvga}.bin "$o
 
 for_the_lab=(Q35 HPET NVDIMM SERIAL_ISA VIRTIO_PCI VIRTIO_BLK VIRTIO_9P VIRTIO_SERIAL VIRTIO_RNG VIRTIO_NET)
 for_nixos=(I440FX NVME_PCI VHOST_USER_FS USB_UHCI USB_HID USB_HUB VIRTIO_INPUT VIRTIO_SCSI VMW_PVSCSI_SCSI_PCI VGA_PCI)
-printf 'CONFIG_%s=y\n' "${for_the_lab[@]}" "${for_nixos[@]}" >configs/devices/x86_64-softmmu/lab.mak
+for_servers=(TPM_CRB TPM_EMULATOR USB_XHCI_PCI USB_STORAGE_CLASSIC)
+printf 'CONFIG_%s=y\n' "${for_the_lab[@]}" "${for_nixos[@]}" "${for_servers[@]}" >configs/devices/x86_64-softmmu/lab.mak
 ./configure --target-list=x86_64-softmmu --without-default-features --without-default-devices \
   --with-devices-x86_64=lab --enable-tcg --enable-kvm --enable-virtfs --enable-attr \
-  --enable-slirp --enable-vde --enable-vhost-user --enable-lto --disable-stack-protector \
+  --enable-slirp --enable-vde --enable-vhost-user --enable-tpm --enable-lto --disable-stack-protector \
   --disable-download --disable-install-blobs --disable-debug-info --disable-qom-cast-debug --disable-werror
 make -j"$(nproc)" qemu-system-x86_64
 install -s build/qemu-system-x86_64 "$out"

@@ -1,0 +1,2 @@
+# The package of `brood-appliance`, which most of the appliance's own units run.
+pkgs: pkgs.callPackage ../../pkgs/brood-appliance.nix { }

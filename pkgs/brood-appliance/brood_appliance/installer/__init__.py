@@ -1,0 +1,1 @@
+"""Putting the appliance on a disk."""

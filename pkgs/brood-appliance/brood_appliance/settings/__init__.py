@@ -1,0 +1,1 @@
+"""Reading the first-boot settings. docs/reference/settings.md describes them."""
