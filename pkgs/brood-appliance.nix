@@ -8,6 +8,7 @@
   iproute2,
   kmod,
   mdadm,
+  mtools,
   openssh,
   python3,
   smartmontools,
@@ -31,6 +32,7 @@ writeShellApplication {
     iproute2
     kmod
     mdadm
+    mtools
     openssh
     smartmontools
     util-linux

@@ -29,6 +29,7 @@ let
         preview_url = isSet options.services.brood.previewUrl;
       }
     );
+    keys = lib.mapAttrs (_: key: key.sha256) brood.keys;
     certificates = lib.filterAttrs (_: file: file != null) {
       api = if brood.api.enable then brood.api.tls.certificateFile else null;
       fleet = if brood.fleet.enable then brood.fleet.certificateFile else null;

@@ -12,6 +12,8 @@ let
   inherit (config.services) brood;
   inherit (brood) backup;
   stamps = "/var/lib/brood-backup";
+  # systemd's %H would be the name from when it read the unit, which is before an appliance has named itself.
+  ownName = "/run/restic-backups-brood/name";
 in
 {
   options.services.brood.backup = {
@@ -64,7 +66,7 @@ in
       pruneOpts = lib.optionals (backup.keep != { }) (
         [
           "--tag=brood"
-          "--host=%H"
+          "--host=\${OWN_NAME}"
           "--retry-lock=1h"
         ]
         ++ lib.mapAttrsToList (name: count: "--keep-${name}=${toString count}") backup.keep
@@ -79,7 +81,11 @@ in
     systemd = {
       services.restic-backups-brood = {
         environment = lib.mapAttrs (_: lib.replaceStrings [ "%" ] [ "%%" ]) config.networking.proxy.envVars;
-        serviceConfig.ExecStartPost = "${pkgs.coreutils}/bin/touch ${stamps}/succeeded";
+        preStart = ''echo "OWN_NAME=$(uname --nodename)" >${ownName}'';
+        serviceConfig = {
+          EnvironmentFile = [ "-${ownName}" ];
+          ExecStartPost = "${pkgs.coreutils}/bin/touch ${stamps}/succeeded";
+        };
       };
       # The age counts from the newest of these files, so a backup that has never succeeded grows old too.
       tmpfiles.rules = [

@@ -22,7 +22,7 @@ def private_key(curve, encryption):
 
 @pytest.mark.parametrize(
     "content",
-    ["", f"api_key = a {'0' * 64}", "api_domain = a.test\napi = off", "api_domain = a.test\napi = of"],
+    ["", f"api_key = a {'0' * 64}", "api_domain = a.test\napi = off", "api_domain = a.test\napi: off"],
 )
 def test_nothing_listens_unless_asked(host, content):
     host.boot(content)
@@ -31,7 +31,7 @@ def test_nothing_listens_unless_asked(host, content):
 
 def test_a_pasted_certificate_is_served_and_its_key_leaves_the_file(host):
     certificate, key = parts()
-    assert host.boot(f"api_domain = A.test\n{key}{certificate}".replace("\n", "\r\n")) == []
+    assert host.boot(f"api = on\napi_domain = A.test\n{key}{certificate}".replace("\n", "\r\n")) == []
     assert host.rendered("tls.pem") == key + certificate
     assert tomllib.loads(host.rendered("brood.toml"))["preview_url"] == "https://a.test"
     assert "PRIVATE" not in host.file.read_text()

@@ -1,14 +1,19 @@
 """Which disks are used, and which may be erased."""
 
+from dataclasses import replace
+
 import pytest
+from brood_appliance import disks
 from brood_appliance.data import choice
 from brood_appliance.data.choice import Absent, Existing, Fresh
 from brood_appliance.data.state import Location
-from brood_appliance.disks import NEW, PLAIN, STORE, UNUSED, Disk, Partition
+from brood_appliance.disks import NEW, PLAIN, STORE, UNREADABLE, UNUSED, Disk, Partition
 from brood_appliance.installer import choice as installer
 from brood_appliance.installer import dialogue
 from brood_appliance.installer.choice import Target
 from brood_appliance.system import Refusal
+
+IS_BLANK = Disk.is_blank
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +36,10 @@ def appliance(name, label, **options):
     return disk(name, "ESP", "primary", label, **options)
 
 
+def holding(original, content):
+    return replace(original, partitions=[replace(it, content=content) for it in original.partitions])
+
+
 def system(label):
     return appliance("system", label, store="system's", mounted=["/"])
 
@@ -47,7 +56,7 @@ def test_a_new_host_takes_its_own_partition_and_no_other_hosts(choose):
 
 @pytest.mark.parametrize("label", [PLAIN, STORE])
 def test_data_that_exists_is_kept_whatever_the_settings_say(choose, label):
-    own = appliance("system", label, mounted=["/"])
+    own = holding(appliance("system", label, mounted=["/"]), "xfs")
     found = choose([own, disk("a")], "data_disk = a\nerase_data_disks = yes\nencrypt = yes\noops")
     assert own.partition(3) in found.partitions
 
@@ -99,6 +108,34 @@ def test_a_mirror_starts_without_one_disk_but_not_from_one_that_is_behind(choose
     )
     with pytest.raises(Absent):
         choose(present, location=Location(["b-1"]))
+
+
+def test_a_half_that_has_lost_its_header_is_left_out_and_never_taken_for_the_data(choose):
+    damaged, sound = holding(disk("a", STORE), ""), disk("b", STORE)
+    location = Location(["a-1", "b-1"])
+    assert choose([system(UNUSED), damaged, sound], location=location).partitions == sound.partitions
+    with pytest.raises(Refusal, match="damaged"):
+        choose([system(UNUSED), damaged], location=location)
+
+
+def test_after_a_reinstall_half_a_mirror_starts_only_if_it_alone_is_named(choose):
+    own = disk("system", STORE, mounted=["/"])
+    assert len(choose([own, disk("a", STORE)]).partitions) == 2
+    assert choose([own], "data_disk = system") == Existing(own.partitions)
+    for content in ("", "data_disk = blank", "data_disk = system\ndata_disk = a\nmirror = yes"):
+        with pytest.raises(Absent):
+            choose([own, disk("blank")], content)
+
+
+def test_a_disk_that_gives_read_errors_is_not_blank_and_is_not_erased(choose, settings_of):
+    # Its first page cannot be read.
+    unreadable = "/proc/self/mem"
+    assert not IS_BLANK(replace(disk("a"), path=unreadable))
+    assert disks.read_partition(unreadable, "", 0).label == UNREADABLE
+    with pytest.raises(Refusal, match="read errors"):
+        choose([system(NEW), disk("a", UNREADABLE)], "data_disk = a\nerase_data_disks = yes")
+    with pytest.raises(Refusal, match="READ ERRORS"):
+        installer.from_settings(settings_of("install_disk = a"), [disk("a", UNREADABLE)])
 
 
 CANDIDATES = [disk("blank"), disk("photos", "photos"), appliance("host", STORE), disk("store", STORE)]

@@ -177,7 +177,18 @@ def test_a_flake_takes_over_what_it_declares_but_the_keys_and_the_address_stay(h
     assert "Address=192.0.2.7/24" in host.network()["port-0.network"]
 
 
-def test_a_host_in_service_ignores_a_nocloud_drive(host):
+def test_a_key_that_the_flake_has_rotated_is_named_until_its_line_is_gone(host):
+    host.declare(keys={"ci": "cd" * 32})
+    (mistake,) = host.boot(f"api_key = ci {HASH} admin")
+    assert "line 1: the flake has taken this key over" in mistake and host.rendered("brood.toml") is None
+
+
+def test_a_nocloud_drive_that_cannot_be_read_leaves_the_data_disks_in_doubt(host):
+    host.seed("failure", "mount failed")
+    assert [it.why for it in apply.current_settings().doubts("data_disk")] == ["mount failed"]
+
+
+def test_a_host_from_the_first_release_ignores_a_nocloud_drive(host):
     assert not sources.follows_nocloud(places.STATE)
     places.SYSTEMD_RUNTIME.mkdir()
     (places.SYSTEMD_RUNTIME / "first-boot").touch()

@@ -93,6 +93,11 @@ def test_the_readmes_example_runs_with_what_one_command_prints(client):
     assert (result.returncode, result.stdout) == (0, "42\niVBORw0K\n"), result.stderr
 
 
+def test_the_pages_own_example_runs_too(client):
+    result = client(example_in("docs/getting-started.md"))
+    assert (result.returncode, result.stdout.split()) == (0, ["42", "42"]), result.stderr
+
+
 def test_a_client_needs_both_the_key_and_the_certificate(client):
     program = "from e2b import Sandbox; Sandbox.list().next_items()"
     assert client(program).returncode == 0

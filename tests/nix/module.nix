@@ -348,6 +348,24 @@ let
       ]
     ) (lib.attrValues appliance.config.users.users);
     "the appliance opens only SSH" = appliance.config.networking.firewall.allowedTCPPorts == [ 22 ];
+    "the data is mounted by the release's name, so that a switch leaves it mounted" =
+      appliance.config.fileSystems."/var/lib/brood".device == "/dev/disk/by-partlabel/brood-data";
+    "a flake takes over from the settings only what it declares" =
+      let
+        declared = config: (builtins.fromJSON config.environment.etc."brood/appliance.json".text).declared;
+      in
+      declared appliance.config == [ ]
+      && declared local == [ "api" ]
+      && !local.systemd.sockets ? brood-https
+      &&
+        declared (extended builder { networking.timeServers = [ "ntp.test" ]; }) == [
+          "hostname"
+          "time_server"
+        ];
+    "an account with a password gets its login back" =
+      !appliance.config.systemd.services."serial-getty@ttyS0".enable
+      && !(extended appliance { users.users.root.hashedPasswordFile = "/root/hash"; }).systemd.services
+        ? "serial-getty@ttyS0";
     "a firewall reload spares other tables" = !appliance.config.networking.nftables.flushRuleset;
     "SMT is off unless asked for" =
       lib.elem "nosmt" appliance.config.boot.kernelParams

@@ -11,7 +11,7 @@ from .facts import Facts
 from .settings import sources
 from .settings.merged import Settings
 from .settings.text import Entry, Mistake
-from .system import Refusal, attempt, exclusively, read_json, remove_file, run, write_file
+from .system import attempt, exclusively, read_json, remove_file, run, write_file
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,8 @@ def collect() -> list[Mistake]:
     places.STATE.mkdir(mode=0o700, exist_ok=True)
     mistakes = []
     sources.keep_credential(places.STATE)
-    try:
-        if sources.follows_nocloud(places.STATE):
-            sources.keep_seed(places.STATE)
-    except (OSError, Refusal) as error:
-        mistakes.append(Mistake("NoCloud's drive", str(error)))
+    if sources.follows_nocloud(places.STATE):
+        sources.keep_seed(places.STATE)
     try:
         sources.take_secrets(settings_file(), places.STATE)
     except OSError as error:
@@ -72,8 +69,10 @@ def put_in_force(waits: bool) -> list[Mistake]:
         mistakes = collect()
         settings = current_settings()
         settings.mistakes += mistakes
+        flake = facts.load()
+        serving.reject_replaced_keys(settings, flake)
         readers: list[str] = []
-        for file in render(settings, facts.load()):
+        for file in render(settings, flake):
             if update(file):
                 readers += file.readers
         report = Report(settings.mistakes, settings.named("port"), settings.get("api_domain"))

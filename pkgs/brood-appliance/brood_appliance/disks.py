@@ -1,8 +1,11 @@
 """The machine's disks, and which of them a setting names."""
 
 import json
+import os
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,10 @@ PLAIN = "brood-data"
 STORE = "brood-store"
 # The system disk's own, on a host whose data is elsewhere.
 UNUSED = "brood-unused"
+# Not a label on any disk. It stands for that of a partition that gives errors, which may have any of the others.
+UNREADABLE = "unreadable"
+# Signatures lie this near to either end of a device.
+EDGE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,11 @@ class Disk:
         """A lone partition that was never completed counts as nothing."""
         if [it.label for it in self.partitions] == [NEW]:
             return True
-        return not run("wipefs", "--no-act", "--noheadings", self.path).strip()
+        try:
+            with edges_read(self.path):
+                return not run("wipefs", "--no-act", "--noheadings", self.path).strip()
+        except OSError:
+            return False
 
     def describe(self) -> str:
         return f"{self.path}, {self.bytes / 1e9:.0f} GB, {self.model or 'no model'}, serial {self.serial or 'unknown'}"
@@ -91,7 +102,7 @@ def read_partition(path: str, disk: str, size: int) -> Partition:
         disk=disk,
         number=int(found.get("PART_ENTRY_NUMBER", 0)),
         bytes=size,
-        label=found.get("PART_ENTRY_NAME", ""),
+        label=found.get("PART_ENTRY_NAME", "") if found else UNREADABLE,
         uuid=found.get("PART_ENTRY_UUID", ""),
         content=found.get("TYPE", ""),
         content_uuid=found.get("UUID", ""),
@@ -99,9 +110,24 @@ def read_partition(path: str, disk: str, size: int) -> Partition:
 
 
 def probe(device: str) -> dict[str, str]:
-    """Reads the device itself, since udev's record of it may be from before a change."""
-    lines = attempt("blkid", "--probe", "--output", "export", device).stdout.splitlines()
+    """Reads the device itself, since udev's record of it may be from before a change. It gives nothing on an error."""
+    try:
+        with edges_read(device):
+            lines = attempt("blkid", "--probe", "--output", "export", device).stdout.splitlines()
+    except OSError:
+        return {}
     return dict(line.split("=", 1) for line in lines if "=" in line)
+
+
+@contextmanager
+def edges_read(device: str) -> Iterator[None]:
+    """blkid and wipefs take a read error for a blank. This raises it, and otherwise keeps those blocks in the cache."""
+    with open(device, "rb") as file:
+        file.read(EDGE_BYTES)
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - EDGE_BYTES))
+        file.read(EDGE_BYTES)
+        yield
 
 
 def named(name: str, disks: list[Disk]) -> Disk:

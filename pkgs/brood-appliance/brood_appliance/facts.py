@@ -13,6 +13,8 @@ class Facts:
     settings: str = ""
     # The subjects on which the flake has taken over from the settings.
     declared: list[str] = field(default_factory=list)
+    # The hashes of the flake's API keys, by name.
+    keys: dict[str, str] = field(default_factory=dict)
     # The paths of the flake's certificates, by what each is for.
     certificates: dict[str, str] = field(default_factory=dict)
     # None on a host without backups.

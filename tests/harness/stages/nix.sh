@@ -12,7 +12,7 @@ need_appliance_tools() {
 build_appliance_tools() {
   local packages=(
     e2fsprogs gawk jq mount mtools nftables openssh-client parted python3-pytest systemd systemd-repart udev xfsprogs
-    python3-cryptography python3-yaml
+    python3-cryptography python3-yaml xz-utils
   )
   # shellcheck disable=SC2016 # mmdebstrap gives its hooks the root as $1.
   bootstrap trixie "$1/root" --variant=apt --include="${packages[*]}" \

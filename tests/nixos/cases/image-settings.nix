@@ -81,6 +81,7 @@
         "dns = 192.0.2.53",
         "time_server = 192.0.2.123",
         f"proxy = http://me:{PASSWORD}@192.0.2.1:3128",
+        "api = on",
         "api_domain = file.test",
         f"api_key = ci {hashlib.sha256(API_KEY.encode()).hexdigest()}",
         *chain.splitlines(),

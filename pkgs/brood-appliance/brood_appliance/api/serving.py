@@ -17,11 +17,15 @@ def tls_file() -> Path:
 
 
 def is_on(settings: Settings, facts: Facts) -> bool:
-    if "api" in facts.declared:
-        return False
-    # To give a domain is to ask for the API, unless a line that cannot be read may say otherwise.
-    is_implied = bool(settings.get("api_domain")) and not any(it.name == "api" for it in settings.mistakes)
-    return settings.get("api") == "yes" if settings.get("api") else is_implied
+    return settings.get("api") == "yes" and "api" not in facts.declared
+
+
+def reject_replaced_keys(settings: Settings, facts: Facts) -> None:
+    """A key that the flake has rotated would come back if the flake's were revoked, so its line has to go."""
+    for key in settings.named("api_key"):
+        name, sha256 = key.value.split()[:2]
+        if name in facts.keys or sha256 in facts.keys.values():
+            settings.reject(key, "the flake has taken this key over; delete the line, or it may come back")
 
 
 def domain_names(settings: Settings) -> set[str]:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from .. import disks
-from ..disks import NEW, PLAIN, STORE, UNUSED, Disk, Partition
+from ..disks import NEW, PLAIN, STORE, UNREADABLE, UNUSED, Disk, Partition
 from ..settings.merged import DATA, Settings
 from ..system import Refusal
-from . import state
+from . import encryption, mirror, state
 from .state import Location
 
 APPLY = "then run `brood-appliance apply`"
@@ -49,8 +49,11 @@ def choose(present: list[Disk], location: Location | None, settings: Settings) -
     if location:
         return remembered(location, partitions)
     if own and own.label == STORE:
-        siblings = [it for it in partitions if it.content_uuid and it.content_uuid == own.content_uuid]
-        return Existing(siblings if own.content == "linux_raid_member" else [own])
+        return after_reinstall(own, present, settings)
+
+    system = system_disk(present)
+    if system and system.labelled(UNREADABLE):
+        raise Absent("the system's disk gives read errors", "check its cable, or replace it")
 
     # What follows cannot be undone, so it waits for settings that leave no doubt.
     if doubts := settings.doubts(*DATA, "encrypt"):
@@ -65,6 +68,31 @@ def choose(present: list[Disk], location: Location | None, settings: Settings) -
     return Fresh(own, [])
 
 
+def after_reinstall(own: Partition, present: list[Disk], settings: Settings) -> Existing:
+    """Nothing says any more which half of a mirror is the latest, so one half starts alone only if it is named."""
+    if own.content != mirror.CONTENT:
+        return Existing(intact([own]))
+    members = [it for disk in present for it in disk.partitions if it.content_uuid == own.content_uuid]
+    if len(members) > 1:
+        return Existing(members)
+    named = among_named(present, own, settings) if settings.get("data_disk") else None
+    if named != Existing([own]):
+        fix = f"attach it, or name only the system's disk in data_disk, and {APPLY}"
+        raise Absent("the other half of the mirror is missing, and may have later data", fix)
+    return Existing([own])
+
+
+def intact(partitions: list[Partition]) -> list[Partition]:
+    """Leaves out a half of a mirror that has lost its header."""
+    members = [it for it in partitions if it.content == mirror.CONTENT]
+    if members:
+        return members
+    if len(partitions) == 1 and partitions[0].content in ("xfs", encryption.CONTENT):
+        return partitions
+    paths = ", ".join(it.path for it in partitions)
+    raise Refusal(f"the data's header on {paths} is damaged", "repair it, or restore a backup on a new disk")
+
+
 def remembered(location: Location, partitions: list[Partition]) -> Existing:
     found = [it for it in partitions if it.uuid in location.partitions]
     if not found:
@@ -72,7 +100,7 @@ def remembered(location: Location, partitions: list[Partition]) -> Existing:
         raise Absent("the disk that has the latest data is missing", f"{fix}, and {APPLY}")
     if len({it.uuid for it in found}) < len(found):
         raise Refusal("a data disk and a copy of it are both attached", "detach the copy")
-    return Existing(found, is_complete=len(found) == len(location.partitions))
+    return Existing(intact(found), is_complete=len(found) == len(location.partitions))
 
 
 def among_named(present: list[Disk], own: Partition | None, settings: Settings) -> Existing | Fresh:
@@ -87,10 +115,10 @@ def among_named(present: list[Disk], own: Partition | None, settings: Settings) 
         chosen.append(disk)
 
     stored = [it for disk in chosen for it in disk.labelled(STORE)]
-    if len({it.content_uuid for it in stored}) > 1:
+    if len({it.content_uuid for it in stored if it.content_uuid}) > 1:
         raise Refusal("the data disks hold the data of different hosts", f"name those of one, and {APPLY}")
     if stored:
-        return Existing(stored)
+        return Existing(intact(stored))
 
     system = system_disk(present)
     for entry, disk in zip(settings.named("data_disk"), chosen, strict=True):
@@ -105,6 +133,8 @@ def among_named(present: list[Disk], own: Partition | None, settings: Settings) 
 def objection_to_erasing(disk: Disk, name: str, settings: Settings) -> str | None:
     if disk.is_blank():
         return None
+    if disk.labelled(UNREADABLE):
+        return "it gives read errors, so check its cable or replace it"
     if disk.labelled(PLAIN, UNUSED) or disk.mount_points:
         return "it is in use or holds an appliance, so erase it yourself with `wipefs --all`"
     if settings.get("erase_data_disks") != "yes":

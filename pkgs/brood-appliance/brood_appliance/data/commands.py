@@ -70,12 +70,22 @@ def add_to_mirror(name: str, erases: bool) -> None:
 
 def partition_for_mirror(disk: Disk, present: list[Disk], mirror_uuid: str, erases: bool) -> Partition:
     for partition in disk.partitions:
-        if partition.content_uuid == mirror_uuid:
-            return partition
+        if partition.content_uuid != mirror_uuid:
+            continue
+        if mirror.has_run_alone(partition):
+            if not erases:
+                found = f"{partition.path} has run without the other disk, and may have data that the mirror lacks"
+                raise Refusal(found, "to lose that, add --erase")
+            # Otherwise only what has changed here would be copied.
+            run("wipefs", "--all", partition.path)
+        return partition
     if disk == choice.system_disk(present):
-        spare = disk.labelled(NEW, UNUSED)
+        # The last is a half that has lost its header.
+        spare = disk.labelled(NEW, UNUSED, STORE) if erases else disk.labelled(NEW, UNUSED)
         if not spare:
-            raise Refusal("the system's disk has no spare data partition")
+            raise Refusal(
+                "the system's disk has no spare data partition", "if it has a damaged one, add --erase"
+            )
         return spare[0]
     if not (erases or disk.is_blank()):
         raise Refusal(f"{disk.describe()} is not blank", "to lose what it holds, add --erase")

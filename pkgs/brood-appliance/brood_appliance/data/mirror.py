@@ -1,5 +1,6 @@
 """A RAID 1 of Linux's md."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,6 +63,13 @@ def assemble(partitions: list[Partition]) -> None:
 def stop() -> None:
     if SYSFS.exists():
         run("mdadm", "--stop", DEVICE)
+
+
+def has_run_alone(partition: Partition) -> bool:
+    """Then it may have writes that the running mirror has never seen, and that its bitmap does not know of."""
+    # Its header has a letter for each disk that it last knew, and a dot for one that was missing.
+    slots = re.search(r"Array State : (\S+)", run("mdadm", "--examine", partition.path))
+    return slots is None or "." in slots[1]
 
 
 def add(partition: Partition) -> None:

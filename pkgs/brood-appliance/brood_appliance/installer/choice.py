@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from .. import disks
-from ..disks import NEW, PLAIN, STORE, UNUSED, Disk
+from ..disks import NEW, PLAIN, STORE, UNREADABLE, UNUSED, Disk
 from ..settings.merged import Settings
 from ..system import Refusal
 
@@ -15,7 +15,7 @@ class Target:
 
 
 def has_data(disk: Disk) -> bool:
-    return bool(disk.labelled(PLAIN, STORE, UNUSED))
+    return bool(disk.labelled(PLAIN, STORE, UNUSED, UNREADABLE))
 
 
 def can_keep_data(disk: Disk) -> bool:
@@ -27,6 +27,8 @@ def can_keep_data(disk: Disk) -> bool:
 def contents(disk: Disk) -> str:
     if can_keep_data(disk):
         return "holds an appliance"
+    if disk.labelled(UNREADABLE):
+        return "gives READ ERRORS"
     if has_data(disk):
         return "holds an appliance's data"
     if disk.labelled(NEW) and len(disk.partitions) == 3:

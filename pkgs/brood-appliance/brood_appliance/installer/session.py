@@ -70,10 +70,7 @@ def install(dialogue: Dialogue, materials: Materials, stick_guid: str) -> None:
 def read_settings(dialogue: Dialogue, materials: Materials) -> Settings:
     materials.state.mkdir(mode=0o700, parents=True, exist_ok=True)
     sources.keep_credential(materials.state)
-    try:
-        sources.keep_seed(materials.state)
-    except (OSError, Refusal) as error:
-        dialogue.say(f"NoCloud's drive cannot be read: {error}")
+    sources.keep_seed(materials.state)
     settings = sources.load(materials.setup / places.SETTINGS_NAME, materials.state)
     certificates.given(settings)
     for mistake in settings.mistakes:
@@ -87,7 +84,7 @@ def read_settings(dialogue: Dialogue, materials: Materials) -> Settings:
 
 def receipt_for(settings: Settings) -> str:
     """Only what asks for the installation counts, so that a change to another setting erases nothing."""
-    return f"{settings.get('install_disk')}\n{settings.get('reinstall')}\n"
+    return f"{settings.get('install_disk')}, {settings.get('reinstall')}"
 
 
 def is_present(name: str, candidates: list[Disk]) -> bool:
@@ -104,7 +101,7 @@ def unattended_target(
     try:
         name = settings.all("install_disk")[0]
         # A machine that boots the installer first would otherwise be installed afresh at each reboot.
-        if is_present(name, candidates) and writing.receipt_on(disks.named(name, candidates)) == receipt:
+        if is_present(name, candidates) and receipt in writing.receipts_on(disks.named(name, candidates)):
             raise Refusal("these settings have been installed already", "remove the installer, and reboot")
         return choice.from_settings(settings, candidates)
     except Refusal as error:

@@ -12,8 +12,8 @@ from ..settings import sources, text
 from ..system import Refusal, attempt, mounted, run, write_file
 from .choice import Target
 
-# On the boot partition. It says which settings made this installation.
-RECEIPT = "loader/brood-installed-by"
+# On the boot partition. It has a line for each request in the settings that has been carried out on this disk.
+RECEIPTS = "loader/brood-installed-by"
 # Other files of the operator's that go along with the settings.
 KEY_FILES = ("authorized_keys", "authorized_keys.txt")
 
@@ -44,6 +44,8 @@ def extents(image: Path) -> list[Extent]:
 def install(target: Target, materials: Materials, receipt: str) -> bytes | None:
     """Returns the settings file without its secrets, which the host now has."""
     image_boot, image_root = extents(materials.image)
+    # An installer elsewhere may still have an earlier request to erase this disk.
+    receipts = {*receipts_on(target.disk), receipt}
     disk = target.disk if target.keeps_data else disks.repartition(target.disk, materials.layout)
     boot, root = sorted(disk.partitions, key=lambda it: it.number)[:2]
     if root.bytes < image_root.bytes:
@@ -73,7 +75,7 @@ def install(target: Target, materials: Materials, receipt: str) -> bytes | None:
                 shutil.copyfile(materials.setup / name, folder / name)
         # This also puts the disk first in the firmware's boot order.
         run("bootctl", "install", f"--esp-path={folder}", "--graceful", "--efi-boot-option-description=brood")
-        write_file(folder / RECEIPT, receipt)
+        write_file(folder / RECEIPTS, "\n".join(sorted(receipts)))
     return settings
 
 
@@ -94,9 +96,9 @@ def read_data_location(root: Partition) -> str | None:
     return stored
 
 
-def receipt_on(disk: Disk) -> str | None:
+def receipts_on(disk: Disk) -> list[str]:
     boot = disk.partition(1)
     if boot is None or boot.content != "vfat":
-        return None
-    with mounted(boot.path, "vfat", "ro") as folder:
-        return (folder / RECEIPT).read_text() if (folder / RECEIPT).exists() else None
+        return []
+    # mtools reads what it can of a damaged file system, which must not keep a reinstall from mending that.
+    return attempt("mtype", "-i", boot.path, f"::/{RECEIPTS}").stdout.splitlines()

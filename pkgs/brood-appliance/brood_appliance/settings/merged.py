@@ -108,6 +108,10 @@ def check_together(settings: Settings) -> None:
         for gateway in settings.named("gateway"):
             settings.reject(gateway, "a gateway needs an address")
 
+    if not settings.get("api"):
+        for domain in settings.named("api_domain"):
+            settings.reject(domain, "a domain needs api = on")
+
     disks = settings.named("data_disk")
     if settings.get("mirror") != "yes":
         for extra in disks[1:]:

@@ -11,6 +11,7 @@ from .merged import Settings, Source, merge
 from .text import Mistake
 
 CREDENTIAL = "brood.settings"
+SEED_FAILURE = "nocloud/failure"
 SEEDS = (Path("/dev/disk/by-label/cidata"), Path("/dev/disk/by-label/CIDATA"))
 
 
@@ -24,6 +25,8 @@ def load(file: Path, state: Path, from_flake: str = "") -> Settings:
         yield from read(state / "credential", name, lambda it: [text.parse(it, name)])
         for seed_file in nocloud.READERS:
             yield from read_seed(state / "nocloud" / seed_file)
+        if (state / SEED_FAILURE).exists():
+            yield [Mistake("NoCloud's drive", (state / SEED_FAILURE).read_text())]
 
     return merge(sources())
 
@@ -51,21 +54,27 @@ def keep_credential(state: Path) -> None:
 
 def keep_seed(state: Path) -> None:
     """Copies NoCloud's files, so that the host keeps its address once their drive is gone."""
+    copies = state / "nocloud"
+    copies.mkdir(exist_ok=True)
+    remove_file(state / SEED_FAILURE)
     attempt("udevadm", "settle", "--timeout=15")
     seed = next((it for it in SEEDS if it.exists()), None)
     if seed is None:
         return
-    with mounted(seed, "iso9660,vfat", "ro") as folder:
-        for name in nocloud.READERS:
-            copy = state / "nocloud" / name
-            if (folder / name).is_file():
-                write_file(copy, text.read_bytes(folder / name), mode=0o600)
-            else:
-                remove_file(copy)
+    try:
+        with mounted(seed, "iso9660,vfat", "ro") as folder:
+            for name in nocloud.READERS:
+                if (folder / name).is_file():
+                    write_file(copies / name, text.read_bytes(folder / name), mode=0o600)
+                else:
+                    remove_file(copies / name)
+    except (OSError, Refusal) as error:
+        # It may have named the data disks, so each reader of the settings has to know.
+        write_file(state / SEED_FAILURE, str(error))
 
 
 def follows_nocloud(state: Path) -> bool:
-    """A drive that is attached to a host in service must not give out root, or take its address away."""
+    """A host that is older than these settings may have such a drive, which must not take its address at an update."""
     return (places.SYSTEMD_RUNTIME / "first-boot").exists() or (state / "nocloud").exists()
 
 
