@@ -6,6 +6,7 @@ let
     (lib.evalModules {
       modules = [
         ./appliance/options.nix
+        ./brood/backup-options.nix
         ./brood/fleet-options.nix
         ./brood/key-options.nix
         ./brood/options.nix

@@ -37,6 +37,12 @@ let
     backup_max_hours = if brood.backup.enable then brood.backup.maxHours else null;
   };
 
+  # A switch reaches the second before it restarts any service, so that none starts with what a flake has taken over.
+  early = [
+    "sysinit.target"
+    "sysinit-reactivation.target"
+  ];
+
   readers = [
     "brood-hostname.service"
     "nftables.service"
@@ -84,12 +90,12 @@ in
     services = {
       brood-settings = {
         description = "Put this host's settings in force";
-        wantedBy = [ "sysinit.target" ];
+        wantedBy = early;
         after = [
           "local-fs.target"
           "systemd-udev-trigger.service"
         ];
-        before = [ "sysinit.target" ] ++ readers;
+        before = early ++ readers;
         unitConfig.DefaultDependencies = false;
         restartTriggers = [ config.environment.etc."brood/appliance.json".source ];
         serviceConfig = {

@@ -126,6 +126,7 @@ in
 {
   imports = [
     ./assertions.nix
+    ./backup-options.nix
     ./backup.nix
     ./e2b.nix
     ./fleet-options.nix

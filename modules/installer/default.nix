@@ -25,6 +25,8 @@ let
       Label = "ESP";
       SizeMinBytes = "1G";
       SizeMaxBytes = "1G";
+      # Otherwise it would count against the root's share.
+      Weight = 0;
     };
   };
   layout = utils.systemdUtils.lib.definitions "brood-layout" (pkgs.formats.ini { listsAsDuplicateKeys = true; }) (
@@ -47,6 +49,14 @@ in
 
   # Higher levels take many minutes over the image, for a few per cent.
   netboot.squashfsCompression = "zstd -Xcompression-level 6";
+
+  # NixOS also asks for several threads, which not every kernel lets a mount choose. One long copy needs only one.
+  fileSystems."/nix/.ro-store" = lib.mkImageMediaOverride {
+    options = lib.mkForce [
+      "loop"
+      "x-initrd.mount"
+    ];
+  };
 
   boot = {
     inherit (appliance.boot) extraModulePackages kernelPackages;

@@ -128,7 +128,7 @@ class Appliance(Host):
     def metrics(self):
         self.sh("brood-appliance status >&2")
         lines = self.sh("curl -fsS http://localhost:9100/metrics | grep ^brood_appliance").splitlines()
-        return {series: float(value) for series, value in map(str.split, lines)}
+        return {series: float(value) for series, value in (line.rsplit(" ", 1) for line in lines)}
 
     def write(self, path, content):
         self.sh(f"echo {base64.b64encode(content).decode()} | base64 -d >{path}")

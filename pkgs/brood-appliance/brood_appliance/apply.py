@@ -136,6 +136,8 @@ def tell(units: set[str], waits: bool) -> None:
         # A flake that declares its API has no such unit.
         attempt(*systemctl, "stop", "brood-https.socket")
     for unit in sorted(units):
-        if attempt("systemctl", "is-active", "--quiet", f"{unit}.service").returncode == 0:
+        # One that is starting may have read its files already.
+        state = attempt("systemctl", "is-active", f"{unit}.service").stdout.strip()
+        if state in ("active", "activating", "reloading"):
             # The daemon takes a new socket or proxy only as it starts.
             run(*systemctl, "restart" if unit == "brood" else "reload-or-restart", f"{unit}.service")

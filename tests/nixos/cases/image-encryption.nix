@@ -6,7 +6,7 @@
 
   tools = [
     hostPkgs.swtpm
-    hostPkgs.systemd
+    hostPkgs.util-linux
     hostPkgs.xfsprogs
   ];
 
@@ -20,13 +20,11 @@
     from statistics import median
 
     def in_released_layout(disk):
-        """What the first boot of the release did to a disk."""
-        folder = Path("released")
-        folder.mkdir()
-        (folder / "10-root.conf").write_text("[Partition]\nType=linux-generic\nWeight=250\nSizeMinBytes=16G\nSizeMaxBytes=128G\n")
-        (folder / "20-data.conf").write_text("[Partition]\nType=linux-generic\nLabel=brood-data\nFormat=xfs\nSizeMinBytes=4G\n")
-        options = [f"--definitions={folder}", "--dry-run=no", "--offline=yes", "--seed=random"]
-        subprocess.run(["systemd-repart", *options, disk], env=os.environ | {"TMPDIR": os.getcwd()}, check=True)
+        """Adds the partition that the first boot of the release made."""
+        subprocess.run(["sfdisk", "--append", disk], input=b"start=21GiB, type=linux, name=brood-data", check=True)
+        data = blank_disk("data", 8)
+        subprocess.run(["mkfs.xfs", "-q", data], check=True)
+        subprocess.run(["dd", f"if={data}", f"of={disk}", "bs=1M", f"seek={21 << 10}", "conv=notrunc,sparse"], check=True)
         return disk
 
     def measure(host, title):

@@ -66,7 +66,7 @@ def upkeep(condition: Condition, now: datetime) -> Iterator[Check]:
         yield Check("generation", "warning", found, "see `journalctl -u brood-health`, and switch again")
 
     for name, expiry in condition.certificates.items():
-        found = f"that of the {name} is valid until {expiry:%Y-%m-%d}"
+        found = f"the {name} certificate is valid until {expiry:%Y-%m-%d}"
         if expiry - now < NOTICE:
             yield Check(
                 "certificate", "warning", found, "renew it; `brood-appliance api on` renews the host's own"

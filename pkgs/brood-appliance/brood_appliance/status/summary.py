@@ -108,7 +108,7 @@ def api(facts: Facts, address: str) -> str:
 
 
 def data(condition: Condition) -> str:
-    if condition.data.problem:
+    if not places.DATA.is_mount():
         return "not mounted"
     encryption = "encrypted" if condition.data.encrypted_device else "not encrypted"
     return f"{encryption}, mirrored" if condition.mirror else encryption
