@@ -8,7 +8,7 @@ from pathlib import Path
 from . import facts, network, places
 from .api import serving
 from .facts import Facts
-from .settings import sources
+from .settings import secrets, sources
 from .settings.merged import Settings
 from .settings.text import Entry, Mistake
 from .system import attempt, exclusively, read_json, remove_file, run, write_file
@@ -59,7 +59,7 @@ def collect() -> list[Mistake]:
     try:
         sources.take_secrets(settings_file(), places.STATE)
     except OSError as error:
-        mistakes.append(Mistake(places.SETTINGS_NAME, f"its secrets cannot be erased: {error}", "secret"))
+        mistakes.append(Mistake(places.SETTINGS_NAME, f"its secrets cannot be moved: {error}", "secret"))
     return mistakes
 
 
@@ -77,6 +77,8 @@ def put_in_force(waits: bool) -> list[Mistake]:
                 readers += file.readers
         report = Report(settings.mistakes, settings.named("port"), settings.get("api_domain"))
         write_file(places.RUNTIME / "settings.json", json.dumps(asdict(report)))
+        # Last, since a slow disk takes minutes over it, and the host must get its address and keys regardless.
+        secrets.finish_erasing(places.BOOT)
     tell(set(readers), waits)
     return settings.mistakes
 

@@ -89,7 +89,8 @@ def main() -> int:
     options = parser.parse_args()
 
     flash(options.image, options.run)
-    subprocess.run(["ip", "address", "add", ADDRESS, "dev", "lo"], check=True)
+    # QEMU passes a client at the loopback's address off as its gateway.
+    subprocess.run(["ip", "route", "add", "local", ADDRESS, "dev", "lo", "src", "127.0.0.1"], check=True)
     ssh = ssh_command(options.run)
     with subprocess.Popen(qemu_command(options.qemu, options.run), stdin=subprocess.DEVNULL) as qemu:
         try:

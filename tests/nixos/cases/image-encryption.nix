@@ -33,7 +33,7 @@
 
         host.full_pool("base", hot=4)
         samples = {"restore": [], "pause": [], "resume": []}
-        for _ in range(3):
+        for _ in range(7):
             samples["restore"].append(milliseconds("brood run --source restore base -- true"))
             sandbox = host.sh("brood create base")
             host.sh(f"brood exec {sandbox} -- sh -c 'yes | head -c 32M >/dev/shm/file'")

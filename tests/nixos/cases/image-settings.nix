@@ -4,7 +4,10 @@
 {
   imports = [ ../flashed.nix ];
 
-  tools = [ hostPkgs.openssl ];
+  tools = [
+    hostPkgs.libisoburn
+    hostPkgs.openssl
+  ];
 
   generations.own = {
     networking = {
@@ -68,7 +71,9 @@
         curl = f"curl -fsS --cacert /run/ca.crt --resolve api.{name}.test:443:192.0.2.7 -H 'X-API-Key: {API_KEY}'"
         return json.loads(operator.succeed(f"{curl} https://api.{name}.test/v1/sandboxes"))
 
+    # Before any machine starts, since an emulated clock falls behind.
     chain, private_key = certificate("file")
+    of_flake = certificate("flake")
     lines = [
         "# Für Rack 7.",
         f"ssh_key = {ssh_key}",
@@ -139,7 +144,7 @@
 
         with subtest("a flake takes over what it declares, and the address, the keys and the sandboxes stay"):
             sandbox = host.new_sandbox()
-            for name, content in zip(("flake.crt", "flake.key", "password"), (*certificate("flake"), "restic")):
+            for name, content in zip(("flake.crt", "flake.key", "password"), (*of_flake, "restic")):
                 host.write(f"/root/{name}", content.encode())
             operator.succeed(
                 "NIX_SSHOPTS=-oStrictHostKeyChecking=accept-new nixos-rebuild switch --no-reexec"
@@ -184,9 +189,9 @@
           - {type: static, address: '10.0.2.15', netmask: '255.255.255.0', gateway: '10.0.2.2'}
     """,
     }
-    subprocess.run(["mkfs.vfat", "-C", "-n", "CIDATA", "seed.img", "1024"], check=True)
     for name, content in seed_files.items():
-        subprocess.run(["mcopy", "-i", "seed.img", "-", f"::{name}"], input=content.encode(), check=True)
+        Path(name).write_text(content)
+    subprocess.run(["xorriso", "-as", "mkisofs", "-V", "cidata", "-J", "-r", "-o", "seed.img", *seed_files], check=True)
     seed = drive(Path("seed.img").absolute(), "ide-cd")
     given = credential("brood.settings", b"dns = 192.0.2.54\ndata_disc = other\n")
     disk = flash("cloud", with_key=False)

@@ -113,6 +113,7 @@ RECIPES = {
     "libarchive": programs("libarchive-tools"),
     "libcap": programs("libcap2-bin"),
     "libfido2": library("libfido2-1", "libfido2.so.1"),
+    "libisoburn": programs("xorriso"),
     "libxcrypt": library("libcrypt1", "libcrypt.so.1"),
     "libxslt": programs("xsltproc"),
     "lndir": data("xutils-dev", {"/usr/bin/lndir": "bin/lndir"}),

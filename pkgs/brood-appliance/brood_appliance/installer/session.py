@@ -64,7 +64,8 @@ def install(dialogue: Dialogue, materials: Materials, stick_guid: str) -> None:
             dialogue.say(f"That failed: {error}")
             target = None
     if materials.setup != NETBOOT_SETUP and left is not None and left != text.read_bytes(file):
-        secrets.replace_and_erase(file, left)
+        secrets.replace(file, left)
+        secrets.finish_erasing(materials.setup)
 
 
 def read_settings(dialogue: Dialogue, materials: Materials) -> Settings:

@@ -46,10 +46,10 @@ def parse_with_secrets(text: str, source: str, state: Path) -> Iterator[Entry | 
             yield kept
 
 
-def replace_and_erase(file: Path, content: bytes) -> None:
+def replace(file: Path, content: bytes) -> None:
+    """`finish_erasing` has to follow."""
     write_file(file.with_name(ZEROS), b"")
     write_file(file, content)
-    finish_erasing(file.parent)
 
 
 def finish_erasing(folder: Path) -> None:

@@ -86,7 +86,6 @@ def without_secrets(data: bytes, state: Path) -> bytes:
 
 
 def take_secrets(file: Path, state: Path) -> None:
-    secrets.finish_erasing(file.parent)
     if not file.exists():
         return
     data = text.read_bytes(file)
@@ -96,7 +95,7 @@ def take_secrets(file: Path, state: Path) -> None:
         # `load` names this mistake.
         return
     if left != data:
-        secrets.replace_and_erase(file, left)
+        secrets.replace(file, left)
 
 
 def change(file: Path, changes: dict[str, str]) -> None:

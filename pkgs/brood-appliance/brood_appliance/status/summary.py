@@ -127,7 +127,8 @@ def problems_of_access(addresses: list[links.Address]) -> Iterator[Check]:
 
 
 def problems_of_daemon(host: Any, pools: list[Any]) -> Iterator[Check]:
-    if not Path("/dev/kvm").exists():
+    # /dev/kvm is made ahead of the driver, and so proves nothing.
+    if not Path("/sys/class/misc/kvm").exists():
         yield Check("kvm", "failed", "KVM is missing", "turn on virtualisation in the firmware's setup")
     for error in host["config_errors"] if host else []:
         yield Check("config", "warning", error, "see `brood doctor`")
