@@ -200,19 +200,22 @@
         with subtest("NoCloud and a credential add up"):
             assert host.sh("hostname") == "from-nocloud"
             assert "Global: 192.0.2.54" in host.sh("resolvectl dns")
-            assert "dynamic" not in host.sh("ip -4 address")
+            assert "Address=10.0.2.15/24" in host.sh("cat /run/systemd/network/90-brood-*")
 
-        with subtest("a mistake that may be about the data holds that back, until it is corrected"):
+        with subtest("a line that may be about anything holds the data back and keeps DHCP on, until it is corrected"):
             host.wait_for_console("* the credential brood.settings, line 2: there is no such setting; did you mean data_disk?")
             host.wait_until("systemctl is-failed brood-data")
             assert "not made yet" in host.refusal("brood doctor")
+            assert "dynamic" in host.sh("ip -4 address")
             host.sh("sed -i /data_disc/d /var/lib/brood-appliance/credential && brood-appliance apply")
             host.wait_until("brood run base -- true")
+            assert "dynamic" not in host.sh("ip -4 address")
         host.power_off()
 
     with powered(boot_drive(disk)) as host:
         with subtest("both hold once their sources are gone"):
             assert host.sh("hostname") == "from-nocloud"
             assert "Global: 192.0.2.54" in host.sh("resolvectl dns")
+            assert "via 10.0.2.2" in host.sh("ip route show default proto static")
   '';
 }
