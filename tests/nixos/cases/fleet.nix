@@ -82,6 +82,12 @@ in
           script = "${pkgs.socat}/bin/socat -u TCP-LISTEN:9000,bind=127.0.0.1,fork OPEN:/run/pages,creat,append";
         };
 
+        # Debian's Alertmanager, which stands in, does not start without these. A webhook uses neither.
+        systemd.tmpfiles.rules = lib.optionals config.emulated [
+          "f /usr/share/prometheus/alertmanager/default.tmpl"
+          "f /usr/share/prometheus/alertmanager/email.tmpl"
+        ];
+
         services = {
           prometheus.rules = [
             (builtins.toJSON {
