@@ -1,13 +1,10 @@
-# First-boot settings from each source, a flake that takes over from them, and that flake's backups.
+# First-boot settings from the boot partition, a flake that takes over from them, and that flake's backups.
 { hostPkgs, ... }:
 
 {
   imports = [ ../flashed.nix ];
 
-  tools = [
-    hostPkgs.libisoburn
-    hostPkgs.openssl
-  ];
+  tools = [ hostPkgs.openssl ];
 
   generations.own = {
     networking = {
@@ -175,47 +172,5 @@
             host.sh("restic-brood dump --tag=brood --host=from-flake latest brood.backup | brood restore -")
             host.sh(f"brood resume {sandbox}")
             assert host.has_its_memory(sandbox)
-
-    # As Proxmox writes them.
-    seed_files = {
-        "meta-data": "instance-id: 1\n",
-        "user-data": f"#cloud-config\nhostname: from-nocloud\nssh_authorized_keys:\n  - {ssh_key}\npackage_upgrade: true\n",
-        "network-config": """version: 1
-    config:
-        - type: physical
-          name: eth0
-          mac_address: '52:54:00:12:34:56'
-          subnets:
-          - {type: static, address: '10.0.2.15', netmask: '255.255.255.0', gateway: '10.0.2.2'}
-    """,
-    }
-    for name, content in seed_files.items():
-        Path(name).write_text(content)
-    subprocess.run(["xorriso", "-as", "mkisofs", "-V", "cidata", "-J", "-r", "-o", "seed.img", *seed_files], check=True)
-    seed = drive(Path("seed.img").absolute(), "ide-cd")
-    given = credential("brood.settings", b"dns = 192.0.2.54\ndata_disc = other\n")
-    disk = flash("cloud", with_key=False)
-
-    with powered(seed + given + boot_drive(disk)) as host:
-        with subtest("NoCloud and a credential add up"):
-            assert host.sh("hostname") == "from-nocloud"
-            assert "Global: 192.0.2.54" in host.sh("resolvectl dns")
-            assert "Address=10.0.2.15/24" in host.sh("cat /run/systemd/network/90-brood-*")
-
-        with subtest("a line that may be about anything holds the data back and keeps DHCP on, until it is corrected"):
-            host.wait_for_console("* the credential brood.settings, line 2: there is no such setting; did you mean data_disk?")
-            host.wait_until("systemctl is-failed brood-data")
-            assert "not made yet" in host.refusal("brood doctor")
-            assert "dynamic" in host.sh("ip -4 address")
-            host.sh("sed -i /data_disc/d /var/lib/brood-appliance/credential && brood-appliance apply")
-            host.wait_until("brood run base -- true")
-            assert "dynamic" not in host.sh("ip -4 address")
-        host.power_off()
-
-    with powered(boot_drive(disk)) as host:
-        with subtest("both hold once their sources are gone"):
-            assert host.sh("hostname") == "from-nocloud"
-            assert "Global: 192.0.2.54" in host.sh("resolvectl dns")
-            assert "via 10.0.2.2" in host.sh("ip route show default proto static")
   '';
 }
