@@ -18,11 +18,11 @@ def doctor(*options):
 
 @pytest.mark.differs_on_nixos
 def test_a_sound_host_passes():
+    expected = {"cpu", "cgroups", "smt", "ksm", "swap", "kvm", "config", "disk", "reflinks"}
+    if Path("/etc/brood/appliance.json").exists():
+        expected.add("encryption")
     checks, failed = doctor()
-    assert (set(checks), failed) == (
-        {*["cpu", "cgroups", "smt", "ksm", "swap", "kvm", "config", "disk", "reflinks"]},
-        set(),
-    )
+    assert (set(checks), failed) == (expected, set())
     assert [checks[name]["status"] for name in ("kvm", "reflinks", "swap")] == ["passed"] * 3
     assert [template["name"] for template in get("/v1/templates")] == ["base"]
 
