@@ -135,9 +135,4 @@ in
   derivations = lib.filter (lib.hasSuffix ".drv") (
     lib.attrNames (builtins.getContext (builtins.toJSON described))
   );
-
-  scripts = lib.mapAttrs (_: test: {
-    machines = lib.attrNames test.nodes;
-    text = test.config.testScriptString;
-  }) (lib.filterAttrs (name: _: lib.hasPrefix "nixos-" name) flake.checks.x86_64-linux);
 }

@@ -10,10 +10,10 @@ def main() -> int:
     work, nixpkgs, linters = (Path(argument).absolute() for argument in sys.argv[1:])
     hints = (nixpkgs / "nixos/lib/test-script-prepend.py").read_text()
     folder = work / "scripts"
-    folder.mkdir()
-    for name, script in json.loads((work / "description.json").read_text())["scripts"].items():
+    for file in list(folder.glob("*.json")):
+        script = json.loads(file.read_text())
         machines = "".join(f"{machine} = create_fake_qemu_machine()\n" for machine in script["machines"])
-        (folder / f"{name}.py").write_text(hints + machines + script["text"])
+        file.with_suffix(".py").write_text(hints + machines + script["text"])
     assert any(folder.iterdir()), "the flake has no NixOS test"
 
     driver = nixpkgs / "nixos/lib/test-driver/src"

@@ -78,8 +78,15 @@ evaluate_fleet() (
 
 # The NixOS test driver checks a script with the same two linters.
 lint_test_scripts() {
-  local work=$1 linters
+  local work=$1 linters file name
   say "the NixOS tests' scripts, by ruff and ty"
+  mkdir "$work/scripts"
+  # One at a time, since Nix frees little of the memory that a system takes.
+  for file in "$REPO"/tests/nixos/cases/*.nix; do
+    name=$(basename "$file" .nix)
+    quietly nix eval --json "$REPO#checks.x86_64-linux.nixos-$name" >"$work/scripts/$name.json" \
+      --apply 'test: { machines = builtins.attrNames test.nodes; text = test.config.testScriptString; }'
+  done
   linters=$(need_venv script-linters ruff==0.14.10 ty==0.0.54)
   python3 "$REPO/tests/nix/lint-scripts.py" "$work" "$NIXPKGS" "$linters"
 }
