@@ -19,6 +19,12 @@ jobs:
       # It also lets builds use /dev/kvm.
       - uses: cachix/install-nix-action@v31
       - run: nix build --print-build-logs .#appliance .#installer
-      # It builds every host, and runs the tests in tests/nixos, which flash and boot that image.
-      # One at a time, since a test takes 6 GiB and one of them measures time.
-      - run: nix flake check --print-build-logs --max-jobs 1
+      - run: nix flake check --no-build
+      # These build every host, and run the tests in tests/nixos, which flash and boot that image.
+      # One at a time, since a test and the whole flake's evaluation do not fit in memory together.
+      - name: Build each check
+        run: |
+          checks=$(nix eval --raw .#checks.x86_64-linux --apply 'all: toString (builtins.attrNames all)')
+          for check in $checks; do
+            nix build --print-build-logs --no-link ".#checks.x86_64-linux.$check"
+          done
